@@ -1,0 +1,1 @@
+//! Kubelet plugins, cloud identities and Docker credential helpers.

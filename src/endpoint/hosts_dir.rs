@@ -1,0 +1,1 @@
+//! Reads containerd's `certs.d` layout.

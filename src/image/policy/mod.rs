@@ -1,0 +1,1 @@
+//! Tag policies, by the rules of Flux's ImagePolicy.
