@@ -1,0 +1,145 @@
+//! Amazon ECR, private and public, with credentials from the standard AWS chain.
+
+use std::time::Duration;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use reqsign_aws_v4::{
+    AssumeRoleWithWebIdentityCredentialProvider as WebIdentity, Credential,
+    DefaultCredentialProvider, ECSCredentialProvider, EnvCredentialProvider,
+    IMDSv2CredentialProvider, ProcessCredentialProvider, RequestSigner, SharedConfig,
+};
+use reqsign_core::SignRequest;
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use super::{
+    Cloud, Transport,
+    ecr::{self, Api},
+    env,
+    reqsign::Attempt,
+    until,
+};
+use crate::{
+    credentials::{Login, ProviderError},
+    secret::Secret,
+};
+
+pub struct Aws;
+
+impl Cloud for Aws {
+    const NAME: &str = "aws";
+
+    fn principal(&self) -> Option<String> {
+        let key = env("AWS_SECRET_ACCESS_KEY").and(env("AWS_ACCESS_KEY_ID"));
+        key.or_else(|| env("AWS_WEB_IDENTITY_TOKEN_FILE").and(env("AWS_ROLE_ARN")))
+    }
+
+    fn may_host(glob: &str) -> bool {
+        ecr::is_ecr_domain(glob)
+    }
+
+    fn hosts(registry: &str) -> bool {
+        Api::of(registry).is_some()
+    }
+
+    async fn login(
+        &self,
+        transport: &Transport,
+        registry: &str,
+    ) -> Result<(Login, Duration), ProviderError> {
+        let failed = |message: &str| ProviderError::Failed(message.into());
+        let api = Api::of(registry).ok_or_else(|| failed("not an ECR registry"))?;
+        let attempt = Attempt::new(transport);
+        let credential = credential(&attempt, api.region).await?.ok_or_else(|| {
+            failed("no AWS credentials: set up IRSA, Pod Identity or an instance role")
+        })?;
+        let body = transport.send(Ok(token_request(&attempt, &api, &credential).await?)).await?;
+        decode(&body).ok_or_else(|| failed("ECR's answer holds no authorization token"))
+    }
+}
+
+/// The first source that is configured decides. reqsign's own chain moves on after a failure, which
+/// would hide the cause and put the node's role in place of the pod's.
+async fn credential(attempt: &Attempt, region: &str) -> Result<Option<Credential>, ProviderError> {
+    macro_rules! offer {
+        ($label:literal, $source:expr) => {
+            if let Some(credential) = attempt.ask($label, $source).await? {
+                return Ok(Some(credential));
+            }
+        };
+    }
+    // A private cluster reaches STS only in its own region.
+    let own_region = env("AWS_REGION").or_else(|| env("AWS_DEFAULT_REGION"));
+    let web_identity = WebIdentity::new()
+        .with_region(own_region.unwrap_or_else(|| region.into()))
+        .with_regional_sts_endpoint()
+        .with_role_session_name(env("AWS_ROLE_SESSION_NAME").unwrap_or_else(|| "imgmeta".into()));
+    offer!("environment", EnvCredentialProvider::new());
+    offer!("web identity", web_identity.clone());
+    if let Ok(profile) = SharedConfig::new().load(&attempt.context).await
+        && let Some(role) = profile.get("role_arn")
+        && let Some(file) = profile.get("web_identity_token_file")
+    {
+        offer!("profile", web_identity.with_role_arn(role).with_web_identity_token_file(file));
+    }
+    let profile = DefaultCredentialProvider::builder().no_env().no_web_identity().no_process();
+    offer!("profile", profile.no_ecs().no_imds().build());
+    offer!("credential_process", ProcessCredentialProvider::new());
+    offer!("container credentials", ECSCredentialProvider::new());
+    attempt.ask("instance metadata", IMDSv2CredentialProvider::new()).await
+}
+
+async fn token_request(
+    attempt: &Attempt,
+    api: &Api<'_>,
+    credential: &Credential,
+) -> Result<http::Request<Vec<u8>>, ProviderError> {
+    let body = b"{}";
+    let is_ignored = env("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS")
+        .is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    let configured = env(api.service.endpoint_variable).or_else(|| env("AWS_ENDPOINT_URL"));
+    let url =
+        configured.filter(|_| !is_ignored).unwrap_or_else(|| format!("https://{}/", api.host));
+    let (mut head, ()) = http::Request::post(url)
+        .header("content-type", "application/x-amz-json-1.1")
+        .header("x-amz-target", api.service.target)
+        // Without it reqsign leaves the body unsigned, which only S3 allows.
+        .header("x-amz-content-sha256", hex::encode(Sha256::digest(body)))
+        .body(())
+        .map_err(|error| ProviderError::Failed(format!("invalid ECR endpoint: {error}")))?
+        .into_parts();
+    RequestSigner::new(api.service.signing_name, api.region)
+        .sign_request(&attempt.context, &mut head, Some(credential), None)
+        .await
+        .map_err(|error| ProviderError::Failed(format!("cannot sign for ECR: {error}")))?;
+    Ok(http::Request::from_parts(head, body.into()))
+}
+
+fn decode(body: &[u8]) -> Option<(Login, Duration)> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Answer {
+        authorization_data: Data,
+    }
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Data {
+        Private(Vec<Token>),
+        Public(Token),
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Token {
+        authorization_token: Secret,
+        expires_at: Option<f64>,
+    }
+
+    let token = match serde_json::from_slice::<Answer>(body).ok()?.authorization_data {
+        Data::Private(tokens) => tokens.into_iter().next()?,
+        Data::Public(token) => token,
+    };
+    let pair = Secret::new(STANDARD.decode(token.authorization_token.expose()).ok()?);
+    let mut parts = pair.expose().splitn(2, |b| *b == b':');
+    let login = Login::basic(parts.next()?, Secret::new(parts.next()?));
+    Some((login, token.expires_at.map(until).unwrap_or_default()))
+}

@@ -1,0 +1,161 @@
+//! HTTP for token services: capped bodies, and errors that give the cause but no credential.
+
+use reqwest::{Client, Request, StatusCode, redirect};
+use serde_json::Value;
+use url::{Position, form_urlencoded};
+
+use crate::{
+    credentials::ProviderError,
+    text::{excerpt, root_cause},
+};
+
+const MAX_BODY: usize = 256 << 10;
+
+#[derive(Clone, Debug)]
+pub struct Transport {
+    /// Has the operator's CAs and proxy.
+    tls: Client,
+    /// Metadata services and Pod Identity speak plain HTTP. Through a proxy they would answer for
+    /// the proxy's machine, and show it the token.
+    plain: Client,
+}
+
+impl Transport {
+    pub fn new(tls: Client) -> Result<Self, String> {
+        let plain = Client::builder()
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .tls_certs_only([])
+            .pool_max_idle_per_host(0)
+            .build()
+            .map_err(|error| root_cause(&error))?;
+        Ok(Self { tls, plain })
+    }
+
+    /// The body of a successful answer.
+    pub async fn send(
+        &self,
+        request: http::Result<http::Request<Vec<u8>>>,
+    ) -> Result<Vec<u8>, ProviderError> {
+        let invalid = |cause| ProviderError::Failed(format!("invalid token request: {cause}"));
+        let request = request.map_err(|error| invalid(root_cause(&error)))?;
+        let secrets = secrets(&request);
+        let request = Request::try_from(request).map_err(|error| invalid(root_cause(&error)))?;
+        let host = request.url()[Position::BeforeHost..Position::AfterPort].to_owned();
+        let client = if request.url().scheme() == "http" { &self.plain } else { &self.tls };
+        let unreachable = |error: reqwest::Error| connection_error(&host, &error);
+
+        let mut response = client.execute(request).await.map_err(unreachable)?;
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
+            if body.len() + chunk.len() > MAX_BODY {
+                return Err(refusal(&host, response.status(), "more than 256 KiB"));
+            }
+            body.extend_from_slice(&chunk);
+        }
+        if response.status().is_success() {
+            return Ok(body);
+        }
+        let cause = stated_cause(&String::from_utf8_lossy(&body));
+        let cause = secrets.iter().fold(cause, |cause, secret| cause.replace(secret, "[redacted]"));
+        Err(refusal(&host, response.status(), &excerpt(&cause)))
+    }
+}
+
+fn connection_error(host: &str, error: &reqwest::Error) -> ProviderError {
+    let cause = root_cause(error);
+    if cause.contains("certificate") {
+        return ProviderError::Failed(format!("{host}: {cause}; add its CA with --ca-file"));
+    }
+    ProviderError::Unavailable(format!("cannot reach {host}: {cause}"))
+}
+
+fn refusal(host: &str, status: StatusCode, cause: &str) -> ProviderError {
+    let cause = if cause.is_empty() { "no reason given" } else { cause };
+    let message = format!("{host} answered {status}: {cause}");
+    // AWS throttles with a 400.
+    let is_throttled = status == StatusCode::TOO_MANY_REQUESTS || cause.starts_with("Throttling");
+    if is_throttled || status.is_server_error() {
+        return ProviderError::Unavailable(message);
+    }
+    ProviderError::Failed(message)
+}
+
+/// The code and message of an error body, in the shapes of OAuth, AWS, Google and registries.
+fn stated_cause(body: &str) -> String {
+    let body = body.trim();
+    let parts = if let Ok(json) = serde_json::from_str::<Value>(body) {
+        let nested = [&json["errors"][0], &json["error"]].into_iter().find(|e| e.is_object());
+        let error = nested.unwrap_or(&json);
+        let first = |keys: &[&str]| keys.iter().find_map(|key| error[key].as_str()).map(Into::into);
+        [
+            first(&["__type", "error", "status", "code", "Code"]),
+            first(&["error_description", "message", "Message"]),
+        ]
+    } else if body.starts_with('<') {
+        ["Code", "Message"].map(|tag| {
+            let (_, rest) = body.split_once(&format!("<{tag}>"))?;
+            Some(rest.split_once("</")?.0.to_owned())
+        })
+    } else {
+        [None, body.lines().next().map(Into::into)]
+    };
+    parts.into_iter().flatten().collect::<Vec<String>>().join(": ")
+}
+
+/// The credentials in a request, in case the server's error repeats them.
+fn secrets(request: &http::Request<Vec<u8>>) -> Vec<String> {
+    let mut fields: Vec<(String, String)> = match serde_json::from_slice(request.body()) {
+        Ok(Value::Object(object)) => {
+            let text = |(name, value): (String, Value)| Some((name, value.as_str()?.to_owned()));
+            object.into_iter().filter_map(text).collect()
+        }
+        _ => form_urlencoded::parse(request.body()).into_owned().collect(),
+    };
+    fields.extend(request.headers().iter().filter_map(|(name, value)| {
+        Some((name.to_string(), value.to_str().ok()?.trim_start_matches("Bearer ").to_owned()))
+    }));
+    let is_secret = |name: &str| {
+        let name = name.to_ascii_lowercase();
+        ["token", "assertion", "secret", "authorization"].iter().any(|end| name.ends_with(end))
+    };
+    fields
+        .into_iter()
+        .filter(|(name, value)| is_secret(name) && !value.is_empty())
+        .flat_map(|(_, value)| [form_urlencoded::byte_serialize(value.as_bytes()).collect(), value])
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_clouds_error_body_gives_its_code_and_message() {
+        for body in [
+            r#"{"__type": "C", "message": "M"}"#,
+            r#"{"error": "C", "error_description": "M", "access_token": "hunter2"}"#,
+            r#"{"error": {"code": 403, "status": "C", "message": "M"}}"#,
+            r#"{"errors": [{"code": "C", "message": "M"}]}"#,
+            "<ErrorResponse><Error><Code>C</Code><Message>M</Message></Error></ErrorResponse>",
+            "C: M\nmore",
+        ] {
+            assert_eq!(stated_cause(body), "C: M", "{body}");
+        }
+        assert_eq!(stated_cause("<html>a proxy's page</html>"), "");
+    }
+
+    #[test]
+    fn only_throttling_and_server_errors_are_outages() {
+        for (status, cause, expected) in [
+            (400, "ThrottlingException: Rate exceeded", true),
+            (429, "", true),
+            (503, "", true),
+            (400, "InvalidIdentityToken", false),
+            (302, "", false),
+        ] {
+            let error = refusal("h", StatusCode::from_u16(status).unwrap(), cause);
+            assert_eq!(matches!(error, ProviderError::Unavailable(_)), expected, "{error}");
+        }
+    }
+}

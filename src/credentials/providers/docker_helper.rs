@@ -1,0 +1,143 @@
+//! Docker's credential helpers, for the command line. The daemon never runs a program that a
+//! Docker config names.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::future::BoxFuture;
+use serde::Deserialize;
+use tokio::process::Command;
+
+use super::{exec, registry_of};
+use crate::{
+    credentials::{Login, Minted, Provider, ProviderError, Reuse},
+    image::DOCKER_HUB,
+    secret::Secret,
+    text::without_bom,
+};
+
+/// The name under which `docker login` stores Docker Hub's login.
+const HUB_SERVER: &str = "https://index.docker.io/v1/";
+const NOT_FOUND: &[u8] = b"credentials not found in native keychain";
+/// Helpers state no expiry.
+const LIFETIME: Duration = Duration::from_secs(300);
+
+/// One provider for each helper that `credHelpers` or `credsStore` names.
+pub fn docker_helpers(docker_config: &[u8]) -> Vec<Arc<dyn Provider>> {
+    #[derive(Default, Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct File {
+        cred_helpers: Option<BTreeMap<String, String>>,
+        creds_store: Option<String>,
+    }
+    // Whoever reads `auths` from the same bytes reports a malformed file.
+    let file: File = serde_json::from_slice(without_bom(docker_config)).unwrap_or_default();
+    let by_server = file.cred_helpers.into_iter().flatten();
+    let routes = Arc::new(Routes {
+        by_registry: by_server.map(|(server, name)| (registry_named(&server), name)).collect(),
+        store: file.creds_store,
+    });
+    let names: BTreeSet<_> = routes.by_registry.values().chain(&routes.store).collect();
+    names
+        .into_iter()
+        .filter(|name| !name.is_empty() && !name.contains('/'))
+        .map(|name| {
+            let program = format!("docker-credential-{name}");
+            Arc::new(Helper { name: name.clone(), program, routes: routes.clone() }) as _
+        })
+        .collect()
+}
+
+fn registry_named(server: &str) -> String {
+    match registry_of(server.split_once("://").map_or(server, |(_, rest)| rest)) {
+        "index.docker.io" => DOCKER_HUB.into(),
+        registry => registry.into(),
+    }
+}
+
+struct Routes {
+    by_registry: BTreeMap<String, String>,
+    store: Option<String>,
+}
+
+struct Helper {
+    name: String,
+    program: String,
+    routes: Arc<Routes>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Answer {
+    #[serde(default, alias = "username")]
+    username: Secret,
+    #[serde(alias = "secret")]
+    secret: Secret,
+}
+
+impl Helper {
+    async fn get(&self, registry: &str) -> Result<Option<Login>, ProviderError> {
+        let server = if registry == DOCKER_HUB { HUB_SERVER } else { registry };
+        // It stays in our process group, so that it can ask for a passphrase at the terminal.
+        let output = exec::run(Command::new(&self.program).arg("get"), server.as_bytes()).await?;
+        if output.stdout().trim_ascii() == NOT_FOUND {
+            return Ok(None);
+        }
+        let Answer { username, secret } = output.succeeded()?.json("a helper's answer")?;
+        Ok(match (username.expose(), secret.expose()) {
+            (_, b"") => None,
+            (b"<token>", _) => Some(Login::IdentityToken(secret)),
+            _ => Some(Login::Basic { username, password: secret }),
+        })
+    }
+}
+
+impl Provider for Helper {
+    fn name(&self) -> &str {
+        &self.program
+    }
+
+    fn identity(&self) -> &[u8] {
+        self.program.as_bytes()
+    }
+
+    fn covers(&self, repository: &str) -> bool {
+        let Routes { by_registry, store } = &*self.routes;
+        by_registry.get(registry_of(repository)).or(store.as_ref()) == Some(&self.name)
+    }
+
+    fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+        Box::pin(async move {
+            let registry = registry_of(repository);
+            let login = self.get(registry).await?;
+            let logins = login.map(|login| (registry.to_owned(), login)).into_iter().collect();
+            Ok(Minted { logins, reuse: Reuse::Registry, lifetime: LIFETIME })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_registry_goes_to_its_own_helper_or_else_to_the_store() {
+        let helpers = docker_helpers(
+            br#"{"credsStore": "store", "credHelpers": {"a.test": "own", "file.test": "",
+                "path.test": "../x", "https://index.docker.io/v1/": "hub"}}"#,
+        );
+        for (repository, expected) in [
+            ("a.test/app", &["docker-credential-own"][..]),
+            ("a.test:5000/app", &["docker-credential-store"]),
+            ("docker.io/library/nginx", &["docker-credential-hub"]),
+            ("file.test/app", &[]),
+            ("path.test/app", &[]),
+        ] {
+            let covering = helpers.iter().filter(|helper| helper.covers(repository));
+            assert_eq!(covering.map(|helper| helper.name()).collect::<Vec<_>>(), expected);
+        }
+    }
+}
