@@ -1,0 +1,30 @@
+{{- $roles := dict
+  "caller" (dict "images" (list "get") "bindings" (list "list" "watch"))
+  "invalidator" (dict "images" (list "invalidate")) }}
+{{- range $role, $rules := $roles }}
+{{- $name := printf "%s:%s" (include "imgmeta.internal.globalName" $) $role }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "imgmeta.internal.metadata" (dict "root" $ "name" $name "namespace" "-") }}
+rules:
+  {{- range $resource, $verbs := $rules }}
+  - apiGroups: [imgmeta]
+    resources: [{{ $resource }}]
+    verbs: {{ toJson $verbs }}
+  {{- end }}
+
+{{- $accounts := dict }}
+{{- range $caller := $.Values.callers }}
+  {{- if or (eq $role "caller") $caller.invalidate }}
+    {{- range $caller.namespaces }}
+      {{- $namespace := replace "*" "-" . }}
+      {{- $account := dict "name" $caller.serviceAccount "namespace" $caller.namespace }}
+      {{- $_ := set $accounts $namespace (append (get $accounts $namespace | default list) $account) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- range $namespace, $list := $accounts }}
+{{ include "imgmeta.internal.binding" (dict "root" $ "name" $name "namespace" $namespace "kind" "ClusterRole" "accounts" $list) }}
+{{- end }}
+{{- end }}

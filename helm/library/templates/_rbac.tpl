@@ -1,0 +1,57 @@
+{{- define "imgmeta.internal.rules" -}}
+- apiGroups: [""]
+  resources: [secrets, serviceaccounts]
+  verbs: [get]
+{{- if .watchSecrets }}
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [list, watch]
+{{- end }}
+{{- if eq .access "watch" }}
+- apiGroups: [""]
+  resources: [pods, serviceaccounts]
+  verbs: [list, watch]
+- apiGroups: [apps]
+  resources: [deployments, statefulsets, daemonsets, replicasets]
+  verbs: [list, watch]
+- apiGroups: [batch]
+  resources: [jobs, cronjobs]
+  verbs: [list, watch]
+{{- end }}
+{{- end -}}
+
+{{- define "imgmeta.internal.rbac" -}}
+{{- $root := .root }}
+{{- $values := $root.Values.imgmeta }}
+{{- $name := include "imgmeta.internal.globalName" $root }}
+{{- $account := dict "name" (required "imgmeta.resources needs a serviceAccount" .serviceAccount) "namespace" $root.Release.Namespace }}
+{{- if ne $values.access "none" }}
+{{- range $namespace := uniq $values.namespaces | default (list "-") }}
+{{- $kind := ternary "ClusterRole" "Role" (eq $namespace "-") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+{{ include "imgmeta.internal.metadata" (dict "root" $root "name" $name "namespace" $namespace) }}
+rules: {{- include "imgmeta.internal.rules" $values | nindent 2 }}
+{{ include "imgmeta.internal.binding" (dict "root" $root "name" $name "namespace" $namespace "kind" $kind "accounts" (list $account)) }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes a dict of root, the role's kind and name, namespace ("-" for the whole cluster) and accounts. */}}
+{{- define "imgmeta.internal.binding" -}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ ternary "ClusterRoleBinding" "RoleBinding" (eq .namespace "-") }}
+{{ include "imgmeta.internal.metadata" . }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ .kind }}
+  name: {{ .name | quote }}
+subjects:
+  {{- range .accounts }}
+  - kind: ServiceAccount
+    name: {{ .name | quote }}
+    namespace: {{ .namespace | quote }}
+  {{- end }}
+{{- end -}}

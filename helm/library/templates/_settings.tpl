@@ -1,0 +1,142 @@
+{{/*
+Turns the values into the daemon's args, env, volumes, mounts and files, as JSON. A feature's flag and
+the file that it names are decided side by side, so they cannot drift apart.
+*/}}
+{{- define "imgmeta.internal.settings" -}}
+{{- if not (hasKey .Subcharts "imgmeta") }}{{ fail "give the imgmeta-library dependency `alias: imgmeta`" }}{{ end }}
+{{- $values := .Values.imgmeta }}
+{{- $name := include "imgmeta.internal.name" . }}
+{{- /* One projected volume holds every file. Only the daemon's container mounts it. */}}
+{{- $dir := "/etc/imgmeta" }}
+{{- $sources := list }}
+{{- $files := dict }}
+{{- $env := dict }}
+{{- $args := list (printf "--admin-listen=%s:%d" $values.bindAddress (int $values.adminPort)) "--log-format=json" }}
+
+{{- if eq $values.access "none" }}
+  {{- if $values.watchSecrets }}{{ fail "imgmeta.watchSecrets needs imgmeta.access to be read or watch" }}{{ end }}
+  {{- $args = append $args "--no-cluster" }}
+{{- else }}
+  {{- $args = append $args (printf "--service-account-dir=%s/cluster" $dir) }}
+  {{- $sources = append $sources (dict "serviceAccountToken" (dict "path" "cluster/token" "expirationSeconds" 3600)) }}
+  {{- $sources = append $sources (dict "configMap" (dict "name" "kube-root-ca.crt" "items" (list (dict "key" "ca.crt" "path" "cluster/ca.crt")))) }}
+  {{- if eq $values.access "read" }}{{ $args = append $args "--no-watch" }}{{ end }}
+  {{- if $values.watchSecrets }}{{ $args = append $args "--watch-secrets" }}{{ end }}
+{{- end }}
+
+{{- $lists := dict "namespace" (uniq $values.namespaces) "platforms" $values.platforms "allow-registry" $values.registries.allow "plain-http" $values.registries.plainHTTP }}
+{{- $lent := list }}
+{{- range $cloud := list "aws" "azure" "google" }}
+  {{- $settings := get $values $cloud }}
+  {{- $_ := set $lists (printf "%s-registry" $cloud) $settings.registries }}
+  {{- range $settings.namespaces }}{{ $lent = append $lent (printf "%s=%s" $cloud .) }}{{ end }}
+  {{- if and (not $settings.registries) (omit $settings "audience" | values | compact) }}
+    {{- fail (printf "imgmeta.%s.registries must name the hosts that this identity is for" $cloud) }}
+  {{- end }}
+{{- end }}
+{{- range $flag, $items := set $lists "source-namespace" $lent }}
+  {{- range $items }}{{ $args = append $args (printf "--%s=%s" $flag .) }}{{ end }}
+{{- end }}
+
+{{- /* Secrets as path: [name, key], and tokens as path: audience. */}}
+{{- $secrets := dict }}
+{{- $tokens := dict }}
+
+{{- with $values.registries }}
+  {{- if .ca }}
+    {{- $_ := set $files "registry-ca.crt" .ca }}
+    {{- $args = append $args (printf "--ca-file=%s/registry-ca.crt" $dir) }}
+  {{- end }}
+  {{- if .hosts }}
+    {{- range $host, $folder := .hosts }}
+      {{- range $file, $content := $folder }}{{ $_ := set $files (printf "hosts/%s/%s" $host $file) $content }}{{ end }}
+    {{- end }}
+    {{- $args = append $args (printf "--hosts-dir=%s/hosts" $dir) }}
+  {{- end }}
+  {{- if .pullSecret }}
+    {{- $_ := set $secrets "docker-config.json" (list .pullSecret ".dockerconfigjson") }}
+    {{- $args = append $args (printf "--docker-config=%s/docker-config.json" $dir) }}
+  {{- end }}
+{{- end }}
+
+{{- with $values.proxy }}
+  {{- $env = merge $env (dict "HTTPS_PROXY" .https "HTTP_PROXY" .http "NO_PROXY" (join "," .noProxy)) }}
+{{- end }}
+
+{{- with $values.aws }}{{ if .roleArn }}
+  {{- $_ := set $tokens "aws/token" .audience }}
+  {{- $env = merge $env (dict "AWS_ROLE_ARN" .roleArn "AWS_WEB_IDENTITY_TOKEN_FILE" (printf "%s/aws/token" $dir)) }}
+{{- end }}{{ end }}
+
+{{- with $values.azure }}
+  {{- if ne (empty .clientId) (empty .tenantId) }}{{ fail "set imgmeta.azure.clientId and tenantId together" }}{{ end }}
+  {{- $env = merge $env (dict "AZURE_CLIENT_ID" .clientId "AZURE_TENANT_ID" .tenantId "AZURE_AUTHORITY_HOST" .authorityHost) }}
+  {{- if .clientId }}
+    {{- $_ := set $tokens "azure/token" "api://AzureADTokenExchange" }}
+    {{- $_ := set $env "AZURE_FEDERATED_TOKEN_FILE" (printf "%s/azure/token" $dir) }}
+  {{- end }}
+{{- end }}
+
+{{- with $values.google }}
+  {{- if and .identityProvider .keySecret }}{{ fail "set only one of imgmeta.google.identityProvider and keySecret" }}{{ end }}
+  {{- if .identityProvider }}
+    {{- $_ := set $tokens "google/token" (printf "https://iam.googleapis.com/%s" .identityProvider) }}
+    {{- $_ := set $files "google/credentials.json" (toJson (dict
+      "type" "external_account"
+      "audience" (printf "//iam.googleapis.com/%s" .identityProvider)
+      "subject_token_type" "urn:ietf:params:oauth:token-type:jwt"
+      "token_url" "https://sts.googleapis.com/v1/token"
+      "credential_source" (dict "file" (printf "%s/google/token" $dir)))) }}
+  {{- end }}
+  {{- if .keySecret }}{{ $_ := set $secrets "google/credentials.json" (list .keySecret "key.json") }}{{ end }}
+  {{- if or .identityProvider .keySecret }}
+    {{- $_ := set $env "GOOGLE_APPLICATION_CREDENTIALS" (printf "%s/google/credentials.json" $dir) }}
+  {{- end }}
+{{- end }}
+
+{{- with $values.valkey }}{{ if .url }}
+  {{- $_ := set $secrets "valkey/key" (list (.keySecret | default (printf "%s-cache-key" $name)) "key") }}
+  {{- $args = concat $args (list (printf "--valkey-url=%s" .url) (printf "--cache-key-file=%s/valkey/key" $dir)) }}
+  {{- if .passwordSecret }}
+    {{- $_ := set $secrets "valkey/password" (list .passwordSecret "password") }}
+    {{- $args = append $args (printf "--valkey-password-file=%s/valkey/password" $dir) }}
+  {{- end }}
+  {{- if .ca }}
+    {{- $_ := set $files "valkey/ca.crt" .ca }}
+    {{- $args = append $args (printf "--valkey-ca-file=%s/valkey/ca.crt" $dir) }}
+  {{- end }}
+{{- end }}{{ end }}
+
+{{- range $path, $audience := $tokens }}
+  {{- $sources = append $sources (dict "serviceAccountToken" (dict "path" $path "audience" $audience "expirationSeconds" 3600)) }}
+{{- end }}
+{{- range $path, $secret := $secrets }}
+  {{- $sources = append $sources (dict "secret" (dict "name" (first $secret) "items" (list (dict "key" (last $secret) "path" $path)))) }}
+{{- end }}
+
+{{- $data := dict }}
+{{- if $files }}
+  {{- $items := list }}
+  {{- range $path, $content := $files }}
+    {{- /* A ConfigMap's key may hold neither "/" nor ":". */}}
+    {{- $key := printf "%s-%s" (sha256sum $path | trunc 8) (base $path) }}
+    {{- $_ := set $data $key $content }}
+    {{- $items = append $items (dict "key" $key "path" $path) }}
+  {{- end }}
+  {{- $sources = append $sources (dict "configMap" (dict "name" $name "items" $items)) }}
+  {{- /* The daemon reads these files at start, so a change has to roll the pods. */}}
+  {{- $_ := set $env "CONFIG_CHECKSUM" (toJson $files | sha256sum) }}
+{{- end }}
+
+{{- $variables := list }}
+{{- range $key, $value := $env }}
+  {{- if $value }}{{ $variables = append $variables (dict "name" $key "value" $value) }}{{ end }}
+{{- end }}
+{{- $volumes := $values.extraVolumes }}
+{{- $mounts := $values.extraVolumeMounts }}
+{{- if $sources }}
+  {{- $volumes = prepend $volumes (dict "name" "imgmeta-files" "projected" (dict "sources" $sources)) }}
+  {{- $mounts = prepend $mounts (dict "name" "imgmeta-files" "mountPath" $dir "readOnly" true) }}
+{{- end }}
+{{- dict "args" (concat $args $values.extraArgs) "env" (concat $variables $values.extraEnv) "volumes" $volumes "mounts" $mounts "data" $data | toJson }}
+{{- end -}}

@@ -1,0 +1,53 @@
+{{/* An item for the pod's initContainers. It starts before the other containers and stops after them. */}}
+{{- define "imgmeta.sidecar" -}}
+{{- $listen := printf "--listen=%s" (include "imgmeta.address" .) -}}
+{{- $mounts := include "imgmeta.socketMount" . | fromYamlArray -}}
+{{ include "imgmeta.internal.container" (dict "root" . "args" (list $listen) "mounts" $mounts) }}
+  restartPolicy: Always
+{{- end -}}
+
+{{/* Items for the pod's volumes. */}}
+{{- define "imgmeta.volumes" -}}
+{{- $socket := dict "name" "imgmeta-socket" "emptyDir" (dict "medium" "Memory" "sizeLimit" "1Mi") -}}
+{{- prepend (include "imgmeta.internal.settings" . | fromJson).volumes $socket | toYaml -}}
+{{- end -}}
+
+{{/* An item for the volumeMounts of each container that calls the daemon. */}}
+{{- define "imgmeta.socketMount" -}}
+- name: imgmeta-socket
+  mountPath: /run/imgmeta
+{{- end -}}
+
+{{/* Where those containers find it. */}}
+{{- define "imgmeta.address" -}}
+unix:/run/imgmeta/imgmeta.sock
+{{- end -}}
+
+{{/* Takes a dict of root, and of the args, mounts and ports that the way of serving adds. */}}
+{{- define "imgmeta.internal.container" -}}
+{{- $values := .root.Values.imgmeta -}}
+{{- $settings := include "imgmeta.internal.settings" .root | fromJson -}}
+- name: imgmeta
+  image: {{ include "imgmeta.internal.image" (dict "image" $values.image "chart" .root.Subcharts.imgmeta.Chart) | quote }}
+  imagePullPolicy: {{ $values.image.pullPolicy }}
+  args: {{- concat (list "serve") .args $settings.args | toYaml | nindent 4 }}
+  {{- with $settings.env }}
+  env: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  ports:
+    {{- append (.ports | default list) (dict "name" "imgmeta-admin" "containerPort" $values.adminPort) | toYaml | nindent 4 }}
+  startupProbe:
+    httpGet: {path: /readyz, port: imgmeta-admin}
+    periodSeconds: 1
+    failureThreshold: 60
+  readinessProbe:
+    httpGet: {path: /readyz, port: imgmeta-admin}
+    periodSeconds: 5
+    timeoutSeconds: 3
+  livenessProbe:
+    httpGet: {path: /healthz, port: imgmeta-admin}
+    timeoutSeconds: 5
+  resources: {{- toYaml $values.resources | nindent 4 }}
+  securityContext: {{- toYaml $values.securityContext | nindent 4 }}
+  volumeMounts: {{- concat .mounts $settings.mounts | toYaml | nindent 4 }}
+{{- end -}}
