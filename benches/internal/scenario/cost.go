@@ -1,0 +1,56 @@
+package scenario
+
+import (
+	"time"
+
+	"imgmeta.example/benches/internal/load"
+	"imgmeta.example/benches/internal/proc"
+	"imgmeta.example/benches/internal/report"
+	"imgmeta.example/benches/internal/rig"
+)
+
+// Many short bursts cancel a machine's drift better than a few long ones.
+const (
+	burstLength = 250 * time.Millisecond
+	burstRounds = 11
+)
+
+// contender is one kind of call to one server, whose CPU cost is wanted.
+type contender struct {
+	server    *proc.Process
+	generator *load.Generator
+	calls     []*load.Call
+
+	// One entry per round: CPU time per call, and the share of a core that the server used.
+	costs []time.Duration
+	busy  []float64
+}
+
+func newContender(r *rig.Rig, server *proc.Process, address, method string, calls []*load.Call) *contender {
+	return &contender{server: server, generator: r.Generator(address, method), calls: calls}
+}
+
+// compete gives each contender a burst in turn, round after round.
+func compete(r *rig.Rig, contenders ...*contender) {
+	for range r.Size(burstRounds) {
+		for _, c := range contenders {
+			var answered int
+			var took time.Duration
+			cpu := rig.Must(c.server.CPUDuring(func() (err error) {
+				took = timed(func() { answered, err = c.generator.Burst(r.Ctx, c.calls, burstLength) })
+				return err
+			}))
+			c.costs = append(c.costs, cpu/time.Duration(max(answered, 1)))
+			c.busy = append(c.busy, float64(cpu)/float64(took))
+		}
+	}
+}
+
+func (c *contender) cost() string { return report.Time(report.Median(c.costs)) }
+
+func (c *contender) perCoreSecond() string {
+	return report.Count(int64(time.Second / report.Median(c.costs)))
+}
+
+// costOver returns how many times the other's cost this one's is.
+func (c *contender) costOver(other *contender) float64 { return report.Ratio(c.costs, other.costs) }

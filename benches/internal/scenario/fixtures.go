@@ -1,0 +1,80 @@
+// Package scenario holds the measurements. benches/README.md describes the method of each.
+package scenario
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"imgmeta.example/benches/internal/cluster"
+	"imgmeta.example/benches/internal/registry"
+	"imgmeta.example/benches/internal/rig"
+)
+
+const (
+	// registryDelay stands for the distance to a hosted registry.
+	registryDelay = 50 * time.Millisecond
+	// unlimitedWarming is for scenarios that measure a warm daemon, not the way there.
+	unlimitedWarming = "--warm-rate=10000"
+	// roomyCache rules out eviction, which would turn hits into misses and flatter memory figures.
+	roomyCache = "--cache-size=1GiB"
+
+	// Ten times the size may cost ten times as much, and a flat cost may not grow at all.
+	// Both bounds leave a fifth for noise.
+	linear = 12
+	flat   = 1.2
+)
+
+// tenant names a namespace, and the registry user whose login it holds.
+func tenant(i int) string { return fmt.Sprintf("tenant-%03d", i) }
+
+// build returns the numbered image. Every ten share a repository.
+func build(i int) *registry.Image {
+	return registry.Build(fmt.Sprintf("apps/service-%04d", i/10), fmt.Sprintf("v1.%d.0", i%10), 0)
+}
+
+func pushImages(server *registry.Registry, count int) []*registry.Image {
+	images := make([]*registry.Image, count)
+	for i := range images {
+		images[i] = server.Push(build(i))
+	}
+	return images
+}
+
+// clusterWithTenants starts a cluster whose namespaces each hold their own login for host.
+func clusterWithTenants(r *rig.Rig, host string, count int) *cluster.Cluster {
+	control := r.Cluster()
+	rig.Check(cluster.Each(r.Ctx, count, func(ctx context.Context, i int) error {
+		return control.AddTenant(ctx, tenant(i), registry.DockerConfig(host, tenant(i)))
+	}))
+	return control
+}
+
+// deal makes a workload of every perWorkload images, and deals those out among the tenants.
+func deal(host string, images []*registry.Image, perWorkload, tenants int) []*cluster.Workload {
+	workloads := make([]*cluster.Workload, len(images)/perWorkload)
+	for i := range workloads {
+		workloads[i] = &cluster.Workload{Namespace: tenant(i % tenants), Name: fmt.Sprintf("service-%04d", i)}
+		for _, image := range images[i*perWorkload:][:perWorkload] {
+			workloads[i].Images = append(workloads[i].Images, image.Reference(host))
+		}
+	}
+	return workloads
+}
+
+func addWorkloads(r *rig.Rig, control *cluster.Cluster, workloads []*cluster.Workload) {
+	rig.Check(cluster.Each(r.Ctx, len(workloads), func(ctx context.Context, i int) error {
+		return control.AddWorkload(ctx, workloads[i])
+	}))
+}
+
+// scattered returns the numbers below count, in the same random order every time.
+func scattered(count int) []int { return rand.New(rand.NewPCG(1, 2)).Perm(count) }
+
+// timed returns how long work takes.
+func timed(work func()) time.Duration {
+	start := time.Now()
+	work()
+	return time.Since(start)
+}

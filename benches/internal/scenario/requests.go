@@ -1,0 +1,76 @@
+package scenario
+
+import (
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	pb "imgmeta.example/client/imgmetav1"
+
+	"imgmeta.example/benches/internal/direct"
+	"imgmeta.example/benches/internal/registry"
+	"imgmeta.example/benches/internal/report"
+	"imgmeta.example/benches/internal/rig"
+)
+
+// Requests counts what each kind of look-up asks of the registry.
+func Requests(r *rig.Rig, table *report.Table) {
+	table.Title = "Registry requests"
+	table.Note = "A two-platform image behind token authentication. The peer is (a)."
+
+	server := r.Registry(registry.Options{})
+	first := server.Push(registry.Build("apps/first", "v1", 0))
+	second := server.Push(registry.Build("apps/second", "v1", 0))
+	newTag := server.Push(registry.Build("apps/second", "v2", 0))
+	d := r.Daemon(r.Cores.Server, server.Host, nil)
+	peer := direct.NewReader(server.Host)
+
+	var pulls []report.Row
+	for _, step := range []struct {
+		name      string
+		image     *registry.Image
+		user      string
+		freshness *pb.Freshness
+		requests  int64
+		unmetered bool
+	}{
+		{name: "first contact", image: first, user: "alice", requests: 5},
+		{name: "new repository on a known host", image: second, user: "alice", requests: 4},
+		{name: "new tag", image: newTag, user: "alice", requests: 3},
+		{name: "same image, another credential", image: newTag, user: "bob", requests: 2, unmetered: true},
+		{name: "revalidation", image: newTag, user: "bob", requests: 1, unmetered: true,
+			freshness: &pb.Freshness{MaxAge: durationpb.New(0)}},
+		{name: "hit", image: newTag, user: "bob", requests: 0},
+	} {
+		k := newKey(server.Host, step.image, rig.Inline(server.Host, step.user))
+		k.request.Freshness = step.freshness
+		ours := trafficDuring(server, func() {
+			rig.Check(k.verify(rig.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
+		})
+		theirs := trafficDuring(server, func() {
+			keychain := rig.Must(direct.InlineKeychain(r.Ctx, registry.DockerConfig(server.Host, step.user)))
+			rig.Check(sameEntrypoint(step.image, rig.Must(peer.Entrypoint(r.Ctx, keychain, k.request.Image))))
+		})
+
+		table.Add(report.Row{Measure: "Requests: " + step.name, Target: report.Exactly(ours.Requests, step.requests),
+			Measured: report.Count(ours.Requests), Peer: report.Count(theirs.Requests)})
+		if step.unmetered {
+			pulls = append(pulls, report.Row{Measure: "Metered pulls: " + step.name, Target: report.Exactly(ours.Pulls, 0),
+				Measured: report.Count(ours.Pulls), Peer: report.Count(theirs.Pulls)})
+		}
+	}
+	table.Add(pulls...)
+}
+
+func trafficDuring(server *registry.Registry, work func()) registry.Traffic {
+	before := server.Traffic()
+	work()
+	return server.Traffic().Since(before)
+}
+
+func sameEntrypoint(image *registry.Image, got []string) error {
+	if !slices.Equal(got, image.Entrypoint) {
+		return fmt.Errorf("%s:%s has the entrypoint %q, not %q", image.Repository, image.Tag, image.Entrypoint, got)
+	}
+	return nil
+}

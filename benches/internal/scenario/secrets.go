@@ -1,0 +1,63 @@
+package scenario
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"imgmeta.example/benches/internal/cluster"
+	"imgmeta.example/benches/internal/registry"
+	"imgmeta.example/benches/internal/report"
+	"imgmeta.example/benches/internal/rig"
+)
+
+// startups are the measurements of daemons on one cluster with one set of flags.
+type startups struct {
+	times []time.Duration
+	peaks []float64
+}
+
+// Secrets compares start-up on two clusters that differ only in Secrets which no pod names.
+func Secrets(r *rig.Rig, table *report.Table) {
+	const tenants, secretSize = 20, 1024
+	unrelated := r.Size(20_000)
+	table.Title = "Unrelated Secrets"
+	table.Note = fmt.Sprintf("From none to %s opaque Secrets of %d bytes, in the same %d namespaces as the pull secrets. "+
+		"Start-up lasts until every watch is up and a look-up by pod identity is answered.", report.Count(unrelated), secretSize, tenants)
+
+	server := r.Registry(registry.Options{})
+	images := pushImages(server, tenants)
+	k := newKey(server.Host, images[0], rig.Pod(tenant(0)))
+	bare, crowded := clusterWithTenants(r, server.Host, tenants), clusterWithTenants(r, server.Host, tenants)
+	rig.Check(cluster.Each(r.Ctx, unrelated, func(ctx context.Context, i int) error {
+		return crowded.AddOpaqueSecret(ctx, tenant(i%tenants), fmt.Sprintf("release-%d", i), secretSize)
+	}))
+	for _, control := range []*cluster.Cluster{bare, crowded} {
+		addWorkloads(r, control, deal(server.Host, images, 1, tenants))
+		rig.Check(control.Pin(r.Cores.Rest))
+	}
+
+	start := func(into *startups, control *cluster.Cluster, flags []string) {
+		began := time.Now()
+		d := r.Daemon(r.Cores.Server, server.Host, control, append(flags, unlimitedWarming)...)
+		defer d.Stop()
+		rig.Check(d.AwaitWatches(r.Ctx))
+		rig.Check(k.verify(rig.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
+		into.times = append(into.times, time.Since(began))
+		rig.Check(d.AwaitWarm(r.Ctx, tenants))
+		into.peaks = append(into.peaks, rig.Must(d.Usage()).Peak)
+	}
+	compare := func(name string, flags ...string) {
+		var without, with startups
+		for range r.Size(11) {
+			start(&without, bare, flags)
+			start(&with, crowded, flags)
+		}
+		table.Add(
+			timeGrowth(name+": start-up time", without.times, with.times, flat),
+			memoryGrowth(name+": peak memory", report.Median(without.peaks), report.Median(with.peaks), flat),
+		)
+	}
+	compare("Read by name")
+	compare("`--watch-secrets`", "--watch-secrets")
+}

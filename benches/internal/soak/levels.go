@@ -1,0 +1,62 @@
+package soak
+
+import (
+	"errors"
+	"fmt"
+
+	"imgmeta.example/benches/internal/daemon"
+	"imgmeta.example/benches/internal/report"
+	"imgmeta.example/benches/internal/rig"
+)
+
+// level is what the daemon held at one moment.
+type level struct {
+	// progress runs from 0 to 1.
+	progress               float64
+	resident, tasks, files float64
+}
+
+type levels []level
+
+func (l level) String() string {
+	return fmt.Sprintf("%s, %.0f tasks, %.0f file descriptors", report.Size(l.resident), l.tasks, l.files)
+}
+
+func sample(d *daemon.Daemon, progress float64) level {
+	usage := rig.Must(d.Usage())
+	tasks, found := rig.Must(d.Metrics())["imgmeta_tasks"]
+	if !found {
+		rig.Check(errors.New("imgmeta_tasks is not among the metrics"))
+	}
+	return level{progress, usage.Resident, tasks, float64(usage.Files)}
+}
+
+// rows compares the last quarter of the run with the one before.
+func (l levels) rows() []report.Row {
+	var earlier, later levels
+	for _, s := range l {
+		if s.progress >= 0.75 {
+			later = append(later, s)
+		} else if s.progress >= 0.5 {
+			earlier = append(earlier, s)
+		}
+	}
+	if len(earlier) == 0 || len(later) == 0 {
+		rig.Check(errors.New("too few samples: the API server took most of the run to restart"))
+	}
+	row := func(measure string, field func(level) float64, format func(float64) string, bound float64) report.Row {
+		from, to := report.MedianOf(earlier, field), report.MedianOf(later, field)
+		return report.Row{
+			Measure:  measure,
+			Measured: fmt.Sprintf("%s (%s to %s)", report.Times(to/from), format(from), format(to)),
+			Target:   report.AtMost(to/from, bound, "×"),
+		}
+	}
+	count := func(n float64) string { return report.Count(int(n)) }
+	// Connection pools make the counts wander. A steady leak that doubles one over the run still shows as 1.15×.
+	return []report.Row{
+		row("Resident memory", func(s level) float64 { return s.resident }, report.Size, 1.05),
+		row("Tasks", func(s level) float64 { return s.tasks }, count, 1.1),
+		row("File descriptors", func(s level) float64 { return s.files }, count, 1.1),
+	}
+}
