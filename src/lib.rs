@@ -1,8 +1,19 @@
 //! The `imgmeta` daemon and command line.
 
+mod clock;
+mod commons;
 mod credentials;
 mod endpoint;
+mod failure;
+mod flight;
 mod image;
+mod json;
+mod key;
+mod lifecycle;
+mod metrics;
+mod pod;
+mod proto;
+mod reload;
 mod secret;
 #[cfg(test)]
 mod testing;

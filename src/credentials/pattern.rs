@@ -3,7 +3,7 @@
 //! Keys are split here by Go's rules. A WHATWG URL parser would lower the case and drop `:443`,
 //! and so match more than a node does.
 
-use crate::image::split_port;
+use crate::image::{DOCKER_HUB, split_port};
 
 #[derive(Clone, Debug)]
 pub struct Pattern {
@@ -52,6 +52,22 @@ impl Pattern {
             (split_port(self.authority()), split_port(authority));
         glob_port.unwrap_or("") == port.unwrap_or("") && host_matches(glob, host)
     }
+}
+
+/// The entries that the kubelet would try for `repository`, in its order: keys descending, and equal
+/// keys as given.
+pub fn matching<'a, T>(
+    entries: impl Iterator<Item = &'a (Pattern, T)> + Clone,
+    repository: &str,
+) -> Vec<&'a (Pattern, T)> {
+    let mut matches: Vec<_> =
+        entries.clone().filter(|(pattern, _)| pattern.matches(repository)).collect();
+    matches.sort_by(|(a, _), (b, _)| b.text.cmp(&a.text));
+    // The kubelet also takes any host without a dot for Docker Hub, and so sends it the Hub's login.
+    if matches.is_empty() && repository.split('/').next() == Some(DOCKER_HUB) {
+        matches.extend(entries.filter(|(pattern, _)| pattern.text == "index.docker.io"));
+    }
+    matches
 }
 
 /// Whether `host` has as many labels as `glob`, and each matches its own.

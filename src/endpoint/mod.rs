@@ -4,7 +4,9 @@ pub mod hosts_dir;
 
 use http::HeaderMap;
 
-use crate::secret::Secret;
+use crate::{image::DOCKER_HUB, secret::Secret};
+
+const DOCKER_HUB_API: &str = "registry-1.docker.io";
 
 /// A mirror, or a registry's own address with settings from `--hosts-dir`.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +20,30 @@ pub struct Endpoint {
     pub tls: TlsSettings,
     /// Sent to this endpoint's own origin only. Every value is marked sensitive.
     pub headers: HeaderMap,
+}
+
+impl Endpoint {
+    /// The `host[:port]` to connect to for images of `registry`.
+    pub fn host<'a>(&'a self, registry: &'a str) -> &'a str {
+        match self.authority.as_deref().unwrap_or(registry) {
+            DOCKER_HUB => DOCKER_HUB_API,
+            host => host,
+        }
+    }
+
+    /// This endpoint's host, unless it is `registry` itself.
+    pub fn mirror(&self, registry: &str) -> Option<&str> {
+        let host = self.authority.as_deref()?;
+        let bare = |host: &str| host.trim_end_matches(":443").to_ascii_lowercase();
+        let is_origin = bare(host) == bare(registry)
+            || (registry == DOCKER_HUB && bare(host) == DOCKER_HUB_API);
+        (!is_origin).then_some(host)
+    }
+
+    /// Whether merely using it presents a credential of the operator's.
+    pub fn carries_credentials(&self) -> bool {
+        self.tls.identity.is_some() || !self.headers.is_empty()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

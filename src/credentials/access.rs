@@ -1,0 +1,135 @@
+//! One thing to ask of one endpoint with one credential, and the keys that follow from that.
+
+use std::{borrow::Cow, sync::Arc};
+
+use super::Credential;
+use crate::{
+    endpoint::Endpoint,
+    image::{Digest, Repository, Selector},
+    key::Key,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    Manifest(Selector),
+    Tags,
+    Referrers(Digest),
+}
+
+impl Subject {
+    fn parts(&self) -> [&[u8]; 2] {
+        match self {
+            Self::Manifest(Selector::Tag(tag)) => [b"tag", tag.as_bytes()],
+            Self::Manifest(Selector::Digest(digest)) => [b"digest", digest.hash()],
+            Self::Tags => [b"tags", b""],
+            Self::Referrers(digest) => [b"referrers", digest.hash()],
+        }
+    }
+}
+
+/// Only a keyring makes one, and the registry client and the cache take nothing else.
+#[derive(Clone, Debug)]
+pub struct Access {
+    endpoint: Arc<Endpoint>,
+    repository: Repository,
+    subject: Subject,
+    credential: Arc<Credential>,
+    is_last_resort: bool,
+    /// The endpoint and repository.
+    place: Key,
+    grant_key: Key,
+}
+
+impl Access {
+    pub(super) fn new(
+        endpoint: &Arc<Endpoint>,
+        repository: &Repository,
+        subject: &Subject,
+        credential: Arc<Credential>,
+        is_last_resort: bool,
+    ) -> Self {
+        let place = Key::of(&[
+            repository.as_str().as_bytes(),
+            endpoint.authority.as_deref().unwrap_or_default().as_bytes(),
+            endpoint.api_root.as_deref().unwrap_or("/v2").as_bytes(),
+        ]);
+        let [kind, name] = subject.parts();
+        let grant_key = Key::of(&[b"grant", &place.0, kind, name, &credential.fingerprint().0.0]);
+        let (endpoint, repository, subject) =
+            (endpoint.clone(), repository.clone(), subject.clone());
+        Self { endpoint, repository, subject, credential, is_last_resort, place, grant_key }
+    }
+
+    pub fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+
+    pub fn repository(&self) -> &Repository {
+        &self.repository
+    }
+
+    pub fn subject(&self) -> &Subject {
+        &self.subject
+    }
+
+    pub fn credential(&self) -> &Credential {
+        &self.credential
+    }
+
+    /// An anonymous attempt that is due only if no provider before it gave a login.
+    pub fn is_last_resort(&self) -> bool {
+        self.is_last_resort
+    }
+
+    pub fn host(&self) -> &str {
+        self.endpoint.host(self.repository.registry())
+    }
+
+    pub fn mirror(&self) -> Option<&str> {
+        self.endpoint.mirror(self.repository.registry())
+    }
+
+    pub fn lookup_name(&self) -> Cow<'_, str> {
+        lookup_name(&self.endpoint, &self.repository)
+    }
+
+    pub fn grant_key(&self) -> Key {
+        self.grant_key
+    }
+
+    /// Under which concurrent callers share one request. `object` tells one fetch from another.
+    pub fn flight_key(&self, object: &[u8]) -> Key {
+        let [kind, name] = self.subject.parts();
+        Key::of(&[b"flight", &self.place.0, kind, name, object, &self.credential.fingerprint().0.0])
+    }
+
+    pub fn token_key(&self) -> Key {
+        Key::of(&[b"token", &self.place.0, &self.credential.fingerprint().0.0])
+    }
+
+    /// Registries meter each credential across all repositories.
+    pub fn quota_key(&self) -> Key {
+        Key::of(&[b"quota", self.host().as_bytes(), &self.credential.fingerprint().0.0])
+    }
+
+    /// Shared by every credential at this endpoint and repository.
+    pub fn content_key(&self, digest: &Digest, is_blob: bool) -> Key {
+        Key::of(&[if is_blob { b"blob" } else { b"manifest" }, &self.place.0, digest.hash()])
+    }
+
+    /// Where the digest last seen by any credential is noted. It only decides between HEAD and GET.
+    pub fn hint_key(&self) -> Key {
+        let [kind, name] = self.subject.parts();
+        Key::of(&[b"hint", &self.place.0, kind, name])
+    }
+}
+
+/// The `host/path` that credentials are matched against: a mirror's own, never the origin's.
+pub(super) fn lookup_name<'a>(endpoint: &Endpoint, repository: &'a Repository) -> Cow<'a, str> {
+    let Some(mirror) = endpoint.mirror(repository.registry()) else {
+        return repository.as_str().into();
+    };
+    let root = endpoint.api_root.as_deref().unwrap_or_default();
+    let prefix = root.strip_prefix("/v2").or_else(|| root.strip_suffix("/v2")).unwrap_or(root);
+    [mirror, prefix, "/", repository.path()].concat().into()
+}

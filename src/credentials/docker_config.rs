@@ -1,0 +1,164 @@
+//! Docker config files, decoded as the kubelet decodes them.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use base64::{
+    Engine, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
+use serde_json::value::RawValue;
+use zeroize::Zeroizing;
+
+use super::{Credential, Fingerprinter, Login, Origin, Pattern};
+use crate::{
+    json::{JsonError, Object},
+    secret::Secret,
+    text::{excerpt, without_bom},
+};
+
+/// The most that a Secret holds.
+pub const MAX_CONFIG_BYTES: usize = 1 << 20;
+const MAX_ENTRIES: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Dialect {
+    /// A `kubernetes.io/dockerconfigjson` Secret.
+    ConfigJson,
+    /// A `kubernetes.io/dockercfg` Secret, with its entries at the top level.
+    Dockercfg,
+    /// A `config.json` as Docker reads it: tokens count, and entries left to a helper do not.
+    Docker,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum MalformedConfig {
+    #[error(transparent)]
+    Json(#[from] JsonError),
+    #[error("it starts with a byte-order mark, which the kubelet rejects")]
+    ByteOrderMark,
+    #[error("it has more than the limit of {MAX_ENTRIES} entries")]
+    TooManyEntries,
+    #[error("in the entry for {key}, {fault}")]
+    Entry { key: String, fault: MalformedEntry },
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum MalformedEntry {
+    #[error(transparent)]
+    Json(#[from] JsonError),
+    #[error("\"auth\" is not valid base64")]
+    Base64,
+    #[error("\"auth\" does not decode to username:password")]
+    NoColon,
+}
+
+#[derive(Debug, Default)]
+pub struct DockerConfig {
+    pub(super) entries: Vec<(Pattern, Arc<Credential>)>,
+    /// Why it yields less than its author probably meant.
+    pub(super) hint: Option<&'static str>,
+    pub(super) weight: usize,
+}
+
+impl DockerConfig {
+    pub fn parse(
+        bytes: &[u8],
+        dialect: Dialect,
+        origin: &Origin,
+        fingerprinter: &Fingerprinter,
+    ) -> Result<Self, MalformedConfig> {
+        if dialect != Dialect::Docker && without_bom(bytes).len() != bytes.len() {
+            return Err(MalformedConfig::ByteOrderMark);
+        }
+        let bytes = without_bom(bytes);
+        let entries: BTreeMap<String, &RawValue> = match dialect {
+            Dialect::Dockercfg => serde_json::from_slice::<Option<_>>(bytes)
+                .map_err(JsonError::from)?
+                .unwrap_or_default(),
+            Dialect::ConfigJson | Dialect::Docker => Object::parse(bytes)?.get("auths")?,
+        };
+        if entries.len() > MAX_ENTRIES {
+            return Err(MalformedConfig::TooManyEntries);
+        }
+        let mut config = Self { weight: bytes.len() + entries.len() * 400, ..Self::default() };
+        match dialect {
+            Dialect::ConfigJson if entries.is_empty() => {
+                config.hint = Some("has no entries under \"auths\"")
+            }
+            Dialect::Dockercfg if entries.contains_key("auths") => {
+                config.hint =
+                    Some("has \"auths\", which needs the type kubernetes.io/dockerconfigjson");
+            }
+            _ => {}
+        }
+        for (key, entry) in entries {
+            let key = without_user_info(key);
+            let login = read_login(entry, dialect)
+                .map_err(|fault| MalformedConfig::Entry { key: excerpt(&key), fault })?;
+            match (Pattern::from_key(&key), login) {
+                (Some(pattern), Some(login)) => {
+                    let origin = Origin { key, ..origin.clone() };
+                    config.entries.push((pattern, Credential::held(login, origin, fingerprinter)));
+                }
+                (None, _) => config.hint = Some("has a key that is not a valid host or URL"),
+                (_, None) => {}
+            }
+        }
+        Ok(config)
+    }
+}
+
+/// Keys are shown to callers, and `user:password@host` is a legal one.
+fn without_user_info(key: String) -> String {
+    let start = key.find("://").map_or(0, |scheme| scheme + 3);
+    let authority = key[start..].split('/').next().unwrap_or_default();
+    match authority.rfind('@') {
+        Some(at) => [&key[..start], &key[start + at + 1..]].concat(),
+        None => key,
+    }
+}
+
+fn read_login(entry: &RawValue, dialect: Dialect) -> Result<Option<Login>, MalformedEntry> {
+    let entry = Object::parse(entry.get().as_bytes())?;
+    entry.get::<String>("email")?;
+    let (mut username, mut password): (Secret, Secret) =
+        (entry.get("username")?, entry.get("password")?);
+    let auth: Secret = entry.get("auth")?;
+    if !auth.expose().is_empty() {
+        (username, password) = decode_auth(auth.expose())?;
+    }
+    if dialect == Dialect::Docker {
+        let token = |name| {
+            entry.get::<Secret>(name).map(|token| Some(token).filter(|t| !t.expose().is_empty()))
+        };
+        if let Some(token) = token("registrytoken")? {
+            return Ok(Some(Login::RegistryToken(token)));
+        }
+        if let Some(token) = token("identitytoken")? {
+            return Ok(Some(Login::IdentityToken(token)));
+        }
+        if username.expose().is_empty() && password.expose().is_empty() {
+            return Ok(None);
+        }
+    }
+    Ok(Some(Login::Basic { username, password }))
+}
+
+/// Go's decoder: line breaks pass, spaces do not, and padding is either whole or absent.
+fn decode_auth(auth: &[u8]) -> Result<(Secret, Secret), MalformedEntry> {
+    let text = Zeroizing::new(
+        auth.iter().copied().filter(|b| !matches!(b, b'\r' | b'\n')).collect::<Vec<_>>(),
+    );
+    let padding = if text.ends_with(b"=") {
+        DecodePaddingMode::RequireCanonical
+    } else {
+        DecodePaddingMode::RequireNone
+    };
+    let lenient = GeneralPurposeConfig::new()
+        .with_decode_allow_trailing_bits(true)
+        .with_decode_padding_mode(padding);
+    let decoded = GeneralPurpose::new(&alphabet::STANDARD, lenient).decode(&*text);
+    let decoded = Zeroizing::new(decoded.map_err(|_| MalformedEntry::Base64)?);
+    let colon = decoded.iter().position(|&b| b == b':').ok_or(MalformedEntry::NoColon)?;
+    Ok((Secret::new(&decoded[..colon]), Secret::new(&decoded[colon + 1..])))
+}

@@ -1,0 +1,138 @@
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::advance;
+
+use super::*;
+use crate::{failure::Reason, image::ImageRef, secret::Secret, testing::cases};
+
+#[derive(Default)]
+struct Store {
+    secrets: Mutex<HashMap<String, StoredSecret>>,
+    down: Mutex<bool>,
+}
+
+impl Store {
+    fn put(&self, name: &str, type_name: &str, data: &str) {
+        let secret = StoredSecret { type_name: type_name.to_owned(), data: Secret::new(data) };
+        self.secrets.lock().insert(name.to_owned(), secret);
+    }
+}
+
+impl SecretStore for Store {
+    fn secret<'a>(&'a self, _: &'a str, name: &'a str) -> Stored<'a, StoredSecret> {
+        let read = match *self.down.lock() {
+            true => Err(StoreError::Unavailable("down".to_owned())),
+            false => Ok(self.secrets.lock().get(name).cloned()),
+        };
+        Box::pin(async { read })
+    }
+
+    fn service_account<'a>(&'a self, _: &'a str, _: &'a str) -> Stored<'a, Vec<String>> {
+        Box::pin(async { Ok(Some(vec!["inherited".to_owned()])) })
+    }
+}
+
+const CONFIG_JSON: &str = PULL_SECRET_TYPES[0].0;
+const LOGIN: &str = r#"{"auths":{"reg.example":{"username":"u","password":"p"}}}"#;
+
+fn keyrings(store: &Arc<Store>) -> Keyrings {
+    let settings =
+        Settings { secret_ttl: Duration::from_secs(10), max_stale: Duration::from_secs(60) };
+    Keyrings::new(
+        settings,
+        Some(store.clone()),
+        Sources::default(),
+        Fingerprinter::new(&Secret::new("key")),
+    )
+}
+
+fn pod(names: &[&str]) -> Scope {
+    let names = names.iter().map(|name| (*name).to_owned()).collect();
+    Scope::Pod(Arc::new(PodScope::new("team".to_owned(), String::new(), names)))
+}
+
+fn tried(keyring: &Keyring, image: &str) -> Vec<[String; 2]> {
+    let image: ImageRef = image.parse().unwrap();
+    let login = |credential: Arc<Credential>| {
+        let Material::Held(login) = credential.material() else { panic!("not a held login") };
+        let [_, username, password] = login.parts();
+        [username, password].map(|part| String::from_utf8_lossy(part).into_owned())
+    };
+    keyring.matching(image.repository().as_str()).into_iter().map(login).collect()
+}
+
+#[tokio::test]
+async fn credentials_are_tried_as_by_the_kubelet() {
+    for case in cases("keyring") {
+        let store = Arc::new(Store::default());
+        let secrets = case["secrets"].as_array().unwrap();
+        let names = &["a", "b", "c", "d"][..secrets.len()];
+        for (name, secret) in names.iter().zip(secrets) {
+            store.put(name, secret["type"].as_str().unwrap(), secret["data"].as_str().unwrap());
+        }
+        match keyrings(&store).of(&pod(names), Reading::Reuse).await {
+            Ok(keyring) => {
+                assert_eq!(
+                    serde_json::json!(tried(&keyring, case["image"].as_str().unwrap())),
+                    case["tried"],
+                    "{case}"
+                );
+            }
+            Err(failure) => {
+                assert_eq!(
+                    (failure.reason, &case["malformed"]),
+                    (Reason::MalformedCredentials, &true.into()),
+                    "{case}"
+                );
+                assert!(!failure.message.contains("12345"), "{failure}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_hub_login_is_not_offered_to_a_dotless_host() {
+    let config =
+        Scope::Inline(r#"{"auths":{"https://index.docker.io/v1/":{"auth":"dTpw"}}}"#.into());
+    let keyring = keyrings(&Arc::default()).of(&config, Reading::Reuse).await.unwrap();
+    assert_eq!(tried(&keyring, "nginx"), [["u", "p"]]);
+    assert!(tried(&keyring, "localhost/app").is_empty());
+}
+
+#[tokio::test]
+async fn the_service_accounts_secrets_apply_only_to_a_pod_that_lists_none() {
+    let store = Arc::new(Store::default());
+    store.put("inherited", CONFIG_JSON, LOGIN);
+    let keyrings = keyrings(&store);
+    assert_eq!(
+        tried(&keyrings.of(&pod(&[]), Reading::Reuse).await.unwrap(), "reg.example/app").len(),
+        1
+    );
+    assert_eq!(
+        tried(&keyrings.of(&pod(&["own"]), Reading::Reuse).await.unwrap(), "reg.example/app").len(),
+        0
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_read_serves_through_an_outage_until_the_stale_limit() {
+    let store = Arc::new(Store::default());
+    store.put("pull", CONFIG_JSON, LOGIN);
+    let (keyrings, pod) = (keyrings(&store), pod(&["pull"]));
+    assert!(keyrings.of(&pod, Reading::Reuse).await.unwrap().warnings.is_empty());
+
+    *store.down.lock() = true;
+    advance(Duration::from_secs(59)).await;
+    let keyring = keyrings.of(&pod, Reading::Reuse).await.unwrap();
+    assert_eq!(tried(&keyring, "reg.example/app"), [["u", "p"]]);
+    assert_eq!(
+        keyring.warnings,
+        ["the API server is unavailable; using Secret team/pull as read 59s ago"]
+    );
+
+    advance(Duration::from_secs(1)).await;
+    let keyring = keyrings.of(&pod, Reading::Reuse).await.unwrap();
+    assert!(tried(&keyring, "reg.example/app").is_empty());
+    assert_eq!(keyring.gap.unwrap().reason, Reason::ClusterUnavailable);
+}
