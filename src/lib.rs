@@ -13,6 +13,7 @@ mod lifecycle;
 mod metrics;
 mod pod;
 mod proto;
+mod registry;
 mod reload;
 mod secret;
 #[cfg(test)]

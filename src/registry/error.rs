@@ -1,0 +1,163 @@
+//! What can go wrong between the daemon and a registry.
+
+use std::{fmt, time::Duration};
+
+use http::StatusCode;
+
+use crate::{
+    credentials::ProviderError,
+    failure::{Failure, Reason},
+    image::{Digest, InvalidContent},
+};
+
+/// No variant holds a URL, which may be signed, or unescaped text from a registry.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Refused(Refusal),
+    #[error("cannot reach {host}: {cause}")]
+    Unreachable { host: String, cause: String },
+    #[error("{host} did not answer within {}", humantime::format_duration(*limit))]
+    Timeout { host: String, limit: Duration },
+    #[error("{host} answered {answer}")]
+    Server { host: String, answer: Answer },
+    #[error("{host} is rate-limiting this credential; retry in {}s", retry_after.as_secs_f64().ceil())]
+    RateLimited { host: String, retry_after: Duration },
+    #[error("{host} answered {answer}")]
+    Unexpected { host: String, answer: Answer },
+    #[error("{host} {fault}")]
+    Protocol { host: String, fault: &'static str },
+    #[error("TLS with {host} failed: {cause}; {}", fault.remedy())]
+    Tls { host: String, fault: TlsFault, cause: String },
+    #[error("{0}")]
+    NotAllowed(String),
+    #[error("{what} exceeds the limit of {limit}")]
+    TooLarge { what: &'static str, limit: String },
+    #[error("the content served for {0} does not match that digest or its stated size")]
+    DigestMismatch(Digest),
+    #[error(transparent)]
+    Content(#[from] InvalidContent),
+    #[error(transparent)]
+    Provider(#[from] ProviderError),
+    #[error("it has no login for this image")]
+    NoLogin,
+    /// The request timed out in the daemon's own queue.
+    #[error("{0}")]
+    Overloaded(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TlsFault {
+    Certificate,
+    NotTls,
+    Handshake,
+}
+
+impl TlsFault {
+    fn remedy(self) -> &'static str {
+        match self {
+            Self::Certificate => {
+                "if a private CA signed it, name that CA in --ca-file or --hosts-dir"
+            }
+            Self::NotTls => "if it speaks plain HTTP, name it in --plain-http",
+            Self::Handshake => "if it wants a client certificate, give one in --hosts-dir",
+        }
+    }
+}
+
+/// A status, with the registry's own explanation if it gave one.
+#[derive(Clone, Debug)]
+pub struct Answer {
+    pub status: StatusCode,
+    pub detail: Option<String>,
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.status.fmt(f)?;
+        self.detail.iter().try_for_each(|detail| write!(f, " ({detail})"))
+    }
+}
+
+/// The registry's "no": this credential may not have it, or there is no such thing.
+#[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
+pub struct Refusal {
+    pub status: u16,
+    pub message: String,
+}
+
+impl Refusal {
+    pub fn new(host: &str, answer: &Answer) -> Self {
+        Self { status: answer.status.as_u16(), message: format!("{host} answered {answer}") }
+    }
+
+    pub fn is_missing(&self) -> bool {
+        self.status == StatusCode::NOT_FOUND
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl Error {
+    /// The only errors under which a stale answer may be given.
+    pub fn is_outage(&self) -> bool {
+        match self {
+            Self::Unreachable { .. }
+            | Self::Timeout { .. }
+            | Self::Server { .. }
+            | Self::RateLimited { .. }
+            | Self::Overloaded(_)
+            | Self::Provider(ProviderError::Unavailable(_)) => true,
+            Self::Refused(_)
+            | Self::Unexpected { .. }
+            | Self::Protocol { .. }
+            | Self::Tls { .. }
+            | Self::NotAllowed(_)
+            | Self::TooLarge { .. }
+            | Self::DigestMismatch(_)
+            | Self::Content(_)
+            | Self::Provider(ProviderError::Failed(_))
+            | Self::NoLogin => false,
+        }
+    }
+
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.is_missing())
+    }
+
+    pub fn reason(&self) -> Reason {
+        match self {
+            Self::Refused(refusal) if refusal.is_missing() => Reason::ImageNotFound,
+            Self::Refused(_) | Self::NoLogin => Reason::CredentialsRejected,
+            Self::Unreachable { .. }
+            | Self::Timeout { .. }
+            | Self::Server { .. }
+            | Self::Unexpected { .. }
+            | Self::Protocol { .. } => Reason::RegistryUnavailable,
+            Self::RateLimited { .. } => Reason::RateLimited,
+            Self::Tls { .. } => Reason::TlsFailed,
+            Self::NotAllowed(_) => Reason::RegistryNotAllowed,
+            Self::TooLarge { .. } | Self::Content(InvalidContent::TooManyEntries) => {
+                Reason::TooLarge
+            }
+            Self::DigestMismatch(_) => Reason::DigestMismatch,
+            Self::Content(_) => Reason::NotAnImage,
+            Self::Provider(_) => Reason::ProviderFailed,
+            Self::Overloaded(_) => Reason::Overloaded,
+        }
+    }
+}
+
+impl From<&Error> for Failure {
+    fn from(error: &Error) -> Self {
+        let retry_after = match error {
+            Error::RateLimited { retry_after, .. } => Some(*retry_after),
+            _ => None,
+        };
+        Self { retry_after, ..error.reason().because(error) }
+    }
+}

@@ -1,0 +1,203 @@
+//! Every tag of a repository, or an error: never a list that is silently short.
+
+use std::{
+    borrow::Cow,
+    collections::HashSet,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use serde::{Deserializer, de};
+use serde_json::value::RawValue;
+use url::Url;
+
+use super::{
+    Client, Error,
+    exchange::{Call, Reply},
+    limits,
+    link::Pager,
+};
+use crate::{
+    credentials::Access,
+    image::{Tags, is_tag},
+    json::Object,
+    key::Key,
+};
+
+/// Tried in turn while the registry rejects them. ECR takes at most 1,000, and others 100.
+const PAGE_SIZES: [Option<usize>; 3] = [Some(1000), Some(100), None];
+/// Registries cap pages at multiples of this, whatever was asked for.
+const ROUND_PAGE: usize = 50;
+const MAX_EMPTY_PAGES: usize = 100;
+
+/// How many tags a listing has read so far.
+pub type Progress = Arc<AtomicUsize>;
+
+#[derive(Default)]
+struct Listing {
+    lines: String,
+    count: usize,
+    pages: HashSet<Key>,
+    empty_pages: usize,
+}
+
+struct Page {
+    count: usize,
+    /// The same tags as an earlier page.
+    is_repeat: bool,
+}
+
+impl Client {
+    pub(super) async fn tags(
+        self: &Arc<Self>,
+        access: &Access,
+        progress: Option<&Progress>,
+    ) -> Result<Tags, Error> {
+        let (size, mut reply) = self.first_page(access).await?;
+        let mut pager = Pager::new(&self.tags_url(access, size, None)?);
+        let mut listing = Listing::default();
+        let (mut previous_count, mut is_probe) = (0, false);
+        loop {
+            let page = listing.add(&reply, &pager)?;
+            progress.inspect(|progress| progress.store(listing.count, Ordering::Relaxed));
+            if page.is_repeat && is_probe {
+                // It ignores `last`. That is harmless only if it does not cut lists short either.
+                if size == Some(page.count) && self.honours_page_size(access, &pager).await? {
+                    return Err(
+                        pager.fault("cut the tag list short and gives no way to the next page")
+                    );
+                }
+                break;
+            }
+            if page.is_repeat || listing.empty_pages > MAX_EMPTY_PAGES {
+                return Err(pager.looped());
+            }
+            let looks_full = page.count > 0
+                && size.is_none_or(|size| page.count <= size)
+                && (page.count.is_multiple_of(ROUND_PAGE) || page.count == previous_count);
+            let link = pager.next(&reply)?;
+            (previous_count, is_probe) = (page.count, link.is_none());
+            let url = match link {
+                Some(url) => url,
+                None if looks_full => pager.visit(self.tags_url(
+                    access,
+                    size,
+                    listing.lines.lines().next_back(),
+                )?)?,
+                None => break,
+            };
+            reply = match self.request(access, Call::get(url, limits::TAG_PAGE)).await {
+                // ECR's `last` is an opaque cursor, and it sends a link whenever there is more.
+                Err(Error::Unexpected { .. }) if is_probe => break,
+                result => result?,
+            };
+        }
+        Ok(Tags::from_lines(&listing.lines))
+    }
+
+    async fn first_page(
+        self: &Arc<Self>,
+        access: &Access,
+    ) -> Result<(Option<usize>, Reply), Error> {
+        let mut sizes = PAGE_SIZES.into_iter();
+        loop {
+            let size = sizes.next().flatten();
+            match self
+                .request(access, Call::get(self.tags_url(access, size, None)?, limits::TAG_PAGE))
+                .await
+            {
+                Err(Error::Unexpected { .. }) if size.is_some() => {}
+                result => return Ok((size, result?)),
+            }
+        }
+    }
+
+    async fn honours_page_size(
+        self: &Arc<Self>,
+        access: &Access,
+        pager: &Pager,
+    ) -> Result<bool, Error> {
+        let reply = self
+            .request(access, Call::get(self.tags_url(access, Some(1), None)?, limits::TAG_PAGE))
+            .await?;
+        Ok(Listing::default().add(&reply, pager)?.count <= 1)
+    }
+
+    fn tags_url(
+        &self,
+        access: &Access,
+        size: Option<usize>,
+        last: Option<&str>,
+    ) -> Result<Url, Error> {
+        let mut url = self.repository_url(access, "tags/list")?;
+        for (name, value) in
+            [("n", size.map(|size| size.to_string())), ("last", last.map(str::to_owned))]
+        {
+            value.inspect(|value| _ = url.query_pairs_mut().append_pair(name, value));
+        }
+        Ok(url)
+    }
+}
+
+impl Listing {
+    fn add(&mut self, reply: &Reply, pager: &Pager) -> Result<Page, Error> {
+        let unreadable = || pager.fault("sent a tag list that cannot be read");
+        let object =
+            Object::parse(&reply.body).ok().filter(|page| page.has("tags") || page.has("name"));
+        let tags = object
+            .ok_or_else(unreadable)?
+            .optional::<&RawValue>("tags")
+            .map_err(|_| unreadable())?;
+        let start = self.lines.len();
+        let count = match tags {
+            Some(tags) => {
+                tags.deserialize_seq(AppendTags(&mut self.lines)).map_err(|_| unreadable())?
+            }
+            None => 0,
+        };
+        self.count += count;
+        if self.count > limits::TAGS {
+            return Err(limits::exceeded("the number of tags", limits::TAGS));
+        }
+        if self.lines.len() > limits::TAG_BYTES {
+            return Err(limits::exceeded(
+                "the tag list",
+                bytesize::ByteSize(limits::TAG_BYTES as u64),
+            ));
+        }
+        self.empty_pages = if count == 0 { self.empty_pages + 1 } else { 0 };
+        Ok(Page {
+            count,
+            is_repeat: count > 0 && !self.pages.insert(Key::of(&[&self.lines.as_bytes()[start..]])),
+        })
+    }
+}
+
+/// Appends each tag as a line, without a string per tag. What no image reference could hold is no tag.
+struct AppendTags<'a>(&'a mut String);
+
+impl<'de> de::Visitor<'de> for AppendTags<'_> {
+    type Value = usize;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of tags")
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut tags: A) -> Result<usize, A::Error> {
+        #[derive(serde::Deserialize)]
+        struct Tag<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        let mut count = 0;
+        while let Some(Tag(tag)) = tags.next_element()? {
+            count += 1;
+            if is_tag(&tag) {
+                self.0.push_str(&tag);
+                self.0.push('\n');
+            }
+        }
+        Ok(count)
+    }
+}
