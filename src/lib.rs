@@ -1,5 +1,6 @@
 //! The `imgmeta` daemon and command line.
 
+mod cache;
 mod clock;
 mod commons;
 mod credentials;
@@ -15,6 +16,7 @@ mod pod;
 mod proto;
 mod registry;
 mod reload;
+mod resolver;
 mod secret;
 #[cfg(test)]
 mod testing;

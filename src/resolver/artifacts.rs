@@ -1,0 +1,120 @@
+//! Signatures, SBOMs and attestations.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{
+    Answered, Request, Resolver,
+    question::{Gap, Need, Question, Shelf, WhichReferrers},
+};
+use crate::{
+    credentials::Subject,
+    failure::{Failure, Reason},
+    image::{Content, Descriptor, Digest, ImageRef, Referrer, Selector},
+    registry::limits,
+};
+
+/// Fits, with its manifest, within the 4 MiB that gRPC clients accept by default.
+const DEFAULT_MAX_BYTES: u64 = 3 << 20;
+const MAX_BLOBS: usize = 128;
+
+pub struct Artifact {
+    pub digest: Digest,
+    pub artifact_type: String,
+    pub raw_manifest: Bytes,
+    pub blobs: Vec<(Descriptor, Bytes)>,
+}
+
+#[derive(Clone)]
+struct WhichArtifact {
+    max_bytes: u64,
+}
+
+impl Question for WhichArtifact {
+    type Answer = Artifact;
+
+    const READS_CONTENT: bool = true;
+
+    fn answer(&self, shelf: &Shelf) -> Result<Artifact, Gap> {
+        let digest = shelf.digest()?.clone();
+        let raw_manifest = shelf.get(Need::Manifest(digest.clone()))?.raw();
+        let Ok(Content::Manifest(manifest)) = Content::parse(digest.clone(), raw_manifest.clone())
+        else {
+            return Ok(Artifact {
+                digest,
+                artifact_type: String::new(),
+                raw_manifest,
+                blobs: Vec::new(),
+            });
+        };
+        if manifest.has_file_system() {
+            return Err(Reason::InvalidRequest
+                .because("this is a runnable image, and its layers are never read")
+                .into());
+        }
+        let size =
+            manifest.layers.iter().fold(0, |size: u64, layer| size.saturating_add(layer.size));
+        if size > self.max_bytes {
+            let message = format!(
+                "the artifact's {size} bytes exceed the limit of {} (max_bytes)",
+                self.max_bytes
+            );
+            return Err(Reason::TooLarge.because(message).into());
+        }
+        if manifest.layers.len() > MAX_BLOBS {
+            return Err(Failure::from(&limits::exceeded(
+                "the artifact's number of layers",
+                MAX_BLOBS,
+            ))
+            .into());
+        }
+        let blob = |layer: &Descriptor| {
+            let data = shelf.get(Need::Blob(Box::new(layer.clone())))?.raw();
+            // A cached blob was checked against the size that another manifest stated.
+            if data.len() as u64 != layer.size {
+                return Err(Failure::from(&crate::registry::Error::DigestMismatch(
+                    layer.digest.clone(),
+                ))
+                .into());
+            }
+            Ok((layer.clone(), data))
+        };
+        let blobs = manifest.layers.iter().map(blob).collect::<Result<_, Gap>>()?;
+        Ok(Artifact { digest, artifact_type: manifest.artifact_type.clone(), raw_manifest, blobs })
+    }
+}
+
+impl Resolver {
+    /// The image's digest, and what refers to it.
+    pub async fn referrers(
+        self: &Arc<Self>,
+        request: &Request,
+        image: &ImageRef,
+    ) -> Result<Answered<(Digest, Arc<[Referrer]>)>, Failure> {
+        let (digest, by_tag) = match image.selector() {
+            Selector::Digest(digest) => (digest.clone(), None),
+            Selector::Tag(_) => {
+                let answered = self.registry_digest(request, image).await?;
+                (answered.value, Some(answered.provenance))
+            }
+        };
+        let answered = self
+            .ask(request, image.repository(), Subject::Referrers(digest.clone()), &WhichReferrers)
+            .await?;
+        Ok(by_tag.iter().fold(answered, Answered::resting_on).map(|referrers| (digest, referrers)))
+    }
+
+    /// Zero for `max_bytes` takes the default.
+    pub async fn artifact(
+        self: &Arc<Self>,
+        request: &Request,
+        reference: &ImageRef,
+        max_bytes: u64,
+    ) -> Result<Answered<Artifact>, Failure> {
+        let max_bytes =
+            if max_bytes == 0 { DEFAULT_MAX_BYTES } else { max_bytes.min(limits::ARTIFACT.bytes) };
+        let subject = Subject::Manifest(reference.selector().clone());
+        self.ask(request, reference.repository(), subject, &WhichArtifact { max_bytes }).await
+    }
+}

@@ -1,0 +1,298 @@
+//! One candidate's try: get its grant, then the content behind it. Each request is coalesced.
+
+use std::sync::Arc;
+
+use tokio::time::timeout;
+
+use super::{
+    Answered, Asker, Request, Resolver,
+    question::{Gap, Need, Question, Shelf},
+};
+use crate::{
+    cache::{Address, Grant, Piece, Record},
+    credentials::{Access, Subject},
+    failure::Failure,
+    image::Content,
+    proto::CacheStatus,
+    registry::{Approach, Error, Granted, Refusal, Verdict, limits},
+};
+
+/// Manifests, configs and blobs behind one answer.
+const MAX_PIECES: usize = 256;
+// In units of `--registry-timeout`.
+const QUEUE_PATIENCE: u32 = 3;
+const FETCH_PATIENCE: u32 = 12;
+const LISTING_PATIENCE: u32 = 120;
+
+pub(super) enum Setback {
+    /// The next candidate may fare better.
+    Candidate(Error),
+    Final(Failure),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Candidate(error)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Checked {
+    record: Record,
+    content: Option<Content>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    Registry,
+    CachesOnly,
+}
+
+impl Resolver {
+    pub(super) async fn attempt<Q: Question>(
+        self: &Arc<Self>,
+        request: &Request,
+        access: &Access,
+        question: &Q,
+    ) -> Result<Answered<Q::Answer>, Setback> {
+        let before = self.cache.record(access);
+        let (checked, was_asked) = match &before {
+            Some(record) if self.settles(request, record) => {
+                (Checked { record: record.clone(), content: None }, false)
+            }
+            _ => (self.check(request, access, Q::READS_CONTENT).await?, true),
+        };
+        let grant = match checked.record {
+            Record::Grant(grant) => grant,
+            Record::Refusal { refusal, .. } => {
+                return Err(Error::Refused(Refusal::clone(&refusal)).into());
+            }
+        };
+        let mut pieces = Vec::new();
+        if let (Granted::Digest(digest), Some(content)) = (&grant.granted, checked.content) {
+            pieces.push(Piece {
+                address: Address::Manifest(digest.clone()),
+                content,
+                is_new: true,
+            });
+        }
+        let value =
+            self.complete(request, access, &grant, question, &mut pieces, Reach::Registry).await?;
+        let is_unchanged =
+            matches!(before, Some(Record::Grant(before)) if before.granted == grant.granted);
+        let status = match (was_asked, is_unchanged, pieces.iter().any(|piece| piece.is_new)) {
+            (false, _, false) => CacheStatus::Hit,
+            (true, true, false) => CacheStatus::Revalidated,
+            _ => CacheStatus::Miss,
+        };
+        if status != CacheStatus::Hit {
+            self.cache.share_content(access, &pieces).await;
+        }
+        Ok(Answered::new(value, access, grant.proved, status))
+    }
+
+    /// Whether `record` is recent enough to stand for the registry's answer to this request.
+    pub(super) fn settles(&self, request: &Request, record: &Record) -> bool {
+        request.is_fresh(record.at())
+            && (matches!(record, Record::Grant(_))
+                || record.at().is_within(self.settings.negative_ttl, request.asked_at))
+    }
+
+    /// Gathers content until `question` can be answered.
+    pub(super) async fn complete<Q: Question>(
+        self: &Arc<Self>,
+        request: &Request,
+        access: &Access,
+        grant: &Grant,
+        question: &Q,
+        pieces: &mut Vec<Piece>,
+        reach: Reach,
+    ) -> Result<Q::Answer, Setback> {
+        let mut absent: Option<(Address, Error)> = None;
+        for _ in 0..MAX_PIECES {
+            let shelf = Shelf {
+                cache: &self.cache,
+                access,
+                grant,
+                gathered: Some(pieces),
+                ttl: self.settings.ttl,
+            };
+            let need = match question.answer(&shelf) {
+                Ok(answer) => return Ok(answer),
+                Err(Gap::Failed(failure)) => return Err(Setback::Final(failure)),
+                Err(Gap::Needs(need)) => need,
+            };
+            let address = need.address();
+            // The question has had its chance to do without.
+            if let Some((_, error)) = absent.take().filter(|(absent, _)| *absent == address) {
+                return Err(error.into());
+            }
+            match self.gather(request, access, grant, need, reach).await {
+                Ok(piece) => {
+                    pieces.retain(|held| held.address != address);
+                    pieces.push(piece);
+                }
+                Err(error) if error.is_missing() => absent = Some((address, error)),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Err(limits::exceeded("the number of manifests and configs to read", MAX_PIECES).into())
+    }
+
+    async fn gather(
+        self: &Arc<Self>,
+        request: &Request,
+        access: &Access,
+        grant: &Grant,
+        need: Need,
+        reach: Reach,
+    ) -> Result<Piece, Error> {
+        let address = need.address();
+        let mut cached =
+            self.cache.content(access, grant, &address).filter(|content| need.is_met_by(content));
+        if cached.is_none() {
+            cached = self
+                .cache
+                .recover_content(access, grant, &address)
+                .await
+                .filter(|content| need.is_met_by(content));
+        }
+        if let Some(content) = cached {
+            return Ok(Piece { address, content, is_new: false });
+        }
+        if let Some(absence @ Record::Refusal { refusal, .. }) =
+            &self.cache.absence(access, &address)
+            && self.settles(request, absence)
+        {
+            return Err(Error::Refused(Refusal::clone(refusal)));
+        }
+        if reach == Reach::CachesOnly {
+            return Err(Error::Protocol {
+                host: access.host().to_owned(),
+                fault: "has content that is not cached",
+            });
+        }
+        if matches!(need, Need::Manifest(_)) {
+            self.spare_quota(request, access)?;
+        }
+        let key = access.flight_key(&[need.kind(), address.digest().hash()].concat());
+        let mut ticket = self
+            .fetches
+            .join(key, || self.clone().fetch(request.clone(), access.clone(), grant.clone(), need));
+        let content = ticket.wait().await.unwrap_or_else(|| Err(stopping()))?;
+        Ok(Piece { address, content, is_new: true })
+    }
+
+    async fn fetch(
+        self: Arc<Self>,
+        request: Request,
+        access: Access,
+        grant: Grant,
+        need: Need,
+    ) -> Result<Content, Error> {
+        let address = need.address();
+        // Another fetch may have landed between the caller's look and this task's start.
+        if let Some(content) =
+            self.cache.content(&access, &grant, &address).filter(|content| need.is_met_by(content))
+        {
+            return Ok(content);
+        }
+        let fetch = async {
+            match &need {
+                Need::Manifest(digest) => self.client.manifest(&access, digest).await,
+                Need::Config(manifest) => self.client.image(&access, manifest).await,
+                Need::Blob(blob) => self.client.artifact_blob(&access, blob).await,
+            }
+        };
+        let result = self.in_slot(&request, &access, FETCH_PATIENCE, fetch).await;
+        match &result {
+            Ok(content) => self.cache.keep(&access, &address, content.clone()),
+            Err(Error::Refused(refusal))
+                if refusal.is_missing()
+                    && grant.granted != Granted::Digest(need.object().clone()) =>
+            {
+                self.cache.note_absence(&access, &address, refusal.clone());
+            }
+            Err(Error::Refused(refusal)) => {
+                _ = self.cache.file(Verdict::withdrawal(&access, refusal.clone())).await
+            }
+            Err(_) => {}
+        }
+        result
+    }
+
+    /// Asks the registry, sharing a request that is under way unless it began too early to count.
+    async fn check(
+        self: &Arc<Self>,
+        request: &Request,
+        access: &Access,
+        reads_content: bool,
+    ) -> Result<Checked, Error> {
+        if reads_content && request.asker == Asker::Warmer && !self.cache.has_seen(access).await {
+            self.spare_quota(request, access)?;
+        }
+        loop {
+            let work =
+                || self.clone().check_and_file(request.clone(), access.clone(), reads_content);
+            let mut ticket = self.checks.join(access.flight_key(b""), work);
+            let checked = ticket.wait().await.unwrap_or_else(|| Err(stopping()))?;
+            let at = checked.record.at();
+            if ticket.leads || (request.is_fresh(at) && self.cache.stands(access, at)) {
+                return Ok(checked);
+            }
+        }
+    }
+
+    async fn check_and_file(
+        self: Arc<Self>,
+        request: Request,
+        access: Access,
+        reads_content: bool,
+    ) -> Result<Checked, Error> {
+        // Another check may have landed between the caller's look and this task's start.
+        if let Some(record) =
+            self.cache.record(&access).filter(|record| self.settles(&request, record))
+        {
+            return Ok(Checked { record, content: None });
+        }
+        let check = async {
+            let progress = request.progress.as_ref();
+            if !reads_content || self.cache.has_seen(&access).await {
+                let verdict = self.client.check(&access, Approach::Head, progress).await?;
+                // By tag again rather than by the digest that HEAD named, which registries get wrong.
+                if !reads_content || !self.cache.lacks_content(&verdict).await {
+                    return Ok(verdict);
+                }
+            }
+            self.client.check(&access, Approach::Get, progress).await
+        };
+        let patience =
+            if *access.subject() == Subject::Tags { LISTING_PATIENCE } else { FETCH_PATIENCE };
+        let verdict = self.in_slot(&request, &access, patience, check).await?;
+        let content = verdict.content.clone();
+        Ok(Checked { record: self.cache.file(verdict).await, content })
+    }
+
+    async fn in_slot<T>(
+        &self,
+        request: &Request,
+        access: &Access,
+        patience: u32,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let _slot = self.gate.slot(request, access, self.client.timeout() * QUEUE_PATIENCE).await?;
+        let limit = self.client.timeout() * patience;
+        timeout(limit, work)
+            .await
+            .unwrap_or_else(|_| Err(Error::Timeout { host: access.host().to_owned(), limit }))
+    }
+
+    /// Stops the warmer short of a metered pull that a caller may need.
+    fn spare_quota(&self, request: &Request, access: &Access) -> Result<(), Error> {
+        if request.asker == Asker::Warmer { self.client.check_reserve(access) } else { Ok(()) }
+    }
+}
+
+fn stopping() -> Error {
+    Error::Overloaded("the daemon is stopping".to_owned())
+}

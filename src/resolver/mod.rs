@@ -1,0 +1,274 @@
+//! Candidate order, coalescing, revalidation and the stale policy: the only route to an answer.
+
+mod artifacts;
+mod attempt;
+mod config;
+mod explain;
+mod gate;
+mod lookup;
+mod pod;
+mod question;
+mod request;
+mod statics;
+mod tags;
+mod trail;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+pub use config::{Configs, Others, Pick, WhichConfig};
+pub use gate::Limits;
+pub use lookup::answer_by;
+use question::WhichDigest;
+pub use request::{Answered, Asker, Provenance, Request};
+pub use statics::{STATIC_SOURCE, StaticImages};
+pub use tags::Selected;
+use tokio::time::Instant;
+pub use watch::{Watch, Watched};
+
+use crate::{
+    cache::Cache,
+    credentials::{Keyrings, Reading, Scope, Subject, is_namespace_name},
+    failure::{Failure, Reason},
+    flight::Flights,
+    image::{Content, Digest, ImageRef, InvalidReference, Name, Platform, Selector},
+    key::Key,
+    proto::CacheStatus,
+    registry::{self, Client},
+    text::excerpt,
+};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub ttl: Duration,
+    pub max_stale: Duration,
+    pub negative_ttl: Duration,
+    pub platforms: Arc<[Platform]>,
+    /// Empty serves all.
+    pub namespaces: Vec<String>,
+    pub limits: Limits,
+}
+
+pub struct Resolver {
+    settings: Settings,
+    keyrings: Arc<Keyrings>,
+    client: Arc<Client>,
+    cache: Arc<Cache>,
+    statics: StaticImages,
+    gate: gate::Gate,
+    checks: Flights<Key, Result<attempt::Checked, registry::Error>>,
+    fetches: Flights<Key, Result<Content, registry::Error>>,
+    started: Instant,
+}
+
+impl Resolver {
+    pub fn new(
+        settings: Settings,
+        keyrings: Arc<Keyrings>,
+        client: Arc<Client>,
+        cache: Arc<Cache>,
+        statics: StaticImages,
+    ) -> Arc<Self> {
+        let (gate, checks, fetches) =
+            (gate::Gate::new(settings.limits), Flights::default(), Flights::default());
+        Arc::new(Self {
+            settings,
+            keyrings,
+            client,
+            cache,
+            statics,
+            gate,
+            checks,
+            fetches,
+            started: Instant::now(),
+        })
+    }
+
+    /// A request made now, with the daemon's own bounds on age.
+    pub fn request(&self, scope: Scope, asker: Asker) -> Request {
+        let Settings { ttl: max_age, max_stale, .. } = self.settings;
+        Request {
+            scope,
+            asker,
+            asked_at: Instant::now(),
+            max_age,
+            max_stale,
+            deadline: None,
+            progress: None,
+        }
+    }
+
+    pub fn for_preferred_node(&self) -> WhichConfig {
+        WhichConfig {
+            platforms: self.settings.platforms.clone(),
+            is_required: false,
+            others: Others::None,
+        }
+    }
+
+    pub async fn config(
+        self: &Arc<Self>,
+        request: &Request,
+        image: &ImageRef,
+        question: &WhichConfig,
+    ) -> Result<Answered<Configs>, Failure> {
+        if let Some(known) = self.static_image(request, image) {
+            return known.configs(question).map(statics::marked);
+        }
+        let mut answered =
+            self.ask(request, image.repository(), manifest_of(image), question).await?;
+        if let Some(built_for) = answered.value.chosen.platform().filter(|_| question.is_required)
+            && question.platforms.iter().all(|node| node.distance(built_for).is_none())
+        {
+            let warning = format!(
+                "the image is built for {built_for} alone, and will not run on the platform asked for"
+            );
+            answered.provenance.warnings.push(warning);
+        }
+        Ok(answered)
+    }
+
+    pub async fn digest(
+        self: &Arc<Self>,
+        request: &Request,
+        image: &ImageRef,
+    ) -> Result<Answered<Digest>, Failure> {
+        match self.static_digest(request, image) {
+            Some(known) => Ok(known),
+            None => self.registry_digest(request, image).await,
+        }
+    }
+
+    /// The digest that this scope's present credentials hold a grant for. Asks no registry.
+    pub async fn peek(
+        &self,
+        request: &Request,
+        image: &ImageRef,
+        is_in_outage: bool,
+    ) -> Result<Option<Answered<Digest>>, Failure> {
+        if let Some(known) = self.static_digest(request, image) {
+            return Ok(Some(known));
+        }
+        let candidates = self
+            .candidates(request, image.repository(), &manifest_of(image), Reading::Reuse)
+            .await?;
+        let mut found = self.recall(request, &candidates.accesses, &WhichDigest).transpose()?;
+        if found.is_none() && is_in_outage {
+            let lenient = Request { max_age: request.max_stale, ..request.clone() };
+            found = self.recall(&lenient, &candidates.accesses, &WhichDigest).transpose()?;
+            found.iter_mut().for_each(|found| found.provenance.status = CacheStatus::Stale);
+        }
+        Ok(found.map(|found| found.with_warnings(candidates.keyring.warnings)))
+    }
+
+    /// Changes whenever the credentials that this scope would try for `image` do.
+    pub async fn credentials_version(&self, request: &Request, image: &ImageRef) -> Option<Key> {
+        let candidates = self
+            .candidates(request, image.repository(), &manifest_of(image), Reading::Again)
+            .await
+            .ok()?;
+        Some(Key::of(&[&candidates
+            .accesses
+            .iter()
+            .flat_map(|access| access.grant_key().0)
+            .collect::<Vec<_>>()]))
+    }
+
+    /// Voids a tag or repository for everyone, if this scope may read it.
+    pub async fn invalidate(
+        self: &Arc<Self>,
+        request: &Request,
+        name: &Name,
+    ) -> Result<Answered<()>, Failure> {
+        let request = request.clone().with_max_stale(Duration::ZERO);
+        let (repository, tag, by_tag) = match name {
+            Name::Repository(repository) => (repository, None, None),
+            Name::Image(image) if matches!(image.selector(), Selector::Digest(_)) => {
+                return Err(Reason::InvalidRequest
+                    .because("what a digest names cannot change; name a tag or a repository"));
+            }
+            Name::Image(image) => {
+                (image.repository(), image.tag(), Some(self.registry_digest(&request, image).await))
+            }
+        };
+        let proof = match by_tag {
+            Some(Ok(answered)) => answered.map(drop),
+            Some(Err(failure)) if failure.reason != Reason::ImageNotFound => return Err(failure),
+            // A tag that is gone proves nothing, but the list that it was on does.
+            Some(Err(_)) | None => self.tags(&request, repository).await?.map(drop),
+        };
+        self.cache.invalidate(repository, tag).await;
+        Ok(proof)
+    }
+
+    pub fn check_namespace(&self, namespace: &str) -> Result<(), Failure> {
+        if !is_namespace_name(namespace) {
+            return Err(Reason::InvalidRequest
+                .because(format!("\"{}\" is not a valid namespace", excerpt(namespace))));
+        }
+        if !self.settings.namespaces.is_empty()
+            && !self.settings.namespaces.iter().any(|served| served == namespace)
+        {
+            return Err(Reason::NamespaceNotAllowed.because(format!(
+                "this daemon does not serve namespace {namespace} (--namespace)"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn is_static(&self, request: &Request, image: &ImageRef) -> bool {
+        self.static_image(request, image).is_some()
+    }
+
+    pub fn has_callers_waiting(&self, registry: &str) -> bool {
+        self.gate.has_callers(registry)
+    }
+
+    pub fn report_metrics(&self) {
+        self.cache.report_metrics();
+        self.client.report_metrics();
+    }
+
+    async fn registry_digest(
+        self: &Arc<Self>,
+        request: &Request,
+        image: &ImageRef,
+    ) -> Result<Answered<Digest>, Failure> {
+        self.ask(request, image.repository(), manifest_of(image), &WhichDigest).await
+    }
+
+    /// Under `imagePullPolicy: Always` a node would not use its preloaded copy either.
+    fn static_image(&self, request: &Request, image: &ImageRef) -> Option<&statics::StaticImage> {
+        self.statics.get(image).filter(|_| {
+            !request.max_age.is_zero()
+                && request
+                    .scope
+                    .namespace()
+                    .is_none_or(|namespace| self.check_namespace(namespace).is_ok())
+                && self.keyrings.sources().lends(STATIC_SOURCE, request.borrower())
+        })
+    }
+
+    fn static_digest(&self, request: &Request, image: &ImageRef) -> Option<Answered<Digest>> {
+        self.static_image(request, image)?.digest.clone().map(statics::marked)
+    }
+}
+
+fn manifest_of(image: &ImageRef) -> Subject {
+    Subject::Manifest(image.selector().clone())
+}
+
+pub fn parse_image(text: &str) -> Result<ImageRef, Failure> {
+    text.parse().map_err(|error| invalid_reference(text, &error))
+}
+
+/// `user:password@host/app` is a common slip, so text with an `@` that is no digest is not quoted.
+pub fn invalid_reference(text: &str, error: &InvalidReference) -> Failure {
+    let has_user_info = text
+        .rsplit_once('@')
+        .is_some_and(|(_, rest)| !rest.starts_with("sha") || rest.contains('/'));
+    Reason::InvalidReference.because(match has_user_info {
+        true => "invalid image reference: '@' must be followed by a digest, and credentials have no place in it".to_owned(),
+        false => format!("invalid image reference \"{}\": {error}", excerpt(text)),
+    })
+}

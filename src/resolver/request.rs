@@ -1,0 +1,122 @@
+//! Who asks, how old an answer they accept, and what they are told about it.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::{
+    clock::Moment,
+    credentials::{Access, Borrower, Origin, Scope},
+    proto::CacheStatus,
+    registry::Progress,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Asker {
+    /// A container of the daemon's own pod.
+    Local,
+    /// An authenticated caller, already reviewed for the namespace that it names.
+    Remote,
+    Warmer,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub scope: Scope,
+    pub asker: Asker,
+    pub asked_at: Instant,
+    pub(super) max_age: Duration,
+    pub(super) max_stale: Duration,
+    /// When to settle for a stale answer or an error. The fetch goes on regardless.
+    pub deadline: Option<Instant>,
+    pub progress: Option<Progress>,
+}
+
+impl Request {
+    /// A caller may only tighten the daemon's bounds.
+    pub fn with_max_age(mut self, max_age: Duration) -> Self {
+        self.max_age = self.max_age.min(max_age);
+        self
+    }
+
+    pub fn with_max_stale(mut self, max_stale: Duration) -> Self {
+        self.max_stale = self.max_stale.min(max_stale);
+        self
+    }
+
+    pub(super) fn is_fresh(&self, at: Moment) -> bool {
+        at.is_within(self.max_age, self.asked_at)
+    }
+
+    pub(super) fn borrower(&self) -> Borrower<'_> {
+        match (self.scope.namespace(), self.asker) {
+            (Some(namespace), _) => Borrower::Namespace(namespace),
+            (None, Asker::Local) => Borrower::Local,
+            (None, Asker::Remote | Asker::Warmer) => Borrower::Stranger,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Answered<T> {
+    pub value: T,
+    pub provenance: Provenance,
+}
+
+#[derive(Clone, Debug)]
+pub struct Provenance {
+    pub status: CacheStatus,
+    /// `None` for a static entry.
+    pub proved: Option<Moment>,
+    pub origin: Arc<Origin>,
+    pub mirror: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+impl<T> Answered<T> {
+    pub(super) fn new(value: T, access: &Access, proved: Moment, status: CacheStatus) -> Self {
+        let (origin, mirror) =
+            (access.credential().origin.clone(), access.mirror().map(str::to_owned));
+        Self {
+            value,
+            provenance: Provenance {
+                status,
+                proved: Some(proved),
+                origin,
+                mirror,
+                warnings: Vec::new(),
+            },
+        }
+    }
+
+    pub fn map<U>(self, map: impl FnOnce(T) -> U) -> Answered<U> {
+        Answered { value: map(self.value), provenance: self.provenance }
+    }
+
+    pub(super) fn with_warnings(mut self, mut warnings: Vec<String>) -> Self {
+        warnings.append(&mut self.provenance.warnings);
+        self.provenance.warnings = warnings;
+        self
+    }
+
+    /// An answer that rests on an earlier one is only as good as the worse of the two.
+    pub(super) fn resting_on(mut self, earlier: &Provenance) -> Self {
+        let cost = |status| {
+            [CacheStatus::Revalidated, CacheStatus::Miss, CacheStatus::Stale]
+                .iter()
+                .position(|s| *s == status)
+        };
+        let own = &mut self.provenance;
+        own.status = std::cmp::max_by_key(own.status, earlier.status, |status| cost(*status));
+        own.proved =
+            own.proved.into_iter().chain(earlier.proved).min_by_key(|proved| proved.instant);
+        let new: Vec<_> = earlier
+            .warnings
+            .iter()
+            .filter(|warning| !own.warnings.contains(warning))
+            .cloned()
+            .collect();
+        own.warnings.extend(new);
+        self
+    }
+}

@@ -1,0 +1,141 @@
+//! The operator's word on images that are preloaded on nodes and on no reachable registry.
+
+use std::{collections::HashMap, sync::Arc};
+
+use serde::Deserialize;
+
+use super::{
+    Answered, Provenance,
+    config::{Configs, WhichConfig},
+    question::Gap,
+};
+use crate::{
+    credentials::Origin,
+    failure::{Failure, Reason},
+    image::{Digest, Image, ImageRef, IndexEntry, Platform, Repository, Selector, read_config},
+    proto::CacheStatus,
+    text::without_bom,
+};
+
+pub const STATIC_SOURCE: &str = "static";
+
+#[derive(Default)]
+pub struct StaticImages(HashMap<(Repository, Selector), StaticImage>);
+
+#[derive(Default)]
+pub(super) struct StaticImage {
+    pub digest: Option<Digest>,
+    /// Each entry's `digest` is a stand-in that finds its image in `images`.
+    offers: Vec<IndexEntry>,
+    images: HashMap<Digest, Arc<Image>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    images: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    image: String,
+    digest: Option<Digest>,
+    platform: Option<String>,
+    config: serde_json::Map<String, serde_json::Value>,
+}
+
+impl StaticImages {
+    /// YAML or JSON.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let file: File =
+            serde_saphyr::from_slice(without_bom(bytes)).map_err(|error| error.to_string())?;
+        let mut images = Self::default();
+        for entry in file.images {
+            images
+                .add(&entry)
+                .map_err(|error| format!("the entry for {}: {error}", entry.image))?;
+        }
+        Ok(images)
+    }
+
+    fn add(&mut self, entry: &Entry) -> Result<(), Box<dyn std::error::Error>> {
+        let name: ImageRef = entry.image.parse()?;
+        let platform: Platform = entry.platform.as_deref().unwrap_or("linux/amd64").parse()?;
+        let digest = match (name.selector(), &entry.digest) {
+            (Selector::Digest(named), Some(stated)) if named != stated => {
+                return Err("it names two digests".into());
+            }
+            (Selector::Digest(named), _) => Some(named.clone()),
+            (Selector::Tag(_), stated) => stated.clone(),
+        };
+        let raw = serde_json::json!({ "os": platform.os(), "architecture": platform.architecture(), "config": entry.config }).to_string();
+        let config = crate::proto::ImageConfig {
+            platform: platform.to_string(),
+            ..read_config(raw.as_bytes())?
+        };
+        let image = Arc::new(Image::new(&config, b"", raw.as_bytes()));
+
+        let by_tag = name.tag().map(|tag| Selector::Tag(tag.into()));
+        for selector in by_tag.into_iter().chain(digest.clone().map(Selector::Digest)) {
+            let is_tag = matches!(selector, Selector::Tag(_));
+            let known = self.0.entry((name.repository().clone(), selector)).or_default();
+            let id = Digest::sha256(platform.as_str().as_bytes());
+            if known.images.insert(id.clone(), image.clone()).is_some() {
+                // Two tags may well share a digest.
+                if is_tag {
+                    return Err(format!("{platform} is listed twice").into());
+                }
+                continue;
+            }
+            if known.digest.as_ref().zip(digest.as_ref()).is_some_and(|(held, new)| held != new) {
+                return Err(
+                    "its platforms state different digests; give the index's digest for each"
+                        .into(),
+                );
+            }
+            known.digest = known.digest.take().or(digest.clone());
+            known.offers.push(IndexEntry {
+                digest: id,
+                platform: Some(platform.clone()),
+                is_index: false,
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn get(&self, image: &ImageRef) -> Option<&StaticImage> {
+        if self.0.is_empty() {
+            return None;
+        }
+        self.0.get(&(image.repository().clone(), image.selector().clone()))
+    }
+}
+
+impl StaticImage {
+    pub fn configs(&self, question: &WhichConfig) -> Result<Configs, Failure> {
+        let unlisted = || Reason::NotAnImage.because("the static entry has no config");
+        let read = |entry: &IndexEntry| {
+            self.images.get(&entry.digest).cloned().ok_or_else(|| unlisted().into())
+        };
+        question.choose(self.digest.clone(), &self.offers, read, |_| false).map_err(|gap| match gap
+        {
+            Gap::Failed(failure) => failure,
+            Gap::Needs(_) => unlisted(),
+        })
+    }
+}
+
+pub(super) fn marked<T>(value: T) -> Answered<T> {
+    let origin = Arc::new(Origin::of_kind(STATIC_SOURCE));
+    Answered {
+        value,
+        provenance: Provenance {
+            status: CacheStatus::Static,
+            proved: None,
+            origin,
+            mirror: None,
+            warnings: Vec::new(),
+        },
+    }
+}

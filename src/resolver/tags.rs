@@ -1,0 +1,145 @@
+//! Tag lists, and the tag that a policy picks.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+
+use super::{Answered, Provenance, Request, Resolver, question::WhichTags};
+use crate::{
+    credentials::Subject,
+    failure::{Failure, Reason},
+    image::{
+        Digest, ImageRef, Repository, Tags,
+        policy::{Choice, Order, Policy},
+    },
+};
+
+/// Each costs a pull the first time.
+const MAX_TAGS_BY_CREATION: usize = 250;
+const CONFIG_CONCURRENCY: usize = 8;
+/// A list longer than this, in bytes, is matched off the runtime's threads.
+const LONG_LIST: usize = 16 << 10;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Selected {
+    pub image: ImageRef,
+    pub digest: Digest,
+}
+
+/// A `Choice` that owns its tags.
+enum Shortlist {
+    One(String),
+    ByCreation(Order, Vec<String>),
+}
+
+impl Resolver {
+    pub async fn tags(
+        self: &Arc<Self>,
+        request: &Request,
+        repository: &Repository,
+    ) -> Result<Answered<Tags>, Failure> {
+        self.ask(request, repository, Subject::Tags, &WhichTags).await
+    }
+
+    /// `for_configs` bounds the age of the configs that a policy by build time compares.
+    pub async fn select_tag(
+        self: &Arc<Self>,
+        request: &Request,
+        for_configs: &Request,
+        repository: &Repository,
+        policy: &Arc<Policy>,
+    ) -> Result<Answered<Selected>, Failure> {
+        let mut listed = self.tags(request, repository).await?;
+        let tag = match shortlist(policy.clone(), listed.value.clone(), repository).await? {
+            Shortlist::One(tag) => tag,
+            Shortlist::ByCreation(order, tags) => {
+                let (tag, compared) =
+                    self.by_creation(for_configs, repository, order, tags).await?;
+                listed = compared.iter().fold(listed, Answered::resting_on);
+                tag
+            }
+        };
+        Ok(self
+            .pin(request, ImageRef::tagged(repository.clone(), &tag))
+            .await?
+            .resting_on(&listed.provenance))
+    }
+
+    pub(super) async fn pin(
+        self: &Arc<Self>,
+        request: &Request,
+        image: ImageRef,
+    ) -> Result<Answered<Selected>, Failure> {
+        Ok(self.registry_digest(request, &image).await?.map(|digest| Selected { image, digest }))
+    }
+
+    /// Images with a build time beat those without. Of equals, the first tag in byte order wins.
+    async fn by_creation(
+        self: &Arc<Self>,
+        request: &Request,
+        repository: &Repository,
+        order: Order,
+        tags: Vec<String>,
+    ) -> Result<(String, Vec<Provenance>), Failure> {
+        let question = &self.for_preferred_node();
+        let read = |tag: String| async move {
+            let subject = Subject::Manifest(crate::image::Selector::Tag(tag.as_str().into()));
+            (self.ask(request, repository, subject, question).await, tag)
+        };
+        let mut configs = stream::iter(tags).map(read).buffered(CONFIG_CONCURRENCY);
+        let (mut best, mut compared) = (None, Vec::new());
+        while let Some((result, tag)) = configs.next().await {
+            let answered = match result {
+                // Deleted since it was listed, or a signature or chart in the same repository.
+                Err(failure)
+                    if matches!(failure.reason, Reason::ImageNotFound | Reason::NotAnImage) =>
+                {
+                    continue;
+                }
+                result => result?,
+            };
+            let created = answered
+                .value
+                .chosen
+                .image
+                .summary()
+                .created
+                .map(|time| i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos));
+            let score =
+                created.map(|nanos| if matches!(order, Order::Ascending) { nanos } else { -nanos });
+            if best.as_ref().is_none_or(|(best, _)| score > *best) {
+                best = Some((score, tag));
+            }
+            compared.push(answered.provenance);
+        }
+        best.map(|(_, tag)| (tag, compared)).ok_or_else(|| no_match(repository))
+    }
+}
+
+async fn shortlist(
+    policy: Arc<Policy>,
+    tags: Tags,
+    repository: &Repository,
+) -> Result<Shortlist, Failure> {
+    let is_long = tags.weight() > LONG_LIST;
+    let repository = repository.clone();
+    let choose = move || {
+        match policy.choose(tags.iter()).map_err(|error| Reason::InvalidRequest.because(error))? {
+        Choice::Tag(tag) => Ok(Shortlist::One(tag.to_owned())),
+        Choice::NoMatch => Err(no_match(&repository)),
+        Choice::ByCreation(_, tags) if tags.len() > MAX_TAGS_BY_CREATION => Err(Reason::TooLarge.because(format!(
+            "{} tags pass the pattern, over the limit of {MAX_TAGS_BY_CREATION} for a policy by build time; narrow the pattern",
+            tags.len()
+        ))),
+        Choice::ByCreation(order, tags) => Ok(Shortlist::ByCreation(order, tags.into_iter().map(str::to_owned).collect())),
+    }
+    };
+    if !is_long {
+        return choose();
+    }
+    tokio::task::spawn_blocking(choose).await.unwrap_or_else(|_| Err(Failure::stopping()))
+}
+
+fn no_match(repository: &Repository) -> Failure {
+    Reason::NoMatchingTag.because(format!("no tag of {repository} matches the policy"))
+}

@@ -1,0 +1,76 @@
+//! Following a tag, or a policy's choice.
+//!
+//! There is no shared poller. Watchers of one repository wake on the same ticks and accept any answer
+//! from after the tick, so the cache and coalescing give those with one credential a single request.
+//! Each thereby proves its own identity on every poll, and a slow one holds up nobody.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep_until};
+
+use super::{Answered, Request, Resolver, Selected};
+use crate::{
+    credentials::Subject,
+    failure::Failure,
+    image::{ImageRef, Repository, policy::Policy},
+    key::Key,
+};
+
+pub enum Watched {
+    Image(ImageRef),
+    Policy(Repository, Arc<Policy>),
+}
+
+pub struct Watch {
+    resolver: Arc<Resolver>,
+    watched: Watched,
+    interval: Duration,
+    polled_at: Instant,
+    /// The next poll needs an answer from after this.
+    tick: Option<Instant>,
+}
+
+impl Watch {
+    pub fn new(resolver: Arc<Resolver>, watched: Watched, interval: Duration) -> Self {
+        Self { resolver, watched, interval, polled_at: Instant::now(), tick: None }
+    }
+
+    pub async fn poll(&mut self, request: &Request) -> Result<Answered<Selected>, Failure> {
+        self.polled_at = request.asked_at;
+        let max_age = self
+            .tick
+            .map_or(self.interval, |tick| request.asked_at - tick + Duration::from_nanos(1));
+        let recent = request.clone().with_max_age(max_age);
+        match &self.watched {
+            Watched::Image(image) => self.resolver.pin(&recent, image.clone()).await,
+            Watched::Policy(repository, policy) => {
+                self.resolver.select_tag(&recent, request, repository, policy).await
+            }
+        }
+    }
+
+    /// Waits for the next tick, or for an invalidation.
+    pub async fn wait(&mut self) {
+        let (repository, subject) = match &self.watched {
+            Watched::Image(image) => {
+                (image.repository(), Subject::Manifest(image.selector().clone()))
+            }
+            Watched::Policy(repository, _) => (repository, Subject::Tags),
+        };
+        let tick = self.next_tick(repository);
+        tokio::select! {
+            () = sleep_until(tick) => self.tick = Some(tick),
+            () = self.resolver.cache.invalidated(repository, &subject, self.polled_at) => {}
+        }
+    }
+
+    /// Each repository has a phase of its own, so that polls are spread over the interval.
+    fn next_tick(&self, repository: &Repository) -> Instant {
+        let period = self.interval.as_nanos().max(1);
+        let [a, b, ..] = Key::of(&[repository.as_str().as_bytes()]).0;
+        let phase = period * u128::from(u16::from_le_bytes([a, b])) / (1 << 16);
+        let now = Instant::now();
+        let into_period = ((now - self.resolver.started).as_nanos() + phase) % period;
+        now + Duration::from_nanos((period - into_period) as u64)
+    }
+}
