@@ -2,6 +2,7 @@
 
 mod cache;
 mod clock;
+mod cluster;
 mod commons;
 mod credentials;
 mod endpoint;
@@ -21,3 +22,4 @@ mod secret;
 #[cfg(test)]
 mod testing;
 mod text;
+mod warm;
