@@ -1,0 +1,167 @@
+//! Wiring, and the order of start-up and shutdown.
+
+mod build;
+
+use std::{io, sync::Arc};
+
+pub use build::App;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{Signal, SignalKind, signal},
+    sync::Semaphore,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tonic_health::{ServingStatus, server::HealthReporter};
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::{
+    admin,
+    config::{Config, LogFormat},
+    grpc::{Address, Listener, Router, SERVICE_NAME, Service},
+    metrics,
+};
+
+/// The whole server's, and the API's.
+const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", .0.join("\nerror: "))]
+    Settings(Vec<String>),
+    #[error("cannot listen on {0}: {1}")]
+    Bind(String, io::Error),
+    #[error("cannot start: {0}")]
+    Start(String),
+    #[error("a background task failed: {0}")]
+    Crashed(tokio::task::JoinError),
+    #[error("stopped with calls still in flight")]
+    Interrupted,
+}
+
+/// Only the daemon's own events are logged: kube's, for one, can quote a whole Secret.
+pub fn start_logging(format: LogFormat, level: tracing::Level) {
+    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    let layer = match format {
+        LogFormat::Text => layer.boxed(),
+        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+    };
+    let own_events = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    _ = tracing_subscriber::registry().with(layer).with(own_events).try_init();
+}
+
+pub async fn serve(config: Config) -> Result<(), Error> {
+    start_logging(config.listeners.log_format, config.listeners.log_level);
+    let cannot_start = |error: &dyn std::error::Error| Error::Start(error.to_string());
+    let mut signals = Signals::new().map_err(|error| cannot_start(&error))?;
+    let recorder = metrics::install().map_err(|error| cannot_start(&error))?;
+    let App { service, authentication, tls, mut background } =
+        App::build(&config, Vec::new()).await.map_err(Error::Settings)?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = service.workloads.is_some(), settings = ?config, "starting");
+
+    let mut listeners = Vec::new();
+    for address in &config.listeners.listen {
+        listeners.push(
+            Listener::bind(address)
+                .await
+                .map_err(|error| Error::Bind(address.to_string(), error))?,
+        );
+    }
+    let admin_failed = |error| Error::Bind(config.listeners.admin_listen.to_string(), error);
+    let admin_listener =
+        TcpListener::bind(config.listeners.admin_listen).await.map_err(admin_failed)?;
+    let admin_address = admin_listener.local_addr().map_err(admin_failed)?;
+
+    let (lifecycle, mut health) = (service.lifecycle.clone(), HealthReporter::new());
+    set_ready(&service, &health, true).await;
+    let calls = Arc::new(Semaphore::new(config.load.max_calls as usize));
+    let mut servers = JoinSet::new();
+    for (listener, address) in listeners {
+        let authentication = authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
+        let router = Router::new(
+            Service { authentication, ..service.clone() },
+            health.clone(),
+            calls.clone(),
+        );
+        servers.spawn(listener.serve(
+            router.map_err(|error| cannot_start(&error))?,
+            tls.clone(),
+            lifecycle.draining(),
+        ));
+        tracing::info!(server = "grpc", %address, "listening");
+    }
+    let reported = service.clone();
+    background.spawn(admin::serve(admin_listener, recorder, lifecycle.clone(), move || {
+        report_metrics(&reported)
+    }));
+    tracing::info!(server = "admin", address = %admin_address, "listening");
+
+    tokio::select! {
+        () = signals.next() => {}
+        // Better a restart than a daemon whose watches have silently stopped.
+        error = first_crash(&mut background) => return Err(Error::Crashed(error)),
+    }
+    tracing::info!("draining");
+    set_ready(&service, &health, false).await;
+    let drain = async {
+        sleep(config.listeners.shutdown_delay).await;
+        lifecycle.begin_drain();
+        // This ends health watches, which would hold their connections open.
+        for name in HEALTH_NAMES {
+            health.clear_service_status(name).await;
+        }
+        if timeout(config.listeners.drain_timeout, servers.join_all()).await.is_err() {
+            tracing::warn!("closing the connections that outlasted --drain-timeout");
+        }
+    };
+    tokio::select! {
+        () = drain => Ok(()),
+        () = signals.next() => Err(Error::Interrupted),
+    }
+}
+
+async fn set_ready(service: &Service, health: &HealthReporter, is_ready: bool) {
+    service.lifecycle.set_ready(is_ready);
+    for name in HEALTH_NAMES {
+        health
+            .set_service_status(
+                name,
+                if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing },
+            )
+            .await;
+    }
+}
+
+fn report_metrics(service: &Service) {
+    service.resolver.report_metrics();
+    if let Some(workloads) = &service.workloads {
+        workloads.cluster.report_metrics();
+        workloads.warmer.report_metrics();
+    }
+}
+
+/// A task with nothing to do simply returns, and that is no crash.
+async fn first_crash(tasks: &mut JoinSet<()>) -> tokio::task::JoinError {
+    while let Some(result) = tasks.join_next().await {
+        if let Err(error) = result {
+            return error;
+        }
+    }
+    std::future::pending().await
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

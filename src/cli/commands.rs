@@ -1,0 +1,267 @@
+//! The commands that ask once.
+
+use std::io::{IsTerminal, Read};
+
+use super::{
+    Error,
+    args::{self, Format, Query, Raw},
+    follow, manifest,
+    output::{self, Layout},
+    render,
+    session::{self, Session},
+};
+use crate::proto;
+
+pub async fn run(query: Query) -> Result<(), Error> {
+    match query {
+        Query::Get(args) => get(args).await,
+        Query::Digest(args) => digest(args).await,
+        Query::Explain(args) => explain(args).await,
+        Query::Pod(args) => pod(args).await,
+        Query::Bindings(args) if args.watch => follow::bindings(args).await,
+        Query::Bindings(args) => bindings(args).await,
+        Query::Tags(args) => match args.policy.message() {
+            Some(policy) => select_tag(args.lookup, policy).await,
+            None => tags(args.lookup).await,
+        },
+        Query::Watch(args) => follow::image(args).await,
+        Query::Referrers(args) => referrers(args).await,
+        Query::Artifact(args) => artifact(args).await,
+        Query::Invalidate(args) => invalidate(args).await,
+    }
+}
+
+/// A session for one image, and how to print its answer.
+pub struct Asking {
+    pub session: Session,
+    pub image: String,
+    pub identity: Option<proto::Identity>,
+    pub format: Format,
+}
+
+impl Asking {
+    pub async fn about(subject: args::Subject) -> Result<Self, Error> {
+        let format = subject.common.output;
+        let session = Session::open(subject.common, Some(&subject.identity)).await?;
+        Ok(Self { identity: session.identity.clone(), session, image: subject.image, format })
+    }
+}
+
+/// Prints `$response`, a `$message`, as JSON or else by `$text`.
+macro_rules! print_answer {
+    ($format:expr, $message:ident, $response:ident, $text:expr) => {{
+        let $response: proto::$message = $response;
+        match $format {
+            Format::Json => output::json(stringify!($message), &$response, Layout::Indented),
+            Format::Text => {
+                render::provenance_warnings($response.provenance.as_ref());
+                $text
+            }
+        }
+    }};
+}
+
+async fn get(args: args::Get) -> Result<(), Error> {
+    let freshness = args.lookup.freshness();
+    let Asking { mut session, image, identity, format } =
+        Asking::about(args.lookup.subject).await?;
+    let (platform, all_platforms, include_raw) =
+        (args.platform.unwrap_or_default(), args.all_platforms, args.raw.is_some());
+    let request = session.request(proto::GetImageConfigRequest {
+        image,
+        identity,
+        platform,
+        freshness,
+        all_platforms,
+        include_raw,
+    })?;
+    let response = session.client.get_image_config(request).await?.into_inner();
+    print_answer!(
+        format,
+        GetImageConfigResponse,
+        response,
+        match args.raw {
+            Some(Raw::Config) => output::raw(&render::decode_config(&response.config)?.raw_config),
+            Some(Raw::Manifest) =>
+                output::raw(&render::decode_config(&response.config)?.raw_manifest),
+            None => render::image(&response),
+        }
+    )
+}
+
+async fn digest(args: args::Lookup) -> Result<(), Error> {
+    let freshness = args.freshness();
+    let Asking { mut session, image, identity, format } = Asking::about(args.subject).await?;
+    let request = session.request(proto::ResolveDigestRequest { image, identity, freshness })?;
+    let response = session.client.resolve_digest(request).await?.into_inner();
+    print_answer!(format, ResolveDigestResponse, response, output::line(&response.digest))
+}
+
+async fn explain(args: args::Explain) -> Result<(), Error> {
+    let Asking { mut session, image, identity, format } = Asking::about(args.subject).await?;
+    let request =
+        session.request(proto::ExplainRequest { image, identity, dry_run: args.dry_run })?;
+    let response = session.client.explain(request).await?.into_inner();
+    match format {
+        Format::Json => output::json("ExplainResponse", &response, Layout::Indented)?,
+        Format::Text => render::explanation(&response)?,
+    }
+    let is_accepted = response.attempts.iter().any(|attempt| attempt.accepted);
+    let last_failure =
+        response.attempts.into_iter().filter_map(|attempt| attempt.failure).next_back();
+    last_failure.filter(|_| !is_accepted).map_or(Ok(()), |failure| Err(Error::Shown(failure)))
+}
+
+async fn pod(args: args::Pod) -> Result<(), Error> {
+    let mut bytes = Vec::new();
+    match args.file.to_str() {
+        Some("-") => _ = std::io::stdin().read_to_end(&mut bytes)?,
+        _ => bytes = session::read("--filename", &args.file)?,
+    }
+    let pods = manifest::pods(bytes)
+        .map_err(|error| Error::Usage(format!("{}: {error}", args.file.display())))?;
+    let format = args.common.output;
+    let mut session = Session::open(args.common, None).await?;
+    let mut first_failure = None;
+    for found in pods {
+        let namespace =
+            found.namespace.or(args.namespace.clone()).unwrap_or_else(|| "default".to_owned());
+        let request = session.request(proto::ResolvePodRequest {
+            namespace,
+            pod_json: found.pod.to_string().into(),
+        })?;
+        let in_owner = |status: tonic::Status| {
+            let message = format!("{}: {}", found.owner, status.message());
+            tonic::Status::with_details(status.code(), message, status.details().to_vec().into())
+        };
+        let response = session.client.resolve_pod(request).await.map_err(in_owner)?.into_inner();
+        match format {
+            Format::Json => output::json("ResolvePodResponse", &response, Layout::Indented)?,
+            Format::Text => response
+                .containers
+                .iter()
+                .try_for_each(|container| render::container(&found.owner, container))?,
+        }
+        first_failure = first_failure
+            .or(response.containers.into_iter().find_map(|container| container.failure));
+    }
+    first_failure.map_or(Ok(()), |failure| Err(Error::Shown(failure)))
+}
+
+async fn bindings(args: args::Bindings) -> Result<(), Error> {
+    let format = args.common.output;
+    let mut session = Session::open_daemon(args.common, None).await?;
+    let mut message = proto::ListBindingsRequest {
+        namespace: args.namespace.unwrap_or_default(),
+        ..Default::default()
+    };
+    let mut all = proto::ListBindingsResponse::default();
+    loop {
+        let request = session.request(message.clone())?;
+        let page = session.client.list_bindings(request).await?.into_inner();
+        all.bindings.extend(page.bindings);
+        if page.next_page_token.is_empty() {
+            break;
+        }
+        message.page_token = page.next_page_token;
+    }
+    match format {
+        Format::Json => output::json("ListBindingsResponse", &all, Layout::Indented),
+        Format::Text => {
+            output::table(render::BINDING_COLUMNS, all.bindings.iter().map(render::binding_row))
+        }
+    }
+}
+
+async fn tags(args: args::Lookup) -> Result<(), Error> {
+    let (freshness, report_progress) = (args.freshness(), std::io::stderr().is_terminal());
+    let Asking { mut session, image: repository, identity, format } =
+        Asking::about(args.subject).await?;
+    let request = session.request(proto::ListTagsRequest {
+        repository,
+        identity,
+        freshness,
+        report_progress,
+    })?;
+    let mut batches = session.client.list_tags(request).await?.into_inner();
+    // Nothing is printed until the list is whole, so that a short one cannot pass for it.
+    let mut response = proto::ListTagsResponse::default();
+    while let Some(batch) = batches.message().await.inspect_err(|_| output::progress(""))? {
+        output::progress(&format!("{} tags so far", batch.listed));
+        response.tags.extend(batch.tags);
+        (response.provenance, response.listed) = (batch.provenance, batch.listed);
+    }
+    output::progress("");
+    print_answer!(
+        format,
+        ListTagsResponse,
+        response,
+        response.tags.iter().try_for_each(|tag| output::line(tag))
+    )
+}
+
+async fn select_tag(args: args::Lookup, policy: proto::TagPolicy) -> Result<(), Error> {
+    let freshness = args.freshness();
+    let Asking { mut session, image: repository, identity, format } =
+        Asking::about(args.subject).await?;
+    let request = session.request(proto::SelectTagRequest {
+        repository,
+        identity,
+        policy: Some(policy),
+        freshness,
+    })?;
+    let response = session.client.select_tag(request).await?.into_inner();
+    print_answer!(format, SelectTagResponse, response, output::line(&response.tag))
+}
+
+async fn referrers(args: args::Referrers) -> Result<(), Error> {
+    let (freshness, artifact_type) =
+        (args.lookup.freshness(), args.artifact_type.unwrap_or_default());
+    let Asking { mut session, image, identity, format } =
+        Asking::about(args.lookup.subject).await?;
+    let request = session.request(proto::ListReferrersRequest {
+        image,
+        identity,
+        freshness,
+        artifact_type,
+    })?;
+    let response = session.client.list_referrers(request).await?.into_inner();
+    print_answer!(format, ListReferrersResponse, response, render::referrers(&response))
+}
+
+async fn artifact(args: args::Artifact) -> Result<(), Error> {
+    let (freshness, max_bytes) =
+        (args.lookup.freshness(), args.max_bytes.as_u64().try_into().unwrap_or(i64::MAX));
+    let Asking { mut session, image: reference, identity, format } =
+        Asking::about(args.lookup.subject).await?;
+    let request =
+        session.request(proto::GetArtifactRequest { reference, identity, freshness, max_bytes })?;
+    let response = session.client.get_artifact(request).await?.into_inner();
+    print_answer!(
+        format,
+        GetArtifactResponse,
+        response,
+        match response.blobs.as_slice() {
+            [] => output::raw(&response.raw_manifest),
+            [blob] => output::raw(&blob.data),
+            blobs => blobs
+                .iter()
+                .try_for_each(|blob| output::raw(&blob.data).and_then(|()| output::raw(b"\n"))),
+        }
+    )
+}
+
+async fn invalidate(args: args::Subject) -> Result<(), Error> {
+    let format = args.common.output;
+    let mut session = Session::open_daemon(args.common, Some(&args.identity)).await?;
+    let request = session.request(proto::InvalidateRequest {
+        image: args.image,
+        identity: session.identity.clone(),
+    })?;
+    let response = session.client.invalidate(request).await?.into_inner();
+    if format == Format::Json {
+        output::json("InvalidateResponse", &response, Layout::Indented)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! The commands that keep printing, across daemon restarts and token rotation.
+
+use std::time::Duration;
+
+use tonic::{Code, Streaming};
+
+use super::{
+    Error,
+    args::{self, Format},
+    commands::Asking,
+    output::{self, Layout},
+    render,
+    session::Session,
+};
+use crate::proto::{self, watch_bindings_response::Event};
+
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
+
+pub async fn image(args: args::Watch) -> Result<(), Error> {
+    let Asking { session, image, identity, format } = Asking::about(args.subject).await?;
+    let message = proto::WatchImageRequest {
+        image,
+        identity,
+        policy: args.policy.message(),
+        interval: args.interval.try_into().ok(),
+    };
+    let mut last = String::new();
+    let open = async || {
+        Ok(session
+            .client
+            .clone()
+            .watch_image(session.request(message.clone())?)
+            .await?
+            .into_inner())
+    };
+    follow(&session, open, |change: proto::WatchImageResponse| {
+        // A new stream begins with the current state, which may be no news.
+        if std::mem::replace(&mut last, change.pinned_reference.clone()) == change.pinned_reference
+        {
+            return Ok(());
+        }
+        match format {
+            Format::Json => output::json("WatchImageResponse", &change, Layout::OneLine),
+            Format::Text => output::line(&change.pinned_reference),
+        }
+    })
+    .await
+}
+
+pub async fn bindings(args: args::Bindings) -> Result<(), Error> {
+    let format = args.common.output;
+    let session = Session::open_daemon(args.common, None).await?;
+    let message = proto::WatchBindingsRequest { namespace: args.namespace.unwrap_or_default() };
+    let mut initial = Some(Vec::new());
+    let open = async || {
+        Ok(session
+            .client
+            .clone()
+            .watch_bindings(session.request(message.clone())?)
+            .await?
+            .into_inner())
+    };
+    follow(&session, open, |change: proto::WatchBindingsResponse| {
+        if format == Format::Json {
+            return output::json("WatchBindingsResponse", &change, Layout::OneLine);
+        }
+        let Some(mut row) = change.binding.as_ref().map(render::binding_row) else {
+            return initial
+                .take()
+                .map_or(Ok(()), |rows| output::table(render::BINDING_COLUMNS, rows));
+        };
+        if let (Event::Removed, [.., status]) = (change.event(), &mut row) {
+            "Removed".clone_into(status);
+        }
+        match &mut initial {
+            Some(rows) => rows.push(row),
+            None => output::line(
+                &row.map(|cell| if cell.is_empty() { "-".to_owned() } else { cell }).join("   "),
+            )?,
+        }
+        Ok(())
+    })
+    .await
+}
+
+async fn follow<T>(
+    session: &Session,
+    open: impl AsyncFn() -> Result<Streaming<T>, Error>,
+    mut print: impl FnMut(T) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut has_worked = false;
+    loop {
+        let mut was_opened = false;
+        let read = async {
+            let mut stream = open().await?;
+            (was_opened, has_worked) = (true, true);
+            while let Some(message) = stream.message().await? {
+                print(message)?;
+            }
+            Ok(())
+        };
+        match read.await {
+            Err(Error::Call(status))
+                if has_worked
+                    && matches!(
+                        status.code(),
+                        Code::Unavailable | Code::Unknown | Code::Internal
+                    ) =>
+            {
+                if was_opened {
+                    output::note("warning", &format!("{}; reconnecting", status.message()));
+                }
+            }
+            // The token that opened the stream has expired, and the file holds its successor.
+            Err(Error::Call(status))
+                if was_opened
+                    && status.code() == Code::Unauthenticated
+                    && session.has_token_file() => {}
+            result => return result,
+        }
+        tokio::time::sleep(RECONNECT_DELAY).await;
+    }
+}

@@ -1,0 +1,106 @@
+//! The commands, and their exit codes.
+
+mod args;
+mod commands;
+mod follow;
+mod manifest;
+mod output;
+mod render;
+mod session;
+mod text;
+
+use std::{io, process::ExitCode};
+
+use args::Command;
+use clap::{CommandFactory, FromArgMatches};
+use tonic::Code;
+use tonic_types::StatusExt;
+
+use crate::{app, config::Config, failure::Reason, grpc, proto};
+
+/// More would only cost memory: a sidecar on a 96-core node has no use for 96 threads.
+const MAX_WORKER_THREADS: usize = 8;
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("{0}")]
+    Usage(String),
+    #[error("{}", .0.message())]
+    Call(#[from] tonic::Status),
+    /// The output already says it, and only the exit code is left to give.
+    #[error("{}", .0.message)]
+    Shown(proto::Failure),
+    #[error(transparent)]
+    App(#[from] app::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("{0}")]
+    Other(String),
+}
+
+pub fn main() -> ExitCode {
+    let matches =
+        Command::command().mut_subcommand("serve", Config::with_environment).get_matches();
+    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match run(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has all it wants, as with `| head`.
+        Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            error.print();
+            ExitCode::from(error.exit_code())
+        }
+    }
+}
+
+fn run(command: Command) -> Result<(), Error> {
+    let threads =
+        std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKER_THREADS);
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let result = match command {
+        Command::Serve(config) => runtime.block_on(app::serve(*config)).map_err(Error::from),
+        Command::Ask(query) => runtime.block_on(commands::run(*query)),
+    };
+    // A DNS query that hangs must not hold up the exit.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+    result
+}
+
+impl Error {
+    fn print(&self) {
+        match self {
+            Self::Shown(_) => {}
+            Self::App(app::Error::Settings(problems)) => {
+                problems.iter().for_each(|problem| output::note("error", problem))
+            }
+            Self::Call(status) => match status.get_details_error_info() {
+                Some(info) => output::note("error", &format!("{}: {self}", info.reason)),
+                None => output::note("error", &self.to_string()),
+            },
+            _ => output::note("error", &self.to_string()),
+        }
+    }
+
+    fn exit_code(&self) -> u8 {
+        let code = match self {
+            Self::Usage(_) | Self::App(app::Error::Settings(_)) => Code::InvalidArgument,
+            Self::Call(status) => status.code(),
+            Self::Shown(failure) => Reason::ALL
+                .iter()
+                .find(|reason| reason.as_str() == failure.reason)
+                .map_or(Code::Unknown, |reason| grpc::code(*reason)),
+            Self::App(_) | Self::Io(_) | Self::Other(_) => Code::Unknown,
+        };
+        match code {
+            Code::InvalidArgument => 2,
+            Code::NotFound => 3,
+            Code::PermissionDenied | Code::Unauthenticated => 4,
+            Code::Unavailable
+            | Code::ResourceExhausted
+            | Code::DeadlineExceeded
+            | Code::Cancelled => 5,
+            _ => 1,
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Answers, for people.
+
+use prost::Message;
+
+use super::{
+    Error,
+    output::{self, field, line, table},
+};
+use crate::{credentials::Origin, proto};
+
+const SHORT_DIGEST: usize = "sha256:".len() + 12;
+
+pub fn decode_config(encoded: &bytes::Bytes) -> Result<proto::ImageConfig, Error> {
+    proto::ImageConfig::decode(encoded.clone())
+        .map_err(|error| Error::Other(format!("the daemon sent a bad config: {error}")))
+}
+
+pub fn image(response: &proto::GetImageConfigResponse) -> Result<(), Error> {
+    field("Image", [&response.pinned_reference])?;
+    field("Platforms", [response.platforms.join(", ")])?;
+    field(
+        "Read with",
+        response.provenance.iter().map(|provenance| {
+            format!(
+                "{} ({})",
+                read_with(provenance.credential.as_ref(), &provenance.mirror),
+                cache_status(provenance)
+            )
+        }),
+    )?;
+    let configs = if response.all_configs.is_empty() {
+        std::slice::from_ref(&response.config)
+    } else {
+        &response.all_configs
+    };
+    configs.iter().try_for_each(|encoded| line("").and_then(|()| config(&decode_config(encoded)?)))
+}
+
+fn config(config: &proto::ImageConfig) -> Result<(), Error> {
+    let size = config
+        .layers
+        .iter()
+        .fold(0, |size: u64, layer| size.saturating_add(layer.size.unsigned_abs()));
+    field("Platform", [&config.platform])?;
+    field("Manifest", [&config.manifest_digest])?;
+    field("Created", config.created.iter().map(ToString::to_string))?;
+    field("Entrypoint", [words(&config.entrypoint)])?;
+    field("Cmd", [words(&config.cmd)])?;
+    field("User", [&config.user])?;
+    field("Working dir", [&config.working_dir])?;
+    field("Stop signal", [&config.stop_signal])?;
+    field("Ports", [config.exposed_ports.join(", ")])?;
+    field("Volumes", &config.volumes)?;
+    field("Env", &config.env)?;
+    field("Labels", config.labels.iter().map(|(key, value)| format!("{key}={value}")))?;
+    field("Layers", [format!("{} ({})", config.layers.len(), bytesize::ByteSize(size))])
+}
+
+pub fn explanation(response: &proto::ExplainResponse) -> Result<(), Error> {
+    line(&response.reference)?;
+    let rows = response.attempts.iter().enumerate().map(|(index, attempt)| {
+        let outcome = match &attempt.failure {
+            Some(failure) => describe(failure),
+            None if attempt.accepted => "accepted".to_owned(),
+            None => "not tried".to_owned(),
+        };
+        [(index + 1).to_string(), read_with(attempt.credential.as_ref(), &attempt.mirror), outcome]
+    });
+    table(["#", "CREDENTIAL", "OUTCOME"], rows)?;
+    response.warnings.iter().try_for_each(|warning| line(&format!("note: {warning}")))
+}
+
+pub fn container(owner: &str, container: &proto::ResolvedContainer) -> Result<(), Error> {
+    line(&format!("{owner}, container {}", container.name))?;
+    field("  Failed", container.failure.iter().map(describe))?;
+    field("  Image", [&container.pinned_reference])?;
+    field("  Command", [words(&container.command)])?;
+    if container.failure.is_none() {
+        field("  Platform", [decode_config(&container.config)?.platform])?;
+        field(
+            "  Note",
+            (!container.platforms_agree).then_some("other platforms run a different command"),
+        )?;
+    }
+    provenance_warnings(container.provenance.as_ref());
+    Ok(())
+}
+
+pub const BINDING_COLUMNS: [&str; 7] =
+    ["NAMESPACE", "WORKLOAD", "CONTAINER", "IMAGE", "DIGEST", "CREDENTIAL", "STATUS"];
+
+pub fn binding_row(binding: &proto::Binding) -> [String; 7] {
+    let workload = binding.workload.clone().unwrap_or_default();
+    let credential =
+        binding.provenance.as_ref().and_then(|provenance| provenance.credential.as_ref());
+    let status = match (&binding.failure, &binding.provenance) {
+        (Some(failure), _) => &failure.reason,
+        (None, Some(provenance)) if provenance.cache() == proto::CacheStatus::Stale => "Stale",
+        (None, Some(_)) => "Ready",
+        (None, None) => "Pending",
+    };
+    [
+        workload.namespace,
+        format!("{}/{}", workload.kind, workload.name),
+        binding.container.clone(),
+        binding.image.clone(),
+        binding.digest.chars().take(SHORT_DIGEST).collect(),
+        credential
+            .map(|source| if source.secret.is_empty() { &source.kind } else { &source.secret })
+            .cloned()
+            .unwrap_or_default(),
+        status.to_owned(),
+    ]
+}
+
+pub fn referrers(response: &proto::ListReferrersResponse) -> Result<(), Error> {
+    if response.referrers.is_empty() {
+        output::note("note", &format!("nothing is attached to {}", response.digest));
+        return Ok(());
+    }
+    let rows = response.referrers.iter().map(|referrer| {
+        let found_by = referrer
+            .discovery()
+            .as_str_name()
+            .trim_start_matches("DISCOVERY_")
+            .to_ascii_lowercase()
+            .replace('_', " ");
+        [referrer.artifact_type.clone(), found_by, referrer.reference.clone()]
+    });
+    table(["TYPE", "FOUND BY", "REFERENCE"], rows)
+}
+
+pub fn provenance_warnings(provenance: Option<&proto::Provenance>) {
+    let Some(provenance) = provenance else { return };
+    output::warnings(&provenance.warnings);
+    if let (proto::CacheStatus::Stale, Some(at)) = (provenance.cache(), provenance.validated_at) {
+        output::note(
+            "warning",
+            &format!("the registry is unavailable; this answer is stale, from {at}"),
+        );
+    }
+}
+
+fn read_with(source: Option<&proto::CredentialSource>, mirror: &str) -> String {
+    let proto::CredentialSource { kind, secret, key } = source.cloned().unwrap_or_default();
+    let origin = Origin { kind, secret, key };
+    if mirror.is_empty() { origin.to_string() } else { format!("{origin} at mirror {mirror}") }
+}
+
+fn cache_status(provenance: &proto::Provenance) -> String {
+    provenance.cache().as_str_name().trim_start_matches("CACHE_STATUS_").to_ascii_lowercase()
+}
+
+fn describe(failure: &proto::Failure) -> String {
+    format!("{}: {}", failure.reason, failure.message)
+}
+
+/// As JSON, which shows where each word ends.
+fn words(words: &[String]) -> String {
+    if words.is_empty() { String::new() } else { serde_json::json!(words).to_string() }
+}

@@ -1,0 +1,119 @@
+//! `ResolvePod`.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+
+use super::{Service, call::Call, convert::invalid, status::report};
+use crate::{
+    cluster::Permission,
+    credentials::{PodScope, Scope},
+    failure::{Failure, Reason},
+    metrics::Rpc,
+    pod::{Container, Pod},
+    proto,
+    resolver::{Request, WhichConfig},
+    text::{excerpt, without_bom},
+};
+
+const MAX_CONTAINERS: usize = 256;
+const NO_CLUSTER: &str =
+    "the pod's pull secrets were not read, since there is no cluster (--kubeconfig)";
+
+impl Service {
+    pub(super) async fn pod(
+        &self,
+        call: &Call,
+        message: proto::ResolvePodRequest,
+    ) -> Result<Vec<proto::ResolvedContainer>, Failure> {
+        call.caller.authenticate().await?;
+        let pod = parse(&message.pod_json)?;
+        let namespace = match (message.namespace.as_str(), pod.metadata.namespace.as_str()) {
+            (namespace, "") | ("", namespace) => namespace,
+            (asked, own) if asked == own => asked,
+            (asked, own) => {
+                return Err(invalid(format!(
+                    "the request names namespace {}, and the pod {}",
+                    excerpt(asked),
+                    excerpt(own)
+                )));
+            }
+        };
+        self.enter(&call.caller, Permission::GET_IMAGES, namespace).await?;
+        let scope = PodScope::new(
+            namespace.to_owned(),
+            pod.spec.service_account().to_owned(),
+            pod.spec.pull_secrets(),
+        );
+        let misses_secrets = self.workloads.is_none() && !scope.pull_secrets.is_empty();
+        let request = self.request(
+            call,
+            if self.workloads.is_some() { Scope::Pod(Arc::new(scope)) } else { Scope::None },
+        );
+        let question = self.resolver.question_for(&pod.spec);
+        let containers = pod
+            .spec
+            .containers()
+            .map(|container| self.container(call, &request, container, &question, misses_secrets));
+        Ok(join_all(containers).await)
+    }
+
+    async fn container(
+        &self,
+        call: &Call,
+        request: &Request,
+        container: &Container,
+        question: &WhichConfig,
+        misses_secrets: bool,
+    ) -> proto::ResolvedContainer {
+        let name = container.name.clone();
+        match call
+            .counted(Rpc::ResolvePod, self.resolver.container(request, container, question))
+            .await
+        {
+            Ok(mut answered) => {
+                answered.provenance.warnings.extend(misses_secrets.then(|| NO_CLUSTER.to_owned()));
+                proto::ResolvedContainer {
+                    name,
+                    failure: None,
+                    pinned_reference: answered.value.pinned_reference,
+                    command: answered.value.command,
+                    platforms_agree: answered.value.platforms_agree,
+                    config: answered.value.pick.encode(false),
+                    provenance: Some(answered.provenance.into()),
+                }
+            }
+            Err(mut failure) => {
+                if misses_secrets && failure.reason == Reason::CredentialsRejected {
+                    failure = Reason::NoCluster.because(format!("{failure}; {NO_CLUSTER}"));
+                }
+                report(&failure);
+                proto::ResolvedContainer {
+                    name,
+                    failure: Some(failure.into()),
+                    ..Default::default()
+                }
+            }
+        }
+    }
+}
+
+fn parse(json: &[u8]) -> Result<Pod, Failure> {
+    // Serde's message quotes the value, and a pod's arguments may hold a password.
+    let pod: Pod = serde_json::from_slice(without_bom(json)).map_err(|error| {
+        let fault = match error.to_string().rsplit_once(", expected ") {
+            Some((_, expected)) if error.is_data() => format!("expected {expected}"),
+            _ => format!("invalid JSON at line {} column {}", error.line(), error.column()),
+        };
+        invalid(format!("pod_json is not a Pod: {fault}"))
+    })?;
+    match pod.spec.containers().count() {
+        _ if !matches!(pod.kind.as_str(), "" | "Pod") => {
+            Err(invalid(format!("pod_json is a {}, not a Pod", excerpt(&pod.kind))))
+        }
+        0 => Err(invalid("pod_json has no spec.containers")),
+        count if count > MAX_CONTAINERS => Err(Reason::TooLarge
+            .because(format!("the pod has more than the limit of {MAX_CONTAINERS} containers"))),
+        _ => Ok(pod),
+    }
+}

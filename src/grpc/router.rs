@@ -1,0 +1,96 @@
+//! Sends each request to its service, shedding load ahead of the API but never of a health check.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use http::{Request, Response};
+use tokio::sync::Semaphore;
+use tonic::{Code, Status, body::Body, server::NamedService, service::Routes};
+use tonic_health::{
+    pb::health_server::HealthServer,
+    server::{HealthReporter, HealthService},
+};
+use tower::{ServiceExt, limit::ConcurrencyLimit, load_shed::LoadShed};
+
+use super::Service;
+use crate::{
+    failure::Reason,
+    proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
+};
+
+/// The API server takes objects of up to 3 MiB.
+const MAX_REQUEST_BYTES: usize = 4 << 20;
+
+type Api = ImageMetadataServiceServer<Service>;
+type Health = HealthServer<HealthService>;
+
+pub const SERVICE_NAME: &str = Api::NAME;
+
+#[derive(Clone)]
+pub struct Router {
+    api: LoadShed<ConcurrencyLimit<Api>>,
+    health: Health,
+    reflection: Routes,
+}
+
+impl Router {
+    pub fn new(
+        service: Service,
+        health: HealthReporter,
+        calls: Arc<Semaphore>,
+    ) -> Result<Self, tonic_reflection::server::Error> {
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let api = Api::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
+        Ok(Self {
+            api: LoadShed::new(ConcurrencyLimit::with_semaphore(api, calls)),
+            health: HealthServer::new(HealthService::from_health_reporter(health)),
+            reflection: Routes::new(reflection().build_v1()?)
+                .add_service(reflection().build_v1alpha()?),
+        })
+    }
+}
+
+impl tower::Service<Request<Body>> for Router {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        match request.uri().path().split('/').nth(1) {
+            Some(SERVICE_NAME) => {
+                self.api.clone().oneshot(request).map(|result| Ok(typed(result.ok()))).boxed()
+            }
+            Some(Health::NAME) => self.health.call(request),
+            _ => self.reflection.call(request).boxed(),
+        }
+    }
+}
+
+/// Gives a reason to the two refusals that come before any handler.
+fn typed(response: Option<Response<Body>>) -> Response<Body> {
+    let failure = match response {
+        None => Reason::Overloaded.because("the limit of calls in flight is reached (--max-calls)"),
+        Some(response)
+            if response
+                .headers()
+                .get(Status::GRPC_STATUS)
+                .is_some_and(|code| Code::from_bytes(code.as_bytes()) == Code::OutOfRange) =>
+        {
+            Reason::TooLarge.because("the request exceeds the limit of 4 MiB")
+        }
+        Some(response) => return response,
+    };
+    Status::from(failure).into_http()
+}
