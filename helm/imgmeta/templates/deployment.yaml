@@ -51,5 +51,5 @@ spec:
                   items:
                     - {key: ca.crt, path: client-ca.crt}
               {{- end }}
-        {{- (include "imgmeta.internal.settings" . | fromJson).volumes | toYaml | nindent 8 }}
+        {{- include "imgmeta.volumes" . | nindent 8 }}
 {{ include "imgmeta.internal.availability" . }}

@@ -1,8 +1,6 @@
 {{/* An item for the pod's initContainers. It starts before the other containers and stops after them. */}}
 {{- define "imgmeta.sidecar" -}}
-{{- $listen := printf "--listen=%s" (include "imgmeta.address" .) -}}
-{{- $mounts := include "imgmeta.socketMount" . | fromYamlArray -}}
-{{ include "imgmeta.internal.container" (dict "root" . "args" (list $listen) "mounts" $mounts) }}
+{{ include "imgmeta.internal.container" (dict "root" . "args" list "mounts" list "ports" list) }}
   restartPolicy: Always
 {{- end -}}
 
@@ -23,19 +21,21 @@
 unix:/run/imgmeta/imgmeta.sock
 {{- end -}}
 
-{{/* Takes a dict of root, and of the args, mounts and ports that the way of serving adds. */}}
+{{/*
+Takes a dict of root, and of the args, mounts and ports to add. The service has the socket too, so that
+`kubectl exec POD -- imgmeta bindings` works in both.
+*/}}
 {{- define "imgmeta.internal.container" -}}
 {{- $values := .root.Values.imgmeta -}}
 {{- $settings := include "imgmeta.internal.settings" .root | fromJson -}}
+{{- $socket := include "imgmeta.address" .root -}}
 - name: imgmeta
   image: {{ include "imgmeta.internal.image" (dict "image" $values.image "chart" .root.Subcharts.imgmeta.Chart) | quote }}
   imagePullPolicy: {{ $values.image.pullPolicy }}
-  args: {{- concat (list "serve") .args $settings.args | toYaml | nindent 4 }}
-  {{- with $settings.env }}
-  env: {{- toYaml . | nindent 4 }}
-  {{- end }}
+  args: {{- concat (list "serve" (printf "--listen=%s" $socket)) .args $settings.args | toYaml | nindent 4 }}
+  env: {{- concat (list (dict "name" "IMGMETA_ADDR" "value" $socket)) ($settings.env | default list) | toYaml | nindent 4 }}
   ports:
-    {{- append (.ports | default list) (dict "name" "imgmeta-admin" "containerPort" $values.adminPort) | toYaml | nindent 4 }}
+    {{- append .ports (dict "name" "imgmeta-admin" "containerPort" $values.adminPort) | toYaml | nindent 4 }}
   startupProbe:
     httpGet: {path: /readyz, port: imgmeta-admin}
     periodSeconds: 1
@@ -49,5 +49,5 @@ unix:/run/imgmeta/imgmeta.sock
     timeoutSeconds: 5
   resources: {{- toYaml $values.resources | nindent 4 }}
   securityContext: {{- toYaml $values.securityContext | nindent 4 }}
-  volumeMounts: {{- concat .mounts $settings.mounts | toYaml | nindent 4 }}
+  volumeMounts: {{- concat (include "imgmeta.socketMount" .root | fromYamlArray) .mounts $settings.mounts | toYaml | nindent 4 }}
 {{- end -}}
