@@ -47,8 +47,9 @@ func (m *mutator) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case imgmeta.Retryable(err):
 		// An outage is no verdict on the pod. Failing the call leaves that to the failurePolicy.
+		// The API server passes on the text of a 502, and drops that of a 503.
 		slog.Warn("cannot resolve a pod", "namespace", pod.Namespace, "error", err)
-		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		http.Error(w, err.Error(), http.StatusBadGateway)
 		return
 	case err != nil:
 		response.Result = &metav1.Status{Code: http.StatusForbidden, Message: err.Error()}
