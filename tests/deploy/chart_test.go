@@ -1,0 +1,169 @@
+package deploy
+
+import (
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	policyv1 "k8s.io/api/policy/v1"
+
+	"imgmeta.example/deploytests/rig"
+)
+
+func TestChartsLint(t *testing.T) {
+	_, err := rig.Helm(t, nil, "lint", "--strict", rig.LibraryChart, rig.ServiceChart, rig.WebhookChart)
+	succeeds(t, err)
+}
+
+func TestChartsNameTheDaemonsVersion(t *testing.T) {
+	read := func(path, pattern string) string {
+		return regexp.MustCompile(pattern).FindStringSubmatch(string(rig.Must(os.ReadFile(path))))[1]
+	}
+	for _, chart := range []string{rig.LibraryChart, rig.ServiceChart} {
+		equal(t, read(chart+"/Chart.yaml", `appVersion: (.*)`), read(rig.Root+"/Cargo.toml", `(?m)^version = "(.*)"`))
+	}
+}
+
+func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
+	for settings, want := range map[string]string{
+		"replica=3":                                "replica",
+		"imgmeta.acess=read":                       "acess",
+		"imgmeta.access=all":                       "access",
+		"imgmeta.access=none":                      "read or watch",
+		"imgmeta.image.digest=abc":                 "digest",
+		"imgmeta.namespaces={Shop}":                "namespaces",
+		"imgmeta.aws.roleArn=role":                 "aws.registries",
+		"imgmeta.valkey.url=redis://:pw@v.example": "url",
+		"tls.secret=a,tls.issuer.name=b":           "only one",
+		"imgmeta.azure.registries={a.example},imgmeta.azure.clientId=c": "tenantId",
+		"imgmeta.registries.hosts.a.b=-----BEGIN PRIVATE KEY-----":      "hosts",
+		"callers[0].namespace=a,callers[0].serviceAccount=b":            "namespaces",
+	} {
+		_, err := rig.Helm(t, nil, "template", rig.ServiceChart, "--set", settings)
+		if err == nil || !strings.Contains(strings.SplitN(err.Error(), "\n", 2)[1], want) {
+			t.Errorf("%s: got %v, want %q", settings, err, want)
+		}
+	}
+}
+
+func TestServiceInstallsUpgradesAndUninstalls(t *testing.T) {
+	// A name that YAML would take for a number.
+	n := rig.SharedCluster(t).Namespace(t, "123")
+	release := n.Install(rig.ServiceChart, nil)
+	kinds := n.Find(t, release.Name)
+	slices.Sort(kinds)
+	equal(t, slices.Compact(kinds), []string{"ClusterRole", "ClusterRoleBinding", "ConfigMap", "Deployment",
+		"NetworkPolicy", "PodDisruptionBudget", "PriorityClass", "Secret", "Service", "ServiceAccount"})
+	survivesANode(t, release)
+
+	// The same name elsewhere must not collide on what is cluster-wide.
+	newNamespace(t).InstallAs(release.Name, rig.ServiceChart, nil).Uninstall()
+
+	certificate := func() []byte { return rig.Get[corev1.Secret](n, "secrets/"+release.Name+"-tls").Data["tls.crt"] }
+	original := certificate()
+	hosts := func(text string) Map { return Map{"hosts": Map{"registry.example:5000": Map{"hosts.toml": text}}} }
+	for _, step := range []struct {
+		daemon Map
+		rolls  bool
+	}{
+		{Map{}, false},
+		{Map{"image": Map{"tag": "next"}}, true},
+		{Map{"registries": hosts("# one")}, true},
+		{Map{"registries": hosts("# one")}, false},
+		{Map{"registries": hosts("# two")}, true},
+	} {
+		before := rig.JSON(release.Deployment().Spec.Template)
+		release.Upgrade(Map{"imgmeta": step.daemon})
+		if rolled := before != rig.JSON(release.Deployment().Spec.Template); rolled != step.rolls {
+			t.Errorf("%v: rolled is %t", step.daemon, rolled)
+		}
+	}
+	equal(t, certificate(), original)
+
+	release.Uninstall()
+	equal(t, n.Find(t, release.Name), nil)
+}
+
+func TestWebhookInstallsUpgradesAndUninstalls(t *testing.T) {
+	n := newNamespace(t)
+	release, ca := installSidecar(n, Map{})
+	survivesANode(t, release)
+
+	pod := release.Admit().Spec
+	equal(t, *pod.InitContainers[0].RestartPolicy, corev1.ContainerRestartPolicyAlways)
+	var mounts []string
+	for _, mount := range pod.Containers[0].VolumeMounts {
+		mounts = append(mounts, mount.Name)
+	}
+	// No token: the right to read Secrets stays in the sidecar.
+	equal(t, mounts, []string{"tls", "imgmeta-socket"})
+
+	digest := "sha256:" + strings.Repeat("a", 64)
+	release.Upgrade(Map{
+		"tls":          Map{"secret": "serving", "caBundle": ca.Cert},
+		"imgmeta":      Map{"image": Map{"repository": "registry.example/imgmeta", "tag": "next", "digest": digest}},
+		"controlPlane": true, "priorityClassName": "system-cluster-critical",
+	})
+	pod = release.Admit().Spec
+	const role = "node-role.kubernetes.io/control-plane"
+	equal(t, pod.InitContainers[0].Image, "registry.example/imgmeta:next@"+digest)
+	equal(t, pod.NodeSelector, map[string]string{"kubernetes.io/os": "linux", role: ""})
+	equal(t, pod.Tolerations[0], corev1.Toleration{Key: role, Operator: "Exists", Effect: "NoSchedule"})
+	equal(t, pod.PriorityClassName, "system-cluster-critical")
+
+	release.Uninstall()
+	equal(t, n.Find(t, release.Name), nil)
+}
+
+// survivesANode also admits the pod under the restricted profile, and checks that each selector finds it.
+func survivesANode(t *testing.T, release *rig.Release) {
+	t.Helper()
+	n, pod := release.Namespace, release.Admit()
+	budget := rig.Get[policyv1.PodDisruptionBudget](n, "policy/v1/poddisruptionbudgets/"+release.Name).Spec
+	policy := rig.Get[networkingv1.NetworkPolicy](n, "networking.k8s.io/v1/networkpolicies/"+release.Name).Spec
+	service := rig.Get[corev1.Service](n, "services/"+release.Name).Spec
+	spread := pod.Spec.TopologySpreadConstraints[0]
+
+	equal(t, *release.Deployment().Spec.Replicas, 2)
+	equal(t, budget.MaxUnavailable.IntVal, 1)
+	equal(t, *pod.Spec.Priority, 1000000)
+	equal(t, spread.TopologyKey+" "+string(spread.WhenUnsatisfiable), "kubernetes.io/hostname DoNotSchedule")
+	for _, selector := range []map[string]string{budget.Selector.MatchLabels, policy.PodSelector.MatchLabels, service.Selector, spread.LabelSelector.MatchLabels} {
+		equal(t, selector, pod.Labels)
+	}
+	serving := pod.Spec.Containers[0].Ports[0].Name
+	equal(t, service.Ports[0].TargetPort.StrVal, serving)
+	equal(t, policy.Ingress[0].Ports[0].Port.StrVal, serving)
+}
+
+func TestAnEmptyPeerListAdmitsNobody(t *testing.T) {
+	n := newNamespace(t)
+	release := n.Install(rig.ServiceChart, Map{"networkPolicy": Map{"metricsFrom": []Map{}}})
+	ingress := rig.Get[networkingv1.NetworkPolicy](n, "networking.k8s.io/v1/networkpolicies/"+release.Name).Spec.Ingress
+	equal(t, len(ingress), 1)
+	equal(t, ingress[0].Ports[0].Port.StrVal, "grpc")
+}
+
+// cert-manager itself is not run. This checks that what it is asked for is what the pods mount.
+func TestCertManagerIsAskedForTheMountedSecret(t *testing.T) {
+	n := newNamespace(t)
+	n.DefineKinds(t, "cert-manager.io", "Certificate", "Issuer")
+	service := n.Install(rig.ServiceChart, nil)
+	service.Upgrade(Map{"tls": Map{"issuer": Map{"kind": "ClusterIssuer", "name": "internal"}}})
+	webhook := n.Install(rig.WebhookChart, nil)
+
+	for release, mounted := range map[*rig.Release]string{
+		service: service.Admit().Spec.Volumes[0].Projected.Sources[0].Secret.Name,
+		webhook: webhook.Admit().Spec.Volumes[0].Secret.SecretName,
+	} {
+		spec := rig.Get[struct{ Spec Map }](n, "cert-manager.io/v1/certificates/"+release.Name).Spec
+		equal(t, spec["secretName"], any(mounted))
+		equal(t, spec["dnsNames"].([]any)[0], any(release.Name+"."+n.Name+".svc"))
+		failsSaying(t, n.Do("GET", n.Path("secrets/"+mounted), nil, nil), "not found")
+	}
+	equal(t, webhookConfiguration(t, webhook).Annotations["cert-manager.io/inject-ca-from"], n.Name+"/"+webhook.Name)
+}

@@ -1,0 +1,163 @@
+package deploy
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"imgmeta.example/client/imgmeta"
+	"imgmeta.example/deploytests/rig"
+)
+
+func promtool(t *testing.T, args ...string) {
+	t.Helper()
+	if output, err := exec.Command(rig.Program(t, "promtool"), args...).CombinedOutput(); err != nil {
+		t.Fatalf("promtool %s: %v\n%s", args, err, output)
+	}
+}
+
+func TestAlertsFireWhenTheyShouldAndOnlyThen(t *testing.T) {
+	promtool(t, "test", "rules", "testdata/alerts.yaml")
+}
+
+// The operator is not run: its kinds are only registered, so that the objects install.
+func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
+	registry := rig.StartRegistry(t)
+	home, tenant := newNamespace(t), newTenant(t, registry)
+	home.DefineKinds(t, "monitoring.coreos.com", "PodMonitor", "PrometheusRule")
+	home.Secret("valkey", Map{"password": "open sesame"})
+	on := Map{"enabled": true}
+	release, _ := installSidecar(home, registry.Values(Map{
+		"namespaces": []string{tenant.Name},
+		"monitoring": Map{"podMonitor": on, "alerts": on, "dashboard": on},
+		"valkey":     Map{"url": "redis://" + rig.StartValkey(t, "open sesame"), "passwordSecret": "valkey"},
+		"extraArgs":  failingPlugin(t, registry),
+	}))
+	name := release.Name + "-imgmeta"
+
+	monitor := rig.Get[struct {
+		Spec struct {
+			Selector            struct{ MatchLabels map[string]string }
+			PodMetricsEndpoints []struct{ Port string }
+		}
+	}](home, "monitoring.coreos.com/v1/podmonitors/"+name).Spec
+	admitted := release.Admit()
+	equal(t, monitor.PodMetricsEndpoints[0].Port, admitted.Spec.InitContainers[0].Ports[0].Name)
+	const instance = "app.kubernetes.io/instance"
+	equal(t, monitor.Selector.MatchLabels, map[string]string{instance: admitted.Labels[instance]})
+
+	rules := rig.Get[struct{ Spec Map }](home, "monitoring.coreos.com/v1/prometheusrules/"+name).Spec
+	var dashboard Map
+	succeeds(t, json.Unmarshal([]byte(rig.Get[corev1.ConfigMap](home, "configmaps/"+name+"-dashboard").Data["imgmeta.json"]), &dashboard))
+	alerts, panels := collect(rules, "expr"), collect(dashboard, "expr")
+	if len(alerts) == 0 || len(panels) == 0 {
+		t.Fatalf("found %d alerts and %d panel queries", len(alerts), len(panels))
+	}
+	// As recording rules, the dashboard's queries get parsed too.
+	var recorded []Map
+	for i, query := range panels {
+		recorded = append(recorded, Map{"record": fmt.Sprint("panel", i), "expr": strings.ReplaceAll(query, "$__rate_interval", "1m")})
+	}
+	rules["groups"] = append(rules["groups"].([]any), Map{"name": "dashboard", "rules": recorded})
+	promtool(t, "check", "rules", rig.Write(t.TempDir(), "rules.yaml", rig.JSON(rules)))
+
+	// A series may appear only on first use, so everything is made to happen once.
+	pod := release.Schedule()
+	daemon := pod.StartDaemon()
+	client := sidecarClient(t, pod)
+	asked := podOf(tenant, registry.PushApp("team/app:v1", "/app").Reference, "pull")
+	succeeds(t, lookUp(t, client, asked))
+	succeeds(t, lookUp(t, client, asked))
+	failsWith(t, lookUp(t, client, podOf(tenant, registry.Host+"/plugin/app:v1")), imgmeta.ErrProviderFailed)
+	tenant.Must(t, "POST", tenant.Path("pods"), asked, nil)
+	registry.Kill()
+	asked.Spec.Containers[0].ImagePullPolicy = corev1.PullAlways
+	succeeds(t, lookUp(t, client, asked))
+
+	daemon.Await(t, func() error {
+		metrics := daemon.Metrics(t)
+		for _, query := range slices.Concat(alerts, panels, collect(dashboard["templating"], "query")) {
+			if err := exported(query, metrics); err != nil {
+				return fmt.Errorf("%w, in %s", err, query)
+			}
+		}
+		return nil
+	})
+}
+
+// failingPlugin returns the flags for a kubelet credential plugin that exits with 1.
+func failingPlugin(t *testing.T, registry *rig.Registry) []string {
+	dir := t.TempDir()
+	succeeds(t, os.Symlink(rig.Must(exec.LookPath("false")), filepath.Join(dir, "false")))
+	config := rig.JSON(Map{"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": []Map{{
+		"name": "false", "matchImages": []string{registry.Host + "/plugin"},
+		"defaultCacheDuration": "1m", "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+	}}})
+	return []string{"--image-credential-provider-bin-dir=" + dir, "--image-credential-provider-config=" + rig.Write(dir, "config.json", config)}
+}
+
+// collect finds the strings under a key, at any depth.
+func collect(value any, key string) (found []string) {
+	switch value := value.(type) {
+	case Map:
+		if text, ok := value[key].(string); ok {
+			found = append(found, text)
+		}
+		for _, child := range value {
+			found = append(found, collect(child, key)...)
+		}
+	case []any:
+		for _, child := range value {
+			found = append(found, collect(child, key)...)
+		}
+	}
+	return found
+}
+
+var (
+	selector = regexp.MustCompile(`(imgmeta_\w+)(\{[^}]*\})?`)
+	matcher  = regexp.MustCompile(`(\w+)=~?"([^"]*)"`)
+	grouping = regexp.MustCompile(`by \(([^)]*)\)`)
+	// Prometheus adds these when it scrapes.
+	targetLabels = []string{"namespace", "job"}
+)
+
+// exported checks a query's metrics, and the labels and values that it matches or groups by.
+func exported(query, metrics string) error {
+	selectors := selector.FindAllStringSubmatch(query, -1)
+	if len(selectors) == 0 && query != "prometheus" {
+		return fmt.Errorf("no metric is named")
+	}
+	for _, s := range selectors {
+		patterns := []string{`[{ ]`}
+		require := func(label, value string) {
+			if !slices.Contains(targetLabels, label) {
+				patterns = append(patterns, fmt.Sprintf(`\{(.*,)?%s="%s"`, label, value))
+			}
+		}
+		for _, m := range matcher.FindAllStringSubmatch(s[2], -1) {
+			for value := range strings.SplitSeq(m[2], "|") {
+				require(m[1], value)
+			}
+		}
+		for _, g := range grouping.FindAllStringSubmatch(query, -1) {
+			for label := range strings.SplitSeq(g[1], ", ") {
+				require(label, ".*")
+			}
+		}
+		for _, pattern := range patterns {
+			if !regexp.MustCompile("(?m)^" + s[1] + pattern).MatchString(metrics) {
+				return fmt.Errorf("the daemon exports no %s%s", s[1], pattern)
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,36 @@
+# promtool unit tests. Each series' job says whether it should raise an alert.
+rule_files: [../../../helm/library/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'imgmeta_lookups_total{job="cold",result="miss"}', values: 0+60x70}
+      - {series: 'imgmeta_lookups_total{job="cold",result="hit"}', values: 0+20x70}
+      - {series: 'imgmeta_lookups_total{job="warm",result="miss"}', values: 0+60x70}
+      - {series: 'imgmeta_lookups_total{job="warm",result="hit"}', values: 0+600x70}
+      - {series: 'imgmeta_lookups_total{job="idle",result="miss"}', values: 0+1x70}
+
+      - {series: 'imgmeta_lookups_total{job="outage",result="stale"}', values: 0+1x70}
+      - {series: 'imgmeta_lookups_total{job="blip",result="stale"}', values: 0x65 9x5}
+
+      - {series: 'imgmeta_registry_quota_remaining{job="spent",host="registry.example"}', values: 3x70}
+      - {series: 'imgmeta_registry_quota_remaining{job="plenty",host="registry.example"}', values: 80x70}
+
+      - {series: 'imgmeta_bindings{job="refused",state="failing"}', values: 2x70}
+      - {series: 'imgmeta_bindings{job="fine",state="failing"}', values: 0x70}
+      - {series: 'imgmeta_bindings{job="fine",state="ready"}', values: 9x70}
+
+      - {series: 'imgmeta_watch_last_success_timestamp_seconds{job="stuck",kind="Pod"}', values: 60x70}
+      - {series: 'imgmeta_watch_up{job="never-listed",kind="Pod"}', values: 0x70}
+      - {series: 'imgmeta_watch_last_success_timestamp_seconds{job="current",kind="Pod"}', values: 0+60x70}
+      - {series: 'imgmeta_watch_up{job="current",kind="Pod"}', values: 1x66 0 1x3}
+    promql_expr_test:
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 70m
+        exp_samples:
+          - {labels: '{alertname="ImgmetaLowHitRate",job="cold"}', value: 1}
+          - {labels: '{alertname="ImgmetaStaleAnswers",job="outage"}', value: 1}
+          - {labels: '{alertname="ImgmetaRegistryQuotaLow",job="spent"}', value: 1}
+          - {labels: '{alertname="ImgmetaBindingsFailing",job="refused"}', value: 1}
+          - {labels: '{alertname="ImgmetaWatchLag",job="stuck"}', value: 1}
+          - {labels: '{alertname="ImgmetaWatchLag",job="never-listed"}', value: 1}
