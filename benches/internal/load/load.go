@@ -34,7 +34,8 @@ func NewCall(request proto.Message, check func(reply []byte) error) *Call {
 	return &Call{framed, check}
 }
 
-// Generator calls one method of one server.
+// Generator calls one method of one server. It answers keepalive pings only while it is calling,
+// so it must not be left idle for a minute.
 type Generator struct {
 	conns []*conn
 	// sent carries on from one burst to the next, so that short bursts still visit every call.

@@ -13,7 +13,7 @@ const (
 	manifestType = "application/vnd.oci.image.manifest.v1+json"
 	configType   = "application/vnd.oci.image.config.v1+json"
 	layerType    = "application/vnd.oci.image.layer.v1.tar+gzip"
-	layerCount   = 5
+	layerCount   = 6
 )
 
 // Image is a made-up image for linux/amd64 and linux/arm64. No two share a manifest or config.
@@ -81,7 +81,7 @@ func (i *Image) add(mediaType string, document fields) fields {
 func (i *Image) config(architecture string, random noise) fields {
 	const created = "2025-06-01T12:00:00Z"
 	env := []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"}
-	for _, part := range []string{"RUNTIME", "LIBRARY", "ASSETS"} {
+	for _, part := range []string{"RUNTIME", "LIBRARY", "ASSETS", "PLUGINS"} {
 		env = append(env, part+"_VERSION=1."+random.hex(2), part+"_SHA256="+random.hex(32))
 	}
 	var diffIDs []string

@@ -17,27 +17,38 @@ const (
 
 // contender is one kind of call to one server, whose CPU cost is wanted.
 type contender struct {
-	server    *proc.Process
-	generator *load.Generator
-	calls     []*load.Call
+	server          *proc.Process
+	address, method string
+	calls           []*load.Call
 
 	// One entry per round: CPU time per call, and the share of a core that the server used.
 	costs []time.Duration
 	busy  []float64
 }
 
-func newContender(r *rig.Rig, server *proc.Process, address, method string, calls []*load.Call) *contender {
-	return &contender{server: server, generator: r.Generator(address, method), calls: calls}
+func newContender(server *proc.Process, address, method string, calls []*load.Call) *contender {
+	return &contender{server: server, address: address, method: method, calls: calls}
+}
+
+// each makes some calls once, over new connections.
+func (c *contender) each(r *rig.Rig, calls []*load.Call) error {
+	generator := r.Generator(c.address, c.method)
+	defer generator.Close()
+	return generator.Each(r.Ctx, calls)
 }
 
 // compete gives each contender a burst in turn, round after round.
 func compete(r *rig.Rig, contenders ...*contender) {
+	var generators []*load.Generator
+	for _, c := range contenders {
+		generators = append(generators, r.Generator(c.address, c.method))
+	}
 	for range r.Size(burstRounds) {
-		for _, c := range contenders {
+		for i, c := range contenders {
 			var answered int
 			var took time.Duration
 			cpu := rig.Must(c.server.CPUDuring(func() (err error) {
-				took = timed(func() { answered, err = c.generator.Burst(r.Ctx, c.calls, burstLength) })
+				took = timed(func() { answered, err = generators[i].Burst(r.Ctx, c.calls, burstLength) })
 				return err
 			}))
 			c.costs = append(c.costs, cpu/time.Duration(max(answered, 1)))

@@ -40,11 +40,11 @@ func Grants(r *rig.Rig, table *report.Table) {
 	for slice := range slices {
 		for _, h := range all {
 			size := len(h.fill) / slices
-			h.fillCPU += rig.Must(h.daemon.CPUDuring(func() error { return h.generator.Each(r.Ctx, h.fill[slice*size:][:size]) }))
+			h.fillCPU += rig.Must(h.daemon.CPUDuring(func() error { return h.each(r, h.fill[slice*size:][:size]) }))
 		}
 	}
 	for _, h := range all {
-		rig.Check(h.generator.Each(r.Ctx, h.calls)) // Every grant must still be held.
+		rig.Check(h.each(r, h.calls)) // Every grant must still be held.
 		h.peak = rig.Must(h.daemon.Usage()).Peak
 		rig.Check(h.daemon.Pin(r.Cores.Server))
 	}
@@ -73,7 +73,7 @@ func newHolding(r *rig.Rig, host string, images []*registry.Image, tenants int) 
 	}
 	d := r.Daemon(r.Cores.All, host, nil, roomyCache, "--ttl=1h")
 	return &holding{
-		contender: newContender(r, d.Process, d.Address, getImageConfig, hitCalls(keys)),
+		contender: newContender(d.Process, d.Address, getImageConfig, hitCalls(keys)),
 		daemon:    d,
 		fill:      fillCalls(keys),
 		empty:     rig.Must(d.Usage()).Peak,

@@ -28,8 +28,8 @@ func HitCPU(r *rig.Rig, table *report.Table) {
 	rig.Check(control.Pin(r.Cores.Rest))
 	d := r.Daemon(r.Cores.Server, server.Host, control, roomyCache)
 	filled := func(process *proc.Process, address string, keys []key) *contender {
-		c := newContender(r, process, address, getImageConfig, hitCalls(keys))
-		rig.Check(c.generator.Each(r.Ctx, fillCalls(keys)))
+		c := newContender(process, address, getImageConfig, hitCalls(keys))
+		rig.Check(c.each(r, fillCalls(keys)))
 		return c
 	}
 	peer := func(flags ...string) *contender {
@@ -39,7 +39,7 @@ func HitCPU(r *rig.Rig, table *report.Table) {
 	}
 	inline, pod := filled(d.Process, d.Address, inlineKeys), filled(d.Process, d.Address, podKeys)
 	plain, tuned := peer(), peer("-tuned")
-	health := newContender(r, d.Process, d.Address, healthCheck, healthCalls())
+	health := newContender(d.Process, d.Address, healthCheck, healthCalls())
 	compete(r, pod, health, inline, plain, tuned)
 
 	reply := rig.Must(d.Client.GetImageConfig(r.Ctx, inlineKeys[0].request))

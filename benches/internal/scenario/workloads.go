@@ -112,8 +112,8 @@ func (e *estate) hitOverHealth(workloads int) float64 {
 		keys[i] = newKey(e.host, e.images[i], rig.Workload(e.workloads[i/workloadContainers]))
 	}
 	rig.Check(d.AwaitWarm(e.r.Ctx, len(keys)))
-	hit := newContender(e.r, d.Process, d.Address, getImageConfig, hitCalls(keys))
-	health := newContender(e.r, d.Process, d.Address, healthCheck, healthCalls())
+	hit := newContender(d.Process, d.Address, getImageConfig, hitCalls(keys))
+	health := newContender(d.Process, d.Address, healthCheck, healthCalls())
 	compete(e.r, hit, health)
 	rig.Check(e.control.Pin(e.r.Cores.All))
 	return hit.costOver(health)
