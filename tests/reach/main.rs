@@ -1,0 +1,24 @@
+//! Whatever the node reaches: plugins, clouds, mirrors, private CAs, proxies and static entries.
+//!
+//! Clouds are loopback stand-ins, reached under their real names through a proxy that knows no
+//! other route.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[cfg(feature = "aws")]
+mod aws;
+#[cfg(feature = "azure")]
+mod azure;
+#[cfg(all(feature = "aws", feature = "azure", feature = "google"))]
+mod chain;
+mod docker_config;
+#[cfg(feature = "google")]
+mod google;
+mod helpers;
+mod mirrors;
+mod plugins;
+mod proxies;
+mod stand_ins;
+mod static_entries;
+mod tls;
