@@ -13,7 +13,10 @@ use tonic::Code;
 use crate::{
     stand_ins::{
         Internet, Service, assert_mentions,
-        clouds::{Cloud, ECR, Issuer, ROLE, ROLE_KEY_ID, ROLE_KEYS, SUBJECT_TOKEN, assert_reads, sts_answer},
+        clouds::{
+            Cloud, ECR, Issuer, ROLE, ROLE_KEY_ID, ROLE_KEYS, SUBJECT_TOKEN, assert_reads,
+            sts_answer,
+        },
     },
     support::*,
 };
@@ -205,9 +208,11 @@ async fn a_profile_gives_keys_a_process_or_a_web_identity() {
          [profile web]\nrole_arn = {ROLE}\nweb_identity_token_file = {token}\n"
     );
     let config = aws.folder.write("config", config);
-    for (profile, key, session) in
-        [("keys", "FILEKEY", ""), ("process", "PROCESSKEY", ""), ("web", ROLE_KEY_ID, "role-session")]
-    {
+    for (profile, key, session) in [
+        ("keys", "FILEKEY", ""),
+        ("process", "PROCESSKEY", ""),
+        ("web", ROLE_KEY_ID, "role-session"),
+    ] {
         let daemon = internet.daemon().env("AWS_CONFIG_FILE", &config).env("AWS_PROFILE", profile);
         assert_signs_as(&aws, daemon, key, session).await;
     }
@@ -231,15 +236,23 @@ async fn a_profile_assumes_a_role_with_its_source_profiles_keys() {
 }
 
 #[tokio::test]
-async fn broken_irsa_says_why_and_never_becomes_the_nodes_role() {
+async fn a_broken_identity_says_why_and_never_becomes_the_nodes_role() {
     let internet = Internet::start().await;
     let (aws, metadata) = (Cloud::aws(&internet), instance_metadata());
-    let daemon = (aws.enable(internet.daemon()))
-        .env("AWS_WEB_IDENTITY_TOKEN_FILE", "absent-token")
-        .env("AWS_EC2_METADATA_SERVICE_ENDPOINT", &metadata.server.url());
-    let error = daemon.start().await.config(&aws.image, &anonymous()).await;
-    let error = error.fails_with(Code::Unavailable, "PROVIDER_FAILED");
-    assert_mentions(&error, &["web identity", "absent-token"]);
+    let (irsa, bare) = (|| aws.inject(internet.daemon()), || internet.daemon());
+    let malformed = aws.folder.write("config", "[default\naws_secret_access_key = hunter2");
+    let closed = format!("http://127.0.0.1:{}", free_port());
+    for (daemon, cause) in [
+        (irsa().env("AWS_WEB_IDENTITY_TOKEN_FILE", "absent-token"), "absent-token"),
+        (irsa().env("AWS_ROLE_ARN", ""), "AWS_ROLE_ARN is not set"),
+        (bare().env("AWS_PROFILE", "absent"), "AWS_PROFILE names no profile"),
+        (bare().env("AWS_CONFIG_FILE", &malformed), "malformed"),
+        (bare().env("AWS_CONTAINER_CREDENTIALS_FULL_URI", &closed), "container credentials"),
+    ] {
+        let daemon = daemon.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", &metadata.server.url());
+        let error = aws.lend(ECR, daemon).start().await.config(&aws.image, &anonymous()).await;
+        assert_mentions(&error.fails_with(Code::Unavailable, "PROVIDER_FAILED"), &[cause]);
+    }
     assert!(metadata.calls().is_empty());
 }
 

@@ -24,6 +24,10 @@ use crate::{
     secret::Secret,
 };
 
+/// reqsign reads a missing profile as an empty one. A real one has at least one of these.
+const PROFILE_KEYS: [&str; 5] =
+    ["region", "aws_access_key_id", "role_arn", "credential_process", "sso_account_id"];
+
 pub struct Aws;
 
 impl Cloud for Aws {
@@ -76,8 +80,19 @@ async fn credential(attempt: &Attempt, region: &str) -> Result<Option<Credential
         .with_role_session_name(env("AWS_ROLE_SESSION_NAME").unwrap_or_else(|| "imgmeta".into()));
     offer!("environment", EnvCredentialProvider::new());
     offer!("web identity", web_identity.clone());
-    if let Ok(profile) = SharedConfig::new().load(&attempt.context).await
-        && let Some(role) = profile.get("role_arn")
+    let failed = |message: &str| Err(ProviderError::Failed(message.into()));
+    if env("AWS_WEB_IDENTITY_TOKEN_FILE").is_some() {
+        return failed("web identity: AWS_ROLE_ARN is not set");
+    }
+    let Ok(profile) = SharedConfig::new().load(&attempt.context).await else {
+        return failed("profile: the AWS config or credentials file is malformed");
+    };
+    if env("AWS_PROFILE").is_some() && PROFILE_KEYS.iter().all(|key| profile.get(key).is_none()) {
+        return failed(
+            "profile: AWS_PROFILE names no profile in the AWS config or credentials file",
+        );
+    }
+    if let Some(role) = profile.get("role_arn")
         && let Some(file) = profile.get("web_identity_token_file")
     {
         offer!("profile", web_identity.with_role_arn(role).with_web_identity_token_file(file));
