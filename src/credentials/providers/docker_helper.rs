@@ -46,7 +46,7 @@ pub fn docker_helpers(docker_config: &[u8]) -> Vec<Arc<dyn Provider>> {
         .filter(|name| !name.is_empty() && !name.contains('/'))
         .map(|name| {
             let program = format!("docker-credential-{name}");
-            Arc::new(Helper { name: name.clone(), program, routes: routes.clone() }) as _
+            Arc::new(Helper { suffix: name.clone(), program, routes: routes.clone() }) as _
         })
         .collect()
 }
@@ -64,7 +64,7 @@ struct Routes {
 }
 
 struct Helper {
-    name: String,
+    suffix: String,
     program: String,
     routes: Arc<Routes>,
 }
@@ -106,7 +106,7 @@ impl Provider for Helper {
 
     fn covers(&self, repository: &str) -> bool {
         let Routes { by_registry, store } = &*self.routes;
-        by_registry.get(registry_of(repository)).or(store.as_ref()) == Some(&self.name)
+        by_registry.get(registry_of(repository)).or(store.as_ref()) == Some(&self.suffix)
     }
 
     fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
