@@ -179,3 +179,21 @@ async fn the_requests_namespace_decides_whose_secrets_are_read() {
         answer.fails_with(Code::InvalidArgument, "INVALID_REQUEST");
     }
 }
+
+#[tokio::test]
+async fn a_container_that_misses_the_deadline_fails_alone() {
+    let Some(scene) = Scene::new().await else { return };
+    let [quick, slow] =
+        ["quick:v1", "slow:v1"].map(|n| publish(&scene, n, &Manifest::image("/app")));
+    let daemon = scene.daemon(&["--registry-timeout", "5m"]).await;
+    resolve(&scene, &daemon, pod_spec(&[&quick], &[])).await;
+    let _gate = scene.registry.hold(|request| request.repository == "slow");
+
+    let pod_json = json!({"spec": pod_spec(&[&quick, &slow], &[])}).to_string().into();
+    let mut request =
+        tonic::Request::new(ResolvePodRequest { namespace: scene.team.clone(), pod_json });
+    request.set_timeout(std::time::Duration::from_secs(4));
+    let containers = daemon.client().resolve_pod(request).await.unwrap().into_inner().containers;
+    assert_eq!(containers[0].command, ["/app"]);
+    assert_eq!(containers[1].failure.as_ref().unwrap().reason, "REGISTRY_UNAVAILABLE");
+}

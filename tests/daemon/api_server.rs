@@ -2,12 +2,17 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use futures::StreamExt;
+use tokio::time::{Instant, sleep};
 use tonic::Code;
 
 use crate::{
     scene::{Scene, bound},
-    support::{api::*, cluster::rbac, *},
+    support::{
+        api::*,
+        cluster::{objects, rbac},
+        *,
+    },
 };
 
 #[tokio::test]
@@ -25,9 +30,12 @@ async fn an_outage_and_restart_lose_no_binding_and_leave_no_ghost() {
     scene.settled(&daemon, &team, 2).await;
     strict.config(&image, &pod(&team, &["pull"])).await.unwrap();
 
-    scene.cluster.stop();
+    // First it hangs, then it is gone.
+    scene.cluster.signal(Signal::STOP);
     sleep(Duration::from_secs(1)).await;
     let kept = workload(&team, "Deployment", "kept");
+    assert!(daemon.config(&image, &kept).await.unwrap().warnings().contains("pull"));
+    scene.cluster.stop();
     assert!(daemon.config(&image, &kept).await.unwrap().warnings().contains("pull"));
     bound(&daemon, &team, &["Deployment/ghost/c0", "Deployment/kept/c0"]).await;
     let watch_up = async || daemon.metric("imgmeta_watch_up", &[("kind", "Deployment")]).await;
@@ -81,4 +89,44 @@ async fn in_a_pod_the_daemon_follows_its_hand_mounted_rotating_token() {
         sleep(Duration::from_secs(1)).await;
     }
     panic!("the new token was not used within two minutes");
+}
+
+#[tokio::test]
+#[ignore = "creating 20,000 Secrets takes about a minute"]
+async fn twenty_thousand_unrelated_secrets_change_neither_traffic_nor_memory() {
+    let Some(cluster) = Cluster::start().await else { return };
+    let scene = Scene::on(cluster).await;
+    let (cluster, team, image) = (&scene.cluster, &scene.team, scene.push("alice", "app:v1"));
+    scene.login(team, "pull", "alice").await;
+    scene.deploy(team, "web", &[&image], &["pull"]).await;
+    let rules = [rbac::default_rules(), vec![rbac::WATCH_SECRETS]].concat();
+    let measure = async |flags: &[&str]| {
+        let account = cluster.account(&[], &rules).await;
+        let (began, daemon) = (Instant::now(), account.daemon().args(flags));
+        let daemon = daemon.args(&["--plain-http", &scene.registry.host]).start().await;
+        let ready = began.elapsed();
+        scene.settled(&daemon, team, 1).await;
+        let (resident, lists) =
+            (daemon.resident_bytes(), cluster.count(&account, "list", "secrets"));
+        let (warm, kib) = (began.elapsed(), resident / 1024);
+        println!("{flags:?}: ready in {ready:.0?}, warm in {warm:.0?}, {kib} KiB, {lists} lists");
+        (resident, lists)
+    };
+    let both_ways = async || [measure(&[]).await, measure(&["--watch-secrets"]).await];
+
+    let before = both_ways().await;
+    let (path, filler) = (format!("/api/v1/namespaces/{team}/secrets"), "x".repeat(1024));
+    let create = async |n| {
+        let secret = objects::secret(team, &format!("other-{n}"), "Opaque", "key", &filler);
+        cluster.post(&path, &secret).await;
+    };
+    futures::stream::iter(0..20_000).for_each_concurrent(16, create).await;
+
+    for (before, after) in before.into_iter().zip(both_ways().await) {
+        // Holding those Secrets would take 20 MiB.
+        assert!(
+            after.0 < before.0 + (2 << 20) && after.1 == before.1,
+            "{before:?}, then {after:?}"
+        );
+    }
 }

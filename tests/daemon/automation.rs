@@ -261,3 +261,17 @@ async fn a_second_tenant_learns_nothing_through_any_call() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_watch_that_begins_in_an_outage_does_not_wait_a_whole_interval_for_its_first_state() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+    let manifest = Manifest::image("/app");
+    let image = registry.push("app:v1", &manifest);
+    registry.fail_with(503);
+    let mut watcher = watch(daemon.client(), &image, &anonymous(), None, 7 * 24 * 3600).await;
+    let failed = async || daemon.metric("imgmeta_lookups_total", &[("result", "error")]).await > 0.;
+    until("the first poll to fail", failed).await;
+
+    registry.clear_hook();
+    assert_eq!(change(&mut watcher).await.1, manifest.digest());
+}

@@ -302,3 +302,51 @@ async fn pod_needs_no_cluster_in_process() {
     let answer = cli.logged_in(&registry.docker_config("alice")).json().await;
     assert_eq!(answer["containers"][0]["command"], json!(["/app"]));
 }
+
+#[tokio::test]
+async fn pod_reads_a_large_rendered_bundle_and_names_a_field_that_needs_quotes() {
+    let registry = Registry::start(Auth::Anonymous);
+    let image = registry.push("app:v1", &Manifest::image("/app"));
+    let pod = |before: &str, args: &str| {
+        let pod =
+            format!("kind: Pod\nspec:\n  containers:\n  - image: {image}\n    args: {args}\n");
+        Cli::new(&["pod", "-f", "-"]).stdin(format!("{before}\n---\n{pod}"))
+    };
+
+    let many_documents = "kind: Service\n---\n".repeat(1500);
+    let many_values = format!("kind: ConfigMap\nvalues: [{}]", "a,".repeat(300_000));
+    let deep_schema = (0..80).map(|depth| format!("{}properties:\n", " ".repeat(depth))).collect();
+    let repeated_label = "kind: Service\nmetadata:\n  labels:\n    app: a\n    app: a".to_owned();
+    for other_objects in [many_documents, many_values, deep_schema, repeated_label] {
+        assert_mentions(&pod(&other_objects, "[]").stdout().await, &["/app"]);
+    }
+    assert_mentions(&pod("", "[--port, 80]").exits_with(2).await, &["args"]);
+}
+
+#[tokio::test]
+async fn a_malformed_docker_config_is_bad_input_and_is_named() {
+    let (registry, folder) = (Registry::start(Auth::Anonymous), Folder::new());
+    let image = registry.push("app:v1", &Manifest::image("/app"));
+    let file = folder.write("config.json", r#"{"auths": {},}"#);
+    let get = || Cli::new(&["get", &image]);
+    for cli in [get().args(&["--docker-config", &file]), get().env("DOCKER_CONFIG", folder.root())]
+    {
+        assert_mentions(&cli.exits_with(2).await, &[&file, "line 1"]);
+    }
+}
+
+#[tokio::test]
+async fn tags_shows_progress_on_a_terminal_and_stops_quietly_at_a_closed_pipe() {
+    let Some(script) = tools::find("script") else { return };
+    let registry = Registry::start(Auth::Anonymous);
+    registry.push_tags("app", (0..20_000).map(|n| format!("{n:08}")), &Manifest::image("/app"));
+    let tags = format!("'{}' tags {}", tools::imgmeta().display(), registry.reference("app"));
+
+    let piped = Cli::program("sh").args(&["-c", &format!("{tags} | head -n 1")]).run().await;
+    assert_eq!((&*piped.stdout, &*piped.stderr), ("00000000\n", ""));
+
+    let _gate =
+        registry.hold(|request| request.params.get("last").is_some_and(|t| t == "00002999"));
+    let on_a_terminal = Cli::program(script).args(&["--quiet", "--command", &tags, "/dev/null"]);
+    wait_for_output(&mut on_a_terminal.spawn(), "3000 tags").await;
+}

@@ -59,7 +59,7 @@ async fn near_misses_get_a_hint() {
     let daemon = scene.daemon(&[]).await;
 
     for (secret, hint) in
-        [("first", "port"), ("second", "Opaque"), ("third", "auths"), ("fourth", "not")]
+        [("first", "port"), ("second", "Opaque"), ("third", "auths"), ("fourth", "not found")]
     {
         let explained = explain(&daemon, &image, &pod(team, &[secret]), false).await;
         assert_eq!(outcomes(&explained), ["anonymous: CREDENTIALS_REJECTED"]);

@@ -119,3 +119,21 @@ async fn a_caller_is_answered_while_all_warming_is_stuck() {
     let answer = daemon.config(&urgent, &pod(&scene.team, &["pull"])).await.unwrap();
     assert_eq!(answer.entrypoint(), "/urgent:v1");
 }
+
+#[tokio::test]
+async fn a_namespace_with_many_images_does_not_keep_another_from_being_warmed() {
+    let Some(scene) = Scene::new().await else { return };
+    deploy_many(&scene, 200).await;
+    let daemon = scene.daemon(&["--warm-rate", "5"]).await;
+    let warmed = || scene.registry.count(|r| r.is_pull() && r.reference.parse::<u32>().is_ok());
+    until("warming to begin", async || warmed() > 0).await;
+
+    scene.login(&scene.other, "pull", "bob").await;
+    scene.deploy(&scene.other, "web", &[&scene.push("bob", "small:v1")], &["pull"]).await;
+    until("the other namespace's turn, or 100 of the first", async || {
+        scene.registry.count(|request| request.is_from("bob")) > 0 || warmed() >= 100
+    })
+    .await;
+    assert!(warmed() < 100, "the second namespace waits behind all of the first");
+    drop(daemon);
+}

@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 
 use self::control_plane::{ADMIN_TOKEN, ControlPlane};
 pub use self::rbac::Account;
-use super::{Ca, DaemonBuilder, tools};
+use super::{Ca, DaemonBuilder, Signal, tools};
 
 pub struct Cluster {
     plane: Arc<ControlPlane>,
@@ -66,6 +66,11 @@ impl Cluster {
         self.own_plane().api_server.respawn();
         self.own_plane().ready().await;
         self.http = self.plane.ca.http_client();
+    }
+
+    /// `STOP` freezes the API server with its connections open, and `CONT` thaws it.
+    pub fn signal(&mut self, signal: Signal) {
+        self.own_plane().api_server.signal(signal);
     }
 
     fn own_plane(&mut self) -> &mut ControlPlane {
