@@ -1,0 +1,129 @@
+//! `Retry-After` and pull quotas.
+
+use std::time::{Duration, SystemTime};
+
+use axum::response::IntoResponse;
+use tonic_types::StatusExt;
+
+use crate::shorthand::*;
+
+const QUOTA: &str = "imgmeta_registry_quota_remaining";
+
+/// Makes each manifest reply state what is left of 100 pulls, as Docker Hub does.
+fn meter(registry: &Registry, remaining: fn(&Request) -> u32) {
+    registry.hook(move |request, response| async move {
+        let headers = [
+            ("ratelimit-limit", "100;w=21600".to_owned()),
+            ("ratelimit-remaining", format!("{};w=21600", remaining(&request))),
+        ];
+        ((request.kind == Kind::Manifest && request.status == 200).then_some(headers), response)
+            .into_response()
+    });
+}
+
+#[tokio::test]
+async fn retry_after_pauses_one_credential_at_one_registry() {
+    let ((registry, image), daemon) = (private_image(Auth::Bearer), daemon(&[]).await);
+    let sibling = registry.push_for(&["alice"], "other:v1", &Manifest::image("/other"));
+    let (elsewhere, image_elsewhere) = private_image(Auth::Bearer);
+    let alice = registry.login("alice");
+    registry.replace(|request| request.is_from("alice").then(|| too_many_requests("600")));
+    daemon.config(&image, &alice).await.is_rate_limited();
+
+    registry.clear_hook();
+    registry.take_requests();
+    daemon.config(&sibling, &alice).await.is_rate_limited();
+    daemon.tags(&registry.reference("app"), &alice).await.is_rate_limited();
+    assert_eq!(registry.requests().len(), 0);
+
+    daemon.config(&image, &registry.login("bob")).await.unwrap();
+    daemon.config(&image_elsewhere, &elsewhere.login("alice")).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_pause_is_passed_on_as_retry_info_and_capped() {
+    let daemon = daemon(&[]).await;
+    let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(400));
+    for (header, expected) in [
+        ("120", 60..=120),
+        (date.as_str(), 200..=400),
+        ("18446744073709551615", 500..=600),
+        ("soon", 0..=2),
+    ] {
+        let ((registry, image), value) = (public_image(), header.to_owned());
+        registry.replace(move |_| Some(too_many_requests(&value)));
+        let failure = daemon.config(&image, &anonymous()).await.unwrap_err();
+        let delay = failure.get_details_retry_info().unwrap().retry_delay.unwrap();
+        assert!(expected.contains(&delay.as_secs()), "{header}: {delay:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_503_with_retry_after_is_not_retried_and_a_pause_ends() {
+    let daemon = daemon(&[]).await;
+    let (registry, image) = public_image();
+    registry.replace(|_| Some((status(503), [("retry-after", "600")])));
+    for _ in 0..2 {
+        daemon.config(&image, &anonymous()).await.unwrap_err();
+    }
+    assert_eq!(registry.requests().len(), 1);
+
+    let (registry, image) = public_image();
+    registry.replace(|_| Some(too_many_requests("1")));
+    daemon.config(&image, &anonymous()).await.is_rate_limited();
+    registry.clear_hook();
+    eventually("an answer", async || daemon.config(&image, &anonymous()).await.ok()).await;
+}
+
+#[tokio::test]
+async fn the_quota_metric_is_the_lowest_among_credentials() {
+    let ((registry, image), daemon) = (private_image(Auth::Bearer), daemon(&[]).await);
+    assert!(!daemon.metrics().await.0.contains(&format!("{QUOTA}{{")));
+    meter(&registry, |request| if request.is_from("alice") { 7 } else { 76 });
+    for user in ["alice", "bob"] {
+        daemon.config(&image, &registry.login(user)).await.unwrap();
+    }
+    let host = [("host", &*registry.host)];
+    until("the quota", async || daemon.metric(QUOTA, &host).await == 7.).await;
+}
+
+/// The registry, once the warmer has read `app:v1` and learnt that five pulls are left.
+async fn nearly_spent(team: &Team) -> (Registry, Daemon) {
+    let (registry, image) = public_image();
+    meter(&registry, |_| 5);
+    team.deploy("first", &image).await;
+    let daemon = team.daemon(&registry, &["--ttl", "2s"]).await;
+    let ready = async || daemon.metric("imgmeta_bindings", &[("state", "ready")]).await == 1.;
+    until("the first image", ready).await;
+    (registry, daemon)
+}
+
+#[tokio::test]
+async fn warming_leaves_the_last_of_a_quota_to_callers() {
+    let Some(team) = Team::new().await else { return };
+    let (registry, daemon) = nearly_spent(&team).await;
+    let second = registry.push("second:v1", &Manifest::image("/second"));
+    team.deploy("second", &second).await;
+
+    let failure = eventually("the warmer to hold back", async || {
+        daemon.bindings("").await.ok()?.into_iter().find_map(|binding| binding.failure)
+    });
+    assert_eq!(failure.await.reason, "RATE_LIMITED");
+    assert_eq!(registry.count(Request::is_pull), 1);
+    let answer = daemon.config(&second, &pod(&team.namespace, &[])).await.unwrap();
+    assert_eq!(answer.entrypoint(), "/second");
+}
+
+#[tokio::test]
+async fn warming_does_not_spend_the_last_of_a_quota_on_a_tag_that_moved() {
+    let Some(team) = Team::new().await else { return };
+    let (registry, daemon) = nearly_spent(&team).await;
+    let warmed = async |result| daemon.metric("imgmeta_warm_total", &[("result", result)]).await;
+    registry.push("app:v1", &Manifest::image("/new"));
+
+    until("a renewal that meets the new digest", async || {
+        warmed("miss").await + warmed("stale").await + warmed("error").await > 1.
+    })
+    .await;
+    assert_eq!(registry.count(Request::is_pull), 1);
+}
