@@ -24,7 +24,7 @@ const (
 	// slack covers the time between an event and the daemon's record of it.
 	slack = 3 * time.Second
 	// recovery is how long the daemon may take to find that a registry or the API server is back.
-	recovery = 15 * time.Second
+	recovery = 10 * time.Second
 )
 
 // ledger is the record of what really happened, against which every answer is judged.

@@ -31,6 +31,15 @@ func sample(d *daemon.Daemon, progress float64) level {
 	return level{progress, usage.Resident, tasks, float64(usage.Files)}
 }
 
+// floor is the lower quartile. A leak lifts it, whereas calls in flight lift only the samples above it.
+func (l levels) floor(field func(level) float64) float64 {
+	values := make([]float64, len(l))
+	for i, s := range l {
+		values[i] = field(s)
+	}
+	return report.Quantile(values, 0.25)
+}
+
 // rows compares the last quarter of the run with the one before.
 func (l levels) rows() []report.Row {
 	var earlier, later levels
@@ -45,7 +54,7 @@ func (l levels) rows() []report.Row {
 		rig.Check(errors.New("too few samples: the API server took most of the run to restart"))
 	}
 	row := func(measure string, field func(level) float64, format func(float64) string, bound float64) report.Row {
-		from, to := report.MedianOf(earlier, field), report.MedianOf(later, field)
+		from, to := earlier.floor(field), later.floor(field)
 		return report.Row{
 			Measure:  measure,
 			Measured: fmt.Sprintf("%s (%s to %s)", report.Times(to/from), format(from), format(to)),

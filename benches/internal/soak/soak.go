@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"log"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -31,7 +33,7 @@ func Run(r *rig.Rig, table *report.Table) {
 	length := time.Duration(r.Size(10)) * time.Minute
 	table.Title = "Soak"
 	table.Note = fmt.Sprintf("%.0f s of up to %d calls a second from %d tenants, with a cache of %s and a grant lifetime of %s. "+
-		"Levels are medians: the third quarter of the run, then the last.", length.Seconds(), callsPerSecond, tenantCount, cacheSize, ttl)
+		"Levels are lower quartiles, of the third quarter of the run and then the last.", length.Seconds(), callsPerSecond, tenantCount, cacheSize, ttl)
 
 	w := newWorld(r)
 	d := r.Daemon(r.Cores.All, w.registry.Host, w.cluster, "--cache-size="+cacheSize,
@@ -67,6 +69,9 @@ func Run(r *rig.Rig, table *report.Table) {
 		report.Row{Measure: "Expected kinds of answer never seen", Measured: report.Count(missing), Target: report.Exactly(int64(missing), 0)},
 	)
 	table.Add(levels.rows()...)
+	if c.wrong != nil {
+		rig.Check(os.WriteFile(filepath.Join(r.Dir, "wrong-answers.log"), fmt.Appendln(nil, errors.Join(c.wrong...)), 0o600))
+	}
 	rig.Check(errors.Join(append(c.wrong[:min(len(c.wrong), 10)], settled)...))
 	if table.Missed() > 0 {
 		rig.Check(errors.New("a target was missed"))

@@ -20,10 +20,11 @@ const (
 	liveWorkloads = 40
 	sidecar       = "shared/sidecar"
 
-	registryTimeout = time.Second
-	// The registry misbehaves for the last faultLength of every faultPeriod.
-	faultPeriod = 45 * time.Second
-	faultLength = 8 * time.Second
+	registryTimeout = 4 * time.Second
+	// The registry misbehaves for the last faultLength of every faultPeriod. Each quarter of the
+	// run then has every kind of fault once, which makes the quarters' levels comparable.
+	faultPeriod = 30 * time.Second
+	faultLength = 6 * time.Second
 )
 
 // world is the registry and cluster around the daemon, and everything that changes in them.
@@ -162,7 +163,8 @@ func (w *world) misbehave(reply http.ResponseWriter, request *http.Request) bool
 		reply.Header().Set("Retry-After", "2")
 		reply.WriteHeader(http.StatusTooManyRequests)
 	case 2:
-		time.Sleep(2 * registryTimeout)
+		time.Sleep(registryTimeout + time.Second)
+		w.ledger.noteFault(time.Now())
 		panic(http.ErrAbortHandler)
 	case 3:
 		panic(http.ErrAbortHandler) // Closes the connection with no reply.
