@@ -92,7 +92,7 @@ async fn in_a_pod_the_daemon_follows_its_hand_mounted_rotating_token() {
 }
 
 #[tokio::test]
-#[ignore = "creating 20,000 Secrets takes about a minute"]
+#[ignore = "creating 20,000 Secrets takes minutes"]
 async fn twenty_thousand_unrelated_secrets_change_neither_traffic_nor_memory() {
     let Some(cluster) = Cluster::start().await else { return };
     let scene = Scene::on(cluster).await;

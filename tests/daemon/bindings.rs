@@ -277,3 +277,16 @@ async fn a_scanner_learns_each_new_digest_once() {
     read_until(&|event, binding| event == Event::Removed && binding.image == v2).await;
     assert_eq!(to_scan, [v1, v2]);
 }
+
+#[tokio::test]
+async fn a_secret_created_after_its_workload_heals_the_binding() {
+    let Some(scene) = Scene::new().await else { return };
+    let (team, image) = (&scene.team, scene.push("alice", "app:v1"));
+    scene.deploy(team, "web", &[&image], &["pull"]).await;
+    let daemon = scene.daemon(&[]).await;
+    assert!(scene.settled(&daemon, team, 1).await[0].failure.is_some());
+
+    // No call is made for it: only the registry is watched.
+    scene.login(team, "pull", "alice").await;
+    until("a pull", async || scene.registry.count(Request::is_pull) > 0).await;
+}

@@ -241,3 +241,14 @@ async fn the_drain_timeout_ends_a_call_that_never_finishes() {
     answer.unwrap_err();
     assert!(daemon.exit().await.code().is_some(), "killed by the signal");
 }
+
+#[tokio::test]
+async fn an_open_health_watch_does_not_hold_up_the_drain() {
+    let mut daemon = Daemon::start(&["--drain-timeout", "1h"]).await;
+    let watch = HealthClient::new(daemon.channel()).watch(HealthCheckRequest::default()).await;
+    let mut watch = watch.unwrap().into_inner();
+    assert_eq!(next(&mut watch).await.unwrap().unwrap().status(), ServingStatus::Serving);
+
+    daemon.signal(Signal::TERM);
+    assert!(daemon.exit().await.success());
+}

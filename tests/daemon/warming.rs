@@ -124,7 +124,7 @@ async fn a_caller_is_answered_while_all_warming_is_stuck() {
 async fn a_namespace_with_many_images_does_not_keep_another_from_being_warmed() {
     let Some(scene) = Scene::new().await else { return };
     deploy_many(&scene, 200).await;
-    let daemon = scene.daemon(&["--warm-rate", "5"]).await;
+    let _daemon = scene.daemon(&["--warm-rate", "5"]).await;
     let warmed = || scene.registry.count(|r| r.is_pull() && r.reference.parse::<u32>().is_ok());
     until("warming to begin", async || warmed() > 0).await;
 
@@ -135,5 +135,35 @@ async fn a_namespace_with_many_images_does_not_keep_another_from_being_warmed() 
     })
     .await;
     assert!(warmed() < 100, "the second namespace waits behind all of the first");
-    drop(daemon);
+}
+
+#[tokio::test]
+async fn a_binding_shows_an_announced_push_without_waiting_for_its_renewal() {
+    let Some(scene) = Scene::new().await else { return };
+    deploy_many(&scene, 1).await;
+    let daemon = scene.daemon(&["--ttl", "1h"]).await;
+    scene.settled(&daemon, &scene.team, 1).await;
+
+    let new = Manifest::image("/new");
+    let (image, identity) = (scene.registry.push("app:0", &new), Some(pod(&scene.team, &["pull"])));
+    daemon.client().invalidate(InvalidateRequest { image, identity }).await.unwrap();
+    let digest = async || daemon.bindings(&scene.team).await.unwrap().remove(0).digest;
+    until("the new digest", async || digest().await == new.digest()).await;
+}
+
+#[tokio::test]
+async fn a_binding_is_stale_during_an_outage_and_fresh_after_it() {
+    let Some(scene) = Scene::new().await else { return };
+    deploy_many(&scene, 1).await;
+    let daemon = scene.daemon(&["--ttl", "2s"]).await;
+    let digest = scene.settled(&daemon, &scene.team, 1).await.remove(0).digest;
+    let is_stale = async || {
+        let binding = daemon.bindings(&scene.team).await.unwrap().remove(0);
+        (binding.digest == digest).then(|| binding.cache() == CacheStatus::Stale)
+    };
+
+    scene.registry.fail_with(503);
+    until("a stale binding", async || is_stale().await == Some(true)).await;
+    scene.registry.clear_hook();
+    until("a fresh binding", async || is_stale().await == Some(false)).await;
 }
