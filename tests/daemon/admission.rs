@@ -159,7 +159,7 @@ async fn node_constraints_pick_the_platform_and_otherwise_platforms_are_compared
 }
 
 #[tokio::test]
-async fn the_requests_namespace_decides_whose_secrets_are_read() {
+async fn a_pod_of_another_namespace_and_what_is_no_pod_are_invalid() {
     let Some(scene) = Scene::new().await else { return };
     let image = scene.push("alice", "app:v1");
     scene.login(&scene.other, "pull", "alice").await;
@@ -167,10 +167,10 @@ async fn the_requests_namespace_decides_whose_secrets_are_read() {
 
     let pod =
         json!({"metadata": {"namespace": scene.other}, "spec": pod_spec(&[&image], &["pull"])});
-    match daemon.resolve_pod(&scene.team, &pod).await {
-        Ok(containers) => assert!(containers[0].failure.is_some(), "{containers:?}"),
-        Err(status) => assert_eq!(reason(&status), "INVALID_REQUEST"),
-    }
+    daemon
+        .resolve_pod(&scene.team, &pod)
+        .await
+        .fails_with(Code::InvalidArgument, "INVALID_REQUEST");
     assert_eq!(scene.registry.count(|request| request.is_from("alice")), 0);
 
     for not_a_pod in [json!("text"), json!({"spec": {"containers": 3}}), json!({"kind": "Service"})]

@@ -280,18 +280,16 @@ async fn the_cli_authenticates_with_a_certificate_or_a_rotating_token_file() {
     let login = ["--client-cert-file", &own.file, "--client-key-file", &own.key_file];
     assert_eq!(cli("digest", &login).json().await["digest"], digest);
 
-    let (folder, (first, token)) = (Folder::new(), service.caller(&EVERYTHING).await);
-    let file = folder.write("token", token + "\n");
+    let (folder, (first, old_token)) = (Folder::new(), service.caller(&EVERYTHING).await);
+    let file = folder.write("token", format!("{old_token}\n"));
     let mut watch = cli("watch", &["--token-file", &file, "--interval", "1s"]).spawn();
     watch.wait_for(async |watch| watch.output().contains(&digest).then_some(())).await;
 
     let (_, token) = service.caller(&EVERYTHING).await;
     folder.write("token", token);
-    let old_token = cluster.token(&first.namespace, &first.name, &[AUDIENCE]).await;
     cluster.delete("ServiceAccount", &first.namespace, &first.name).await;
     let old = service.with_token(Some(&old_token));
     until("the old token to be void", async || service.get(&old, team).await.is_err()).await;
-    sleep(Duration::from_secs(12)).await;
     let new = Manifest::image("/new");
     registry.push("app:1.0.0", &new);
     watch.wait_for(async |watch| watch.output().contains(&new.digest()).then_some(())).await;

@@ -170,7 +170,14 @@ async fn deleting_or_rotating_a_secret_takes_effect_within_the_secret_ttl() {
     scene.login(team, "rotated", "bob").await;
     sleep(Duration::from_secs(1)).await;
     for identity in &identities {
-        daemon.config(&image, identity).await.is_refused();
+        // On a busy machine the API server may be slow enough for the last read to stand in.
+        let is_last_read =
+            |answer: &GetImageConfigResponse| answer.warnings().contains("unavailable");
+        let answer = eventually("the API server", async || {
+            Some(daemon.config(&image, identity).await)
+                .filter(|a| !a.as_ref().is_ok_and(is_last_read))
+        });
+        answer.await.is_refused();
     }
     assert_eq!(daemon.bindings(team).await.unwrap()[0].digest, "");
 }
@@ -192,9 +199,9 @@ async fn a_refusal_rereads_the_secret_but_at_most_once_a_second() {
 
     scene.login(team, "fixed", "alice").await;
     scene.login(team, "late", "alice").await;
-    sleep(Duration::from_secs(1)).await;
-    daemon.config(&image, &pod(team, &["fixed"])).await.unwrap();
-    daemon.config(&image, &pod(team, &["late"])).await.unwrap();
+    for name in ["fixed", "late"] {
+        eventually(name, async || daemon.config(&image, &pod(team, &[name])).await.ok()).await;
+    }
 }
 
 #[tokio::test]

@@ -1,7 +1,5 @@
 //! One caller's access never becomes another's.
 
-use axum::response::IntoResponse;
-
 use crate::support::{api::*, *};
 
 #[tokio::test]
@@ -69,7 +67,7 @@ async fn a_token_alone_proves_nothing() {
         if request.kind == Kind::Manifest {
             *response.status_mut() = http::StatusCode::FORBIDDEN;
         }
-        response.into_response()
+        response
     });
     daemon.config(&image, &registry.login("bob")).await.is_refused();
     assert!(registry.count(|r| r.kind == Kind::Token && r.is_from("bob") && r.status == 200) > 0);

@@ -104,12 +104,14 @@ async fn sentinel_leads_to_the_primary_also_after_a_failover() {
     // The first Sentinel in the list is down.
     let url =
         format!("redis+sentinel://:hunter2@127.0.0.1:{},{}/cache", free_port(), sentinel.host());
-    let replicas = Replicas::start(&primary, &url, &["--valkey-timeout", "2s"]).await;
+    let replicas = Replicas::start(&primary, &url, &PATIENT).await;
     replicas.share_entries_and_invalidations().await;
 
     primary.stop();
     until("the failover", async || {
-        standby.query::<String>(&["INFO", "replication"]).contains("role:master")
+        // Sentinel closes every connection to the server that it promotes.
+        let role = standby.try_query::<String>(&["INFO", "replication"]);
+        role.is_ok_and(|role| role.contains("role:master"))
     })
     .await;
     replicas.share_entries_and_invalidations().await;
