@@ -97,7 +97,7 @@ impl Auth {
         if username.expose().is_empty() || password.expose().is_empty() {
             return Login::Anonymous;
         }
-        Login::Basic { username, password }
+        Login::basic(username.expose(), password)
     }
 }
 
