@@ -25,6 +25,10 @@ impl<K, V> Default for Flights<K, V> {
 }
 
 impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Flights<K, V> {
+    pub fn is_running(&self, key: &K) -> bool {
+        self.running.lock().contains_key(key)
+    }
+
     /// Joins the run for `key`, or starts `work` in a task of its own, which no caller can cancel.
     /// `work` must bound its own time.
     pub fn join<F>(&self, key: K, work: impl FnOnce() -> F) -> Ticket<V>

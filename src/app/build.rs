@@ -63,19 +63,9 @@ impl App {
         };
         let key = cache_key(config, &mut problems).unwrap_or_default();
         let fingerprinter = Fingerprinter::new(&key);
-        let extra_roots: Vec<_> = config
-            .registries
-            .reach
-            .ca_file
-            .iter()
-            .filter_map(|path| problems.read("--ca-file", path))
-            .collect();
-        let roots = problems.note("--ca-file", Roots::load(&extra_roots));
-        let client = roots
-            .as_ref()
-            .and_then(|roots| registry_client(config, roots, location.is_some(), &mut problems));
-        let sources =
-            roots.and_then(|roots| sources(config, &roots, helpers, &fingerprinter, &mut problems));
+        let roots = roots(config, &mut problems);
+        let client = registry_client(config, &roots, location.is_some(), &mut problems);
+        let sources = sources(config, &roots, helpers, &fingerprinter, &mut problems);
         let statics = static_images(config, &mut problems);
         let tls = tls(config, location.is_some(), &mut problems);
         let valkey = valkey_target(config, &mut problems);
@@ -183,6 +173,16 @@ fn cache_key(config: &Config, problems: &mut Problems) -> Option<Secret> {
     )
 }
 
+fn roots(config: &Config, problems: &mut Problems) -> Roots {
+    let mut roots = Roots::system();
+    for path in &config.registries.reach.ca_file {
+        if let Some(bundle) = problems.read("--ca-file", path) {
+            problems.note(&format!("--ca-file {}", path.display()), roots.add(&bundle));
+        }
+    }
+    roots
+}
+
 fn registry_client(
     config: &Config,
     roots: &Roots,
@@ -218,15 +218,14 @@ fn sources(
     let flags = &config.sources;
     let http =
         problems.note("--ca-file", roots.client().build().map_err(|error| root_cause(&error)))?;
-    let providers = [
-        providers::build(&flags.providers, &http).map_err(|found| problems.0.extend(found)).ok()?,
-        helpers,
-    ]
-    .concat();
+    let built = providers::build(&flags.providers, &http).map_err(|found| problems.0.extend(found));
+    let are_all_known = built.is_ok();
+    let providers = [built.unwrap_or_default(), helpers].concat();
     let mut limits: HashMap<String, Vec<String>> = HashMap::new();
     for (source, namespace) in &flags.source_namespace {
         // A misspelt name would leave the real source open to every namespace.
-        let is_known = providers.iter().any(|provider| provider.name() == source)
+        let is_known = !are_all_known
+            || providers.iter().any(|provider| provider.name() == source)
             || (source == DOCKER_CONFIG_SOURCE && flags.docker_config.is_some())
             || (source == STATIC_SOURCE && config.cache.static_images.is_some());
         problems.note(

@@ -124,6 +124,20 @@ async fn pod(args: args::Pod) -> Result<(), Error> {
     let mut session = Session::open(args.common, None).await?;
     let mut first_failure = None;
     for found in pods {
+        if let Some((own, asked)) = found
+            .namespace
+            .as_ref()
+            .zip(args.namespace.as_ref())
+            .filter(|(own, asked)| own != asked)
+        {
+            output::note(
+                "warning",
+                &format!(
+                    "{} names namespace {own}, which is used in place of {asked}",
+                    found.owner
+                ),
+            );
+        }
         let namespace =
             found.namespace.or(args.namespace.clone()).unwrap_or_else(|| "default".to_owned());
         let request = session.request(proto::ResolvePodRequest {

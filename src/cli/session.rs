@@ -19,7 +19,7 @@ use super::{
 use crate::{
     app::{self, App},
     config::{Config, LogFormat},
-    credentials::providers::docker_helpers,
+    credentials::{Dialect, DockerConfig, Fingerprinter, Origin, providers::docker_helpers},
     grpc::{self, Router},
     proto::{self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient},
     secret::Secret,
@@ -91,10 +91,25 @@ pub fn read(flag: &str, path: &Path) -> Result<Vec<u8>, Error> {
     fs::read(path).map_err(|error| Error::Usage(format!("{flag} {}: {error}", path.display())))
 }
 
+/// Checked here, where an error can name the file.
+fn read_docker_config(path: &Path) -> Result<Vec<u8>, Error> {
+    let content = super::text::to_utf8(read("the Docker config", path)?);
+    DockerConfig::parse(
+        &content,
+        Dialect::Docker,
+        &Origin::default(),
+        &Fingerprinter::new(&Secret::default()),
+    )
+    .map_err(|error| {
+        Error::Usage(format!("the Docker config {} is malformed: {error}", path.display()))
+    })?;
+    Ok(content)
+}
+
 fn identity_message(flags: &Identity) -> Result<Option<proto::Identity>, Error> {
     let namespace = flags.namespace.clone().unwrap_or_else(|| "default".to_owned());
     let source = if let Some(path) = &flags.docker_config {
-        Source::DockerConfig(super::text::to_utf8(read("--docker-config", path)?).into())
+        Source::DockerConfig(read_docker_config(path)?.into())
     } else if let Some(workload) = &flags.workload {
         let (kind, name) = workload
             .split_once('/')
@@ -181,7 +196,7 @@ async fn in_process(
     config.sources.docker_config = own_docker_config().filter(|_| source.is_none() && !acts_as_pod);
     let helpers = match (source, &config.sources.docker_config) {
         (Some(Source::DockerConfig(content)), _) => docker_helpers(content),
-        (_, Some(path)) => docker_helpers(&read("your Docker config", path)?),
+        (_, Some(path)) => docker_helpers(&read_docker_config(path)?),
         _ => Vec::new(),
     };
     config.sources.provider_timeout = HELPER_TIMEOUT;

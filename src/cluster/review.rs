@@ -23,6 +23,8 @@ const API_GROUP: &str = "imgmeta";
 const CAPACITY: u64 = 4 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENCY: usize = 32;
+/// How long after its answer has lapsed that a caller still counts as known.
+const MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default)]
 pub struct User {
@@ -55,8 +57,8 @@ impl Reviewer {
     pub fn new(cluster: &Cluster, ttl: Duration) -> Self {
         Self {
             client: cluster.client.clone(),
-            users: Reviews::new("tokenreviews", ttl),
-            decisions: Reviews::new("subjectaccessreviews", ttl),
+            users: Reviews::new("tokenreviews", ttl, Option::is_some),
+            decisions: Reviews::new("subjectaccessreviews", ttl, |allowed| *allowed),
         }
     }
 
@@ -149,18 +151,23 @@ struct Reviews<T> {
     ttl: Duration,
     answers: Cache<Key, (Instant, T)>,
     flights: Flights<Key, Result<T, Failure>>,
-    slots: Semaphore,
+    is_yes: fn(&T) -> bool,
+    /// Renewing a yes has slots of its own, so that a flood of bad tokens shuts out no known caller.
+    renewal_slots: Semaphore,
+    other_slots: Semaphore,
 }
 
 impl<T: Clone + Send + Sync + 'static> Reviews<T> {
-    fn new(resource: &'static str, ttl: Duration) -> Arc<Self> {
-        let answers = bounded_cache(CAPACITY, |_| 256).time_to_live(ttl).build();
+    fn new(resource: &'static str, ttl: Duration, is_yes: fn(&T) -> bool) -> Arc<Self> {
+        let answers = bounded_cache(CAPACITY, |_| 256).time_to_live(ttl + MEMORY).build();
         Arc::new(Self {
             resource,
             ttl,
             answers,
             flights: Flights::default(),
-            slots: Semaphore::new(CONCURRENCY),
+            is_yes,
+            renewal_slots: Semaphore::new(CONCURRENCY),
+            other_slots: Semaphore::new(CONCURRENCY),
         })
     }
 
@@ -184,7 +191,10 @@ impl<T: Clone + Send + Sync + 'static> Reviews<T> {
     ) -> Result<T, Failure> {
         let asked_at = Instant::now();
         let in_slot = async {
-            let _slot = self.slots.acquire().await;
+            let is_renewal =
+                self.answers.get(&key).is_some_and(|(_, answer)| (self.is_yes)(&answer));
+            let _slot =
+                if is_renewal { &self.renewal_slots } else { &self.other_slots }.acquire().await;
             review.await
         };
         let cause = match tokio::time::timeout(TIMEOUT, in_slot).await {

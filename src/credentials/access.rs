@@ -52,6 +52,8 @@ impl Access {
             repository.as_str().as_bytes(),
             endpoint.authority.as_deref().unwrap_or_default().as_bytes(),
             endpoint.api_root.as_deref().unwrap_or("/v2").as_bytes(),
+            // What the operator's header or certificate opened is not open without it.
+            &[u8::from(endpoint.carries_credentials())],
         ]);
         let [kind, name] = subject.parts();
         let grant_key = Key::of(&[b"grant", &place.0, kind, name, &credential.fingerprint().0.0]);
@@ -93,6 +95,10 @@ impl Access {
         lookup_name(&self.endpoint, &self.repository)
     }
 
+    pub fn place_key(&self) -> Key {
+        self.place
+    }
+
     pub fn grant_key(&self) -> Key {
         self.grant_key
     }
@@ -109,7 +115,11 @@ impl Access {
 
     /// Registries meter each credential across all repositories.
     pub fn quota_key(&self) -> Key {
-        Key::of(&[b"quota", self.host().as_bytes(), &self.credential.fingerprint().0.0])
+        Key::of(&[
+            b"quota",
+            self.host().to_ascii_lowercase().as_bytes(),
+            &self.credential.fingerprint().0.0,
+        ])
     }
 
     /// Shared by every credential at this endpoint and repository.

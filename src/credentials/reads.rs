@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use moka::sync::Cache;
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::StoreError;
@@ -28,6 +29,8 @@ pub struct Reads<T> {
     cache: Cache<String, Read<T>>,
     flights: Flights<String, Read<T>>,
     max_stale: Duration,
+    /// Counts `forget`s, so that a read which one overtook is not kept.
+    forgettings: Mutex<u64>,
 }
 
 impl<T: Clone + Send + Sync + 'static> Reads<T> {
@@ -36,7 +39,7 @@ impl<T: Clone + Send + Sync + 'static> Reads<T> {
             move |read: &Read<T>| 128 + read.value.iter().flatten().map(weigh).sum::<usize>();
         let cache =
             bounded_cache(CAPACITY, weigh).time_to_live(ttl.max(max_stale) + PATIENCE).build();
-        Arc::new(Self { cache, flights: Flights::default(), max_stale })
+        Arc::new(Self { cache, flights: Flights::default(), max_stale, forgettings: Mutex::new(0) })
     }
 
     /// The last read if it is younger than `max_age`, else a new one. `read` gets the last value.
@@ -57,6 +60,8 @@ impl<T: Clone + Send + Sync + 'static> Reads<T> {
 
     /// Makes the next `get` read again.
     pub fn forget(&self, name: &str) {
+        let mut forgettings = self.forgettings.lock();
+        *forgettings += 1;
         self.cache.invalidate(name);
     }
 
@@ -107,7 +112,7 @@ impl<T: Clone + Send + Sync + 'static> Reads<T> {
         if let Some(last) = self.cache.get(&name).filter(|last| self.is_current(last, max_age)) {
             return last;
         }
-        let read_at = Instant::now();
+        let (read_at, forgettings_before) = (Instant::now(), *self.forgettings.lock());
         let timed_out =
             |_| Err(StoreError::Unavailable(format!("no answer within {READ_TIMEOUT:?}")));
         let read = match timeout(READ_TIMEOUT, read).await.unwrap_or_else(timed_out) {
@@ -119,7 +124,10 @@ impl<T: Clone + Send + Sync + 'static> Reads<T> {
             }
             value => Read { value, read_at, failed_at: None },
         };
-        self.cache.insert(name, read.clone());
+        let forgettings = self.forgettings.lock();
+        if *forgettings == forgettings_before {
+            self.cache.insert(name, read.clone());
+        }
         read
     }
 }

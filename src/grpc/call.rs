@@ -54,7 +54,11 @@ impl Service {
             .metadata()
             .get("grpc-timeout")
             .and_then(|value| parse_timeout(value.to_str().ok()?));
-        let caller = Caller::of(&request, self.authentication.as_ref());
+        let caller = Caller::of(
+            request.metadata().as_ref(),
+            request.extensions(),
+            self.authentication.as_ref(),
+        );
         (
             Call { caller, began, deadline: timeout.and_then(|timeout| answer_by(began, timeout)) },
             request.into_inner(),

@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::SystemTime};
 
+use http::{Extensions, HeaderMap, header::AUTHORIZATION};
+use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 use x509_cert::{
     Certificate,
     der::{Decode, oid::db::rfc4519},
@@ -41,19 +43,23 @@ pub enum Proof {
 }
 
 impl Caller {
-    pub fn of<T>(
-        request: &tonic::Request<T>,
+    pub fn of(
+        headers: &HeaderMap,
+        extensions: &Extensions,
         authentication: Option<&Arc<Authentication>>,
     ) -> Self {
         let Some(authentication) = authentication else { return Self::Local };
         let token = || {
-            let (scheme, token) =
-                request.metadata().get("authorization")?.to_str().ok()?.split_once(' ')?;
+            let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
             let token = token.trim();
             (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
                 .then(|| Proof::Token(Secret::new(token)))
         };
-        let certificate = || from_certificate(request.peer_certs()?.first()?);
+        let certificate = || {
+            from_certificate(
+                extensions.get::<TlsConnectInfo<TcpConnectInfo>>()?.peer_certs()?.first()?,
+            )
+        };
         let proof =
             authentication.token_audience.as_ref().and_then(|_| token()).or_else(certificate);
         Self::Remote(authentication.clone(), proof.unwrap_or(Proof::None))

@@ -6,6 +6,7 @@ mod caller;
 mod convert;
 mod listener;
 mod pod;
+mod prompt;
 mod router;
 mod service;
 mod status;

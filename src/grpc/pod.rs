@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
+use prost::Message;
 
 use super::{Service, call::Call, convert::invalid, status::report};
 use crate::{
@@ -17,6 +18,7 @@ use crate::{
 };
 
 const MAX_CONTAINERS: usize = 256;
+const MAX_REPLY_BYTES: usize = 16 << 20;
 const NO_CLUSTER: &str =
     "the pod's pull secrets were not read, since there is no cluster (--kubeconfig)";
 
@@ -55,7 +57,13 @@ impl Service {
             .spec
             .containers()
             .map(|container| self.container(call, &request, container, &question, misses_secrets));
-        Ok(join_all(containers).await)
+        let containers = join_all(containers).await;
+        if containers.iter().map(Message::encoded_len).sum::<usize>() > MAX_REPLY_BYTES {
+            return Err(Reason::TooLarge.because(
+                "the configs of the pod's containers together exceed the limit of 16 MiB",
+            ));
+        }
+        Ok(containers)
     }
 
     async fn container(
@@ -99,14 +107,9 @@ impl Service {
 }
 
 fn parse(json: &[u8]) -> Result<Pod, Failure> {
-    // Serde's message quotes the value, and a pod's arguments may hold a password.
-    let pod: Pod = serde_json::from_slice(without_bom(json)).map_err(|error| {
-        let fault = match error.to_string().rsplit_once(", expected ") {
-            Some((_, expected)) if error.is_data() => format!("expected {expected}"),
-            _ => format!("invalid JSON at line {} column {}", error.line(), error.column()),
-        };
-        invalid(format!("pod_json is not a Pod: {fault}"))
-    })?;
+    let json = without_bom(json);
+    let pod: Pod = serde_json::from_slice(json)
+        .map_err(|error| invalid(format!("the pod is unreadable: {}", fault(json, &error))))?;
     match pod.spec.containers().count() {
         _ if !matches!(pod.kind.as_str(), "" | "Pod") => {
             Err(invalid(format!("pod_json is a {}, not a Pod", excerpt(&pod.kind))))
@@ -116,4 +119,20 @@ fn parse(json: &[u8]) -> Result<Pod, Failure> {
             .because(format!("the pod has more than the limit of {MAX_CONTAINERS} containers"))),
         _ => Ok(pod),
     }
+}
+
+/// Names the field but not its value, as serde's own message would: arguments may hold a password.
+fn fault(json: &[u8], error: &serde_json::Error) -> String {
+    let traced =
+        serde_path_to_error::deserialize::<_, Pod>(&mut serde_json::Deserializer::from_slice(json));
+    let (Err(traced), true) = (traced, error.is_data()) else {
+        return format!("invalid JSON at line {} column {}", error.line(), error.column());
+    };
+    let wants_string = error
+        .to_string()
+        .rsplit(", expected ")
+        .next()
+        .is_some_and(|rest| rest.starts_with("a string"));
+    let advice = if wants_string { "must be a string; quote it" } else { "has the wrong type" };
+    format!("{} {advice}", excerpt(&traced.path().to_string()))
 }

@@ -16,7 +16,7 @@ use tonic_health::{
 };
 use tower::{ServiceExt, limit::ConcurrencyLimit, load_shed::LoadShed};
 
-use super::Service;
+use super::{Authentication, Service, caller::Caller, prompt::Prompt};
 use crate::{
     failure::Reason,
     proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
@@ -33,6 +33,7 @@ pub const SERVICE_NAME: &str = Api::NAME;
 #[derive(Clone)]
 pub struct Router {
     api: LoadShed<ConcurrencyLimit<Api>>,
+    authentication: Option<Arc<Authentication>>,
     health: Health,
     reflection: Routes,
 }
@@ -48,9 +49,11 @@ impl Router {
                 .register_encoded_file_descriptor_set(DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
+        let authentication = service.authentication.clone();
         let api = Api::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
         Ok(Self {
             api: LoadShed::new(ConcurrencyLimit::with_semaphore(api, calls)),
+            authentication,
             health: HealthServer::new(HealthService::from_health_reporter(health)),
             reflection: Routes::new(reflection().build_v1()?)
                 .add_service(reflection().build_v1alpha()?),
@@ -70,7 +73,19 @@ impl tower::Service<Request<Body>> for Router {
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         match request.uri().path().split('/').nth(1) {
             Some(SERVICE_NAME) => {
-                self.api.clone().oneshot(request).map(|result| Ok(typed(result.ok()))).boxed()
+                let caller = Caller::of(
+                    request.headers(),
+                    request.extensions(),
+                    self.authentication.as_ref(),
+                );
+                let api = self.api.clone();
+                Box::pin(async move {
+                    // Before the body is read, so that a stranger holds neither memory nor a place.
+                    if let Err(failure) = caller.authenticate().await {
+                        return Ok(Status::from(failure).into_http());
+                    }
+                    Ok(typed(api.oneshot(request.map(Prompt::new)).await.ok()))
+                })
             }
             Some(Health::NAME) => self.health.call(request),
             _ => self.reflection.call(request).boxed(),

@@ -43,7 +43,7 @@ impl Client {
     async fn try_logins(
         self: &Arc<Self>,
         access: &Access,
-        host: &Host,
+        host: &Arc<Host>,
         call: Call,
     ) -> Result<Reply, Error> {
         let minter = match access.credential().material() {
@@ -74,12 +74,12 @@ impl Client {
     async fn present(
         self: &Arc<Self>,
         access: &Access,
-        host: &Host,
+        host: &Arc<Host>,
         login: &Login,
         mut call: Call,
     ) -> Result<Reply, Error> {
+        let mut challenge = host.challenge(self, access, login).await?;
         host.apply_scheme(&mut call.url);
-        let mut challenge = host.challenge();
         // The token service's refusal, while it is checked that the remembered challenge still holds.
         let mut refused: Option<(Challenge, Error)> = None;
         let mut is_confirmed = false;
@@ -102,14 +102,20 @@ impl Client {
                     }
                 }
             };
-            let reply = host.exchange(self, access, &mut call).await?;
+            let was_tls = call.url.scheme() == "https";
+            let reply = match host.exchange(self, access, &mut call).await {
+                Ok(reply) => reply,
+                Err(error) => return Err(refused.map_or(error, |(_, refusal)| refusal)),
+            };
+            // A plain-HTTP realm was refused only because the registry was taken to speak TLS.
+            refused.take_if(|_| was_tls && call.url.scheme() == "http");
             let is_rejected = matches!(reply.status.as_u16(), 400 | 401 | 403);
             let rejected_token =
                 token.filter(|_| is_rejected).inspect(|token| self.tokens.forget(access, token));
             let named = named_challenge(access, &call, &reply)
                 .filter(|named| Some(named) != challenge.as_ref());
             if let Some(named) = &named {
-                host.remember(named.for_host());
+                host.remember(self, access, named);
             }
             match (named, refused.take()) {
                 (Some(named), Some((tried, error))) if named == tried => return Err(error),
@@ -145,8 +151,15 @@ impl Client {
         // A HEAD has no body, and HEAD is used where someone else has asked before. Leaving the
         // detail out keeps a refused caller from telling the two apart.
         let is_terse = matches!(status.as_u16(), 401 | 404);
-        let detail =
-            if is_terse { None } else { detail(&reply, login, call.authorization.as_ref()) };
+        let detail = if is_terse {
+            None
+        } else {
+            detail(
+                &reply,
+                login,
+                call.authorization.iter().chain(access.endpoint().headers.values()),
+            )
+        };
         let answer = Answer { status, detail };
         Err(match status.as_u16() {
             401 | 403 | 404 => Error::Refused(Refusal::new(&host, &answer)),
@@ -157,7 +170,7 @@ impl Client {
 }
 
 /// Only the registry itself may say where credentials go, not a host that it redirected to.
-fn named_challenge(access: &Access, call: &Call, reply: &Reply) -> Option<Challenge> {
+pub(super) fn named_challenge(access: &Access, call: &Call, reply: &Reply) -> Option<Challenge> {
     if reply.status != StatusCode::UNAUTHORIZED || reply.url.origin() != call.url.origin() {
         return None;
     }
@@ -192,17 +205,27 @@ fn blames_the_login(error: &Error) -> bool {
 }
 
 /// The registry's own explanation, unless it echoes what was presented or holds a URL with a query.
-fn detail(reply: &Reply, login: &Login, authorization: Option<&HeaderValue>) -> Option<String> {
+fn detail<'a>(
+    reply: &Reply,
+    login: &Login,
+    sent: impl Iterator<Item = &'a HeaderValue>,
+) -> Option<String> {
     let envelope: OciEnvelope = serde_json::from_slice(&reply.body).ok()?;
     let message = &envelope.errors.first()?.message;
     let [_, username, secret] = login.parts();
-    let basic = token::basic(login);
-    let presented = authorization.into_iter().chain(&basic);
-    let presented = presented.filter_map(|value| value.as_bytes().rsplit(|&b| b == b' ').next());
+    let presented: Vec<_> = sent.cloned().chain(token::basic(login)).collect();
+    let presented =
+        presented.iter().filter_map(|value| value.as_bytes().rsplit(|&b| b == b' ').next());
     let mut secrets = presented.chain([username, secret]).map(String::from_utf8_lossy);
-    let leaks =
-        secrets.any(|secret| {
-            !secret.trim().is_empty() && message.contains(secret.trim().trim_end_matches('='))
-        }) || message.split_whitespace().any(|word| word.contains('?') && word.contains('='));
+    // Word by word as well, since an echo may be quoted or URL-encoded.
+    let is_echoed = |secret: &str| {
+        let words =
+            secret.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| word.len() >= 6);
+        words
+            .chain([secret.trim().trim_end_matches('=')])
+            .any(|part| !part.is_empty() && message.contains(part))
+    };
+    let leaks = secrets.any(|secret| is_echoed(&secret))
+        || message.split_whitespace().any(|word| word.contains('?') && word.contains('='));
     (!leaks && !message.is_empty()).then(|| excerpt(message))
 }

@@ -51,6 +51,16 @@ impl Challenge {
         found
     }
 
+    pub fn weight(&self) -> usize {
+        let Self::Bearer(realm) = self else { return 0 };
+        [&realm.url]
+            .into_iter()
+            .chain(&realm.service)
+            .chain(&realm.scopes)
+            .map(|text| 32 + text.len())
+            .sum()
+    }
+
     /// What holds for the whole host. One repository's scope must not ride on another's token request.
     pub fn for_host(&self) -> Self {
         let mut challenge = self.clone();

@@ -23,6 +23,8 @@ pub enum Error {
     Server { host: String, answer: Answer },
     #[error("{host} is rate-limiting this credential; retry in {}s", retry_after.as_secs_f64().ceil())]
     RateLimited { host: String, retry_after: Duration },
+    #[error("the pulls left at {host} are kept for callers")]
+    QuotaReserved { host: String, retry_after: Duration },
     #[error("{host} answered {answer}")]
     Unexpected { host: String, answer: Answer },
     #[error("{host} {fault}")]
@@ -110,7 +112,6 @@ impl Error {
             | Self::Timeout { .. }
             | Self::Server { .. }
             | Self::RateLimited { .. }
-            | Self::Overloaded(_)
             | Self::Provider(ProviderError::Unavailable(_)) => true,
             Self::Refused(_)
             | Self::Unexpected { .. }
@@ -121,7 +122,9 @@ impl Error {
             | Self::DigestMismatch(_)
             | Self::Content(_)
             | Self::Provider(ProviderError::Failed(_))
-            | Self::NoLogin => false,
+            | Self::NoLogin
+            | Self::QuotaReserved { .. }
+            | Self::Overloaded(_) => false,
         }
     }
 
@@ -138,7 +141,7 @@ impl Error {
             | Self::Server { .. }
             | Self::Unexpected { .. }
             | Self::Protocol { .. } => Reason::RegistryUnavailable,
-            Self::RateLimited { .. } => Reason::RateLimited,
+            Self::RateLimited { .. } | Self::QuotaReserved { .. } => Reason::RateLimited,
             Self::Tls { .. } => Reason::TlsFailed,
             Self::NotAllowed(_) => Reason::RegistryNotAllowed,
             Self::TooLarge { .. } | Self::Content(InvalidContent::TooManyEntries) => {
@@ -155,7 +158,9 @@ impl Error {
 impl From<&Error> for Failure {
     fn from(error: &Error) -> Self {
         let retry_after = match error {
-            Error::RateLimited { retry_after, .. } => Some(*retry_after),
+            Error::RateLimited { retry_after, .. } | Error::QuotaReserved { retry_after, .. } => {
+                Some(*retry_after)
+            }
             _ => None,
         };
         Self { retry_after, ..error.reason().because(error) }

@@ -103,7 +103,7 @@ impl Client {
                 continue;
             }
             let body = match status.is_success() {
-                _ if call.method == Method::HEAD => Bytes::new(),
+                _ if call.method == Method::HEAD || call.limit.bytes == 0 => Bytes::new(),
                 true => read(response, call.limit, url).await?,
                 false => {
                     let limit = BodyLimit { bytes: limits::ERROR_BODY_BYTES, ..call.limit };

@@ -14,6 +14,7 @@ use url::Url;
 
 use super::{
     Client, Error,
+    auth::named_challenge,
     challenge::Challenge,
     error::TlsFault,
     exchange::{Call, Reply},
@@ -21,7 +22,7 @@ use super::{
     transport::host_of,
 };
 use crate::{
-    credentials::Access,
+    credentials::{Access, Login},
     flight::{Flights, Ticket},
 };
 
@@ -30,7 +31,11 @@ const PROBE_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Host {
-    challenge: Mutex<Option<Challenge>>,
+    /// What the API root asks for, once it has been asked.
+    root_challenge: Mutex<Option<Option<Challenge>>>,
+    greetings: Flights<(), Result<(), Error>>,
+    /// The last that any repository named.
+    last_challenge: Mutex<Option<Challenge>>,
     /// Set by the daemon's own probe alone, so that no tenant's slow repository can shut out the rest.
     outage: Mutex<Option<Error>>,
     probes: Flights<(), ()>,
@@ -38,12 +43,57 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn challenge(&self) -> Option<Challenge> {
-        self.challenge.lock().clone()
+    /// The challenge to expect. A realm that one repository named never gets a login meant for another:
+    /// on a host routed by path, a tenant may control what its own repository answers.
+    pub async fn challenge(
+        self: &Arc<Self>,
+        client: &Arc<Client>,
+        access: &Access,
+        login: &Login,
+    ) -> Result<Option<Challenge>, Error> {
+        if let Some(own) = client.challenges.get(&access.place_key()) {
+            return Ok(Some(own));
+        }
+        if let Some(root) = self.root_challenge.lock().clone() {
+            return Ok(root);
+        }
+        if matches!(login, Login::Anonymous | Login::RegistryToken(_)) {
+            return Ok(self.last_challenge.lock().clone());
+        }
+        let mut greeting =
+            self.greetings.join((), || self.clone().greet(client.clone(), access.clone()));
+        greeting.wait().await.transpose()?;
+        Ok(self.root_challenge.lock().clone().flatten())
     }
 
-    pub fn remember(&self, challenge: Challenge) {
-        *self.challenge.lock() = Some(challenge);
+    /// Notes what the repository of `access` named, in place of what was expected.
+    pub fn remember(&self, client: &Client, access: &Access, named: &Challenge) {
+        client.challenges.insert(access.place_key(), named.clone());
+        *self.last_challenge.lock() = Some(named.for_host());
+        // The whole host may have moved its realm.
+        self.root_challenge
+            .lock()
+            .take_if(|root| root.as_ref().is_some_and(|root| *root != named.for_host()));
+    }
+
+    async fn greet(self: Arc<Self>, client: Arc<Client>, access: Access) -> Result<(), Error> {
+        if self.root_challenge.lock().is_some() {
+            return Ok(());
+        }
+        let mut call = self.root_call(&client, &access)?;
+        let reply = self.exchange(&client, &access, &mut call).await?;
+        if reply.status.is_server_error() || reply.status == http::StatusCode::TOO_MANY_REQUESTS {
+            return Ok(());
+        }
+        *self.root_challenge.lock() =
+            Some(named_challenge(&access, &call, &reply).as_ref().map(Challenge::for_host));
+        Ok(())
+    }
+
+    fn root_call(&self, client: &Client, access: &Access) -> Result<Call, Error> {
+        let mut url = client.url(access, "")?;
+        self.apply_scheme(&mut url);
+        Ok(Call::get(url, limits::IGNORED))
     }
 
     /// Fails fast while the host is down. Each caller keeps a probe going, so its return shows at once.
@@ -69,9 +119,8 @@ impl Host {
         self.probes.join((), || {
             let (host, client, access) = (self.clone(), client.clone(), access.clone());
             async move {
-                let Ok(mut url) = client.url(&access, "") else { return };
-                host.apply_scheme(&mut url);
-                let result = client.exchange_once(&access, &Call::get(url, limits::TOKEN)).await;
+                let Ok(call) = host.root_call(&client, &access) else { return };
+                let result = client.exchange_once(&access, &call).await;
                 let outage = result.err().filter(Error::is_outage);
                 match (std::mem::replace(&mut *host.outage.lock(), outage.clone()), outage) {
                     (None, Some(error)) => {
@@ -103,13 +152,19 @@ impl Host {
         }
         if matches!(&result, Err(Error::Tls { fault: TlsFault::NotTls, host, .. }) if *host == host_of(&call.url))
         {
-            _ = call.url.set_scheme("http");
+            self.speaks_plain_http.store(true, Ordering::Relaxed);
+            self.apply_scheme(&mut call.url);
             result = client.exchange(access, call).await;
         }
-        // Should it turn to TLS, it will answer plain HTTP with 400 or not at all.
-        let is_answered =
-            result.as_ref().is_ok_and(|reply| reply.status != http::StatusCode::BAD_REQUEST);
-        self.speaks_plain_http.store(is_answered && call.url.scheme() == "http", Ordering::Relaxed);
+        // Should it turn to TLS, it will answer plain HTTP with a complaint or not at all.
+        let may_speak_tls = match &result {
+            Ok(reply) => {
+                reply.status == http::StatusCode::BAD_REQUEST
+                    && String::from_utf8_lossy(&reply.body).contains("HTTPS")
+            }
+            Err(error) => matches!(error, Error::Unreachable { .. }),
+        };
+        self.speaks_plain_http.fetch_and(!may_speak_tls, Ordering::Relaxed);
         result
     }
 }

@@ -18,6 +18,9 @@ pub const REFERRERS_PAGE: BodyLimit =
     BodyLimit { what: "a page of referrers", bytes: 4 << 20, patience: 6 };
 pub const ARTIFACT: BodyLimit = BodyLimit { what: "the artifact", bytes: 16 << 20, patience: 6 };
 
+/// For a request whose status and headers are all that matter.
+pub const IGNORED: BodyLimit = BodyLimit { what: "the reply", bytes: 0, patience: 1 };
+
 /// An error body is cut here, not refused: its status is the answer.
 pub const ERROR_BODY_BYTES: u64 = 16 << 10;
 pub const REDIRECTS: usize = 10;

@@ -11,9 +11,10 @@ use crate::key::Key;
 pub fn next_link(mut header: &str) -> Option<&str> {
     loop {
         let (target, rest) = header.split_once('<')?.1.split_once('>')?;
-        let mut is_quoted = false;
+        let (mut is_quoted, mut is_escaped) = (false, false);
         let mut unquoted = |c: char, separator: char| {
-            is_quoted ^= c == '"';
+            is_quoted ^= c == '"' && !is_escaped;
+            is_escaped = is_quoted && c == '\\' && !is_escaped;
             c == separator && !is_quoted
         };
         let (params, others) = rest.split_at(rest.find(|c| unquoted(c, ',')).unwrap_or(rest.len()));
@@ -51,16 +52,17 @@ impl Pager {
             .url
             .join(link)
             .map_err(|_| self.fault("sent a next-page link that is not a URL"))?;
-        // The link carries the credential, so only its path and query are taken. Registries behind a
-        // TLS proxy often get the scheme wrong.
-        if host_of(&target) != host_of(&self.registry) {
+        // The request carries the credential, so it always goes to the registry itself, whatever
+        // scheme the link has. A link on a host that the registry redirected to gives only its query.
+        let mut url = self.registry.clone();
+        if host_of(&target) == host_of(&self.registry) {
+            url.set_path(target.path());
+        } else if host_of(&target) != host_of(&reply.url) {
             let (registry, target) = (host_of(&self.registry), host_of(&target));
             return Err(Error::NotAllowed(format!(
                 "{registry} named a next page on another host, {target}"
             )));
         }
-        let mut url = self.registry.clone();
-        url.set_path(target.path());
         url.set_query(target.query());
         self.visit(url).map(Some)
     }

@@ -29,9 +29,13 @@ pub use transport::{HttpTransport, Roots, Transport};
 use url::Url;
 pub use verdict::{Approach, Granted, Verdict};
 
-use crate::credentials::Access;
+use crate::{
+    credentials::Access,
+    key::{Key, bounded_cache},
+};
 
 const MAX_KNOWN_HOSTS: u64 = 1024;
+const CHALLENGES_CAPACITY: u64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -48,6 +52,8 @@ pub struct Client {
     hosts: Hosts,
     transport: Box<dyn Transport>,
     known_hosts: Cache<String, Arc<host::Host>>,
+    /// Of repositories that named one other than their host's.
+    challenges: Cache<Key, challenge::Challenge>,
     tokens: token::Tokens,
     throttles: throttle::Throttles,
 }
@@ -62,6 +68,7 @@ impl Client {
                 .max_capacity(MAX_KNOWN_HOSTS)
                 .eviction_policy(moka::policy::EvictionPolicy::lru())
                 .build(),
+            challenges: bounded_cache(CHALLENGES_CAPACITY, challenge::Challenge::weight).build(),
             tokens: token::Tokens::new(settings.max_token_age),
             throttles: throttle::Throttles::new(),
         })

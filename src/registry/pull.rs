@@ -50,7 +50,15 @@ impl Client {
         access: &Access,
         layer: &Descriptor,
     ) -> Result<Content, Error> {
-        self.get_blob(access, layer, limits::ARTIFACT).await.map(Content::Blob)
+        // The caller's cap was checked against the stated size, so no more than that is read.
+        let limit =
+            BodyLimit { bytes: layer.size.clamp(1, limits::ARTIFACT.bytes), ..limits::ARTIFACT };
+        match self.get_blob(access, layer, limit).await {
+            Err(Error::TooLarge { what, .. }) if what == limit.what => {
+                Err(Error::DigestMismatch(layer.digest.clone()))
+            }
+            result => result.map(Content::Blob),
+        }
     }
 
     /// What `selector` names, by HEAD where that will do, since registries meter only GETs.

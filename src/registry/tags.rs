@@ -59,17 +59,11 @@ impl Client {
         let (size, mut reply) = self.first_page(access).await?;
         let mut pager = Pager::new(&self.tags_url(access, size, None)?);
         let mut listing = Listing::default();
-        let (mut previous_count, mut is_probe) = (0, false);
+        let (mut previous_count, mut is_probe, mut has_links) = (0, false, false);
         loop {
             let page = listing.add(&reply, &pager)?;
             progress.inspect(|progress| progress.store(listing.count, Ordering::Relaxed));
             if page.is_repeat && is_probe {
-                // It ignores `last`. That is harmless only if it does not cut lists short either.
-                if size == Some(page.count) && self.honours_page_size(access, &pager).await? {
-                    return Err(
-                        pager.fault("cut the tag list short and gives no way to the next page")
-                    );
-                }
                 break;
             }
             if page.is_repeat || listing.empty_pages > MAX_EMPTY_PAGES {
@@ -80,6 +74,7 @@ impl Client {
                 && (page.count.is_multiple_of(ROUND_PAGE) || page.count == previous_count);
             let link = pager.next(&reply)?;
             (previous_count, is_probe) = (page.count, link.is_none());
+            has_links |= link.is_some();
             let url = match link {
                 Some(url) => url,
                 None if looks_full => pager.visit(self.tags_url(
@@ -87,13 +82,16 @@ impl Client {
                     size,
                     listing.lines.lines().next_back(),
                 )?)?,
-                None => break,
+                None => return Ok(Tags::from_lines(&listing.lines)),
             };
             reply = match self.request(access, Call::get(url, limits::TAG_PAGE)).await {
-                // ECR's `last` is an opaque cursor, and it sends a link whenever there is more.
                 Err(Error::Unexpected { .. }) if is_probe => break,
                 result => result?,
             };
+        }
+        // It ignores or rejects `last`, as ECR does. That is harmless unless it may have held tags back.
+        if !has_links && size == Some(previous_count) && self.cuts_silently(access).await? {
+            return Err(pager.fault("cut the tag list short and gives no way to the next page"));
         }
         Ok(Tags::from_lines(&listing.lines))
     }
@@ -115,15 +113,12 @@ impl Client {
         }
     }
 
-    async fn honours_page_size(
-        self: &Arc<Self>,
-        access: &Access,
-        pager: &Pager,
-    ) -> Result<bool, Error> {
-        let reply = self
-            .request(access, Call::get(self.tags_url(access, Some(1), None)?, limits::TAG_PAGE))
-            .await?;
-        Ok(Listing::default().add(&reply, pager)?.count <= 1)
+    /// Whether, asked for one tag, it gives one and no link to the rest.
+    async fn cuts_silently(self: &Arc<Self>, access: &Access) -> Result<bool, Error> {
+        let url = self.tags_url(access, Some(1), None)?;
+        let mut pager = Pager::new(&url);
+        let reply = self.request(access, Call::get(url, limits::TAG_PAGE)).await?;
+        Ok(Listing::default().add(&reply, &pager)?.count <= 1 && pager.next(&reply)?.is_none())
     }
 
     fn tags_url(

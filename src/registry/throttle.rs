@@ -58,7 +58,11 @@ impl Throttles {
             Some(quota)
                 if quota.remaining <= quota.reserve && quota.seen_at.elapsed() < QUOTA_MEMORY =>
             {
-                Err(rate_limited(access, QUOTA_MEMORY.saturating_sub(quota.seen_at.elapsed())))
+                // Callers' own requests may bring better news well before the quota is forgotten.
+                Err(Error::QuotaReserved {
+                    host: access.host().to_owned(),
+                    retry_after: DEFAULT_PAUSE,
+                })
             }
             _ => Ok(()),
         }

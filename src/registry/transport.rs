@@ -29,26 +29,23 @@ pub trait Transport: Send + Sync + 'static {
 }
 
 /// The system's roots and the operator's.
+#[derive(Clone)]
 pub struct Roots(Vec<Certificate>);
 
 impl Roots {
     /// A system without roots is no error: every registry may have a private CA.
-    pub fn load(extra_bundles: &[Vec<u8>]) -> Result<Self, String> {
+    pub fn system() -> Self {
         let mut usable = rustls::RootCertStore::empty();
         let system = rustls_native_certs::load_native_certs().certs.into_iter();
         let system = system.filter(|root| usable.add(root.clone()).is_ok());
         Self(system.filter_map(|root| Certificate::from_der(&root).ok()).collect())
-            .with(extra_bundles)
     }
 
-    fn with(&self, bundles: &[Vec<u8>]) -> Result<Self, String> {
-        let mut roots = self.0.clone();
-        for bundle in bundles {
-            let certificates =
-                Certificate::from_pem_bundle(bundle).ok().filter(|found| !found.is_empty());
-            roots.extend(certificates.ok_or("a CA file holds no PEM certificate")?);
-        }
-        Ok(Self(roots))
+    pub fn add(&mut self, bundle: &[u8]) -> Result<(), &'static str> {
+        let certificates =
+            Certificate::from_pem_bundle(bundle).ok().filter(|found| !found.is_empty());
+        self.0.extend(certificates.ok_or("the CA file holds no PEM certificate")?);
+        Ok(())
     }
 
     pub fn client(&self) -> ClientBuilder {
@@ -113,7 +110,8 @@ impl HttpTransport {
 
 impl Pool {
     fn new(roots: &Roots, tls: &TlsSettings, needs_guard: bool) -> Result<Self, String> {
-        let roots = roots.with(&tls.roots)?;
+        let mut roots = roots.clone();
+        tls.roots.iter().try_for_each(|bundle| roots.add(bundle))?;
         let build = |mut builder: ClientBuilder| {
             if let Some(pem) = &tls.identity {
                 builder = builder.identity(Identity::from_pem(pem.expose())?);

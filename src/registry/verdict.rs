@@ -79,16 +79,22 @@ impl Client {
         selector: &Selector,
         approach: Approach,
     ) -> Result<(Granted, Option<Content>), Error> {
+        let mut refused = None;
         if approach == Approach::Head {
             match self.head_manifest(access, selector).await {
                 Ok(Some(found)) => return Ok((Granted::Digest(found.digest), None)),
                 // Only a GET brings the reason for a 403.
-                Err(Error::Refused(refusal)) if refusal.status == http::StatusCode::FORBIDDEN => {}
+                Err(Error::Refused(refusal)) if refusal.status == http::StatusCode::FORBIDDEN => {
+                    refused = Some(refusal)
+                }
                 Ok(None) => {}
                 Err(error) => return Err(error),
             }
         }
-        let fetched = self.get_manifest(access, selector).await?;
+        let fetched = self.get_manifest(access, selector).await.map_err(|error| match refused {
+            Some(refusal) if error.is_outage() => Error::Refused(refusal),
+            _ => error,
+        })?;
         Ok((Granted::Digest(fetched.descriptor.digest.clone()), Some(fetched.parse()?)))
     }
 }

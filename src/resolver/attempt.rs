@@ -6,19 +6,23 @@ use tokio::time::timeout;
 
 use super::{
     Answered, Asker, Request, Resolver,
+    gate::{self, Pass, Share},
     question::{Gap, Need, Question, Shelf},
 };
 use crate::{
     cache::{Address, Grant, Piece, Record},
     credentials::{Access, Subject},
     failure::Failure,
+    flight::Flights,
     image::Content,
+    key::Key,
     proto::CacheStatus,
     registry::{Approach, Error, Granted, Refusal, Verdict, limits},
 };
 
 /// Manifests, configs and blobs behind one answer.
 const MAX_PIECES: usize = 256;
+const MAX_PIECE_BYTES: u64 = 24 << 20;
 // In units of `--registry-timeout`.
 const QUEUE_PATIENCE: u32 = 3;
 const FETCH_PATIENCE: u32 = 12;
@@ -131,6 +135,15 @@ impl Resolver {
                 Ok(piece) => {
                     pieces.retain(|held| held.address != address);
                     pieces.push(piece);
+                    if pieces.iter().map(|piece| piece.content.weight() as u64).sum::<u64>()
+                        > MAX_PIECE_BYTES
+                    {
+                        return Err(limits::exceeded(
+                            "the content behind one answer",
+                            bytesize::ByteSize(MAX_PIECE_BYTES),
+                        )
+                        .into());
+                    }
                 }
                 Err(error) if error.is_missing() => absent = Some((address, error)),
                 Err(error) => return Err(error.into()),
@@ -176,9 +189,10 @@ impl Resolver {
             self.spare_quota(request, access)?;
         }
         let key = access.flight_key(&[need.kind(), address.digest().hash()].concat());
-        let mut ticket = self
-            .fetches
-            .join(key, || self.clone().fetch(request.clone(), access.clone(), grant.clone(), need));
+        let (key, share) = self.lane(&self.fetches, key, request, access);
+        let mut ticket = self.fetches.join(key, || {
+            self.clone().fetch(request.clone(), access.clone(), share, grant.clone(), need)
+        });
         let content = ticket.wait().await.unwrap_or_else(|| Err(stopping()))?;
         Ok(Piece { address, content, is_new: true })
     }
@@ -187,11 +201,13 @@ impl Resolver {
         self: Arc<Self>,
         request: Request,
         access: Access,
+        share: Option<Share>,
         grant: Grant,
         need: Need,
     ) -> Result<Content, Error> {
+        let _slot = self.slot(&request, &access, share).await?;
         let address = need.address();
-        // Another fetch may have landed between the caller's look and this task's start.
+        // Another fetch may have landed since the caller looked.
         if let Some(content) =
             self.cache.content(&access, &grant, &address).filter(|content| need.is_met_by(content))
         {
@@ -204,7 +220,7 @@ impl Resolver {
                 Need::Blob(blob) => self.client.artifact_blob(&access, blob).await,
             }
         };
-        let result = self.in_slot(&request, &access, FETCH_PATIENCE, fetch).await;
+        let result = self.within(FETCH_PATIENCE, &access, fetch).await;
         match &result {
             Ok(content) => self.cache.keep(&access, &address, content.clone()),
             Err(Error::Refused(refusal))
@@ -228,14 +244,16 @@ impl Resolver {
         access: &Access,
         reads_content: bool,
     ) -> Result<Checked, Error> {
-        if reads_content && request.asker == Asker::Warmer && !self.cache.has_seen(access).await {
-            self.spare_quota(request, access)?;
-        }
         loop {
-            let work =
-                || self.clone().check_and_file(request.clone(), access.clone(), reads_content);
-            let mut ticket = self.checks.join(access.flight_key(b""), work);
-            let checked = ticket.wait().await.unwrap_or_else(|| Err(stopping()))?;
+            let (key, share) = self.lane(&self.checks, access.flight_key(b""), request, access);
+            let mut ticket = self.checks.join(key, || {
+                self.clone().check_and_file(request.clone(), access.clone(), share, reads_content)
+            });
+            let checked = match ticket.wait().await.unwrap_or_else(|| Err(stopping())) {
+                // That was the warmer's flight, and the reserve is for callers such as this one.
+                Err(Error::QuotaReserved { .. }) if request.asker != Asker::Warmer => continue,
+                result => result?,
+            };
             let at = checked.record.at();
             if ticket.leads || (request.is_fresh(at) && self.cache.stands(access, at)) {
                 return Ok(checked);
@@ -247,9 +265,11 @@ impl Resolver {
         self: Arc<Self>,
         request: Request,
         access: Access,
+        share: Option<Share>,
         reads_content: bool,
     ) -> Result<Checked, Error> {
-        // Another check may have landed between the caller's look and this task's start.
+        let _slot = self.slot(&request, &access, share).await?;
+        // Another check may have landed since the caller looked.
         if let Some(record) =
             self.cache.record(&access).filter(|record| self.settles(&request, record))
         {
@@ -264,23 +284,49 @@ impl Resolver {
                     return Ok(verdict);
                 }
             }
+            self.spare_quota(&request, &access)?;
             self.client.check(&access, Approach::Get, progress).await
         };
         let patience =
             if *access.subject() == Subject::Tags { LISTING_PATIENCE } else { FETCH_PATIENCE };
-        let verdict = self.in_slot(&request, &access, patience, check).await?;
+        let verdict = self.within(patience, &access, check).await?;
         let content = verdict.content.clone();
         Ok(Checked { record: self.cache.file(verdict).await, content })
     }
 
-    async fn in_slot<T>(
+    /// The key to fly under. Work that must queue for its tenant's share is kept to that tenant, so
+    /// that another with the same credential, anonymous above all, does not wait in its backlog.
+    fn lane<V: Clone + Send + Sync + 'static>(
+        &self,
+        flights: &Flights<Key, V>,
+        key: Key,
+        request: &Request,
+        access: &Access,
+    ) -> (Key, Option<Share>) {
+        if flights.is_running(&key) {
+            return (key, None);
+        }
+        match self.gate.try_share(request, access) {
+            Some(share) => (key, Some(share)),
+            None => (Key::of(&[&key.0, &gate::tenant(request).0]), None),
+        }
+    }
+
+    async fn slot(
         &self,
         request: &Request,
         access: &Access,
+        share: Option<Share>,
+    ) -> Result<Pass, Error> {
+        self.gate.slot(request, access, share, self.client.timeout() * QUEUE_PATIENCE).await
+    }
+
+    async fn within<T>(
+        &self,
         patience: u32,
+        access: &Access,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let _slot = self.gate.slot(request, access, self.client.timeout() * QUEUE_PATIENCE).await?;
         let limit = self.client.timeout() * patience;
         timeout(limit, work)
             .await

@@ -29,12 +29,13 @@ pub struct Gate {
     fetching_for_tenant: Pools,
 }
 
+pub type Share = OwnedSemaphorePermit;
 pub type Pass = Vec<OwnedSemaphorePermit>;
 
 impl Gate {
     pub fn new(limits: Limits) -> Self {
         Self {
-            waiting: Pools::new(limits.max_pending * 4),
+            waiting: Pools::new(limits.max_pending * 2),
             waiting_for_tenant: Pools::new(limits.max_pending),
             waiting_on_registry: Pools::new(limits.max_pending),
             waiting_for_tenant_on_registry: Pools::new(limits.max_pending.div_ceil(2)),
@@ -52,7 +53,7 @@ impl Gate {
         [
             (
                 &self.waiting_for_tenant_on_registry,
-                Key::of(&[&tenant.0, registry.as_bytes()]),
+                Key::of(&[&tenant.0, &registry_key(registry).0]),
                 "this namespace on this registry",
             ),
             (&self.waiting_for_tenant, tenant, "this namespace"),
@@ -76,18 +77,29 @@ impl Gate {
             < self.waiting_on_registry.size
     }
 
+    /// A place in the tenant's share of the registry, if one is free now.
+    pub fn try_share(&self, request: &Request, access: &Access) -> Option<Share> {
+        self.share(request, access).try_acquire_owned().ok()
+    }
+
     /// Waits for room to fetch: first within the tenant's share, then at the registry.
     pub async fn slot(
         &self,
         request: &Request,
         access: &Access,
+        share: Option<Share>,
         patience: Duration,
     ) -> Result<Pass, registry::Error> {
         let host = access.host();
-        let share = self.fetching_for_tenant.get(Key::of(&[&tenant(request).0, host.as_bytes()]));
-        let whole = self.fetching_from_registry.get(registry_key(host));
         let both = async {
-            Some(vec![share.acquire_owned().await.ok()?, whole.acquire_owned().await.ok()?])
+            let share = match share {
+                Some(share) => share,
+                None => self.share(request, access).acquire_owned().await.ok()?,
+            };
+            Some(vec![
+                share,
+                self.fetching_from_registry.get(registry_key(host)).acquire_owned().await.ok()?,
+            ])
         };
         tokio::time::timeout(patience, both).await.ok().flatten().ok_or_else(|| {
             registry::Error::Overloaded(format!(
@@ -95,12 +107,18 @@ impl Gate {
             ))
         })
     }
+
+    fn share(&self, request: &Request, access: &Access) -> Arc<Semaphore> {
+        self.fetching_for_tenant.get(Key::of(&[&tenant(request).0, &registry_key(access.host()).0]))
+    }
 }
 
 /// Warming has a share of its own, so it never takes a namespace's.
-fn tenant(request: &Request) -> Key {
+pub fn tenant(request: &Request) -> Key {
     match &request.scope {
         _ if request.asker == Asker::Warmer => Key::of(&[b"warmer"]),
+        // Or a remote caller would get a new share with each space that it adds to its config.
+        Scope::None | Scope::Inline(_) if request.asker == Asker::Remote => Key::of(&[b"stranger"]),
         Scope::None => Key::of(&[b"none"]),
         Scope::Inline(config) => Key::of(&[b"inline", config]),
         Scope::Pod(pod) => Key::of(&[b"namespace", pod.namespace.as_bytes()]),

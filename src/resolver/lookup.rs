@@ -18,6 +18,9 @@ use crate::{
     proto::CacheStatus,
 };
 
+/// The least that a registry must have kept a caller waiting for a stale answer to be due.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(150);
+
 /// What one scope may try for one subject.
 pub(super) struct Candidates {
     pub keyring: Keyring,
@@ -113,7 +116,9 @@ impl Resolver {
             return result.unwrap_or_else(|_| Err(Failure::stopping()));
         }
         let late = format!("{} did not answer before the call's deadline", repository.registry());
-        match self.stale(request, &accesses, question).await {
+        // Or a deadline of a millisecond would get a revoked caller an old answer from a healthy registry.
+        let is_timeout = request.asked_at.elapsed() >= SHORTEST_TIMEOUT;
+        match self.stale(request, if is_timeout { &accesses } else { &[] }, question).await {
             Some(stale) => Ok(stale.with_warnings([warnings, vec![late]].concat())),
             None => Err(Reason::RegistryUnavailable
                 .because(format!("{late}; the fetch goes on, so a retry may hit"))),

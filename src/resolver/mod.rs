@@ -180,7 +180,8 @@ impl Resolver {
         request: &Request,
         name: &Name,
     ) -> Result<Answered<()>, Failure> {
-        let request = request.clone().with_max_stale(Duration::ZERO);
+        // A live proof: during an outage, this would erase the stale answers that others depend on.
+        let request = request.clone().with_max_age(Duration::ZERO).with_max_stale(Duration::ZERO);
         let (repository, tag, by_tag) = match name {
             Name::Repository(repository) => (repository, None, None),
             Name::Image(image) if matches!(image.selector(), Selector::Digest(_)) => {

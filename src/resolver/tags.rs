@@ -1,6 +1,6 @@
 //! Tag lists, and the tag that a policy picks.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 
@@ -49,6 +49,25 @@ impl Resolver {
         repository: &Repository,
         policy: &Arc<Policy>,
     ) -> Result<Answered<Selected>, Failure> {
+        if let Ok(selected) = self.try_select(request, for_configs, repository, policy).await? {
+            return Ok(selected);
+        }
+        // The chosen tag was deleted since it was listed, so list again.
+        let anew = request.clone().with_max_age(Duration::ZERO);
+        self.try_select(&anew, for_configs, repository, policy).await?.map_err(|gone| {
+            Reason::NoMatchingTag
+                .because(format!("the policy picks a tag that is listed but gone: {gone}"))
+        })
+    }
+
+    /// The inner error is for a chosen tag that does not exist.
+    async fn try_select(
+        self: &Arc<Self>,
+        request: &Request,
+        for_configs: &Request,
+        repository: &Repository,
+        policy: &Arc<Policy>,
+    ) -> Result<Result<Answered<Selected>, Failure>, Failure> {
         let mut listed = self.tags(request, repository).await?;
         let tag = match shortlist(policy.clone(), listed.value.clone(), repository).await? {
             Shortlist::One(tag) => tag,
@@ -59,10 +78,10 @@ impl Resolver {
                 tag
             }
         };
-        Ok(self
-            .pin(request, ImageRef::tagged(repository.clone(), &tag))
-            .await?
-            .resting_on(&listed.provenance))
+        match self.pin(request, ImageRef::tagged(repository.clone(), &tag)).await {
+            Err(gone) if gone.reason == Reason::ImageNotFound => Ok(Err(gone)),
+            pinned => Ok(Ok(pinned?.resting_on(&listed.provenance))),
+        }
     }
 
     pub(super) async fn pin(

@@ -65,7 +65,7 @@ impl Trail {
             Error::Refused(_) if error.is_missing() => Weight::Missing,
             Error::Refused(_) => Weight::Refused,
             Error::Provider(_) => Weight::Provider,
-            _ if error.is_outage() => Weight::Outage,
+            _ if error.reason().is_transient() => Weight::Outage,
             _ => Weight::Fault,
         };
         let (weightiest, gap) = (self.0.iter().max_by_key(weight), &candidates.keyring.gap);

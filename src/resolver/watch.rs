@@ -14,7 +14,10 @@ use crate::{
     failure::Failure,
     image::{ImageRef, Repository, policy::Policy},
     key::Key,
+    proto::CacheStatus,
 };
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
 
 pub enum Watched {
     Image(ImageRef),
@@ -28,11 +31,13 @@ pub struct Watch {
     polled_at: Instant,
     /// The next poll needs an answer from after this.
     tick: Option<Instant>,
+    /// Polls begun since the last live answer.
+    setbacks: u32,
 }
 
 impl Watch {
     pub fn new(resolver: Arc<Resolver>, watched: Watched, interval: Duration) -> Self {
-        Self { resolver, watched, interval, polled_at: Instant::now(), tick: None }
+        Self { resolver, watched, interval, polled_at: Instant::now(), tick: None, setbacks: 1 }
     }
 
     pub async fn poll(&mut self, request: &Request) -> Result<Answered<Selected>, Failure> {
@@ -41,12 +46,20 @@ impl Watch {
             .tick
             .map_or(self.interval, |tick| request.asked_at - tick + Duration::from_nanos(1));
         let recent = request.clone().with_max_age(max_age);
-        match &self.watched {
+        let result = match &self.watched {
             Watched::Image(image) => self.resolver.pin(&recent, image.clone()).await,
             Watched::Policy(repository, policy) => {
                 self.resolver.select_tag(&recent, request, repository, policy).await
             }
+        };
+        let is_live = match &result {
+            Ok(answered) => answered.provenance.status != CacheStatus::Stale,
+            Err(failure) => !failure.reason.is_transient(),
+        };
+        if is_live {
+            self.setbacks = 0;
         }
+        result
     }
 
     /// Waits for the next tick, or for an invalidation.
@@ -57,7 +70,13 @@ impl Watch {
             }
             Watched::Policy(repository, _) => (repository, Subject::Tags),
         };
-        let tick = self.next_tick(repository);
+        // After a blip, do not wait out an interval that may be hours long.
+        let period = match self.setbacks {
+            0 => self.interval,
+            setbacks => self.interval.min(FIRST_RETRY * 2_u32.pow(setbacks.min(9) - 1)),
+        };
+        let tick = self.next_tick(repository, period);
+        self.setbacks = self.setbacks.saturating_add(1);
         tokio::select! {
             () = sleep_until(tick) => self.tick = Some(tick),
             () = self.resolver.cache.invalidated(repository, &subject, self.polled_at) => {}
@@ -65,8 +84,8 @@ impl Watch {
     }
 
     /// Each repository has a phase of its own, so that polls are spread over the interval.
-    fn next_tick(&self, repository: &Repository) -> Instant {
-        let period = self.interval.as_nanos().max(1);
+    fn next_tick(&self, repository: &Repository, period: Duration) -> Instant {
+        let period = period.as_nanos().max(1);
         let [a, b, ..] = Key::of(&[repository.as_str().as_bytes()]).0;
         let phase = period * u128::from(u16::from_le_bytes([a, b])) / (1 << 16);
         let now = Instant::now();

@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-const CONCURRENCY: usize = 4;
+pub const CONCURRENCY: usize = 4;
 const YIELD_POLL: Duration = Duration::from_millis(25);
 /// Callers that never stop missing slow warming to a trickle, but cannot end it for everyone else.
 const MAX_YIELD: Duration = Duration::from_secs(5);

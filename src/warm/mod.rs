@@ -10,7 +10,7 @@ use budget::Budget;
 use parking_lot::RwLock;
 pub use status::Status;
 use target::{State, Target};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -40,6 +40,7 @@ pub struct Warmer {
     cache: Arc<Cache>,
     namespaces: RwLock<HashMap<Arc<str>, Namespace>>,
     budgets: Commons<String, Budget>,
+    shares: Commons<(String, String), Semaphore>,
     turns: Commons<ImageRef, tokio::sync::Mutex<()>>,
     progress: watch::Sender<()>,
 }
@@ -73,6 +74,7 @@ impl Warmer {
             cache,
             namespaces: RwLock::default(),
             budgets: Commons::default(),
+            shares: Commons::default(),
             turns: Commons::default(),
             progress: watch::Sender::new(()),
         })
@@ -150,6 +152,9 @@ impl Warmer {
     fn start(self: &Arc<Self>, scope: Arc<PodScope>, image: ImageRef) -> Running {
         let registry = image.repository().registry().to_ascii_lowercase();
         let target = Arc::new(Target {
+            share: self.shares.get((scope.namespace.clone(), registry.clone()), || {
+                Semaphore::new(budget::CONCURRENCY)
+            }),
             budget: self.budgets.get(registry, || Budget::new(self.settings.rate)),
             turn: self.turns.get(image.clone(), Default::default),
             scope,

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::Notify,
+    sync::{Notify, Semaphore},
     time::{Instant, sleep, sleep_until},
 };
 
@@ -45,6 +45,8 @@ pub struct Target {
     pub scope: Arc<PodScope>,
     pub image: ImageRef,
     pub budget: Arc<Budget>,
+    /// Its namespace's places in the queue for that budget, so that a large one holds up no other.
+    pub share: Arc<Semaphore>,
     /// Shared by every scope that uses the image: the first pays the pull, and the rest a HEAD.
     pub turn: Arc<tokio::sync::Mutex<()>>,
     pub state: Mutex<State>,
@@ -80,6 +82,7 @@ impl Warmer {
     }
 
     async fn warm(&self, target: &Target) -> (Option<Key>, Result<Provenance, Failure>) {
+        let _share = target.share.acquire().await;
         let _turn = target.turn.lock().await;
         let _slot = target
             .budget
