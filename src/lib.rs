@@ -13,13 +13,15 @@ mod clock;
 mod cluster;
 mod commons;
 mod config;
+#[cfg(test)]
+mod conventions;
 mod credentials;
 mod endpoint;
 mod failure;
 mod flight;
 mod grpc;
 mod image;
-#[cfg(feature = "internals")]
+#[cfg(any(test, feature = "internals"))]
 #[doc(hidden)]
 pub mod internals;
 mod json;
