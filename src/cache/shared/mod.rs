@@ -68,7 +68,7 @@ impl Shared {
         let seal = Seal::new(key)?;
         let link = Arc::new(Link::new(target, timeout));
         link.connect_if_down().await;
-        let notices = seal.name(Key::of(&[b"notices"]));
+        let notices = seal.name(notices_key());
         Some(Self { link, seal, retention_ms: (retention.as_millis() as u64).max(1), notices })
     }
 
@@ -211,6 +211,10 @@ impl Shared {
         }
         Ok(opened)
     }
+}
+
+fn notices_key() -> Key {
+    Key::of(&[b"notices"])
 }
 
 impl Drop for Turn {
