@@ -81,6 +81,19 @@ async fn a_gzip_bomb_leaves_the_peak_under_64_mebibytes() {
 }
 
 #[tokio::test]
+async fn a_config_of_countless_tiny_values_leaves_the_peak_under_64_mebibytes() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
+    let labels: String = (0..370_000).map(|n| format!(r#","{n:x}":"""#)).collect();
+    let words = r#","""#.repeat(1_390_000);
+    for field in [format!(r#""Labels":{{"":""{labels}}}"#), format!(r#""Cmd":[""{words}]"#)] {
+        let config = format!(r#"{{"architecture":"amd64","config":{{{field}}}}}"#);
+        let image = registry.push("app", &Image::new("").raw_config(config).build());
+        daemon.config(&image, &anonymous()).await.map(drop).is_too_large("limit");
+    }
+    assert_peak_under(&daemon, 64);
+}
+
+#[tokio::test]
 async fn an_index_of_many_large_configs_is_not_held_whole() {
     let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
     let large = image_with_config_of(2 * MIB);

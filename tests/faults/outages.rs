@@ -86,7 +86,8 @@ async fn a_deadline_that_comes_before_the_timeout_gives_a_stale_answer() {
 #[tokio::test]
 async fn no_other_failure_gives_a_stale_answer() {
     let daemon = daemon(&[]).await;
-    let faults: [(fn(&Request) -> Response, &str); 8] = [
+    type Reply = fn(&Request) -> Response;
+    let faults: [(Reply, &str); 8] = [
         (|_| status(400).into_response(), "REGISTRY_UNAVAILABLE"),
         (|_| status(401).into_response(), "CREDENTIALS_REJECTED"),
         (|_| status(403).into_response(), "CREDENTIALS_REJECTED"),
@@ -112,6 +113,45 @@ async fn a_refusal_stands_though_the_request_for_its_reason_meets_an_outage() {
         registry.replace(|request| Some(status(if request.is_head() { 403 } else { 503 })));
     };
     ask_again_under(&daemon, refused_then_down).await.is_refused();
+
+    let password_refused_then_down = |registry: &mut Registry| {
+        registry.set_password("alice", "changed");
+        registry.expire_tokens();
+        registry.replace(|request| request.header("authorization").is_none().then(|| status(503)));
+    };
+    ask_again_under(&daemon, password_refused_then_down).await.is_refused();
+}
+
+#[tokio::test]
+async fn lists_and_choices_are_marked_stale_too() {
+    let ((registry, image), daemon) = (public_image(), daemon(&["--ttl", "1ms"]).await);
+    let (repository, order) = (registry.reference("app"), tag_policy::Order::Ascending);
+    let ask = async || {
+        let request = ListTagsRequest { repository: repository.clone(), ..Default::default() };
+        let mut tags = daemon.client().list_tags(request).await.unwrap().into_inner();
+        [
+            next(&mut tags).await.unwrap().unwrap().cache(),
+            daemon.select(&repository, by_build_time(order, "")).await.unwrap().cache(),
+            daemon.referrers(&image).await.unwrap().cache(),
+        ]
+    };
+    assert!(!ask().await.contains(&CacheStatus::Stale));
+    registry.fail_with(429);
+    assert_eq!(ask().await, [CacheStatus::Stale; 3]);
+}
+
+#[tokio::test]
+async fn nobody_can_invalidate_what_others_fall_back_on_during_an_outage() {
+    let ((registry, image), daemon) = (private_image(Auth::Bearer), daemon(&[]).await);
+    let (alice, bob) = (registry.login("alice"), registry.login("bob"));
+    for identity in [&alice, &bob] {
+        daemon.config(&image, identity).await.unwrap();
+    }
+    registry.fail_with(503);
+
+    let request = InvalidateRequest { image: image.clone(), identity: Some(bob) };
+    daemon.client().invalidate(request).await.is_unavailable();
+    assert_stale(daemon.fresh_config(&image, &alice).await, "503");
 }
 
 #[tokio::test]

@@ -1,5 +1,8 @@
 //! Floods and hanging registries: what is shed, what waits, and who is left unharmed.
 
+use std::time::Duration;
+
+use axum::response::IntoResponse;
 use futures::stream;
 use tonic::client::Grpc;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
@@ -108,6 +111,28 @@ async fn a_registry_gets_no_more_than_its_concurrency_from_all_tenants() {
     gate.open();
     for flood in floods {
         all_succeed(flood).await;
+    }
+}
+
+#[tokio::test]
+async fn a_look_up_that_gets_no_turn_gives_up_and_names_the_flags() {
+    let (registry, image) = public_image();
+    let daemon = daemon(&["--registry-concurrency", "1", "--registry-timeout", "1s"]).await;
+    // A listing whose pages trickle in without end keeps the only turn.
+    registry.hook(|_, _| async {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        let page = fastrand::u64(..);
+        let link = [("link", format!(r#"<?page={page}>; rel="next""#))];
+        (link, format!(r#"{{"tags":["{page}"]}}"#)).into_response()
+    });
+    let (repository, nobody) = (registry.reference("app"), anonymous());
+    let look_up = async {
+        until("the listing", async || !registry.requests().is_empty()).await;
+        daemon.config(&image, &nobody).await
+    };
+    tokio::select! {
+        listed = daemon.tags(&repository, &nobody) => panic!("the listing ended: {listed:?}"),
+        answer = look_up => answer.is_overloaded("--registry-concurrency"),
     }
 }
 

@@ -52,9 +52,9 @@ pub fn push_many(registry: &Registry, repository: &str, count: usize) -> Vec<Str
     numbered(count).iter().map(|tag| registry.reference(&format!("{repository}:{tag}"))).collect()
 }
 
-/// An image whose config has exactly this many bytes, nearly all in one variable.
+/// An image whose config has exactly this many bytes, nearly all in its command.
 pub fn image_with_config_of(bytes: usize) -> Manifest {
-    let (head, tail) = (r#"{"architecture":"s390x","config":{"Cmd":["/app"],"Env":[""#, r#""]}}"#);
+    let (head, tail) = (r#"{"architecture":"s390x","config":{"Cmd":[""#, r#""]}}"#);
     let padding = "x".repeat(bytes - head.len() - tail.len());
     Image::new("").raw_config([head, &padding, tail].concat()).build()
 }
@@ -184,6 +184,7 @@ pub fn assert_names(message: &str, name: &str) {
 }
 
 /// The failures that these tests expect most. `named` must be part of the message.
+#[expect(clippy::wrong_self_convention, reason = "these read as assertions")]
 pub trait Failures: Outcome + Sized {
     #[track_caller]
     fn is_unavailable(self) -> String {
