@@ -92,6 +92,7 @@ pub trait Outcome {
 
     /// Asserts that the registry accepted none of the credentials, and returns the message.
     #[track_caller]
+    #[expect(clippy::wrong_self_convention, reason = "an assertion, not a predicate")]
     fn is_refused(self) -> String
     where
         Self: Sized,

@@ -63,6 +63,7 @@ impl DaemonBuilder {
     }
 
     /// Asserts that the daemon rejects its settings before it listens, and returns what it said.
+    #[expect(clippy::wrong_self_convention, reason = "an assertion, not a predicate")]
     pub async fn is_rejected(self) -> String {
         let mut process = Process::spawn(self.command);
         let (status, output) = (process.exit().await, process.output());

@@ -85,7 +85,6 @@ impl ControlPlane {
 
     /// Stands in for `drop`, which a static never gets: a shell waits for the end of a pipe that
     /// closes when the test process exits, then kills the servers and removes their files.
-    #[expect(clippy::zombie_processes, reason = "the shell outlives this process")]
     pub fn clean_up_at_exit(&self) {
         let script = r#"read -r _; kill -9 "$1" "$2"; shift 2; sleep 1; rm -rf "$@""#;
         let servers = [&self.api_server, &self.etcd];
