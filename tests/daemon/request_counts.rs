@@ -21,7 +21,7 @@ async fn each_look_up_costs_the_fewest_requests_that_prove_access() {
     let (alice, bob) = (registry.login("alice"), registry.login("bob"));
 
     daemon.config(&image, &alice).await.unwrap();
-    assert_eq!(cost(&registry), ["GET Manifest 401", TOKEN, PULL, PULL, CONFIG], "first contact");
+    assert_eq!(cost(&registry), ["GET Ping 401", TOKEN, PULL, PULL, CONFIG], "first contact");
 
     daemon.config(&new_repository, &alice).await.unwrap();
     assert_eq!(cost(&registry), [TOKEN, PULL, PULL, CONFIG], "new repository on a known host");

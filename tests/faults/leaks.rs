@@ -131,8 +131,9 @@ async fn a_password_in_the_wrong_place_of_a_request_is_not_quoted() {
         said += &format!("{:?}\n", daemon.config(&image, &identity).await);
     }
     let pod = json!({"spec": {"containers": [{"name": "c", "image": image, "args": MARKER}]}});
-    said += daemon.resolve_pod("team", &pod).await.unwrap_err().message();
-    daemon.logged("not a Pod").await;
+    let failure = daemon.resolve_pod("team", &pod).await.unwrap_err();
+    daemon.logged(failure.message()).await;
+    said += failure.message();
     said += &daemon.process.output();
     assert!(!said.contains(MARKER), "{said}");
 }

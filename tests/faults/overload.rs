@@ -21,6 +21,11 @@ fn for_repository(name: &'static str) -> impl Fn(&Request) -> bool + Send + Sync
     move |request| request.repository == name
 }
 
+/// Callers share one `GET /v2/`, so holding that would let only one of them be counted.
+fn after_first_contact(request: &Request) -> bool {
+    request.kind != Kind::Ping
+}
+
 #[tokio::test]
 async fn a_flood_of_misses_is_shed_and_spares_hits_other_tenants_and_other_registries() {
     let ((registry, cached), (_other, elsewhere)) = (public_image(), public_image());
@@ -44,7 +49,7 @@ async fn a_flood_of_misses_is_shed_and_spares_hits_other_tenants_and_other_regis
 async fn many_tenants_together_fill_only_their_own_registry() {
     let ((registry, image), (_other, elsewhere)) = (public_image(), public_image());
     let daemon = daemon(&["--max-pending", "2"]).await;
-    let gate = registry.hold(|_| true);
+    let gate = registry.hold(after_first_contact);
     let waiting = ["alice", "bob"]
         .map(|user| look_up_all(&daemon, std::slice::from_ref(&image), &registry.login(user)));
     gate.reached_by(2).await;
@@ -102,12 +107,12 @@ async fn another_spelling_of_the_host_gives_no_second_share() {
 async fn a_registry_gets_no_more_than_its_concurrency_from_all_tenants() {
     let (registry, (_other, elsewhere)) = (Registry::start(Auth::Anonymous), public_image());
     let daemon = daemon(&["--registry-concurrency", "3"]).await;
-    let (images, gate) = (push_many(&registry, "app", 5), registry.hold(|_| true));
+    let (images, gate) = (push_many(&registry, "app", 5), registry.hold(after_first_contact));
     let floods = ["alice", "bob"].map(|user| look_up_all(&daemon, &images, &registry.login(user)));
     gate.reached_by(3).await;
 
     daemon.config(&elsewhere, &registry.login("alice")).await.unwrap();
-    assert_eq!(registry.requests().len(), 3);
+    assert_eq!(registry.count(after_first_contact), 3);
     gate.open();
     for flood in floods {
         all_succeed(flood).await;

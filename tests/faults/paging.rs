@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::{
     Json,
-    response::{IntoResponse, Response},
+    response::{IntoResponse, Redirect, Response},
 };
 use serde_json::json;
 use tonic::{Status, Streaming};
@@ -173,6 +173,18 @@ async fn links_are_followed_in_every_form_and_after_short_pages() {
         _ => Json(json!({"tags": ["c", "a", "no tag\n"]})).into_response(),
     });
     assert_eq!(with_a_gap.await.unwrap(), ["a", "b", "c"]);
+}
+
+#[tokio::test]
+async fn a_registry_that_redirects_to_its_backend_is_listed_past_the_first_page() {
+    let (backend, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
+    push_many(&backend, "project/app", 1088);
+    let target = format!("{}/v2/project/app/tags/list", backend.server.url());
+    let listed = list(&daemon, move |request| {
+        let url = url::Url::parse_with_params(&target, &request.params).unwrap();
+        Redirect::temporary(url.as_str()).into_response()
+    });
+    assert_eq!(listed.await.unwrap(), numbered(1088));
 }
 
 #[tokio::test]
