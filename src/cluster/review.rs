@@ -175,13 +175,16 @@ impl<T: Clone + Send + Sync + 'static> Reviews<T> {
     where
         F: Future<Output = kube::Result<T>> + Send + 'static,
     {
-        if let Some((_, answer)) =
-            self.answers.get(&key).filter(|(asked_at, _)| asked_at.elapsed() < self.ttl)
-        {
+        if let Some(answer) = self.current(&key) {
             return Ok(answer);
         }
         let mut ticket = self.flights.join(key, || self.clone().run(key, review()));
         ticket.wait().await.unwrap_or_else(|| Err(Failure::stopping()))
+    }
+
+    fn current(&self, key: &Key) -> Option<T> {
+        let (asked_at, answer) = self.answers.get(key)?;
+        (asked_at.elapsed() < self.ttl).then_some(answer)
     }
 
     async fn run(
@@ -189,6 +192,10 @@ impl<T: Clone + Send + Sync + 'static> Reviews<T> {
         key: Key,
         review: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, Failure> {
+        // Another review may have landed between the caller's look and this task's start.
+        if let Some(answer) = self.current(&key) {
+            return Ok(answer);
+        }
         let asked_at = Instant::now();
         let in_slot = async {
             let is_renewal =
