@@ -81,6 +81,21 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
     }
 }
 
+/// About how many values a document holds at any depth, found without building one of them.
+pub fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut is_in_string) = (1, false);
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_in_string = !is_in_string,
+            b',' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
 /// For `deserialize_with`: null gives the default, as in Go.
 pub fn nullable<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
@@ -88,4 +103,14 @@ where
     T: Deserialize<'de> + Default,
 {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commas_in_strings_are_no_values() {
+        assert_eq!(count_values(br#"{"a,": ["\",", "\\", 3], "b": {"c": ",,"}}"#), 4);
+    }
 }

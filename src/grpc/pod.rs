@@ -1,8 +1,11 @@
 //! `ResolvePod`.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
-use futures::future::join_all;
+use futures::{FutureExt, future::try_join_all};
 use prost::Message;
 
 use super::{Service, call::Call, convert::invalid, status::report};
@@ -53,17 +56,21 @@ impl Service {
             if self.workloads.is_some() { Scope::Pod(Arc::new(scope)) } else { Scope::None },
         );
         let question = self.resolver.question_for(&pod.spec);
-        let containers = pod
-            .spec
-            .containers()
-            .map(|container| self.container(call, &request, container, &question, misses_secrets));
-        let containers = join_all(containers).await;
-        if containers.iter().map(Message::encoded_len).sum::<usize>() > MAX_REPLY_BYTES {
-            return Err(Reason::TooLarge.because(
-                "the configs of the pod's containers together exceed the limit of 16 MiB",
-            ));
-        }
-        Ok(containers)
+        // Counted as each one arrives, since 256 containers could each copy one huge command.
+        let reply_bytes = AtomicUsize::new(0);
+        let within_limit = |resolved: proto::ResolvedContainer| {
+            let bytes = resolved.encoded_len();
+            if reply_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_REPLY_BYTES {
+                return Err(Reason::TooLarge.because(
+                    "the configs of the pod's containers together exceed the limit of 16 MiB",
+                ));
+            }
+            Ok(resolved)
+        };
+        let containers = pod.spec.containers().map(|container| {
+            self.container(call, &request, container, &question, misses_secrets).map(within_limit)
+        });
+        try_join_all(containers).await
     }
 
     async fn container(

@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 
 use super::{
     InvalidContent, Manifest, Platform,
-    manifest::{StringMap, platform_in},
+    manifest::{StringMap, check_density, platform_in},
     packed::Packed,
 };
 use crate::{
@@ -38,6 +38,7 @@ pub struct Summary {
 
 impl Image {
     pub fn parse(manifest: &Manifest, raw_config: &[u8]) -> Result<Self, InvalidContent> {
+        check_density(raw_config)?;
         let layers = manifest.layers.iter();
         let layers =
             layers.map(|layer| proto::Descriptor { annotations: BTreeMap::new(), ..layer.into() });

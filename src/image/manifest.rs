@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Digest, Image, Platform, packed::Packed};
 use crate::{
-    json::{JsonError, Object, nullable},
+    json::{JsonError, Object, count_values, nullable},
     proto,
 };
 
@@ -20,6 +20,8 @@ pub const MANIFEST_MEDIA_TYPES: [&str; 4] = [
 ];
 
 pub const MAX_INDEX_ENTRIES: usize = 1024;
+/// Parsed, a tiny value takes dozens of times its size, so a limit on bytes is not enough.
+const MAX_VALUES: usize = 100_000;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum InvalidContent {
@@ -35,6 +37,12 @@ pub enum InvalidContent {
     Unknown,
     #[error("the index has more than the limit of {MAX_INDEX_ENTRIES} entries")]
     TooManyEntries,
+    #[error("the manifest or config has more than the limit of {MAX_VALUES} JSON values")]
+    TooManyValues,
+}
+
+pub fn check_density(raw: &[u8]) -> Result<(), InvalidContent> {
+    if count_values(raw) > MAX_VALUES { Err(InvalidContent::TooManyValues) } else { Ok(()) }
 }
 
 /// What a digest names, once verified.
@@ -113,6 +121,7 @@ pub(super) fn platform_in(object: &Object) -> Result<Option<Platform>, JsonError
 impl Content {
     /// Tells the kind by the fields present, since registries mislabel it. `digest` names `raw`.
     pub fn parse(digest: Digest, raw: Bytes) -> Result<Self, InvalidContent> {
+        check_density(&raw)?;
         let object = Object::parse(&raw).map_err(InvalidContent::Manifest)?;
         let config = object.optional("config").map_err(InvalidContent::Manifest)?;
         match config {

@@ -14,7 +14,7 @@ pub use digest::Digest;
 pub use listing::{Discovery, Referrer, Tags};
 pub use manifest::{
     Content, Descriptor, Index, IndexEntry, InvalidContent, MANIFEST_MEDIA_TYPES,
-    MAX_INDEX_ENTRIES, Manifest,
+    MAX_INDEX_ENTRIES, Manifest, check_density,
 };
 pub use platform::Platform;
 pub use reference::{

@@ -144,7 +144,8 @@ impl Error {
             Self::RateLimited { .. } | Self::QuotaReserved { .. } => Reason::RateLimited,
             Self::Tls { .. } => Reason::TlsFailed,
             Self::NotAllowed(_) => Reason::RegistryNotAllowed,
-            Self::TooLarge { .. } | Self::Content(InvalidContent::TooManyEntries) => {
+            Self::TooLarge { .. }
+            | Self::Content(InvalidContent::TooManyEntries | InvalidContent::TooManyValues) => {
                 Reason::TooLarge
             }
             Self::DigestMismatch(_) => Reason::DigestMismatch,

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc};
 use super::{Client, Error, exchange::Call, limits, link::Pager};
 use crate::{
     credentials::Access,
-    image::{Descriptor, Digest, Discovery, Referrer, Selector},
+    image::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
     json::Object,
 };
 
@@ -95,6 +95,7 @@ impl Client {
 
     /// `None` if `body` is no index.
     fn descriptors(&self, access: &Access, body: &[u8]) -> Result<Option<Vec<Descriptor>>, Error> {
+        check_density(body)?;
         let Some(index) = Object::parse(body).ok().filter(|index| index.has("manifests")) else {
             return Ok(None);
         };
