@@ -1,8 +1,14 @@
 //! One thing to ask of one endpoint with one credential, and the keys that follow from that.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+};
 
-use super::Credential;
+use super::{
+    Credential, Material, ProviderError,
+    minter::{Lease, Minter},
+};
 use crate::{
     endpoint::Endpoint,
     image::{Digest, Repository, Selector},
@@ -35,6 +41,8 @@ pub struct Access {
     subject: Subject,
     credential: Arc<Credential>,
     is_last_resort: bool,
+    /// For a minted credential, a lease that may not be cached.
+    single_use: Option<Arc<OnceLock<Arc<Lease>>>>,
     /// The endpoint and repository.
     place: Key,
     grant_key: Key,
@@ -59,7 +67,17 @@ impl Access {
         let grant_key = Key::of(&[b"grant", &place.0, kind, name, &credential.fingerprint().0.0]);
         let (endpoint, repository, subject) =
             (endpoint.clone(), repository.clone(), subject.clone());
-        Self { endpoint, repository, subject, credential, is_last_resort, place, grant_key }
+        let single_use = matches!(credential.material(), Material::Minted(_)).then(Arc::default);
+        Self {
+            endpoint,
+            repository,
+            subject,
+            credential,
+            is_last_resort,
+            single_use,
+            place,
+            grant_key,
+        }
     }
 
     pub fn endpoint(&self) -> &Arc<Endpoint> {
@@ -76,6 +94,18 @@ impl Access {
 
     pub fn credential(&self) -> &Credential {
         &self.credential
+    }
+
+    /// A lease that may not be cached still serves a whole look-up, as on a node it serves a whole pull.
+    pub async fn lease(&self, minter: &Arc<Minter>) -> Result<Arc<Lease>, ProviderError> {
+        if let Some(lease) = self.single_use.as_deref().and_then(OnceLock::get) {
+            return Ok(lease.clone());
+        }
+        let lease = minter.lease(&self.lookup_name()).await?;
+        if let Some(single_use) = self.single_use.as_ref().filter(|_| lease.is_single_use()) {
+            _ = single_use.set(lease.clone());
+        }
+        Ok(lease)
     }
 
     /// An anonymous attempt that is due only if no provider before it gave a login.

@@ -29,6 +29,7 @@ pub struct Minter {
     last_forced: Mutex<Option<Instant>>,
 }
 
+#[derive(Debug)]
 pub struct Lease {
     logins: Vec<(Pattern, Login)>,
     reuse: Reuse,
@@ -41,6 +42,10 @@ pub struct Lease {
 impl Lease {
     pub fn logins(&self, repository: &str) -> impl Iterator<Item = &Login> {
         matching(self.logins.iter(), repository).into_iter().map(|(_, login)| login)
+    }
+
+    pub fn is_single_use(&self) -> bool {
+        self.lifetime.is_zero()
     }
 
     fn is_past(&self, share: f64) -> bool {
@@ -92,6 +97,9 @@ impl Minter {
 
     /// Gives up a lease that the registry refused. False if a newer one is not to be had yet.
     pub fn discard(&self, lease: &Arc<Lease>) -> bool {
+        if lease.is_single_use() {
+            return false;
+        }
         if !self.leases.get(&lease.scope).is_some_and(|current| Arc::ptr_eq(&current, lease)) {
             return true;
         }
@@ -137,7 +145,7 @@ impl Minter {
             minted_at,
             lifetime: minted.lifetime,
         });
-        if !lease.lifetime.is_zero() {
+        if !lease.is_single_use() {
             self.leases.insert(lease.scope.clone(), lease.clone());
         }
         Ok(lease)

@@ -53,7 +53,7 @@ impl Client {
         let (name, began) = (access.lookup_name(), Instant::now());
         let mut may_renew = true;
         loop {
-            let lease = minter.lease(&name).await?;
+            let lease = access.lease(minter).await?;
             let mut result = Err(Error::NoLogin);
             for login in lease.logins(&name).collect::<Vec<_>>() {
                 result = self.present(access, host, login, call.clone()).await;
@@ -82,6 +82,8 @@ impl Client {
         host.apply_scheme(&mut call.url);
         // The token service's refusal, while it is checked that the remembered challenge still holds.
         let mut refused: Option<(Challenge, Error)> = None;
+        // A 403 to a reused token. It stands unless a new token can be had to try again with.
+        let mut forbidden = None;
         let mut is_confirmed = false;
         let mut round = 0;
         loop {
@@ -98,7 +100,7 @@ impl Client {
                             refused = challenge.take().map(|challenge| (challenge, error));
                             None
                         }
-                        Err(error) => return Err(error),
+                        Err(error) => return Err(forbidden.unwrap_or(error)),
                     }
                 }
             };
@@ -126,6 +128,9 @@ impl Client {
                     continue;
                 }
                 _ if rejected_token.is_some_and(|token| token.is_reused) => {
+                    if reply.status == StatusCode::FORBIDDEN {
+                        forbidden = self.judge(access, login, &call, reply).err();
+                    }
                     is_confirmed = true;
                     continue;
                 }

@@ -87,15 +87,13 @@ providers:
 
 #[tokio::test]
 async fn the_cache_key_type_and_duration_decide_how_often_a_plugin_runs() {
-    // Four look-ups, each of a manifest and at most one config.
-    let uncached = 4..=8;
     for (key_type, duration, default, runs) in [
-        ("Image", None, "1h", 3..=3),
-        ("Registry", None, "1h", 2..=2),
-        ("Global", None, "1h", 1..=1),
-        ("Global", Some("0s"), "1h", uncached.clone()),
-        ("Global", None, "0s", uncached),
-        ("Global", Some("6h0m0s"), "0s", 1..=1),
+        ("Image", None, "1h", 3),
+        ("Registry", None, "1h", 2),
+        ("Global", None, "1h", 1),
+        ("Global", Some("0s"), "1h", 4),
+        ("Global", None, "0s", 4),
+        ("Global", Some("6h0m0s"), "0s", 1),
     ] {
         let (internet, a, mut plugins) = setting().await;
         let b = internet.registry("b.registry.example");
@@ -110,7 +108,7 @@ async fn the_cache_key_type_and_duration_decide_how_often_a_plugin_runs() {
             daemon.config(&image, &anonymous()).await.unwrap();
         }
         let count = plugins.requests("plugin").len();
-        assert!(runs.contains(&count), "{count} runs for {key_type} {duration:?} {default}");
+        assert_eq!(count, runs, "{key_type} {duration:?} {default}");
     }
 }
 
