@@ -1,6 +1,6 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{Router, routing::get};
 use http::{StatusCode, header};
@@ -8,9 +8,6 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
 
 use crate::{lifecycle::Lifecycle, metrics};
-
-/// Latency samples pile up between scrapes unless they are folded into their buckets.
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// `refresh` brings the gauges up to date, and is called for each scrape.
 pub async fn serve(
@@ -36,14 +33,8 @@ pub async fn serve(
         .route("/metrics", get(scrape))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness));
-    let upkeep = async {
-        loop {
-            tokio::time::sleep(UPKEEP_INTERVAL).await;
-            recorder.run_upkeep();
-        }
-    };
     tokio::select! {
         _ = axum::serve(listener, routes) => {}
-        () = upkeep => {}
+        () = metrics::keep_up(recorder) => {}
     }
 }

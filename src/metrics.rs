@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use crate::{failure::Reason, proto::CacheStatus};
 
 const MAX_HOST_LABELS: usize = 64;
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LATENCY_BUCKETS: &[f64] =
     &[0.000_1, 0.000_5, 0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
 
@@ -100,6 +101,14 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     streams().set(0);
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
     Ok(handle)
+}
+
+/// Latency samples pile up between scrapes unless they are folded into their buckets.
+pub async fn keep_up(recorder: PrometheusHandle) {
+    loop {
+        tokio::time::sleep(UPKEEP_INTERVAL).await;
+        recorder.run_upkeep();
+    }
 }
 
 /// `None` is an error.

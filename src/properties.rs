@@ -96,7 +96,7 @@ damage_tests! {
     tag_pattern: check_tag_pattern,
 }
 
-fn chosen<'a>(rule: Rule, tags: &'a [String]) -> Option<&'a str> {
+fn chosen(rule: Rule, tags: &[String]) -> Option<&str> {
     let choice = Policy::new("", "", rule).unwrap().choose(tags.iter().map(String::as_str));
     if let Choice::Tag(tag) = choice.unwrap() { Some(tag) } else { None }
 }

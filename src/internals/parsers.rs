@@ -1,8 +1,6 @@
 //! What must hold of each parser, for any input. The fuzz targets and the property tests both call
 //! these. Each panics on a violation, and returns whether the parser accepted the input.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a check fails")]
-
 use bytes::Bytes;
 use prost::Message;
 
