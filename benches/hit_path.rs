@@ -14,6 +14,10 @@ use support::{Auth, Image, Manifest, Registry, api::*};
 use tokio::runtime::Runtime;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
+/// As in the daemon.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
 const GET_IMAGE_CONFIG: &str = "/imgmeta.v1.ImageMetadataService/GetImageConfig";
 const RESOLVE_DIGEST: &str = "/imgmeta.v1.ImageMetadataService/ResolveDigest";
@@ -38,7 +42,7 @@ impl Bench<'_> {
         is_hit: fn(R) -> bool,
     ) {
         let frames: Vec<_> = requests.iter().map(frame).collect();
-        let mut call = |frame: &Bytes| self.runtime.block_on(self.daemon.call(path, frame.clone()));
+        let call = |frame: &Bytes| self.runtime.block_on(self.daemon.call(path, frame.clone()));
         frames.iter().for_each(|frame| drop(call(frame)));
         for frame in &frames {
             assert!(is_hit(R::decode(call(frame).slice(FRAME_HEADER_BYTES..)).unwrap()), "{name}");

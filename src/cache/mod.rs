@@ -4,6 +4,7 @@ mod floors;
 mod record;
 pub mod shared;
 mod sharing;
+mod store;
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,6 +12,7 @@ use floors::Floors;
 use parking_lot::Mutex;
 pub use record::{Grant, Record};
 use shared::Shared;
+use store::Store;
 use tokio::time::Instant;
 
 use crate::{
@@ -70,7 +72,7 @@ enum Entry {
 }
 
 pub struct Cache {
-    entries: moka::sync::Cache<Key, Entry>,
+    entries: Store<Entry>,
     refusals: moka::sync::Cache<Key, Record>,
     /// Held while a record replaces another, across the two maps.
     filing: Mutex<()>,
@@ -81,15 +83,8 @@ pub struct Cache {
 impl Cache {
     pub fn new(settings: Settings, shared: Option<Shared>) -> Arc<Self> {
         let Settings { size, retention } = settings;
-        let weigh = |entry: &Entry| match entry {
-            Entry::Grant(grant) => Record::Grant(grant.clone()).weight(),
-            Entry::Content(content) => content.weight(),
-            Entry::Hint(_) => 0,
-        };
         Arc::new(Self {
-            entries: bounded_cache(size - size / REFUSAL_SHARE, weigh)
-                .time_to_idle(retention)
-                .build(),
+            entries: Store::new(size - size / REFUSAL_SHARE, retention),
             refusals: bounded_cache(size / REFUSAL_SHARE, Record::weight)
                 .time_to_live(retention)
                 .build(),
@@ -119,7 +114,7 @@ impl Cache {
         let access = verdict.access();
         let record = Record::new(verdict.outcome.clone(), verdict.at);
         if let Ok(Granted::Digest(digest)) = &verdict.outcome {
-            self.entries.insert(access.hint_key(), Entry::Hint(digest.clone()));
+            self.insert(access.hint_key(), Entry::Hint(digest.clone()));
             if let Some(content) = &verdict.content {
                 self.keep(access, &Address::Manifest(digest.clone()), content.clone());
             }
@@ -142,7 +137,7 @@ impl Cache {
             (&content, self.content_at(access, address)),
             (Content::Manifest(_), Some(Content::Image(_)))
         ) {
-            self.entries.insert(address.key(access), Entry::Content(content));
+            self.insert(address.key(access), Entry::Content(content));
         }
     }
 
@@ -207,12 +202,21 @@ impl Cache {
     }
 
     pub fn report_metrics(&self) {
-        self.entries.run_pending_tasks();
         self.refusals.run_pending_tasks();
+        let (bytes, entries) = self.entries.size();
         metrics::cache_size(
-            self.entries.weighted_size() + self.refusals.weighted_size(),
-            self.entries.entry_count() + self.refusals.entry_count(),
+            bytes + self.refusals.weighted_size(),
+            entries + self.refusals.entry_count(),
         );
+    }
+
+    fn insert(&self, key: Key, entry: Entry) {
+        let heap_bytes = match &entry {
+            Entry::Grant(grant) => Record::Grant(grant.clone()).weight(),
+            Entry::Content(content) => content.weight(),
+            Entry::Hint(_) => 0,
+        };
+        self.entries.insert(key, entry, heap_bytes);
     }
 
     /// The newer record wins, so a slow success cannot undo a later refusal.
@@ -223,12 +227,12 @@ impl Cache {
         }
         match record {
             Record::Grant(grant) => {
-                self.entries.insert(key, Entry::Grant(grant));
+                self.insert(key, Entry::Grant(grant));
                 self.refusals.invalidate(&key);
             }
             refusal @ Record::Refusal { .. } => {
                 self.refusals.insert(key, refusal);
-                self.entries.invalidate(&key);
+                self.entries.remove(&key);
             }
         }
     }

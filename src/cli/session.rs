@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, future, stream};
+use futures::future;
 use hyper_util::rt::TokioIo;
 use tokio::{sync::Semaphore, task::JoinSet};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
@@ -20,7 +20,7 @@ use crate::{
     app::{self, App},
     config::{Config, LogFormat},
     credentials::{Dialect, DockerConfig, Fingerprinter, Origin, providers::docker_helpers},
-    grpc::{self, Router},
+    grpc::{Connection, Router},
     proto::{self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient},
     secret::Secret,
     text::root_cause,
@@ -218,11 +218,7 @@ async fn in_process(
     );
     let router = router.map_err(|error| Error::Other(error.to_string()))?;
     let (client_end, server_end) = tokio::io::duplex(64 << 10);
-    background.spawn(grpc::serve(
-        router,
-        stream::iter([server_end]).chain(stream::pending()),
-        future::pending(),
-    ));
+    background.spawn(Connection::plain(server_end).serve(router, Default::default()));
     let mut client_end = Some(TokioIo::new(client_end));
     let connector = tower::service_fn(move |_| {
         future::ready(client_end.take().ok_or("the in-process connection closed"))

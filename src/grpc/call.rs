@@ -2,11 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use tokio::time::Instant;
 
 use super::{
     Service,
-    caller::Caller,
+    caller::{Caller, Proof},
     convert::{duration, invalid},
 };
 use crate::{
@@ -31,19 +32,16 @@ impl Call {
         metrics::lookup(rpc, None, self.began.elapsed());
     }
 
-    /// Runs a look-up and counts it.
-    pub async fn counted<T>(
+    /// Runs a look-up and counts it. As an `async fn`, this would hold the large future twice.
+    pub fn counted<T>(
         &self,
         rpc: Rpc,
         lookup: impl Future<Output = Result<Answered<T>, Failure>>,
-    ) -> Result<Answered<T>, Failure> {
-        let result = lookup.await;
-        metrics::lookup(
-            rpc,
-            result.as_ref().ok().map(|answered| answered.provenance.status),
-            self.began.elapsed(),
-        );
-        result
+    ) -> impl Future<Output = Result<Answered<T>, Failure>> {
+        lookup.inspect(move |result| {
+            let status = result.as_ref().ok().map(|answered| answered.provenance.status);
+            metrics::lookup(rpc, status, self.began.elapsed());
+        })
     }
 }
 
@@ -54,11 +52,15 @@ impl Service {
             .metadata()
             .get("grpc-timeout")
             .and_then(|value| parse_timeout(value.to_str().ok()?));
-        let caller = Caller::of(
-            request.metadata().as_ref(),
-            request.extensions(),
-            self.authentication.as_ref(),
-        );
+        // Without the router's word on who this is, the caller has proved nothing.
+        let caller = match &self.authentication {
+            None => Caller::Local,
+            Some(authentication) => request
+                .extensions()
+                .get()
+                .cloned()
+                .unwrap_or_else(|| Caller::Remote(authentication.clone(), Proof::None)),
+        };
         (
             Call { caller, began, deadline: timeout.and_then(|timeout| answer_by(began, timeout)) },
             request.into_inner(),

@@ -2,8 +2,7 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use http::{Extensions, HeaderMap, header::AUTHORIZATION};
-use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
+use http::{HeaderMap, header::AUTHORIZATION};
 use x509_cert::{
     Certificate,
     der::{Decode, oid::db::rfc4519},
@@ -43,9 +42,10 @@ pub enum Proof {
 }
 
 impl Caller {
+    /// A token in `headers` counts before what the connection proved.
     pub fn of(
         headers: &HeaderMap,
-        extensions: &Extensions,
+        connection: &Proof,
         authentication: Option<&Arc<Authentication>>,
     ) -> Self {
         let Some(authentication) = authentication else { return Self::Local };
@@ -55,14 +55,8 @@ impl Caller {
             (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
                 .then(|| Proof::Token(Secret::new(token)))
         };
-        let certificate = || {
-            from_certificate(
-                extensions.get::<TlsConnectInfo<TcpConnectInfo>>()?.peer_certs()?.first()?,
-            )
-        };
-        let proof =
-            authentication.token_audience.as_ref().and_then(|_| token()).or_else(certificate);
-        Self::Remote(authentication.clone(), proof.unwrap_or(Proof::None))
+        let token = authentication.token_audience.as_ref().and_then(|_| token());
+        Self::Remote(authentication.clone(), token.unwrap_or_else(|| connection.clone()))
     }
 
     pub fn asker(&self) -> Asker {
@@ -115,20 +109,23 @@ impl Authentication {
     }
 }
 
-/// As the API server reads one: the common name is the user, and each organisation a group.
-fn from_certificate(der: &[u8]) -> Option<Proof> {
-    let certificate = Certificate::from_der(der).ok()?;
-    let certificate = certificate.tbs_certificate();
-    let values = |wanted| {
-        let attributes =
-            certificate.subject().iter().filter(move |attribute| attribute.oid == wanted);
-        attributes.filter_map(|attribute| String::from_utf8(attribute.value.value().to_vec()).ok())
-    };
-    let user = User {
-        name: values(rfc4519::CN).last().filter(|name| !name.is_empty())?,
-        groups: values(rfc4519::O).chain(["system:authenticated".to_owned()]).collect(),
-        ..User::default()
-    };
-    let expires = SystemTime::UNIX_EPOCH + certificate.validity().not_after.to_unix_duration();
-    Some(Proof::Certificate { user: Arc::new(user), expires })
+impl Proof {
+    /// As the API server reads one: the common name is the user, and each organisation a group.
+    pub(super) fn from_certificate(der: &[u8]) -> Option<Self> {
+        let certificate = Certificate::from_der(der).ok()?;
+        let certificate = certificate.tbs_certificate();
+        let values = |wanted| {
+            let attributes =
+                certificate.subject().iter().filter(move |attribute| attribute.oid == wanted);
+            attributes
+                .filter_map(|attribute| String::from_utf8(attribute.value.value().to_vec()).ok())
+        };
+        let user = User {
+            name: values(rfc4519::CN).last().filter(|name| !name.is_empty())?,
+            groups: values(rfc4519::O).chain(["system:authenticated".to_owned()]).collect(),
+            ..User::default()
+        };
+        let expires = SystemTime::UNIX_EPOCH + certificate.validity().not_after.to_unix_duration();
+        Some(Self::Certificate { user: Arc::new(user), expires })
+    }
 }

@@ -11,19 +11,16 @@ use std::{
 
 use futures::{Stream, StreamExt, future, stream};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, UnixListener},
     time::timeout,
 };
-use tonic::transport::{Server, server::Connected};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Router, Tls};
+use super::{Connection, Router, Tls};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_HANDSHAKES: usize = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// Finds peers that vanished, which would otherwise hold their streams for ever.
-const KEEPALIVE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
 pub enum Address {
@@ -110,13 +107,15 @@ impl Listener {
             Self::Unix(listener, _file) => {
                 let connections =
                     accepted(stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some)));
-                return serve(router, connections, draining).await;
+                return serve(router, connections.map(Connection::plain), draining).await;
             }
             Self::Tcp(listener) => listener,
         };
         let connections = accepted(stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some)));
         let connections = connections.inspect(|connection| _ = connection.set_nodelay(true));
-        let Some(tls) = tls else { return serve(router, connections, draining).await };
+        let Some(tls) = tls else {
+            return serve(router, connections.map(Connection::plain), draining).await;
+        };
         let handshakes = connections
             .map(|connection| timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(connection)));
         let secured = handshakes.buffer_unordered(CONCURRENT_HANDSHAKES).filter_map(|handshake| {
@@ -124,7 +123,7 @@ impl Listener {
                 result.inspect_err(|error| tracing::debug!(%error, "TLS handshake failed")).ok()
             }))
         });
-        serve(router, secured, draining).await;
+        serve(router, secured.map(Connection::secured), draining).await;
     }
 }
 
@@ -139,18 +138,19 @@ fn accepted<C, A>(attempts: impl Stream<Item = io::Result<(C, A)>>) -> impl Stre
     })
 }
 
-pub async fn serve<C>(
+async fn serve(
     router: Router,
-    connections: impl Stream<Item = C>,
+    connections: impl Stream<Item = Connection>,
     draining: impl Future<Output = ()>,
-) where
-    C: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
-{
-    let server = Server::builder().http2_keepalive_interval(Some(KEEPALIVE));
-    if let Err(error) = server
-        .serve_with_incoming_shutdown(router, connections.map(Ok::<_, io::Error>), draining)
-        .await
-    {
-        tracing::error!(%error, "the gRPC server failed");
-    }
+) {
+    let (open, closing) = (TaskTracker::new(), CancellationToken::new());
+    let start = |connection: Connection| {
+        open.spawn(connection.serve(router.clone(), closing.child_token()));
+        future::ready(())
+    };
+    // This consumes the listener, so a client that comes during the drain is refused at once.
+    connections.take_until(draining).for_each(start).await;
+    closing.cancel();
+    open.close();
+    open.wait().await;
 }

@@ -1,8 +1,10 @@
 //! The gRPC server: caller checks, message conversion and status mapping.
 
+mod batched;
 mod bindings;
 mod call;
 mod caller;
+mod connection;
 mod convert;
 mod listener;
 mod pod;
@@ -15,8 +17,9 @@ mod tls;
 
 use std::sync::Arc;
 
-pub use caller::Authentication;
-pub use listener::{Address, Listener, serve, socket_address};
+pub use caller::{Authentication, Proof};
+pub use connection::Connection;
+pub use listener::{Address, Listener, socket_address};
 pub use router::{Router, SERVICE_NAME};
 pub use status::code;
 pub use tls::Tls;

@@ -1,10 +1,6 @@
 //! Sends each request to its service, shedding load ahead of the API but never of a health check.
 
-use std::{
-    convert::Infallible,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{convert::Infallible, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use http::{Request, Response};
@@ -14,9 +10,9 @@ use tonic_health::{
     pb::health_server::HealthServer,
     server::{HealthReporter, HealthService},
 };
-use tower::{ServiceExt, limit::ConcurrencyLimit, load_shed::LoadShed};
+use tower::{Service as _, ServiceExt, limit::ConcurrencyLimit, load_shed::LoadShed};
 
-use super::{Authentication, Service, caller::Caller, prompt::Prompt};
+use super::{Authentication, Proof, Service, caller::Caller, prompt::Prompt};
 use crate::{
     failure::Reason,
     proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
@@ -59,36 +55,31 @@ impl Router {
                 .add_service(reflection().build_v1alpha()?),
         })
     }
-}
 
-impl tower::Service<Request<Body>> for Router {
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
+    /// `connection` is what the caller's handshake proved.
+    pub fn call(
+        &self,
+        mut request: Request<Body>,
+        connection: &Proof,
+    ) -> BoxFuture<'static, Result<Response<Body>, Infallible>> {
         match request.uri().path().split('/').nth(1) {
             Some(SERVICE_NAME) => {
-                let caller = Caller::of(
-                    request.headers(),
-                    request.extensions(),
-                    self.authentication.as_ref(),
-                );
+                let caller =
+                    Caller::of(request.headers(), connection, self.authentication.as_ref());
                 let api = self.api.clone();
                 Box::pin(async move {
-                    // Before the body is read, so that a stranger holds neither memory nor a place.
-                    if let Err(failure) = caller.authenticate().await {
-                        return Ok(Status::from(failure).into_http());
+                    if let Caller::Remote(..) = caller {
+                        // Before the body is read, so that a stranger holds neither memory nor a place.
+                        if let Err(failure) = caller.authenticate().await {
+                            return Ok(Status::from(failure).into_http());
+                        }
+                        request.extensions_mut().insert(caller);
                     }
                     Ok(typed(api.oneshot(request.map(Prompt::new)).await.ok()))
                 })
             }
-            Some(Health::NAME) => self.health.call(request),
-            _ => self.reflection.call(request).boxed(),
+            Some(Health::NAME) => self.health.clone().call(request),
+            _ => self.reflection.clone().call(request).boxed(),
         }
     }
 }

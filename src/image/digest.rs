@@ -70,12 +70,12 @@ fn decode<const N: usize>(hex: &str) -> Result<[u8; N], InvalidDigest> {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut buffer = [0; 128];
-        let hex = &mut buffer[..self.hash().len() * 2];
-        hex::encode_to_slice(self.hash(), hex).map_err(|_| fmt::Error)?;
-        f.write_str(self.algorithm())?;
-        f.write_str(":")?;
-        f.write_str(str::from_utf8(hex).map_err(|_| fmt::Error)?)
+        // One write, so that `to_string` allocates once.
+        let (mut buffer, name) = ([b':'; "sha512:".len() + 128], self.algorithm().as_bytes());
+        let text = &mut buffer[..name.len() + 1 + self.hash().len() * 2];
+        text[..name.len()].copy_from_slice(name);
+        hex::encode_to_slice(self.hash(), &mut text[name.len() + 1..]).map_err(|_| fmt::Error)?;
+        f.write_str(str::from_utf8(text).map_err(|_| fmt::Error)?)
     }
 }
 

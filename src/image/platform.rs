@@ -4,7 +4,29 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 /// `os/architecture[/variant]`, as written but in lower case.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Platform(Arc<str>);
+pub struct Platform(Name);
+
+/// A common name is never held as `Other`, so equal names are equal here.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Name {
+    Common(&'static str),
+    Other(Arc<str>),
+}
+
+/// Every cached index lists some of these, and none needs its own copy.
+const COMMON: [&str; 11] = [
+    "linux/amd64",
+    "linux/arm64",
+    "linux/arm64/v8",
+    "linux/arm/v7",
+    "linux/arm/v6",
+    "linux/arm/v5",
+    "linux/386",
+    "linux/ppc64le",
+    "linux/riscv64",
+    "linux/s390x",
+    "windows/amd64",
+];
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("a platform is os/architecture[/variant], such as linux/amd64 or linux/arm/v7")]
@@ -29,7 +51,10 @@ impl Platform {
     }
 
     pub fn as_str(&self) -> &str {
-        &self.0
+        match &self.0 {
+            Name::Common(name) => name,
+            Name::Other(name) => name,
+        }
     }
 
     pub fn os(&self) -> &str {
@@ -79,7 +104,7 @@ impl Platform {
     }
 
     fn parts(&self) -> (&str, Cpu<'_>) {
-        let mut parts = self.0.split('/');
+        let mut parts = self.as_str().split('/');
         let [os, architecture, variant] = [(); 3].map(|()| parts.next().unwrap_or(""));
         let level = variant.strip_prefix('v').unwrap_or(variant);
         let cpu = match (architecture, level) {
@@ -111,6 +136,9 @@ impl FromStr for Platform {
     type Err = InvalidPlatform;
 
     fn from_str(text: &str) -> Result<Self, InvalidPlatform> {
+        if let Some(name) = COMMON.into_iter().find(|name| name.eq_ignore_ascii_case(text)) {
+            return Ok(Self(Name::Common(name)));
+        }
         let is_word = |part: &str| {
             (1..=32).contains(&part.len())
                 && part
@@ -118,7 +146,7 @@ impl FromStr for Platform {
                     .all(|b| b.is_ascii_alphanumeric() || matches!(b, b'_' | b'-' | b'.'))
         };
         if (2..=3).contains(&text.split('/').count()) && text.split('/').all(is_word) {
-            Ok(Self(text.to_ascii_lowercase().into()))
+            Ok(Self(Name::Other(text.to_ascii_lowercase().into())))
         } else {
             Err(InvalidPlatform)
         }
@@ -127,7 +155,7 @@ impl FromStr for Platform {
 
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(self.as_str())
     }
 }
 

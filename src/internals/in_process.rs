@@ -6,9 +6,13 @@ use bytes::Bytes;
 use clap::{Args, Command, FromArgMatches};
 use tokio::{sync::Semaphore, task::JoinSet};
 use tonic::body::Body;
-use tower::Service;
 
-use crate::{app::App, config::Config, grpc::Router, metrics};
+use crate::{
+    app::App,
+    config::Config,
+    grpc::{Proof, Router},
+    metrics,
+};
 
 pub struct InProcess {
     router: Router,
@@ -29,10 +33,10 @@ impl InProcess {
     }
 
     /// Sends one gRPC frame to `path`, and returns the reply's. A failed call gives no bytes.
-    pub async fn call(&mut self, path: &'static str, frame: Bytes) -> Bytes {
+    pub async fn call(&self, path: &'static str, frame: Bytes) -> Bytes {
         let mut request = http::Request::new(Body::new(axum::body::Body::from(frame)));
         *request.uri_mut() = http::Uri::from_static(path);
-        let reply = self.router.call(request).await.unwrap().into_body();
+        let reply = self.router.call(request, &Proof::None).await.unwrap().into_body();
         axum::body::to_bytes(axum::body::Body::new(reply), usize::MAX).await.unwrap()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -233,10 +234,13 @@ enum Turn {
 }
 
 /// `None` if the deadline came first.
-pub(super) async fn by<T>(deadline: Option<Instant>, work: impl Future<Output = T>) -> Option<T> {
+pub(super) fn by<T>(
+    deadline: Option<Instant>,
+    work: impl Future<Output = T>,
+) -> impl Future<Output = Option<T>> {
     match deadline {
-        Some(deadline) => timeout_at(deadline, work).await.ok(),
-        None => Some(work.await),
+        Some(deadline) => timeout_at(deadline, work).map(Result::ok).left_future(),
+        None => work.map(Some).right_future(),
     }
 }
 

@@ -1,0 +1,140 @@
+//! The map behind grants and content: least recently used out first, and bounded in bytes.
+//!
+//! Not moka, as the smaller caches are, because its bookkeeping is three times the size of a grant.
+
+use std::time::Duration;
+
+use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::key::Key;
+
+/// An entry that was read this recently keeps its place, which spares a hit most of the work.
+const RECENT: Duration = Duration::from_secs(1);
+/// A node's links and its share of the table.
+const NODE_OVERHEAD: usize = 48;
+
+pub struct Store<V> {
+    capacity: usize,
+    idle_limit: Duration,
+    state: Mutex<State<V>>,
+}
+
+struct State<V> {
+    /// The least recently used first.
+    slots: LinkedHashMap<Key, Slot<V>>,
+    weight: usize,
+}
+
+struct Slot<V> {
+    value: V,
+    weight: usize,
+    used: Instant,
+}
+
+impl<V: Clone> Store<V> {
+    /// An entry that nobody has read for `idle_limit` goes at the next insertion or count.
+    pub fn new(capacity: u64, idle_limit: Duration) -> Self {
+        Self {
+            capacity: usize::try_from(capacity).unwrap_or(usize::MAX),
+            idle_limit: idle_limit.saturating_add(RECENT),
+            state: Mutex::new(State { slots: LinkedHashMap::new(), weight: 0 }),
+        }
+    }
+
+    pub fn get(&self, key: &Key) -> Option<V> {
+        let (now, mut state) = (Instant::now(), self.state.lock());
+        let slot = state.slots.get_mut(key)?;
+        let value = slot.value.clone();
+        if now - slot.used >= RECENT {
+            slot.used = now;
+            state.slots.to_back(key);
+        }
+        Some(value)
+    }
+
+    /// `heap_bytes` is what `value` holds beyond its own size. One that cannot fit is not kept.
+    pub fn insert(&self, key: Key, value: V, heap_bytes: usize) {
+        let weight = NODE_OVERHEAD + size_of::<(Key, Slot<V>)>() + heap_bytes;
+        let mut state = self.state.lock();
+        state.remove(&key);
+        if weight <= self.capacity {
+            state.slots.insert(key, Slot { value, weight, used: Instant::now() });
+            state.weight += weight;
+            self.trim(&mut state);
+        }
+    }
+
+    pub fn remove(&self, key: &Key) {
+        self.state.lock().remove(key);
+    }
+
+    /// In bytes and entries.
+    pub fn size(&self) -> (u64, u64) {
+        let mut state = self.state.lock();
+        self.trim(&mut state);
+        (state.weight as u64, state.slots.len() as u64)
+    }
+
+    fn trim(&self, state: &mut State<V>) {
+        let now = Instant::now();
+        while let Some((&oldest, slot)) = state.slots.front()
+            && (state.weight > self.capacity || now - slot.used >= self.idle_limit)
+        {
+            state.remove(&oldest);
+        }
+    }
+}
+
+impl<V> State<V> {
+    fn remove(&mut self, key: &Key) {
+        self.weight -= self.slots.remove(key).map_or(0, |slot| slot.weight);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn key(name: u8) -> Key {
+        Key::of(&[&[name]])
+    }
+
+    fn held(store: &Store<u8>) -> Vec<u8> {
+        store.state.lock().slots.values().map(|slot| slot.value).collect()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_least_recently_used_makes_room() {
+        let store = Store::new(3500, HOUR);
+        (1..=3).for_each(|name| store.insert(key(name), name, 1000));
+        sleep(RECENT).await;
+        assert_eq!(store.get(&key(1)), Some(1));
+        store.insert(key(4), 4, 1000);
+        assert_eq!(held(&store), [3, 1, 4]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_value_too_large_takes_out_only_the_one_it_replaces() {
+        let store = Store::new(3500, HOUR);
+        (1..=2).for_each(|name| store.insert(key(name), name, 1000));
+        let (both, _) = store.size();
+        store.insert(key(2), 9, 3500);
+        assert_eq!((held(&store), store.size()), (vec![1], (both / 2, 1)));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn what_nobody_reads_goes() {
+        let store = Store::new(3500, HOUR);
+        (1..=2).for_each(|name| store.insert(key(name), name, 0));
+        sleep(HOUR).await;
+        store.get(&key(1));
+        sleep(RECENT).await;
+        assert_eq!((store.size().1, held(&store)), (1, vec![1]));
+    }
+}
