@@ -83,11 +83,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
             health.clone(),
             calls.clone(),
         );
-        servers.spawn(listener.serve(
-            router.map_err(|error| cannot_start(&error))?,
-            tls.clone(),
-            lifecycle.draining(),
-        ));
+        servers.spawn(listener.serve(router, tls.clone(), lifecycle.draining()));
         tracing::info!(server = "grpc", %address, "listening");
     }
     let reported = service.clone();

@@ -1,4 +1,5 @@
-//! The map behind grants and content: least recently used out first, and bounded in bytes.
+//! The map behind grants and content, bounded in bytes. The oldest entry makes room, unless it has
+//! been read since it joined the queue: then it goes round again. So a hit moves nothing.
 //!
 //! Not moka, as the smaller caches are, because its bookkeeping is three times the size of a grant.
 
@@ -10,8 +11,6 @@ use tokio::time::Instant;
 
 use crate::key::Key;
 
-/// An entry that was read this recently keeps its place, which spares a hit most of the work.
-const RECENT: Duration = Duration::from_secs(1);
 /// A node's links and its share of the table.
 const NODE_OVERHEAD: usize = 48;
 
@@ -22,7 +21,7 @@ pub struct Store<V> {
 }
 
 struct State<V> {
-    /// The least recently used first.
+    /// In the order that they were queued.
     slots: LinkedHashMap<Key, Slot<V>>,
     weight: usize,
 }
@@ -30,28 +29,25 @@ struct State<V> {
 struct Slot<V> {
     value: V,
     weight: usize,
-    used: Instant,
+    queued: Instant,
+    is_read: bool,
 }
 
 impl<V: Clone> Store<V> {
-    /// An entry that nobody has read for `idle_limit` goes at the next insertion or count.
+    /// An entry that nobody reads stays for between one and two `idle_limit`s, room allowing.
     pub fn new(capacity: u64, idle_limit: Duration) -> Self {
         Self {
             capacity: usize::try_from(capacity).unwrap_or(usize::MAX),
-            idle_limit: idle_limit.saturating_add(RECENT),
+            idle_limit,
             state: Mutex::new(State { slots: LinkedHashMap::new(), weight: 0 }),
         }
     }
 
     pub fn get(&self, key: &Key) -> Option<V> {
-        let (now, mut state) = (Instant::now(), self.state.lock());
+        let mut state = self.state.lock();
         let slot = state.slots.get_mut(key)?;
-        let value = slot.value.clone();
-        if now - slot.used >= RECENT {
-            slot.used = now;
-            state.slots.to_back(key);
-        }
-        Some(value)
+        slot.is_read = true;
+        Some(slot.value.clone())
     }
 
     /// `heap_bytes` is what `value` holds beyond its own size. One that cannot fit is not kept.
@@ -60,9 +56,9 @@ impl<V: Clone> Store<V> {
         let mut state = self.state.lock();
         state.remove(&key);
         if weight <= self.capacity {
-            state.slots.insert(key, Slot { value, weight, used: Instant::now() });
+            self.make_room(&mut state, weight);
+            state.slots.insert(key, Slot { value, weight, queued: Instant::now(), is_read: false });
             state.weight += weight;
-            self.trim(&mut state);
         }
     }
 
@@ -73,16 +69,21 @@ impl<V: Clone> Store<V> {
     /// In bytes and entries.
     pub fn size(&self) -> (u64, u64) {
         let mut state = self.state.lock();
-        self.trim(&mut state);
+        self.make_room(&mut state, 0);
         (state.weight as u64, state.slots.len() as u64)
     }
 
-    fn trim(&self, state: &mut State<V>) {
+    fn make_room(&self, state: &mut State<V>, needed: usize) {
         let now = Instant::now();
-        while let Some((&oldest, slot)) = state.slots.front()
-            && (state.weight > self.capacity || now - slot.used >= self.idle_limit)
+        while let Some((&key, oldest)) = state.slots.iter_mut().next()
+            && (state.weight + needed > self.capacity || now - oldest.queued > self.idle_limit)
         {
-            state.remove(&oldest);
+            if std::mem::take(&mut oldest.is_read) {
+                oldest.queued = now;
+                state.slots.to_back(&key);
+            } else {
+                state.remove(&key);
+            }
         }
     }
 }
@@ -110,10 +111,9 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_least_recently_used_makes_room() {
+    async fn the_oldest_entry_that_was_not_read_makes_room() {
         let store = Store::new(3500, HOUR);
         (1..=3).for_each(|name| store.insert(key(name), name, 1000));
-        sleep(RECENT).await;
         assert_eq!(store.get(&key(1)), Some(1));
         store.insert(key(4), 4, 1000);
         assert_eq!(held(&store), [3, 1, 4]);
@@ -134,7 +134,7 @@ mod tests {
         (1..=2).for_each(|name| store.insert(key(name), name, 0));
         sleep(HOUR).await;
         store.get(&key(1));
-        sleep(RECENT).await;
+        sleep(HOUR / 2).await;
         assert_eq!((store.size().1, held(&store)), (1, vec![1]));
     }
 }

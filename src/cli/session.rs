@@ -216,7 +216,7 @@ async fn in_process(
         Default::default(),
         Arc::new(Semaphore::new(config.load.max_calls as usize)),
     );
-    let router = router.map_err(|error| Error::Other(error.to_string()))?;
+
     let (client_end, server_end) = tokio::io::duplex(64 << 10);
     background.spawn(Connection::plain(server_end).serve(router, Default::default()));
     let mut client_end = Some(TokioIo::new(client_end));

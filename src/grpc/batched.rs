@@ -4,7 +4,7 @@
 //! a third of the cost of a hit.
 
 use std::{
-    io,
+    io::{self, IoSlice},
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -59,20 +59,35 @@ impl<C: AsyncRead + AsyncWrite + Unpin> AsyncRead for Batched<C> {
 
 impl<C: AsyncWrite + Unpin> AsyncWrite for Batched<C> {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         if self.batch.len() == MAX_BATCH_BYTES {
             ready!(self.poll_send(cx))?;
         }
+        let before = self.batch.len();
         // A batch under way has a wake-up coming already: this one, or the socket's.
-        if self.batch.is_empty() {
+        if before == 0 {
             cx.waker().wake_by_ref();
         }
-        let count = bytes.len().min(MAX_BATCH_BYTES - self.batch.len());
-        self.batch.extend_from_slice(&bytes[..count]);
-        Poll::Ready(Ok(count))
+        for part in parts {
+            let count = part.len().min(MAX_BATCH_BYTES - self.batch.len());
+            self.batch.extend_from_slice(&part[..count]);
+        }
+        Poll::Ready(Ok(self.batch.len() - before))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

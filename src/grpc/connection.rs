@@ -77,6 +77,6 @@ impl hyper::service::Service<Request<Incoming>> for Calls {
     type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
-        self.router.call(request.map(Body::new), &self.proof)
+        self.router.call(request, &self.proof)
     }
 }

@@ -7,27 +7,28 @@ use std::{
 };
 
 use bytes::Bytes;
-use http_body::Frame;
+use http_body::{Body, Frame};
 use tokio::time::{Sleep, sleep};
-use tonic::{Status, body::Body};
+use tonic::Status;
+use tower::BoxError;
 
 use super::convert::invalid;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub struct Prompt {
-    body: Body,
+pub struct Prompt<B> {
+    body: B,
     /// Started only once the body keeps us waiting, which spares most calls a timer.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl Prompt {
-    pub fn new(body: Body) -> Self {
+impl<B> Prompt<B> {
+    pub fn new(body: B) -> Self {
         Self { body, timer: None }
     }
 }
 
-impl http_body::Body for Prompt {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for Prompt<B> {
     type Data = Bytes;
     type Error = Status;
 
@@ -36,7 +37,7 @@ impl http_body::Body for Prompt {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) {
-            return Poll::Ready(frame);
+            return Poll::Ready(frame).map_err(|error| Status::from_error(error.into()));
         }
         ready!(self.timer.get_or_insert_with(|| Box::pin(sleep(PATIENCE))).as_mut().poll(cx));
         Poll::Ready(Some(Err(invalid(format!(

@@ -1,7 +1,11 @@
 //! Sends each request to its service, shedding load ahead of the API but never of a health check.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    sync::{Arc, LazyLock},
+};
 
+use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
 use http::{Request, Response};
 use tokio::sync::Semaphore;
@@ -10,7 +14,7 @@ use tonic_health::{
     pb::health_server::HealthServer,
     server::{HealthReporter, HealthService},
 };
-use tower::{Service as _, ServiceExt, limit::ConcurrencyLimit, load_shed::LoadShed};
+use tower::{BoxError, Service as _, ServiceExt, limit::ConcurrencyLimit, load_shed::LoadShed};
 
 use super::{Authentication, Proof, Service, caller::Caller, prompt::Prompt};
 use crate::{
@@ -26,42 +30,47 @@ type Health = HealthServer<HealthService>;
 
 pub const SERVICE_NAME: &str = Api::NAME;
 
+/// Built on first use, since most daemons are never asked.
+static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
+    let builder = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let build = || Ok(Routes::new(builder().build_v1()?).add_service(builder().build_v1alpha()?));
+    build().unwrap_or_else(|error: tonic_reflection::server::Error| {
+        tracing::error!(%error, "cannot serve reflection");
+        Routes::default()
+    })
+});
+
 #[derive(Clone)]
 pub struct Router {
     api: LoadShed<ConcurrencyLimit<Api>>,
     authentication: Option<Arc<Authentication>>,
     health: Health,
-    reflection: Routes,
 }
 
 impl Router {
-    pub fn new(
-        service: Service,
-        health: HealthReporter,
-        calls: Arc<Semaphore>,
-    ) -> Result<Self, tonic_reflection::server::Error> {
-        let reflection = || {
-            tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(DESCRIPTORS)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-        };
+    pub fn new(service: Service, health: HealthReporter, calls: Arc<Semaphore>) -> Self {
         let authentication = service.authentication.clone();
         let api = Api::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
-        Ok(Self {
+        Self {
             api: LoadShed::new(ConcurrencyLimit::with_semaphore(api, calls)),
             authentication,
             health: HealthServer::new(HealthService::from_health_reporter(health)),
-            reflection: Routes::new(reflection().build_v1()?)
-                .add_service(reflection().build_v1alpha()?),
-        })
+        }
     }
 
     /// `connection` is what the caller's handshake proved.
-    pub fn call(
+    pub fn call<B>(
         &self,
-        mut request: Request<Body>,
+        mut request: Request<B>,
         connection: &Proof,
-    ) -> BoxFuture<'static, Result<Response<Body>, Infallible>> {
+    ) -> BoxFuture<'static, Result<Response<Body>, Infallible>>
+    where
+        B: http_body::Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static,
+    {
         match request.uri().path().split('/').nth(1) {
             Some(SERVICE_NAME) => {
                 let caller =
@@ -79,7 +88,7 @@ impl Router {
                 })
             }
             Some(Health::NAME) => self.health.clone().call(request),
-            _ => self.reflection.clone().call(request).boxed(),
+            _ => REFLECTION.clone().call(request).boxed(),
         }
     }
 }

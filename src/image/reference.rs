@@ -69,7 +69,7 @@ impl Repository {
         if !is_registry(registry) {
             return Err(InvalidReference::Registry);
         }
-        if !path.split('/').all(is_path_component) {
+        if !path.as_bytes().split(|&b| b == b'/').all(is_path_component) {
             let has_capitals = path.bytes().any(|b| b.is_ascii_uppercase());
             return Err(if has_capitals {
                 InvalidReference::UpperCase
@@ -241,30 +241,27 @@ fn looks_like_registry(first: &str) -> bool {
 
 fn is_registry(registry: &str) -> bool {
     let (host, port) = split_port(registry);
-    let is_label = |label: &str| {
-        !label.is_empty()
-            && !label.starts_with('-')
-            && !label.ends_with('-')
-            && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+    let is_label = |label: &[u8]| {
+        !matches!(label, [] | [b'-', ..] | [.., b'-'])
+            && label.iter().all(|&b| b.is_ascii_alphanumeric() || b == b'-')
     };
     let host_is_valid = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
         Some(address) => {
             !address.is_empty() && address.bytes().all(|b| b.is_ascii_hexdigit() || b == b':')
         }
-        None => host.split('.').all(is_label),
+        None => host.as_bytes().split(|&b| b == b'.').all(is_label),
     };
     host_is_valid
         && port.is_none_or(|port| !port.is_empty() && port.bytes().all(|b| b.is_ascii_digit()))
 }
 
-fn is_path_component(component: &str) -> bool {
+fn is_path_component(bytes: &[u8]) -> bool {
     let is_word = |b: &u8| matches!(b, b'a'..=b'z' | b'0'..=b'9');
-    let bytes = component.as_bytes();
+    let is_separator =
+        |run: &[u8]| matches!(run, b"." | b"_" | b"__") || run.iter().all(|&b| b == b'-');
     bytes.first().is_some_and(is_word)
         && bytes.last().is_some_and(is_word)
-        && bytes.split(is_word).all(|separator| {
-            matches!(separator, b"." | b"_" | b"__") || separator.iter().all(|&b| b == b'-')
-        })
+        && bytes.chunk_by(|a, b| is_word(a) == is_word(b)).skip(1).step_by(2).all(is_separator)
 }
 
 #[cfg(test)]

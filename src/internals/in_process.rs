@@ -5,7 +5,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use clap::{Args, Command, FromArgMatches};
 use tokio::{sync::Semaphore, task::JoinSet};
-use tonic::body::Body;
 
 use crate::{
     app::App,
@@ -28,13 +27,13 @@ impl InProcess {
         let App { service, mut background, .. } = App::build(&config, Vec::new()).await.unwrap();
         background.spawn(metrics::keep_up(recorder));
         let calls = Arc::new(Semaphore::new(config.load.max_calls as usize));
-        let router = Router::new(service, Default::default(), calls).unwrap();
+        let router = Router::new(service, Default::default(), calls);
         Self { router, _background: background }
     }
 
     /// Sends one gRPC frame to `path`, and returns the reply's. A failed call gives no bytes.
     pub async fn call(&self, path: &'static str, frame: Bytes) -> Bytes {
-        let mut request = http::Request::new(Body::new(axum::body::Body::from(frame)));
+        let mut request = http::Request::new(axum::body::Body::from(frame));
         *request.uri_mut() = http::Uri::from_static(path);
         let reply = self.router.call(request, &Proof::None).await.unwrap().into_body();
         axum::body::to_bytes(axum::body::Body::new(reply), usize::MAX).await.unwrap()

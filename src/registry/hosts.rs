@@ -24,7 +24,7 @@ impl HostRule {
         let (host, port) = split_port(authority);
         let port = port.map_or(Some(default_port), |port| port.parse().ok());
         (self.port.is_none() || self.port == port)
-            && host_matches(&self.host, &host.to_ascii_lowercase())
+            && (self.host == host || host_matches(&self.host, &host.to_ascii_lowercase()))
     }
 
     pub fn covers_url(&self, url: &Url) -> bool {

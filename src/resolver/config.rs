@@ -70,11 +70,16 @@ impl Question for WhichConfig {
             // As in containerd, a lone manifest is taken whatever its platform.
             content => return Ok(self.lone(Some(digest.clone()), image_in(shelf, content)?)),
         };
-        let mut offers = Vec::with_capacity(index.entries.len());
-        flatten(shelf, &index, 1, &mut offers, &mut 0)?;
+        let mut nested = Vec::new();
+        let offers = if index.entries.iter().any(|entry| entry.is_index) {
+            flatten(shelf, &index, 1, &mut nested, &mut 0)?;
+            &nested
+        } else {
+            &index.entries[..]
+        };
         let read =
             |entry: &IndexEntry| image_in(shelf, shelf.get(Need::Manifest(entry.digest.clone()))?);
-        self.choose(Some(digest.clone()), &offers, read, |entry| shelf.lacks(&entry.digest))
+        self.choose(Some(digest.clone()), offers, read, |entry| shelf.lacks(&entry.digest))
     }
 }
 
