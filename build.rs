@@ -19,7 +19,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .out_dir(daemon_dir)
         .use_arc_self(true)
-        .codec_path("super::Codec")
         .bytes(".")
         .btree_map(".")
         .skip_debug([".imgmeta.v1.Identity", ".imgmeta.v1.ResolvePodRequest"])

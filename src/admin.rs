@@ -19,7 +19,7 @@ pub async fn serve(
     let (refresh, scraped) = (Arc::new(refresh), recorder.clone());
     let scrape = move || async move {
         refresh();
-        metrics::tasks(tokio::runtime::Handle::current().metrics().num_alive_tasks());
+
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], scraped.render())
     };
     let readiness = move || async move {

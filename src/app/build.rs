@@ -105,7 +105,7 @@ impl App {
             let warmer = Warmer::new(settings, cluster.clone(), resolver.clone(), cache);
             background.spawn(cluster.clone().watch(keyrings));
             if !config.cluster.no_warm {
-                background.spawn(warmer.clone().run());
+                background.spawn_on(warmer.clone().run(), &warm::thread::handle());
             }
             Workloads { cluster, warmer }
         });

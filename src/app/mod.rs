@@ -7,6 +7,7 @@ use std::{io, sync::Arc};
 pub use build::App;
 use tokio::{
     net::TcpListener,
+    runtime::Handle,
     signal::unix::{Signal, SignalKind, signal},
     sync::Semaphore,
     task::JoinSet,
@@ -19,7 +20,7 @@ use crate::{
     admin,
     config::{Config, LogFormat},
     grpc::{Address, Listener, Router, SERVICE_NAME, Service},
-    metrics,
+    metrics, warm,
 };
 
 /// The whole server's, and the API's.
@@ -129,6 +130,7 @@ async fn set_ready(service: &Service, health: &HealthReporter, is_ready: bool) {
 }
 
 fn report_metrics(service: &Service) {
+    metrics::tasks(Handle::current().metrics().num_alive_tasks() + warm::thread::alive_tasks());
     service.resolver.report_metrics();
     if let Some(workloads) = &service.workloads {
         workloads.cluster.report_metrics();

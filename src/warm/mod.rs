@@ -3,6 +3,7 @@
 mod budget;
 mod status;
 mod target;
+pub mod thread;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 

@@ -79,7 +79,7 @@ func Warming(r *rig.Rig, table *report.Table) {
 
 	var atDefault, atRaised, quiet []time.Duration
 	var raisedRates []float64
-	for range r.Size(3) {
+	for range r.Size(7) {
 		d, generator := start()
 		atDefault = append(atDefault, p99Until(d, generator, afterWindow()))
 		if warm := ready(d); warm == 0 || warm >= count {

@@ -2,11 +2,7 @@
 
 #![allow(clippy::enum_variant_names, reason = "generated")]
 
-mod codec;
-
 use std::fmt;
-
-use codec::Codec;
 
 include!(concat!(env!("OUT_DIR"), "/daemon/imgmeta.v1.rs"));
 
