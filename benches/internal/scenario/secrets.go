@@ -13,8 +13,8 @@ import (
 
 // startups are the measurements of daemons on one cluster with one set of flags.
 type startups struct {
-	times []time.Duration
-	peaks []float64
+	answered, listed []time.Duration
+	peaks            []float64
 }
 
 // Secrets compares start-up on two clusters that differ only in Secrets which no pod names.
@@ -23,7 +23,7 @@ func Secrets(r *rig.Rig, table *report.Table) {
 	unrelated := r.Size(20_000)
 	table.Title = "Unrelated Secrets"
 	table.Note = fmt.Sprintf("From none to %s opaque Secrets of %d bytes, in the same %d namespaces as the pull secrets. "+
-		"Start-up lasts until every watch is up and a look-up by pod identity is answered.", report.Count(unrelated), secretSize, tenants)
+		"The first answer is to a look-up by pod identity.", report.Count(unrelated), secretSize, tenants)
 
 	server := r.Registry(registry.Options{})
 	images := pushImages(server, tenants)
@@ -41,9 +41,10 @@ func Secrets(r *rig.Rig, table *report.Table) {
 		began := time.Now()
 		d := r.Daemon(r.Cores.Server, server.Host, control, append(flags, unlimitedWarming)...)
 		defer d.Stop()
-		rig.Check(d.AwaitWatches(r.Ctx))
 		rig.Check(k.verify(rig.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
-		into.times = append(into.times, time.Since(began))
+		into.answered = append(into.answered, time.Since(began))
+		rig.Check(d.AwaitWatches(r.Ctx))
+		into.listed = append(into.listed, time.Since(began))
 		rig.Check(d.AwaitWarm(r.Ctx, tenants))
 		into.peaks = append(into.peaks, rig.Must(d.Usage()).Peak)
 	}
@@ -54,7 +55,8 @@ func Secrets(r *rig.Rig, table *report.Table) {
 			start(&with, crowded, flags)
 		}
 		table.Add(
-			timeGrowth(name+": start-up time", without.times, with.times, flat),
+			timeGrowth(name+": start to first answer", without.answered, with.answered, flat),
+			timeGrowth(name+": start to every watch up", without.listed, with.listed, flat),
 			memoryGrowth(name+": peak memory", report.Median(without.peaks), report.Median(with.peaks), flat),
 		)
 	}
