@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = imgmeta::internals::check_config(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    imgmeta::internals::check_config(input);
+});
