@@ -4,6 +4,7 @@ mod floors;
 mod record;
 pub mod shared;
 mod sharing;
+mod shortcuts;
 mod store;
 
 use std::{sync::Arc, time::Duration};
@@ -71,6 +72,12 @@ enum Entry {
     Hint(Digest),
 }
 
+impl Entry {
+    fn is_in_use(&self) -> bool {
+        matches!(self, Self::Content(content) if shortcuts::lead_to(content))
+    }
+}
+
 pub struct Cache {
     entries: Store<Entry>,
     refusals: moka::sync::Cache<Key, Record>,
@@ -84,7 +91,7 @@ impl Cache {
     pub fn new(settings: Settings, shared: Option<Shared>) -> Arc<Self> {
         let Settings { size, retention } = settings;
         Arc::new(Self {
-            entries: Store::new(size - size / REFUSAL_SHARE, retention),
+            entries: Store::new(size - size / REFUSAL_SHARE, retention, Entry::is_in_use),
             refusals: bounded_cache(size / REFUSAL_SHARE, Record::weight)
                 .time_to_live(retention)
                 .build(),
@@ -127,8 +134,25 @@ impl Cache {
     }
 
     /// Takes a grant as well as the access, since content is reached only with one.
-    pub fn content(&self, access: &Access, _proof: &Grant, address: &Address) -> Option<Content> {
-        self.content_at(access, address)
+    pub fn content(&self, access: &Access, grant: &Grant, address: &Address) -> Option<Content> {
+        let (Granted::Digest(granted), Address::Manifest(wanted)) = (&grant.granted, address)
+        else {
+            return self.content_at(access, address);
+        };
+        if let Some(content) = grant.shortcuts.follow(granted, wanted) {
+            return Some(content);
+        }
+        let content = self.content_at(access, address)?;
+        if grant.shortcuts.would_take(granted, wanted, &content) {
+            self.entries.update(&access.grant_key(), |entry| match entry {
+                // The tag may have moved since `grant` was read.
+                Entry::Grant(held) if held.granted == grant.granted => {
+                    held.shortcuts.take(&content)
+                }
+                _ => {}
+            });
+        }
+        Some(content)
     }
 
     pub fn keep(&self, access: &Access, address: &Address, content: Content) {
@@ -160,7 +184,7 @@ impl Cache {
             return false;
         };
         let (access, address) = (verdict.access(), Address::Manifest(digest.clone()));
-        let grant = Grant { granted: granted.clone(), proved: verdict.at };
+        let grant = Grant::new(granted.clone(), verdict.at);
         self.content(access, &grant, &address).is_none()
             && self.recover_content(access, &grant, &address).await.is_none()
     }

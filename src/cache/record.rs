@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::shortcuts::Shortcuts;
 use crate::{
     clock::Moment,
     registry::{Granted, Refusal},
@@ -12,6 +13,13 @@ use crate::{
 pub struct Grant {
     pub granted: Granted,
     pub proved: Moment,
+    pub(super) shortcuts: Shortcuts,
+}
+
+impl Grant {
+    pub(super) fn new(granted: Granted, proved: Moment) -> Self {
+        Self { granted, proved, shortcuts: Shortcuts::default() }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -23,7 +31,7 @@ pub enum Record {
 impl Record {
     pub fn new(outcome: Result<Granted, Refusal>, at: Moment) -> Self {
         match outcome {
-            Ok(granted) => Self::Grant(Grant { granted, proved: at }),
+            Ok(granted) => Self::Grant(Grant::new(granted, at)),
             Err(refusal) => Self::Refusal { refusal: Arc::new(refusal), at },
         }
     }

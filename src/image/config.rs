@@ -1,13 +1,13 @@
 //! One platform's image: its manifest and config, encoded once for every reply.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
 use serde::de::IgnoredAny;
 
 use super::{
-    InvalidContent, Manifest, Platform,
+    Digest, InvalidContent, Manifest, Platform,
     manifest::{StringMap, check_density, platform_in},
     packed::Packed,
 };
@@ -18,11 +18,22 @@ use crate::{
 
 #[derive(Debug)]
 pub struct Image {
+    /// Of its manifest. `None` only for a static entry that states none.
+    pub digest: Option<Digest>,
     pub platform: Option<Platform>,
     /// A `proto::ImageConfig` without its raw fields.
-    encoded: Bytes,
+    encoded: Box<[u8]>,
     raw_manifest: Packed,
     raw_config: Packed,
+}
+
+/// Lends an image's encoding to a reply on the image's own reference count, which a hit has already loaded.
+struct Encoded(Arc<Image>);
+
+impl AsRef<[u8]> for Encoded {
+    fn as_ref(&self) -> &[u8] {
+        &self.0.encoded
+    }
 }
 
 /// The fields of `proto::ImageConfig` that the daemon itself acts on.
@@ -53,8 +64,9 @@ impl Image {
     }
 
     pub fn new(config: &proto::ImageConfig, raw_manifest: &[u8], raw_config: &[u8]) -> Self {
-        let encoded = Bytes::from(config.encode_to_vec());
+        let encoded = config.encode_to_vec().into_boxed_slice();
         Self {
+            digest: config.manifest_digest.parse().ok(),
             platform: config.platform.parse().ok(),
             raw_manifest: Packed::new(raw_manifest, &encoded),
             raw_config: Packed::new(raw_config, &encoded),
@@ -64,10 +76,10 @@ impl Image {
 
     /// The wire form. `platform` is what an index listed it under, often with a variant that the
     /// config lacks.
-    pub fn encode(&self, platform: Option<&Platform>, include_raw: bool) -> Bytes {
+    pub fn encode(self: &Arc<Self>, platform: Option<&Platform>, include_raw: bool) -> Bytes {
         let platform = platform.filter(|listed| Some(*listed) != self.platform.as_ref());
         if platform.is_none() && !include_raw {
-            return self.encoded.clone();
+            return Bytes::from_owner(Encoded(self.clone()));
         }
         // Protobuf merges concatenated messages, the later field winning.
         let extra = proto::ImageConfig {
@@ -81,7 +93,7 @@ impl Image {
 
     pub fn summary(&self) -> Summary {
         // Only `new` makes these bytes, so they always decode.
-        Summary::decode(self.encoded.clone()).unwrap_or_default()
+        Summary::decode(&*self.encoded).unwrap_or_default()
     }
 
     pub fn raw_manifest(&self) -> Bytes {

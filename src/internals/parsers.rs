@@ -1,6 +1,8 @@
 //! What must hold of each parser, for any input. The fuzz targets and the property tests both call
 //! these. Each panics on a violation, and returns whether the parser accepted the input.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use prost::Message;
 
@@ -142,7 +144,7 @@ pub fn check_manifest(input: &[u8]) -> bool {
         }
         Content::Manifest(manifest) => {
             assert!(manifest.digest.names(input) && content.weight() >= input.len());
-            let image = Image::parse(manifest, b"{}").unwrap();
+            let image = Arc::new(Image::parse(manifest, b"{}").unwrap());
             let config = proto::ImageConfig::decode(image.encode(None, true)).unwrap();
             assert_eq!(
                 (&*config.raw_manifest, config.layers.len()),
@@ -157,7 +159,7 @@ pub fn check_manifest(input: &[u8]) -> bool {
 /// What a client decodes is what was read, with the exact bytes beside it.
 pub fn check_config(input: &[u8]) -> bool {
     let Ok(config) = read_config(input).inspect_err(assert_printable) else { return false };
-    let image = Image::new(&config, b"", input);
+    let image = Arc::new(Image::new(&config, b"", input));
     let summary = image.summary();
     assert_eq!((&summary.entrypoint, &summary.cmd), (&config.entrypoint, &config.cmd));
     assert!(config.created.is_none_or(|time| (0..1_000_000_000).contains(&time.nanos)));

@@ -185,17 +185,33 @@ async fn a_thousand_callers_cause_one_secret_read_one_token_and_one_fetch_of_eac
     assert_eq!(registry.requests().len(), 5, "{:?}", registry.requests());
 }
 
+/// Random, so that 60 of them exceed 1 MiB even when compressed.
+fn push_bulky(registry: &Registry, n: usize) -> String {
+    let noise: String = std::iter::repeat_with(fastrand::alphanumeric).take(40_000).collect();
+    let manifest = Image::new(&format!("/{n}")).set("Env", json!([noise])).build();
+    registry.push(&format!("app:{n}"), &manifest)
+}
+
+#[tokio::test]
+async fn an_image_that_keeps_being_read_outlasts_those_that_are_read_once() {
+    let registry = Registry::start(Auth::Anonymous);
+    let daemon = Daemon::start(&["--cache-size", "1MiB"]).await;
+    let popular = registry.push("popular:v1", &Manifest::multi_platform("/popular"));
+    daemon.config(&popular, &anonymous()).await.unwrap();
+
+    for n in 0..120 {
+        daemon.config(&push_bulky(&registry, n), &anonymous()).await.unwrap();
+        registry.take_requests();
+        assert_eq!(daemon.config(&popular, &anonymous()).await.unwrap().entrypoint(), "/popular");
+        assert_eq!(registry.requests().len(), 0, "evicted after {n} other images");
+    }
+}
+
 #[tokio::test]
 async fn the_cache_stays_within_its_size_and_evicted_images_are_fetched_again() {
     let registry = Registry::start(Auth::Anonymous);
     let daemon = Daemon::start(&["--cache-size", "1MiB"]).await;
-    let push = |n| {
-        // Random, so that 60 of them exceed the bound even when compressed.
-        let noise: String = std::iter::repeat_with(fastrand::alphanumeric).take(40_000).collect();
-        let manifest = Image::new(&format!("/{n}")).set("Env", json!([noise])).build();
-        registry.push(&format!("app:{n}"), &manifest)
-    };
-    let images: Vec<_> = (0..60).map(push).collect();
+    let images: Vec<_> = (0..60).map(|n| push_bulky(&registry, n)).collect();
     let read_all = async || {
         for (n, image) in images.iter().enumerate() {
             let answer = daemon.config(image, &anonymous()).await.unwrap();

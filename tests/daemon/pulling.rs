@@ -122,6 +122,19 @@ async fn platforms_are_chosen_as_containerd_chooses() {
 }
 
 #[tokio::test]
+async fn hits_on_one_index_each_get_the_platform_that_they_name() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+    let platforms = ["linux/arm64", "linux/amd64"];
+    let image = registry.push("app:v1", &index_of(&platforms));
+    for platform in platforms.repeat(3) {
+        assert_eq!(
+            daemon.get(for_platform(&image, platform)).await.unwrap().entrypoint(),
+            platform
+        );
+    }
+}
+
+#[tokio::test]
 async fn without_a_platform_the_daemons_preference_decides_and_attestations_never_count() {
     let registry = Registry::start(Auth::Anonymous);
     let mut children = index_of(&["linux/amd64", "linux/s390x"]).children;
