@@ -18,6 +18,7 @@ mod conventions;
 mod credentials;
 mod endpoint;
 mod failure;
+mod few;
 mod flight;
 mod grpc;
 mod image;

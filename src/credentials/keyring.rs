@@ -9,6 +9,7 @@ use super::{
 use crate::{
     endpoint::Endpoint,
     failure::{Failure, Reason},
+    few::Few,
     image::{DOCKER_HUB, Repository, Selector, split_port},
 };
 
@@ -19,7 +20,7 @@ const MAX_HINTS: usize = 16;
 #[derive(Debug, Default)]
 pub struct Keyring {
     /// In the pod's order.
-    pub(super) configs: Vec<Arc<DockerConfig>>,
+    pub(super) configs: Few<Arc<DockerConfig>>,
     /// What was passed over.
     pub warnings: Vec<String>,
     /// A Secret or ServiceAccount that the kubelet could read and the daemon could not.
@@ -84,7 +85,7 @@ impl Keyring {
         hints.take(MAX_HINTS).collect()
     }
 
-    pub(super) fn matching(&self, name: &str) -> Vec<Arc<Credential>> {
+    pub(super) fn matching(&self, name: &str) -> Few<Arc<Credential>> {
         matching(self.entries(), name)
             .into_iter()
             .map(|(_, credential)| credential.clone())

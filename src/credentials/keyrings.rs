@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use moka::sync::Cache;
 
 use super::{
@@ -13,6 +14,7 @@ use super::{
 };
 use crate::{
     failure::{Failure, Reason},
+    few::Few,
     key::{Key, bounded_cache},
     text::excerpt,
 };
@@ -144,7 +146,7 @@ impl Keyrings {
             })?;
         let warnings =
             config.hint.iter().map(|hint| format!("the inline Docker config {hint}")).collect();
-        Ok(Keyring { configs: vec![config], warnings, gap: None })
+        Ok(Keyring { configs: Few::from_iter([config]), warnings, gap: None })
     }
 
     async fn pod(&self, pod: &PodScope, reading: Reading) -> Result<Keyring, Failure> {
@@ -172,11 +174,18 @@ impl Keyrings {
             return Err(Reason::TooLarge.because(message));
         }
         let names = names.iter().filter(|name| !name.is_empty());
-        // All at once, so that a slow API server is waited for only once.
-        let reads = names.map(|name| async move {
-            (name, self.secret(store, &pod.namespace, name, max_age).await)
-        });
-        for (name, read) in futures::future::join_all(reads).await {
+        let at_hand = names
+            .clone()
+            .map(|name| self.secrets.current(&qualified(&pod.namespace, name), max_age).map(Some));
+        let reads: Few<_> = match at_hand.collect() {
+            Some(reads) => reads,
+            // All at once, so that a slow API server is waited for only once.
+            None => {
+                let read = |name| self.secret(store, &pod.namespace, name, max_age);
+                Box::pin(join_all(names.clone().map(String::as_str).map(read))).await.into()
+            }
+        };
+        for (name, read) in names.zip(reads) {
             let object = ObjectName { kind: "Secret", namespace: &pod.namespace, name };
             let Some(secret) = object.accept(read, &mut keyring) else { continue };
             match &secret.content {

@@ -3,7 +3,10 @@
 //! Keys are split here by Go's rules. A WHATWG URL parser would lower the case and drop `:443`,
 //! and so match more than a node does.
 
-use crate::image::{DOCKER_HUB, split_port};
+use crate::{
+    few::Few,
+    image::{DOCKER_HUB, split_port},
+};
 
 #[derive(Clone, Debug)]
 pub struct Pattern {
@@ -59,8 +62,8 @@ impl Pattern {
 pub fn matching<'a, T>(
     entries: impl Iterator<Item = &'a (Pattern, T)> + Clone,
     repository: &str,
-) -> Vec<&'a (Pattern, T)> {
-    let mut matches: Vec<_> =
+) -> Few<&'a (Pattern, T)> {
+    let mut matches: Few<_> =
         entries.clone().filter(|(pattern, _)| pattern.matches(repository)).collect();
     matches.sort_by(|(a, _), (b, _)| b.text.cmp(&a.text));
     // The kubelet also takes any host without a dot for Docker Hub, and so sends it the Hub's login.

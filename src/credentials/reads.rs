@@ -58,6 +58,11 @@ impl<T: Clone + Send + Sync + 'static> Reads<T> {
         }
     }
 
+    /// What `get` would give without a new read.
+    pub fn current(&self, name: &str, max_age: Duration) -> Option<Read<T>> {
+        self.cache.get(name).filter(|last| self.is_current(last, max_age))
+    }
+
     /// Makes the next `get` read again.
     pub fn forget(&self, name: &str) {
         let mut forgettings = self.forgettings.lock();

@@ -8,6 +8,7 @@ use super::{
     Credential, Dialect, DockerConfig, Fingerprinter, Material, Origin, Provider, minter::Minter,
     pattern::matching,
 };
+use crate::few::Few;
 use crate::reload;
 
 pub const DOCKER_CONFIG_SOURCE: &str = "docker-config";
@@ -75,7 +76,7 @@ impl Sources {
         &self,
         repository: &str,
         borrower: Borrower,
-        to: &mut Vec<Arc<Credential>>,
+        to: &mut Few<Arc<Credential>>,
     ) {
         if let Some(config) =
             self.docker_config.as_ref().filter(|_| self.lends(DOCKER_CONFIG_SOURCE, borrower))

@@ -1,10 +1,9 @@
 //! HTTP/2 on one connection.
 
-use std::{convert::Infallible, pin::pin, time::Duration};
+use std::{pin::pin, time::Duration};
 
-use futures::future::BoxFuture;
-use http::{Request, Response};
-use hyper::{body::Incoming, server::conn::http2};
+use http::Request;
+use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -12,7 +11,6 @@ use tokio::{
 };
 use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
-use tonic::body::Body;
 
 use super::{Router, batched::Batched, caller::Proof};
 
@@ -44,6 +42,7 @@ impl Connection {
     /// Serves until `draining`, then until the calls in flight are done.
     pub async fn serve(self, router: Router, draining: CancellationToken) {
         let Self { io, proof } = self;
+        let calls = service_fn(move |request: Request<Incoming>| router.call(request, &proof));
         let mut connection = pin!(
             http2::Builder::new(TokioExecutor::new())
                 .timer(TokioTimer::new())
@@ -51,7 +50,7 @@ impl Connection {
                 // `--max-calls` and `--max-streams` say why they refuse; this limit would only stall.
                 .max_concurrent_streams(None)
                 .auto_date_header(false)
-                .serve_connection(TokioIo::new(Batched::new(io)), Calls { router, proof })
+                .serve_connection(TokioIo::new(Batched::new(io)), calls)
         );
         let result = match draining.run_until_cancelled(connection.as_mut()).await {
             Some(result) => result,
@@ -63,20 +62,5 @@ impl Connection {
         if let Err(error) = result {
             tracing::debug!(%error, "a connection failed");
         }
-    }
-}
-
-struct Calls {
-    router: Router,
-    proof: Proof,
-}
-
-impl hyper::service::Service<Request<Incoming>> for Calls {
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
-
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
-        self.router.call(request, &self.proof)
     }
 }

@@ -9,11 +9,13 @@ mod convert;
 mod listener;
 mod pod;
 mod prompt;
+mod reply;
 mod router;
 mod service;
 mod status;
 mod streams;
 mod tls;
+mod unary;
 
 use std::sync::Arc;
 

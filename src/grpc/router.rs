@@ -6,29 +6,27 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{FutureExt, future::BoxFuture};
+use futures::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use tokio::sync::Semaphore;
-use tonic::{Code, Status, body::Body, server::NamedService, service::Routes};
+use tonic::{Code, Status, server::NamedService, service::Routes};
 use tonic_health::{
     pb::health_server::HealthServer,
     server::{HealthReporter, HealthService},
 };
 use tower::{BoxError, Service as _, ServiceExt, limit::ConcurrencyLimit, load_shed::LoadShed};
 
-use super::{Authentication, Proof, Service, caller::Caller, prompt::Prompt};
+use super::{
+    Authentication, Proof, Service, caller::Caller, prompt::Prompt, reply::Reply, unary::Api,
+};
 use crate::{
     failure::Reason,
     proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
 };
 
-/// The API server takes objects of up to 3 MiB.
-const MAX_REQUEST_BYTES: usize = 4 << 20;
-
-type Api = ImageMetadataServiceServer<Service>;
 type Health = HealthServer<HealthService>;
 
-pub const SERVICE_NAME: &str = Api::NAME;
+pub const SERVICE_NAME: &str = ImageMetadataServiceServer::<Service>::NAME;
 
 /// Built on first use, since most daemons are never asked.
 static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
@@ -54,7 +52,7 @@ pub struct Router {
 impl Router {
     pub fn new(service: Service, health: HealthReporter, calls: Arc<Semaphore>) -> Self {
         let authentication = service.authentication.clone();
-        let api = Api::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let api = Api(Arc::new(service));
         Self {
             api: LoadShed::new(ConcurrencyLimit::with_semaphore(api, calls)),
             authentication,
@@ -67,34 +65,39 @@ impl Router {
         &self,
         mut request: Request<B>,
         connection: &Proof,
-    ) -> BoxFuture<'static, Result<Response<Body>, Infallible>>
+    ) -> impl Future<Output = Result<Response<Reply>, Infallible>> + Send + use<B>
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static,
     {
-        match request.uri().path().split('/').nth(1) {
+        let other = match request.uri().path().split('/').nth(1) {
             Some(SERVICE_NAME) => {
                 let caller =
                     Caller::of(request.headers(), connection, self.authentication.as_ref());
-                let api = self.api.clone();
-                Box::pin(async move {
+                let mut api = self.api.clone();
+                let reply = async move {
                     if let Caller::Remote(..) = caller {
                         // Before the body is read, so that a stranger holds neither memory nor a place.
                         if let Err(failure) = caller.authenticate().await {
-                            return Ok(Status::from(failure).into_http());
+                            return Ok(Reply::error(failure));
                         }
                         request.extensions_mut().insert(caller);
                     }
-                    Ok(typed(api.oneshot(request.map(Prompt::new)).await.ok()))
-                })
+                    // Not `oneshot`, whose future holds a second copy of the request. A full daemon
+                    // is ready too, and refuses the call.
+                    _ = ServiceExt::<Request<Prompt<B>>>::ready(&mut api).await;
+                    Ok(typed(api.call(request.map(Prompt::new)).await.ok()))
+                };
+                return reply.boxed().left_future();
             }
             Some(Health::NAME) => self.health.clone().call(request),
             _ => REFLECTION.clone().call(request).boxed(),
-        }
+        };
+        other.map_ok(Reply::from_tonic).right_future()
     }
 }
 
 /// Gives a reason to the two refusals that come before any handler.
-fn typed(response: Option<Response<Body>>) -> Response<Body> {
+fn typed(response: Option<Response<Reply>>) -> Response<Reply> {
     let failure = match response {
         None => Reason::Overloaded.because("the limit of calls in flight is reached (--max-calls)"),
         Some(response)
@@ -107,5 +110,5 @@ fn typed(response: Option<Response<Body>>) -> Response<Body> {
         }
         Some(response) => return response,
     };
-    Status::from(failure).into_http()
+    Reply::error(failure)
 }

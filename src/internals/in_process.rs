@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use clap::{Args, Command, FromArgMatches};
+use http_body_util::{BodyExt, Full};
 use tokio::{sync::Semaphore, task::JoinSet};
 
 use crate::{
@@ -33,9 +34,9 @@ impl InProcess {
 
     /// Sends one gRPC frame to `path`, and returns the reply's. A failed call gives no bytes.
     pub async fn call(&self, path: &'static str, frame: Bytes) -> Bytes {
-        let mut request = http::Request::new(axum::body::Body::from(frame));
+        let mut request = http::Request::new(Full::new(frame));
         *request.uri_mut() = http::Uri::from_static(path);
         let reply = self.router.call(request, &Proof::None).await.unwrap().into_body();
-        axum::body::to_bytes(axum::body::Body::new(reply), usize::MAX).await.unwrap()
+        reply.collect().await.unwrap().to_bytes()
     }
 }

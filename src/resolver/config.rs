@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::question::{Gap, Need, Question, Shelf};
 use crate::{
     failure::{Failure, Reason},
+    few::Few,
     image::{Content, Digest, Image, Index, IndexEntry, MAX_INDEX_ENTRIES, Platform},
     registry::limits,
     text::excerpt,
@@ -106,7 +107,7 @@ impl WhichConfig {
             Err(Gap::Failed(_)) if entry.platform.is_none() => Ok(None),
             Err(gap) => Err(gap),
         };
-        let mut wanted: Vec<Pick> = Vec::new();
+        let mut wanted: Few<Pick> = Few::new();
         for node in self.platforms.iter() {
             let found = best_for(node, offers, &pick)?;
             wanted.extend(
@@ -133,7 +134,7 @@ impl WhichConfig {
         };
         let all = match self.others {
             Others::None => Vec::new(),
-            Others::Wanted => wanted,
+            Others::Wanted => wanted.into_vec(),
             Others::All => offers
                 .iter()
                 .filter_map(|entry| pick(entry).transpose())
@@ -187,7 +188,8 @@ fn best_for(
     pick: &impl Fn(&IndexEntry) -> Result<Option<Pick>, Gap>,
 ) -> Result<Option<Pick>, Gap> {
     let matches = offers.iter().filter_map(|entry| Some((distance(node, entry)?, entry)));
-    if let Some((_, entry)) = matches.min_by_key(|(distance, _)| *distance) {
+    let exact = matches.clone().find(|(distance, _)| *distance == 0);
+    if let Some((_, entry)) = exact.or_else(|| matches.min_by_key(|(distance, _)| *distance)) {
         return pick(entry);
     }
     for entry in offers.iter().filter(|entry| entry.platform.is_none()) {

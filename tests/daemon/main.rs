@@ -13,6 +13,7 @@ mod calls;
 mod cli;
 mod distribution;
 mod explaining;
+mod framing;
 mod identities;
 mod isolation;
 mod pulling;
