@@ -30,6 +30,7 @@ struct State<V> {
 
 struct Slot<V> {
     value: V,
+    /// Narrow, so that it shares a word with `is_read`.
     weight: u32,
     queued: Instant,
     is_read: bool,

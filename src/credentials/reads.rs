@@ -114,7 +114,7 @@ impl<T: Clone + Send + Sync + 'static> Reads<T> {
         read: impl Future<Output = Result<Option<T>, StoreError>>,
     ) -> Read<T> {
         // Another read may have landed between the caller's look and this task's start.
-        if let Some(last) = self.cache.get(&name).filter(|last| self.is_current(last, max_age)) {
+        if let Some(last) = self.current(&name, max_age) {
             return last;
         }
         let (read_at, forgettings_before) = (Instant::now(), *self.forgettings.lock());

@@ -8,8 +8,7 @@ use super::{
     Credential, Dialect, DockerConfig, Fingerprinter, Material, Origin, Provider, minter::Minter,
     pattern::matching,
 };
-use crate::few::Few;
-use crate::reload;
+use crate::{few::Few, reload};
 
 pub const DOCKER_CONFIG_SOURCE: &str = "docker-config";
 
