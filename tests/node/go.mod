@@ -1,0 +1,3 @@
+module imgmeta.example/nodetests
+
+go 1.26.0
