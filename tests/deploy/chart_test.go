@@ -11,7 +11,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	policyv1 "k8s.io/api/policy/v1"
 
-	"imgmeta.example/deploytests/rig"
+	"imgmeta.example/rig"
 )
 
 func TestChartsLint(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 
 	"imgmeta.example/client/imgmeta"
 	"imgmeta.example/client/imgmetav1"
-	"imgmeta.example/deploytests/rig"
+	"imgmeta.example/rig"
 )
 
 func TestClientAgainstItsSidecar(t *testing.T) {

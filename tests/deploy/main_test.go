@@ -15,7 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"imgmeta.example/client/imgmeta"
-	"imgmeta.example/deploytests/rig"
+	"imgmeta.example/rig"
 )
 
 type Map = rig.Map
@@ -40,19 +40,7 @@ func newTenant(t *testing.T, registry *rig.Registry) rig.Namespace {
 
 // podOf fits the restricted profile. Its one container is "app".
 func podOf(n rig.Namespace, image string, pullSecrets ...string) *corev1.Pod {
-	pod := &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Namespace: n.Name, Name: rig.Unique("pod")},
-		Spec: corev1.PodSpec{Containers: []corev1.Container{{Name: "app", Image: image, SecurityContext: &corev1.SecurityContext{
-			RunAsNonRoot:             new(true),
-			AllowPrivilegeEscalation: new(false),
-			Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
-			SeccompProfile:           &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
-		}}}},
-	}
-	for _, name := range pullSecrets {
-		pod.Spec.ImagePullSecrets = append(pod.Spec.ImagePullSecrets, corev1.LocalObjectReference{Name: name})
-	}
-	return pod
+	return &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: n.Name, Name: rig.Unique("pod")}, Spec: rig.PodSpec(image, pullSecrets...)}
 }
 
 // installSidecar installs the example's chart with a given certificate, and returns that certificate's CA.

@@ -3,9 +3,7 @@ package deploy
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,7 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"imgmeta.example/client/imgmeta"
-	"imgmeta.example/deploytests/rig"
+	"imgmeta.example/rig"
 )
 
 func promtool(t *testing.T, args ...string) {
@@ -39,7 +37,7 @@ func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
 		"namespaces": []string{tenant.Name},
 		"monitoring": Map{"podMonitor": on, "alerts": on, "dashboard": on},
 		"valkey":     Map{"url": "redis://" + rig.StartValkey(t, "open sesame"), "passwordSecret": "valkey"},
-		"extraArgs":  failingPlugin(t, registry),
+		"extraArgs":  rig.FailingPlugin(t, registry.Host+"/plugin"),
 	}))
 	name := release.Name + "-imgmeta"
 
@@ -91,17 +89,6 @@ func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
 		}
 		return nil
 	})
-}
-
-// failingPlugin returns the flags for a kubelet credential plugin that exits with 1.
-func failingPlugin(t *testing.T, registry *rig.Registry) []string {
-	dir := t.TempDir()
-	succeeds(t, os.Symlink(rig.Must(exec.LookPath("false")), filepath.Join(dir, "false")))
-	config := rig.JSON(Map{"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": []Map{{
-		"name": "false", "matchImages": []string{registry.Host + "/plugin"},
-		"defaultCacheDuration": "1m", "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
-	}}})
-	return []string{"--image-credential-provider-bin-dir=" + dir, "--image-credential-provider-config=" + rig.Write(dir, "config.json", config)}
 }
 
 // collect finds the strings under a key, at any depth.

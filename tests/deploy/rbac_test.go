@@ -11,7 +11,7 @@ import (
 
 	"imgmeta.example/client/imgmeta"
 	"imgmeta.example/client/imgmetav1"
-	"imgmeta.example/deploytests/rig"
+	"imgmeta.example/rig"
 )
 
 // Complete: the API server's audit log shows no refusal. Minimal: it shows every granted right in use.

@@ -10,7 +10,7 @@ import (
 
 	"imgmeta.example/client/imgmeta"
 	"imgmeta.example/client/imgmetav1"
-	"imgmeta.example/deploytests/rig"
+	"imgmeta.example/rig"
 )
 
 // serviceClient reaches a replica as if through the Service, so that its certificate must hold that name.

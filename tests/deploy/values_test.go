@@ -15,7 +15,7 @@ import (
 
 	"imgmeta.example/client/imgmeta"
 	"imgmeta.example/client/imgmetav1"
-	"imgmeta.example/deploytests/rig"
+	"imgmeta.example/rig"
 )
 
 func TestMirrorProxyAndPullSecretValuesReachTheDaemon(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	registrationv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
 
-	"imgmeta.example/deploytests/rig"
+	"imgmeta.example/rig"
 )
 
 const webhooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/"

@@ -16,16 +16,16 @@ import (
 	"syscall"
 	"time"
 
-	"imgmeta.example/benches/internal/proc"
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
 	"imgmeta.example/benches/internal/scenario"
 	"imgmeta.example/benches/internal/soak"
+	"imgmeta.example/rig/proc"
 )
 
 type entry struct {
 	name string
-	run  func(*rig.Rig, *report.Table)
+	run  func(*bench.Run, *report.Table)
 }
 
 var byDefault = []entry{
@@ -77,7 +77,7 @@ func main() {
 func run(chosen []entry, small bool) (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	r := &rig.Rig{Ctx: ctx, Binary: os.Getenv("IMGMETA_BIN"), Small: small}
+	r := &bench.Run{Ctx: ctx, Binary: os.Getenv("IMGMETA_BIN"), Small: small}
 	binary, err := os.ReadFile(r.Binary)
 	if err != nil {
 		return fmt.Errorf("IMGMETA_BIN: %w", err)
@@ -98,7 +98,7 @@ func run(chosen []entry, small bool) (err error) {
 	var failed []string
 	for _, e := range chosen {
 		start := time.Now()
-		table, err := r.Run(e.run)
+		table, err := r.Scenario(e.run)
 		if len(table.Rows) > 0 {
 			fmt.Printf("\n%s", table)
 		}

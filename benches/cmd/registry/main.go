@@ -8,7 +8,7 @@ import (
 	"os"
 	"strings"
 
-	"imgmeta.example/benches/internal/registry"
+	"imgmeta.example/rig/registry"
 )
 
 func main() {

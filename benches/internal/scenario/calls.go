@@ -11,7 +11,7 @@ import (
 	pb "imgmeta.example/client/imgmetav1"
 
 	"imgmeta.example/benches/internal/load"
-	"imgmeta.example/benches/internal/registry"
+	"imgmeta.example/rig/registry"
 )
 
 const (

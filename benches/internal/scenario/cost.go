@@ -3,10 +3,10 @@ package scenario
 import (
 	"time"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/load"
-	"imgmeta.example/benches/internal/proc"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/proc"
 )
 
 // Many short bursts cancel a machine's drift better than a few long ones.
@@ -31,14 +31,14 @@ func newContender(server *proc.Process, address, method string, calls []*load.Ca
 }
 
 // each makes some calls once, over new connections.
-func (c *contender) each(r *rig.Rig, calls []*load.Call) error {
+func (c *contender) each(r *bench.Run, calls []*load.Call) error {
 	generator := r.Generator(c.address, c.method)
 	defer generator.Close()
 	return generator.Each(r.Ctx, calls)
 }
 
 // compete gives each contender a burst in turn, round after round.
-func compete(r *rig.Rig, contenders ...*contender) {
+func compete(r *bench.Run, contenders ...*contender) {
 	var generators []*load.Generator
 	for _, c := range contenders {
 		generators = append(generators, r.Generator(c.address, c.method))
@@ -47,7 +47,7 @@ func compete(r *rig.Rig, contenders ...*contender) {
 		for i, c := range contenders {
 			var answered int
 			var took time.Duration
-			cpu := rig.Must(c.server.CPUDuring(func() (err error) {
+			cpu := bench.Must(c.server.CPUDuring(func() (err error) {
 				took = timed(func() { answered, err = generators[i].Burst(r.Ctx, c.calls, burstLength) })
 				return err
 			}))

@@ -7,9 +7,9 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
-	"imgmeta.example/benches/internal/registry"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/registry"
 )
 
 const (
@@ -43,9 +43,9 @@ func pushImages(server *registry.Registry, count int) []*registry.Image {
 }
 
 // clusterWithTenants starts a cluster whose namespaces each hold their own login for host.
-func clusterWithTenants(r *rig.Rig, host string, count int) *cluster.Cluster {
+func clusterWithTenants(r *bench.Run, host string, count int) *cluster.Cluster {
 	control := r.Cluster()
-	rig.Check(cluster.Each(r.Ctx, count, func(ctx context.Context, i int) error {
+	bench.Check(cluster.Each(r.Ctx, count, func(ctx context.Context, i int) error {
 		return control.AddTenant(ctx, tenant(i), registry.DockerConfig(host, tenant(i)))
 	}))
 	return control
@@ -63,8 +63,8 @@ func deal(host string, images []*registry.Image, perWorkload, tenants int) []*cl
 	return workloads
 }
 
-func addWorkloads(r *rig.Rig, control *cluster.Cluster, workloads []*cluster.Workload) {
-	rig.Check(cluster.Each(r.Ctx, len(workloads), func(ctx context.Context, i int) error {
+func addWorkloads(r *bench.Run, control *cluster.Cluster, workloads []*cluster.Workload) {
+	bench.Check(cluster.Each(r.Ctx, len(workloads), func(ctx context.Context, i int) error {
 		return control.AddWorkload(ctx, workloads[i])
 	}))
 }

@@ -4,11 +4,11 @@ import (
 	"fmt"
 	"time"
 
-	"imgmeta.example/benches/internal/daemon"
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/load"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/registry"
 )
 
 // holding is a daemon in which every tenant reads every image.
@@ -22,7 +22,7 @@ type holding struct {
 }
 
 // Grants fills three daemons: a base, one with ten times the images, and one with ten times the tenants.
-func Grants(r *rig.Rig, table *report.Table) {
+func Grants(r *bench.Run, table *report.Table) {
 	const tenants, slices = 10, 10
 	count := r.Size(1000)
 	table.Title = "Grants, images and tenants"
@@ -40,20 +40,20 @@ func Grants(r *rig.Rig, table *report.Table) {
 	for slice := range slices {
 		for _, h := range all {
 			size := len(h.fill) / slices
-			h.fillCPU += rig.Must(h.daemon.CPUDuring(func() error { return h.each(r, h.fill[slice*size:][:size]) }))
+			h.fillCPU += bench.Must(h.daemon.CPUDuring(func() error { return h.each(r, h.fill[slice*size:][:size]) }))
 		}
 	}
 	for _, h := range all {
-		rig.Check(h.each(r, h.calls)) // Every grant must still be held.
-		h.peak = rig.Must(h.daemon.Usage()).Peak
-		rig.Check(h.daemon.Pin(r.Cores.Server))
+		bench.Check(h.each(r, h.calls)) // Every grant must still be held.
+		h.peak = bench.Must(h.daemon.Usage()).Peak
+		bench.Check(h.daemon.Pin(r.Cores.Server))
 	}
 	compete(r, moreImages.contender, base.contender, moreTenants.contender)
 
 	size := fmt.Sprintf("%s grants over %s images", report.Count(len(moreImages.fill)), report.Count(len(images)))
 	table.Add(
 		memoryAtMost("Memory with "+size, moreImages.peak, 100),
-		memory("Of which `imgmeta_cache_size_bytes` accounts for", rig.Must(moreImages.daemon.Metrics())["imgmeta_cache_size_bytes"]),
+		memory("Of which `imgmeta_cache_size_bytes` accounts for", bench.Must(moreImages.daemon.Metrics())["imgmeta_cache_size_bytes"]),
 	)
 	table.Add(moreImages.against(base, "Ten times the images")...)
 	table.Add(moreTenants.against(base, "Ten times the tenants")...)
@@ -63,10 +63,10 @@ func Grants(r *rig.Rig, table *report.Table) {
 	)
 }
 
-func newHolding(r *rig.Rig, host string, images []*registry.Image, tenants int) *holding {
+func newHolding(r *bench.Run, host string, images []*registry.Image, tenants int) *holding {
 	var keys []key
 	for i := range tenants {
-		identity := rig.Inline(host, tenant(i))
+		identity := bench.Inline(host, tenant(i))
 		for _, image := range images {
 			keys = append(keys, newKey(host, image, identity))
 		}
@@ -76,7 +76,7 @@ func newHolding(r *rig.Rig, host string, images []*registry.Image, tenants int) 
 		contender: newContender(d.Process, d.Address, getImageConfig, hitCalls(keys)),
 		daemon:    d,
 		fill:      fillCalls(keys),
-		empty:     rig.Must(d.Usage()).Peak,
+		empty:     bench.Must(d.Usage()).Peak,
 	}
 }
 

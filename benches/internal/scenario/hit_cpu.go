@@ -5,35 +5,35 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/load"
-	"imgmeta.example/benches/internal/proc"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/proc"
+	"imgmeta.example/rig/registry"
 )
 
 // HitCPU compares the cost of a hit with that of a health check, and with peer (b).
-func HitCPU(r *rig.Rig, table *report.Table) {
+func HitCPU(r *bench.Run, table *report.Table) {
 	const tenants = 20
 	server := r.Registry(registry.Options{})
 	images := pushImages(server, r.Size(10_000))
 	var inlineKeys, podKeys []key
 	for i, image := range images {
 		owner := tenant(i / 10 % tenants)
-		inlineKeys = append(inlineKeys, newKey(server.Host, image, rig.Inline(server.Host, owner)))
-		podKeys = append(podKeys, newKey(server.Host, image, rig.Pod(owner)))
+		inlineKeys = append(inlineKeys, newKey(server.Host, image, bench.Inline(server.Host, owner)))
+		podKeys = append(podKeys, newKey(server.Host, image, bench.Pod(owner)))
 	}
 
 	control := clusterWithTenants(r, server.Host, tenants)
-	rig.Check(control.Pin(r.Cores.Rest))
+	bench.Check(control.Pin(r.Cores.Rest))
 	d := r.Daemon(r.Cores.Server, server.Host, control, roomyCache)
 	filled := func(process *proc.Process, address string, keys []key) *contender {
 		c := newContender(process, address, getImageConfig, hitCalls(keys))
-		rig.Check(c.each(r, fillCalls(keys)))
+		bench.Check(c.each(r, fillCalls(keys)))
 		return c
 	}
 	peer := func(flags ...string) *contender {
-		argv := append([]string{rig.Must(proc.Sibling("mapserver")), "-upstream", d.Address}, flags...)
+		argv := append([]string{bench.Sibling("mapserver"), "-upstream", d.Address}, flags...)
 		process, address := r.Server("mapserver", r.Cores.Server, argv...)
 		return filled(process, address, inlineKeys)
 	}
@@ -42,7 +42,7 @@ func HitCPU(r *rig.Rig, table *report.Table) {
 	health := newContender(d.Process, d.Address, healthCheck, healthCalls())
 	compete(r, pod, health, inline, plain, tuned)
 
-	reply := rig.Must(d.Client.GetImageConfig(r.Ctx, inlineKeys[0].request))
+	reply := bench.Must(d.Client.GetImageConfig(r.Ctx, inlineKeys[0].request))
 	table.Title = "CPU per hit"
 	table.Note = fmt.Sprintf("%s keys, replies of %s bytes, metrics on, %d connections with %d calls in flight on each. "+
 		"The peer is (b). The servers' core was %.0f%% busy with imgmeta's hits and %.0f%% with the peer's.",

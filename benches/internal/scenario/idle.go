@@ -3,28 +3,28 @@ package scenario
 import (
 	"time"
 
-	"imgmeta.example/benches/internal/daemon"
-	"imgmeta.example/benches/internal/registry"
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/registry"
 )
 
 // Idle measures a daemon that has no cluster and nothing to do.
-func Idle(r *rig.Rig, table *report.Table) {
+func Idle(r *bench.Run, table *report.Table) {
 	table.Title = "Idle"
 	table.Note = "No cluster, one second after becoming ready."
 
 	server := r.Registry(registry.Options{})
-	k := newKey(server.Host, server.Push(build(0)), rig.Inline(server.Host, tenant(0)))
+	k := newKey(server.Host, server.Push(build(0)), bench.Inline(server.Host, tenant(0)))
 	var starts []time.Duration
 	var idle, used []float64
 	for range r.Size(3) {
 		var d *daemon.Daemon
 		starts = append(starts, timed(func() { d = r.Daemon(r.Cores.All, server.Host, nil) }))
 		time.Sleep(time.Second)
-		idle = append(idle, rig.Must(d.Usage()).Resident)
-		rig.Check(k.verify(rig.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
-		used = append(used, rig.Must(d.Usage()).Resident)
+		idle = append(idle, bench.Must(d.Usage()).Resident)
+		bench.Check(k.verify(bench.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
+		used = append(used, bench.Must(d.Usage()).Resident)
 		d.Stop()
 	}
 	table.Add(

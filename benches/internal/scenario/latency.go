@@ -6,14 +6,14 @@ import (
 
 	pb "imgmeta.example/client/imgmetav1"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/direct"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/registry"
 )
 
 // Latency times one look-up as a Go webhook sees it.
-func Latency(r *rig.Rig, table *report.Table) {
+func Latency(r *bench.Run, table *report.Table) {
 	rounds, hitsPerRound := r.Size(30), 500
 	table.Title = "Latency"
 	table.Note = fmt.Sprintf("One call at a time with a pod identity, at %s per registry request. "+
@@ -22,16 +22,16 @@ func Latency(r *rig.Rig, table *report.Table) {
 
 	server := r.Registry(registry.Options{Delay: registryDelay})
 	control := clusterWithTenants(r, server.Host, 1)
-	rig.Check(control.Pin(r.Cores.Rest))
+	bench.Check(control.Pin(r.Cores.Rest))
 	d := r.Daemon(r.Cores.Server, server.Host, control)
 	peer := direct.NewReader(server.Host)
 
 	lookUp := func(k key, want pb.CacheStatus) time.Duration {
 		var reply *pb.GetImageConfigResponse
-		took := timed(func() { reply = rig.Must(d.Client.GetImageConfig(r.Ctx, k.request)) })
-		rig.Check(k.verify(reply))
+		took := timed(func() { reply = bench.Must(d.Client.GetImageConfig(r.Ctx, k.request)) })
+		bench.Check(k.verify(reply))
 		if got := reply.GetProvenance().GetCache(); got != want {
-			rig.Check(fmt.Errorf("%s was %v, not %v", k.request.Image, got, want))
+			bench.Check(fmt.Errorf("%s was %v, not %v", k.request.Image, got, want))
 		}
 		return took
 	}
@@ -39,18 +39,18 @@ func Latency(r *rig.Rig, table *report.Table) {
 	var hits, misses, peerReads, mapReads []time.Duration
 	for round := range rounds {
 		image := server.Push(registry.Build(fmt.Sprintf("apps/service-%d", round), "v1", 0))
-		k := newKey(server.Host, image, rig.Pod(tenant(0)))
+		k := newKey(server.Host, image, bench.Pod(tenant(0)))
 		misses = append(misses, lookUp(k, pb.CacheStatus_CACHE_STATUS_MISS))
 		for range hitsPerRound {
 			hits = append(hits, lookUp(k, pb.CacheStatus_CACHE_STATUS_HIT))
 		}
 		peerReads = append(peerReads, timed(func() {
-			keychain := rig.Must(direct.PodKeychain(r.Ctx, control.Client, tenant(0)))
-			rig.Check(sameEntrypoint(image, rig.Must(peer.Entrypoint(r.Ctx, keychain, k.request.Image))))
+			keychain := bench.Must(direct.PodKeychain(r.Ctx, control.Client, tenant(0)))
+			bench.Check(sameEntrypoint(image, bench.Must(peer.Entrypoint(r.Ctx, keychain, k.request.Image))))
 		}))
 		mapReads = append(mapReads, timed(func() {
 			for range hitsPerRound {
-				rig.Check(sameEntrypoint(image, peer.Remembered(k.request.Image)))
+				bench.Check(sameEntrypoint(image, peer.Remembered(k.request.Image)))
 			}
 		})/time.Duration(hitsPerRound))
 	}

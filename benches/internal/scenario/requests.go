@@ -7,14 +7,14 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	pb "imgmeta.example/client/imgmetav1"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/direct"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/registry"
 )
 
 // Requests counts what each kind of look-up asks of the registry.
-func Requests(r *rig.Rig, table *report.Table) {
+func Requests(r *bench.Run, table *report.Table) {
 	table.Title = "Registry requests"
 	table.Note = "A two-platform image behind token authentication. The peer is (a)."
 
@@ -42,14 +42,14 @@ func Requests(r *rig.Rig, table *report.Table) {
 			freshness: &pb.Freshness{MaxAge: durationpb.New(0)}},
 		{name: "hit", image: newTag, user: "bob", requests: 0},
 	} {
-		k := newKey(server.Host, step.image, rig.Inline(server.Host, step.user))
+		k := newKey(server.Host, step.image, bench.Inline(server.Host, step.user))
 		k.request.Freshness = step.freshness
 		ours := trafficDuring(server, func() {
-			rig.Check(k.verify(rig.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
+			bench.Check(k.verify(bench.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
 		})
 		theirs := trafficDuring(server, func() {
-			keychain := rig.Must(direct.InlineKeychain(r.Ctx, registry.DockerConfig(server.Host, step.user)))
-			rig.Check(sameEntrypoint(step.image, rig.Must(peer.Entrypoint(r.Ctx, keychain, k.request.Image))))
+			keychain := bench.Must(direct.InlineKeychain(r.Ctx, registry.DockerConfig(server.Host, step.user)))
+			bench.Check(sameEntrypoint(step.image, bench.Must(peer.Entrypoint(r.Ctx, keychain, k.request.Image))))
 		})
 
 		table.Add(report.Row{Measure: "Requests: " + step.name, Target: report.Exactly(ours.Requests, step.requests),

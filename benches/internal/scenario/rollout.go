@@ -13,12 +13,12 @@ import (
 	pb "imgmeta.example/client/imgmetav1"
 	corev1 "k8s.io/api/core/v1"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
-	"imgmeta.example/benches/internal/daemon"
 	"imgmeta.example/benches/internal/direct"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/registry"
 )
 
 const (
@@ -43,7 +43,7 @@ type admissions struct {
 }
 
 // Rollout admits the same pods through a warmed daemon and through peer (a).
-func Rollout(r *rig.Rig, table *report.Table) {
+func Rollout(r *bench.Run, table *report.Table) {
 	namespaces := r.Size(20)
 	pods := namespaces * rolloutDeployments * rolloutReplicas
 	table.Title = "Rollout"
@@ -57,7 +57,7 @@ func Rollout(r *rig.Rig, table *report.Table) {
 	warming := trafficDuring(o.server, func() {
 		warmTime = timed(func() {
 			d = r.Daemon(r.Cores.Server, o.server.Host, o.control)
-			rig.Check(d.AwaitWarm(r.Ctx, namespaces*rolloutDeployments*rolloutContainers))
+			bench.Check(d.AwaitWarm(r.Ctx, namespaces*rolloutDeployments*rolloutContainers))
 		})
 	})
 	var hits atomic.Int64
@@ -83,7 +83,7 @@ func Rollout(r *rig.Rig, table *report.Table) {
 }
 
 // newRollout gives each Deployment its own image, its namespace's agent and a sidecar that all share.
-func newRollout(r *rig.Rig, namespaces int) *rollout {
+func newRollout(r *bench.Run, namespaces int) *rollout {
 	o := &rollout{server: r.Registry(registry.Options{Delay: registryDelay}), images: map[string]*registry.Image{}}
 	o.control = clusterWithTenants(r, o.server.Host, namespaces)
 	push := func(repository string) string {
@@ -97,19 +97,19 @@ func newRollout(r *rig.Rig, namespaces int) *rollout {
 		for j := range rolloutDeployments {
 			w := &cluster.Workload{Namespace: namespace, Name: fmt.Sprintf("service-%d", j)}
 			w.Images = []string{push(namespace + "/" + w.Name), push(namespace + "/agent"), push("shared/sidecar")}
-			rig.Check(o.control.AddWorkload(r.Ctx, w))
+			bench.Check(o.control.AddWorkload(r.Ctx, w))
 			for replica := range rolloutReplicas {
 				pods = append(pods, w.Pod(replica))
 			}
 		}
 		o.pods = append(o.pods, pods)
 	}
-	rig.Check(o.control.Pin(r.Cores.Rest))
+	bench.Check(o.control.Pin(r.Cores.Rest))
 	return o
 }
 
 // admitAll takes the namespaces together, and each one's pods in turn.
-func (o *rollout) admitAll(r *rig.Rig, admit func(*corev1.Pod) error) admissions {
+func (o *rollout) admitAll(r *bench.Run, admit func(*corev1.Pod) error) admissions {
 	var result admissions
 	var mu sync.Mutex
 	var group errgroup.Group
@@ -125,7 +125,7 @@ func (o *rollout) admitAll(r *rig.Rig, admit func(*corev1.Pod) error) admissions
 			return err
 		})
 	}
-	rig.Check(group.Wait())
+	bench.Check(group.Wait())
 	result.elapsed, result.traffic = time.Since(start), o.server.Traffic().Since(before)
 	return result
 }

@@ -3,8 +3,8 @@ package scenario
 import (
 	"time"
 
-	"imgmeta.example/benches/internal/proc"
 	"imgmeta.example/benches/internal/report"
+	"imgmeta.example/rig/proc"
 )
 
 func ratioAtMost(measure string, ratio, bound float64) report.Row {

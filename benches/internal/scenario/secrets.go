@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"time"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/registry"
 )
 
 // startups are the measurements of daemons on one cluster with one set of flags.
@@ -18,7 +18,7 @@ type startups struct {
 }
 
 // Secrets compares start-up on two clusters that differ only in Secrets which no pod names.
-func Secrets(r *rig.Rig, table *report.Table) {
+func Secrets(r *bench.Run, table *report.Table) {
 	const tenants, secretSize = 20, 1024
 	unrelated := r.Size(20_000)
 	table.Title = "Unrelated Secrets"
@@ -27,26 +27,26 @@ func Secrets(r *rig.Rig, table *report.Table) {
 
 	server := r.Registry(registry.Options{})
 	images := pushImages(server, tenants)
-	k := newKey(server.Host, images[0], rig.Pod(tenant(0)))
+	k := newKey(server.Host, images[0], bench.Pod(tenant(0)))
 	bare, crowded := clusterWithTenants(r, server.Host, tenants), clusterWithTenants(r, server.Host, tenants)
-	rig.Check(cluster.Each(r.Ctx, unrelated, func(ctx context.Context, i int) error {
+	bench.Check(cluster.Each(r.Ctx, unrelated, func(ctx context.Context, i int) error {
 		return crowded.AddOpaqueSecret(ctx, tenant(i%tenants), fmt.Sprintf("release-%d", i), secretSize)
 	}))
 	for _, control := range []*cluster.Cluster{bare, crowded} {
 		addWorkloads(r, control, deal(server.Host, images, 1, tenants))
-		rig.Check(control.Pin(r.Cores.Rest))
+		bench.Check(control.Pin(r.Cores.Rest))
 	}
 
 	start := func(into *startups, control *cluster.Cluster, flags []string) {
 		began := time.Now()
 		d := r.Daemon(r.Cores.Server, server.Host, control, append(flags, unlimitedWarming)...)
 		defer d.Stop()
-		rig.Check(k.verify(rig.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
+		bench.Check(k.verify(bench.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
 		into.answered = append(into.answered, time.Since(began))
-		rig.Check(d.AwaitWatches(r.Ctx))
+		bench.Check(d.AwaitWatches(r.Ctx))
 		into.listed = append(into.listed, time.Since(began))
-		rig.Check(d.AwaitWarm(r.Ctx, tenants))
-		into.peaks = append(into.peaks, rig.Must(d.Usage()).Peak)
+		bench.Check(d.AwaitWarm(r.Ctx, tenants))
+		into.peaks = append(into.peaks, bench.Must(d.Usage()).Peak)
 	}
 	compare := func(name string, flags ...string) {
 		var without, with startups

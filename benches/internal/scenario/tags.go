@@ -9,11 +9,11 @@ import (
 
 	pb "imgmeta.example/client/imgmetav1"
 
-	"imgmeta.example/benches/internal/daemon"
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/direct"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/registry"
 )
 
 // listing is a repository, and the measurements of listing it.
@@ -26,7 +26,7 @@ type listing struct {
 }
 
 // Tags measures ListTags at two sizes.
-func Tags(r *rig.Rig, table *report.Table) {
+func Tags(r *bench.Run, table *report.Table) {
 	table.Title = "Tag lists"
 	table.Note = "Pages of 1,000 tags from a registry with no added delay, read by a new daemon each time. The peer is (a)."
 
@@ -60,13 +60,13 @@ func newListing(server *registry.Registry, count int) *listing {
 	return l
 }
 
-func (l *listing) measure(r *rig.Rig, host string) {
+func (l *listing) measure(r *bench.Run, host string) {
 	name := host + "/" + l.repository
 	timeList := func(list func() []string) time.Duration {
 		var got []string
 		took := timed(func() { got = list() })
 		if !slices.Equal(got, l.tags) {
-			rig.Check(fmt.Errorf("the %d tags listed are not the %d of %s", len(got), len(l.tags), name))
+			bench.Check(fmt.Errorf("the %d tags listed are not the %d of %s", len(got), len(l.tags), name))
 		}
 		return took
 	}
@@ -74,27 +74,27 @@ func (l *listing) measure(r *rig.Rig, host string) {
 	d := r.Daemon(r.Cores.Server, host, nil)
 	defer d.Stop()
 	// A first look-up pages in the code that any call needs, which is no cost of the list.
-	identity := rig.Inline(host, tenant(0))
-	rig.Must(d.Client.ResolveDigest(r.Ctx, &pb.ResolveDigestRequest{Image: name + ":" + l.tags[0], Identity: identity}))
-	before := rig.Must(d.Usage()).Peak
+	identity := bench.Inline(host, tenant(0))
+	bench.Must(d.Client.ResolveDigest(r.Ctx, &pb.ResolveDigestRequest{Image: name + ":" + l.tags[0], Identity: identity}))
+	before := bench.Must(d.Usage()).Peak
 	ours := func() []string { return listTags(r, d, &pb.ListTagsRequest{Repository: name, Identity: identity}) }
 	l.cold = append(l.cold, timeList(ours))
-	l.added = append(l.added, rig.Must(d.Usage()).Peak-before)
+	l.added = append(l.added, bench.Must(d.Usage()).Peak-before)
 	l.cached = append(l.cached, timeList(ours))
 
-	keychain := rig.Must(direct.InlineKeychain(r.Ctx, identity.GetDockerConfig()))
-	l.peer = append(l.peer, timeList(func() []string { return rig.Must(direct.NewReader(host).Tags(r.Ctx, keychain, name)) }))
+	keychain := bench.Must(direct.InlineKeychain(r.Ctx, identity.GetDockerConfig()))
+	l.peer = append(l.peer, timeList(func() []string { return bench.Must(direct.NewReader(host).Tags(r.Ctx, keychain, name)) }))
 }
 
-func listTags(r *rig.Rig, d *daemon.Daemon, request *pb.ListTagsRequest) []string {
-	stream := rig.Must(d.Client.ListTags(r.Ctx, request))
+func listTags(r *bench.Run, d *daemon.Daemon, request *pb.ListTagsRequest) []string {
+	stream := bench.Must(d.Client.ListTags(r.Ctx, request))
 	var tags []string
 	for {
 		batch, err := stream.Recv()
 		if errors.Is(err, io.EOF) {
 			return tags
 		}
-		rig.Check(err)
+		bench.Check(err)
 		tags = append(tags, batch.Tags...)
 	}
 }

@@ -6,12 +6,11 @@ import (
 	"fmt"
 	"time"
 
-	"imgmeta.example/benches/internal/daemon"
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/load"
-	"imgmeta.example/benches/internal/proc"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/registry"
 )
 
 const (
@@ -21,7 +20,7 @@ const (
 )
 
 // Warming samples the latency of hits while images warm, and when nothing does.
-func Warming(r *rig.Rig, table *report.Table) {
+func Warming(r *bench.Run, table *report.Table) {
 	const tenants, probes = 20, 100
 	count, window := r.Size(2000), time.Duration(r.Size(3000))*time.Millisecond
 	table.Title = "Hits during warming"
@@ -30,7 +29,7 @@ func Warming(r *rig.Rig, table *report.Table) {
 		report.Count(count), sampleInterval, window)
 
 	// The registry shares the generator's core, so it runs only when the generator has nothing to do.
-	argv := []string{"chrt", "--idle", "0", rig.Must(proc.Sibling("registry"))}
+	argv := []string{"chrt", "--idle", "0", bench.Sibling("registry")}
 	images := make([]*registry.Image, probes+count)
 	for i := range images {
 		images[i] = build(i)
@@ -39,18 +38,18 @@ func Warming(r *rig.Rig, table *report.Table) {
 	_, host := r.Server("registry", r.Cores.Rest, argv...)
 	control := clusterWithTenants(r, host, tenants)
 	addWorkloads(r, control, deal(host, images[probes:], 4, tenants))
-	rig.Check(control.Pin(r.Cores.Rest))
+	bench.Check(control.Pin(r.Cores.Rest))
 	var keys []key
 	for _, image := range images[:probes] {
-		keys = append(keys, newKey(host, image, rig.Pod(tenant(0))))
+		keys = append(keys, newKey(host, image, bench.Pod(tenant(0))))
 	}
 	hits := hitCalls(keys)
 
 	start := func(flags ...string) (*daemon.Daemon, *load.Generator) {
 		d := r.Daemon(r.Cores.Server, host, control, flags...)
 		generator := r.Generator(d.Address, getImageConfig)
-		rig.Check(generator.Each(r.Ctx, fillCalls(keys)))
-		rig.Check(d.AwaitWatches(r.Ctx))
+		bench.Check(generator.Each(r.Ctx, fillCalls(keys)))
+		bench.Check(d.AwaitWatches(r.Ctx))
 		return d, generator
 	}
 	// Every phase scrapes the metrics alike, since a scrape delays hits too.
@@ -67,15 +66,15 @@ func Warming(r *rig.Rig, table *report.Table) {
 				return errors.New("the phase has not ended")
 			})
 		}()
-		latencies := rig.Must(generator.Sample(ctx, hits, sampleInterval))
-		rig.Check(<-waited)
+		latencies := bench.Must(generator.Sample(ctx, hits, sampleInterval))
+		bench.Check(<-waited)
 		return report.Quantile(latencies, 0.99)
 	}
 	afterWindow := func() func(daemon.Metrics) bool {
 		end := time.Now().Add(window)
 		return func(daemon.Metrics) bool { return time.Now().After(end) }
 	}
-	ready := func(d *daemon.Daemon) int { return rig.Must(d.Metrics()).Bindings("ready") }
+	ready := func(d *daemon.Daemon) int { return bench.Must(d.Metrics()).Bindings("ready") }
 
 	var atDefault, atRaised, quiet []time.Duration
 	var raisedRates []float64
@@ -83,14 +82,14 @@ func Warming(r *rig.Rig, table *report.Table) {
 		d, generator := start()
 		atDefault = append(atDefault, p99Until(d, generator, afterWindow()))
 		if warm := ready(d); warm == 0 || warm >= count {
-			rig.Check(fmt.Errorf("%d of %d images are warm, so the samples are not of warming", warm, count))
+			bench.Check(fmt.Errorf("%d of %d images are warm, so the samples are not of warming", warm, count))
 		}
 		d.Stop()
 
 		d, generator = start(fmt.Sprintf("--warm-rate=%d", r.Size(raisedWarmRate)))
 		left := count - ready(d)
 		if left < count/2 {
-			rig.Check(fmt.Errorf("only %d of %d images were left to warm when sampling began", left, count))
+			bench.Check(fmt.Errorf("only %d of %d images were left to warm when sampling began", left, count))
 		}
 		took := timed(func() {
 			atRaised = append(atRaised, p99Until(d, generator, func(m daemon.Metrics) bool { return m.Bindings("ready") >= count }))

@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"time"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
-	"imgmeta.example/benches/internal/proc"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/proc"
+	"imgmeta.example/rig/registry"
 )
 
 const (
@@ -20,7 +20,7 @@ const (
 
 // estate is a cluster that grows between measurements.
 type estate struct {
-	r         *rig.Rig
+	r         *bench.Run
 	host      string
 	control   *cluster.Cluster
 	images    []*registry.Image
@@ -34,7 +34,7 @@ type footprint struct {
 }
 
 // Workloads measures start-up and memory as a cluster grows.
-func Workloads(r *rig.Rig, table *report.Table) {
+func Workloads(r *bench.Run, table *report.Table) {
 	count := r.Size(1000)
 	tenth, pods, injectedPods := count/10, count*workloadReplicas, count*workloadReplicas/2
 	table.Title = "Workloads"
@@ -76,8 +76,8 @@ func Workloads(r *rig.Rig, table *report.Table) {
 }
 
 func (e *estate) addPods(workloads []*cluster.Workload, firstReplica, replicas int, injected ...string) {
-	rig.Check(e.control.Pin(e.r.Cores.All))
-	rig.Check(cluster.Each(e.r.Ctx, len(workloads)*replicas, func(ctx context.Context, i int) error {
+	bench.Check(e.control.Pin(e.r.Cores.All))
+	bench.Check(cluster.Each(e.r.Ctx, len(workloads)*replicas, func(ctx context.Context, i int) error {
 		return e.control.AddPod(ctx, workloads[i/replicas], firstReplica+i%replicas, injected...)
 	}))
 }
@@ -88,8 +88,8 @@ func (e *estate) measure(workloads int) footprint {
 	for range e.r.Size(3) {
 		start := time.Now()
 		d := e.r.Daemon(e.r.Cores.All, e.host, e.control, unlimitedWarming)
-		rig.Check(d.AwaitWarm(e.r.Ctx, workloads*workloadContainers))
-		usage := rig.Must(d.Usage())
+		bench.Check(d.AwaitWarm(e.r.Ctx, workloads*workloadContainers))
+		usage := bench.Must(d.Usage())
 		runs = append(runs, footprint{usage.Resident, usage.Peak, usage.CPUSince(proc.Usage{}), time.Since(start)})
 		d.Stop()
 	}
@@ -104,17 +104,17 @@ func (e *estate) measure(workloads int) footprint {
 // hitOverHealth returns the cost of a hit by workload identity. The two sizes are measured
 // far apart in time, so each is given in health checks of the same process.
 func (e *estate) hitOverHealth(workloads int) float64 {
-	rig.Check(e.control.Pin(e.r.Cores.Rest))
+	bench.Check(e.control.Pin(e.r.Cores.Rest))
 	d := e.r.Daemon(e.r.Cores.Server, e.host, e.control, unlimitedWarming)
 	defer d.Stop()
 	keys := make([]key, workloads*workloadContainers)
 	for i := range keys {
-		keys[i] = newKey(e.host, e.images[i], rig.Workload(e.workloads[i/workloadContainers]))
+		keys[i] = newKey(e.host, e.images[i], bench.Workload(e.workloads[i/workloadContainers]))
 	}
-	rig.Check(d.AwaitWarm(e.r.Ctx, len(keys)))
+	bench.Check(d.AwaitWarm(e.r.Ctx, len(keys)))
 	hit := newContender(d.Process, d.Address, getImageConfig, hitCalls(keys))
 	health := newContender(d.Process, d.Address, healthCheck, healthCalls())
 	compete(e.r, hit, health)
-	rig.Check(e.control.Pin(e.r.Cores.All))
+	bench.Check(e.control.Pin(e.r.Cores.All))
 	return hit.costOver(health)
 }

@@ -17,8 +17,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	pb "imgmeta.example/client/imgmetav1"
 
-	"imgmeta.example/benches/internal/registry"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/benches/internal/bench"
+	"imgmeta.example/rig/registry"
 )
 
 const (
@@ -95,16 +95,16 @@ func (c *callers) randomQuestion(t *tenant) (question, *pb.Identity) {
 	switch roll := rand.IntN(10); {
 	case roll < 5:
 		q.namespace = t.namespace
-		return q, rig.Pod(t.namespace)
+		return q, bench.Pod(t.namespace)
 	case roll < 7:
 		q.namespace = t.namespace
-		return q, rig.Workload(t.steady)
+		return q, bench.Workload(t.steady)
 	case roll < 9:
 		q.user = t.user(t.generation.Load())
 	default:
 		q.user = t.user(t.generation.Load() - 1)
 	}
-	return q, rig.Inline(c.registry.Host, q.user)
+	return q, bench.Inline(c.registry.Host, q.user)
 }
 
 func (c *callers) repositoryOf(q question) string { return c.registry.Host + "/" + q.repository }
@@ -188,7 +188,7 @@ func (c *callers) watchImage(ctx context.Context, t *tenant) {
 	defer cancel()
 	q := question{namespace: t.namespace, repository: t.repository(), tag: tag(rand.IntN(tagCount)), maxAge: ttl}
 	stream, err := c.client.WatchImage(ctx, &pb.WatchImageRequest{
-		Image: c.imageOf(q), Identity: rig.Pod(t.namespace), Interval: durationpb.New(2 * time.Second),
+		Image: c.imageOf(q), Identity: bench.Pod(t.namespace), Interval: durationpb.New(2 * time.Second),
 	})
 	for ctx.Err() == nil {
 		var change *pb.WatchImageResponse

@@ -9,7 +9,7 @@ import (
 
 	pb "imgmeta.example/client/imgmetav1"
 
-	"imgmeta.example/benches/internal/registry"
+	"imgmeta.example/rig/registry"
 )
 
 // The daemon's settings, shortened so that everything expires many times in a run.

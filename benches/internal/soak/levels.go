@@ -4,9 +4,9 @@ import (
 	"errors"
 	"fmt"
 
-	"imgmeta.example/benches/internal/daemon"
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/daemon"
 )
 
 // level is what the daemon held at one moment.
@@ -23,10 +23,10 @@ func (l level) String() string {
 }
 
 func sample(d *daemon.Daemon, progress float64) level {
-	usage := rig.Must(d.Usage())
-	tasks, found := rig.Must(d.Metrics())["imgmeta_tasks"]
+	usage := bench.Must(d.Usage())
+	tasks, found := bench.Must(d.Metrics())["imgmeta_tasks"]
 	if !found {
-		rig.Check(errors.New("imgmeta_tasks is not among the metrics"))
+		bench.Check(errors.New("imgmeta_tasks is not among the metrics"))
 	}
 	return level{progress, usage.Resident, tasks, float64(usage.Files)}
 }
@@ -51,7 +51,7 @@ func (l levels) rows() []report.Row {
 		}
 	}
 	if len(earlier) == 0 || len(later) == 0 {
-		rig.Check(errors.New("too few samples: the API server took most of the run to restart"))
+		bench.Check(errors.New("too few samples: the API server took most of the run to restart"))
 	}
 	row := func(measure string, field func(level) float64, format func(float64) string, bound float64) report.Row {
 		from, to := earlier.floor(field), later.floor(field)

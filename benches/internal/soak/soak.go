@@ -16,10 +16,10 @@ import (
 
 	pb "imgmeta.example/client/imgmetav1"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
-	"imgmeta.example/benches/internal/daemon"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/daemon"
 )
 
 const (
@@ -29,7 +29,7 @@ const (
 )
 
 // Run is the soak.
-func Run(r *rig.Rig, table *report.Table) {
+func Run(r *bench.Run, table *report.Table) {
 	length := time.Duration(r.Size(10)) * time.Minute
 	table.Title = "Soak"
 	table.Note = fmt.Sprintf("%.0f s of up to %d calls a second from %d tenants, with a cache of %s and a grant lifetime of %s. "+
@@ -39,7 +39,7 @@ func Run(r *rig.Rig, table *report.Table) {
 	d := r.Daemon(r.Cores.All, w.registry.Host, w.cluster, "--cache-size="+cacheSize,
 		"--ttl="+ttl.String(), "--max-stale="+maxStale.String(), "--secret-ttl="+secretTTL.String(),
 		"--negative-ttl="+negativeTTL.String(), "--registry-timeout="+registryTimeout.String())
-	rig.Check(d.AwaitWatches(r.Ctx))
+	bench.Check(d.AwaitWatches(r.Ctx))
 
 	c := &callers{world: w, client: d.Client, outcomes: map[string]int{}}
 	ctx, stop := context.WithCancel(r.Ctx)
@@ -70,11 +70,11 @@ func Run(r *rig.Rig, table *report.Table) {
 	)
 	table.Add(levels.rows()...)
 	if c.wrong != nil {
-		rig.Check(os.WriteFile(filepath.Join(r.Dir, "wrong-answers.log"), fmt.Appendln(nil, errors.Join(c.wrong...)), 0o600))
+		bench.Check(os.WriteFile(filepath.Join(r.Dir, "wrong-answers.log"), fmt.Appendln(nil, errors.Join(c.wrong...)), 0o600))
 	}
-	rig.Check(errors.Join(append(c.wrong[:min(len(c.wrong), 10)], settled)...))
+	bench.Check(errors.Join(append(c.wrong[:min(len(c.wrong), 10)], settled)...))
 	if table.Missed() > 0 {
-		rig.Check(errors.New("a target was missed"))
+		bench.Check(errors.New("a target was missed"))
 	}
 }
 

@@ -6,8 +6,8 @@ import (
 
 	pb "imgmeta.example/client/imgmetav1"
 
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
+	"imgmeta.example/rig/registry"
 )
 
 func at(seconds int) time.Time { return time.Unix(int64(1000+seconds), 0) }

@@ -9,9 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
-	"imgmeta.example/benches/internal/registry"
-	"imgmeta.example/benches/internal/rig"
+	"imgmeta.example/rig/registry"
 )
 
 const (
@@ -29,7 +29,7 @@ const (
 
 // world is the registry and cluster around the daemon, and everything that changes in them.
 type world struct {
-	r        *rig.Rig
+	r        *bench.Run
 	ledger   *ledger
 	registry *registry.Registry
 	cluster  *cluster.Cluster
@@ -59,7 +59,7 @@ func tag(i int) string { return fmt.Sprintf("v1.%d.0", i) }
 
 func pick[T any](from []T) T { return from[rand.IntN(len(from))] }
 
-func newWorld(r *rig.Rig) *world {
+func newWorld(r *bench.Run) *world {
 	w := &world{r: r, ledger: newLedger(), cluster: r.Cluster()}
 	w.registry = r.Registry(registry.Options{
 		Delay:     5 * time.Millisecond,
@@ -75,7 +75,7 @@ func newWorld(r *rig.Rig) *world {
 		}
 		w.owners.Store(t.user(0), t.namespace)
 		w.ledger.beginLogin(t.namespace, t.user(0), time.Now())
-		rig.Check(w.cluster.AddTenant(r.Ctx, t.namespace, registry.DockerConfig(w.registry.Host, t.user(0))))
+		bench.Check(w.cluster.AddTenant(r.Ctx, t.namespace, registry.DockerConfig(w.registry.Host, t.user(0))))
 		t.steady = w.addWorkload(t.namespace, "steady", w.push(t.repository(), tag(0)), shared)
 		w.tenants = append(w.tenants, t)
 	}
@@ -96,9 +96,9 @@ func (w *world) push(repository, tag string) string {
 
 func (w *world) addWorkload(namespace, name string, images ...string) *cluster.Workload {
 	workload := &cluster.Workload{Namespace: namespace, Name: name, Images: images}
-	rig.Check(w.cluster.AddWorkload(w.r.Ctx, workload))
+	bench.Check(w.cluster.AddWorkload(w.r.Ctx, workload))
 	for replica := range 2 {
-		rig.Check(w.cluster.AddPod(w.r.Ctx, workload, replica))
+		bench.Check(w.cluster.AddPod(w.r.Ctx, workload, replica))
 	}
 	return workload
 }
@@ -113,7 +113,7 @@ func (w *world) churn() {
 	name := fmt.Sprintf("build-%d", w.serial)
 	w.churning = append(w.churning, w.addWorkload(user.namespace, name, w.push(owner.namespace+"/builds", name)))
 	if len(w.churning) > liveWorkloads {
-		rig.Check(w.cluster.RemoveWorkload(w.r.Ctx, w.churning[0]))
+		bench.Check(w.cluster.RemoveWorkload(w.r.Ctx, w.churning[0]))
 		w.churning = w.churning[1:]
 	}
 }
@@ -128,7 +128,7 @@ func (w *world) rotate(t *tenant) {
 	user := t.user(t.generation.Load() + 1)
 	w.owners.Store(user, t.namespace)
 	written := w.ledger.beginLogin(t.namespace, user, time.Now())
-	rig.Check(w.cluster.RotateSecret(w.r.Ctx, t.namespace, registry.DockerConfig(w.registry.Host, user)))
+	bench.Check(w.cluster.RotateSecret(w.r.Ctx, t.namespace, registry.DockerConfig(w.registry.Host, user)))
 	written(time.Now())
 	w.revoke(t)
 	t.generation.Add(1)
@@ -137,7 +137,7 @@ func (w *world) rotate(t *tenant) {
 // restartAPIServer keeps it down for longer than a read of a Secret is reused.
 func (w *world) restartAPIServer() {
 	ended := w.ledger.beginOutage(time.Now())
-	rig.Check(w.cluster.Restart(w.r.Ctx, 2*secretTTL))
+	bench.Check(w.cluster.Restart(w.r.Ctx, 2*secretTTL))
 	ended(time.Now())
 }
 

@@ -1,4 +1,5 @@
-package rig
+// Package pki makes certificates that last a day.
+package pki
 
 import (
 	"crypto/ecdsa"
@@ -37,24 +38,24 @@ func (ca *Certificate) Issue(name string) *Certificate {
 }
 
 func sign(template *x509.Certificate, issuer *Certificate) *Certificate {
-	key := Must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
+	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
 	if issuer == nil {
 		issuer = &Certificate{parsed: template, key: key}
 	}
 	template.BasicConstraintsValid = true
 	template.NotBefore, template.NotAfter = time.Now().Add(-time.Hour), time.Now().Add(24*time.Hour)
-	der := Must(x509.CreateCertificate(rand.Reader, template, issuer.parsed, key.Public(), issuer.key))
+	der := must(x509.CreateCertificate(rand.Reader, template, issuer.parsed, key.Public(), issuer.key))
 	return &Certificate{
 		Cert:   string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})),
-		Key:    string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: Must(x509.MarshalECPrivateKey(key))})),
-		parsed: Must(x509.ParseCertificate(der)),
+		Key:    string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: must(x509.MarshalECPrivateKey(key))})),
+		parsed: must(x509.ParseCertificate(der)),
 		key:    key,
 	}
 }
 
 // Data is the content of a TLS Secret.
-func (c *Certificate) Data() Map {
-	return Map{"tls.crt": c.Cert, "tls.key": c.Key}
+func (c *Certificate) Data() map[string]any {
+	return map[string]any{"tls.crt": c.Cert, "tls.key": c.Key}
 }
 
 // Client trusts this CA alone.
@@ -62,4 +63,12 @@ func (ca *Certificate) Client() *http.Client {
 	roots := x509.NewCertPool()
 	roots.AddCert(ca.parsed)
 	return &http.Client{Timeout: time.Minute, Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}}}
+}
+
+// must is for calls that fail only on a malformed template.
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
 }

@@ -1,23 +1,25 @@
-// Package rig gives a scenario what testing.T gives a test: parts that are stopped when it ends,
+// Package bench gives a scenario what testing.T gives a test: parts that are stopped when it ends,
 // and a way to give up at the first error.
-package rig
+package bench
 
 import (
 	"context"
+	"os"
+	"path/filepath"
 	"slices"
 
 	pb "imgmeta.example/client/imgmetav1"
 
 	"imgmeta.example/benches/internal/cluster"
-	"imgmeta.example/benches/internal/daemon"
 	"imgmeta.example/benches/internal/load"
-	"imgmeta.example/benches/internal/proc"
-	"imgmeta.example/benches/internal/registry"
 	"imgmeta.example/benches/internal/report"
+	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/proc"
+	"imgmeta.example/rig/registry"
 )
 
-// Rig is the setting of a run.
-type Rig struct {
+// Run is the setting of the scenarios.
+type Run struct {
 	Ctx   context.Context
 	Cores proc.Machine
 	// Binary is the path of imgmeta, and Dir a folder for logs and data.
@@ -43,8 +45,8 @@ func Must[T any](value T, err error) T {
 	return value
 }
 
-// Run runs a scenario and stops what it started. The table keeps the rows added before an error.
-func (r *Rig) Run(scenario func(*Rig, *report.Table)) (table report.Table, err error) {
+// Scenario runs one and stops what it started. The table keeps the rows added before an error.
+func (r *Run) Scenario(scenario func(*Run, *report.Table)) (table report.Table, err error) {
 	defer func() {
 		for _, cleanup := range slices.Backward(r.cleanups) {
 			cleanup()
@@ -64,10 +66,10 @@ func (r *Rig) Run(scenario func(*Rig, *report.Table)) (table report.Table, err e
 }
 
 // Cleanup runs stop when the scenario ends.
-func (r *Rig) Cleanup(stop func()) { r.cleanups = append(r.cleanups, stop) }
+func (r *Run) Cleanup(stop func()) { r.cleanups = append(r.cleanups, stop) }
 
 // Size returns a scenario's full size, or a tenth of it in a small run.
-func (r *Rig) Size(full int) int {
+func (r *Run) Size(full int) int {
 	if r.Small {
 		return max(1, full/10)
 	}
@@ -75,24 +77,24 @@ func (r *Rig) Size(full int) int {
 }
 
 // Registry starts a registry in this process.
-func (r *Rig) Registry(options registry.Options) *registry.Registry {
+func (r *Run) Registry(options registry.Options) *registry.Registry {
 	server := Must(registry.Start(options))
 	r.Cleanup(server.Stop)
 	return server
 }
 
 // Cluster starts a control plane on every core. Pin it before timing anything.
-func (r *Rig) Cluster() *cluster.Cluster {
+func (r *Run) Cluster() *cluster.Cluster {
 	control := Must(cluster.Start(r.Ctx, r.Dir, r.Cores.All))
 	r.Cleanup(control.Stop)
 	return control
 }
 
 // Daemon starts imgmeta for the registry at host. The cluster may be nil.
-func (r *Rig) Daemon(cores proc.Cores, host string, control *cluster.Cluster, flags ...string) *daemon.Daemon {
+func (r *Run) Daemon(cores proc.Cores, host string, control *cluster.Cluster, flags ...string) *daemon.Daemon {
 	attach := "--no-cluster"
 	if control != nil {
-		attach = "--kubeconfig=" + control.Kubeconfig
+		attach = "--kubeconfig=" + control.Kubeconfig()
 	}
 	flags = slices.Concat([]string{attach, "--plain-http=" + host, "--allow-registry=" + host}, flags)
 	d := Must(daemon.Start(r.Ctx, r.Binary, r.Dir, cores, flags...))
@@ -101,14 +103,17 @@ func (r *Rig) Daemon(cores proc.Cores, host string, control *cluster.Cluster, fl
 }
 
 // Server starts a command that prints its address, and returns that address too.
-func (r *Rig) Server(name string, cores proc.Cores, argv ...string) (*proc.Process, string) {
-	process := Must(proc.Start(r.Dir, name, cores, argv...))
-	r.Cleanup(process.Stop)
+func (r *Run) Server(name string, cores proc.Cores, argv ...string) (*proc.Process, string) {
+	process := Must(proc.Start(proc.Command{Name: name, Dir: r.Dir, Cores: cores, Argv: argv}))
+	r.Cleanup(process.Kill)
 	return process, Must(process.AwaitAddress(r.Ctx))
 }
 
+// Sibling returns the path of a program that was built beside this one.
+func Sibling(name string) string { return filepath.Join(filepath.Dir(Must(os.Executable())), name) }
+
 // Generator connects a load generator.
-func (r *Rig) Generator(address, method string) *load.Generator {
+func (r *Run) Generator(address, method string) *load.Generator {
 	generator := Must(load.Dial(address, method))
 	r.Cleanup(generator.Close)
 	return generator

@@ -2,10 +2,8 @@
 package daemon
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -18,7 +16,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	pb "imgmeta.example/client/imgmetav1"
 
-	"imgmeta.example/benches/internal/proc"
+	"imgmeta.example/rig/proc"
 )
 
 // Daemon is a running imgmeta.
@@ -34,56 +32,75 @@ type Daemon struct {
 
 var adminClient = &http.Client{Timeout: time.Minute}
 
-// Start runs the daemon on free ports and waits until it is ready.
+// Start runs the daemon and waits until it is ready. Without a --listen flag, it takes a free port.
 func Start(ctx context.Context, binary, dir string, cores proc.Cores, flags ...string) (*Daemon, error) {
-	process, err := proc.Start(dir, "imgmeta", cores, slices.Concat([]string{binary, "serve",
-		"--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0", "--log-format=json"}, flags)...)
+	argv := append([]string{binary, "serve", "--admin-listen=127.0.0.1:0", "--log-format=json"}, flags...)
+	if !slices.ContainsFunc(flags, func(flag string) bool { return strings.HasPrefix(flag, "--listen=") }) {
+		argv = append(argv, "--listen=127.0.0.1:0")
+	}
+	process, err := proc.Start(proc.Command{Name: "imgmeta", Dir: dir, Cores: cores, Argv: argv})
 	if err != nil {
 		return nil, err
 	}
 	d := &Daemon{Process: process}
-	if err = d.Await(ctx, time.Millisecond, d.ready); err == nil {
-		d.conn, err = grpc.NewClient("passthrough:///"+d.Address, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	}
-	if err != nil {
-		process.Stop()
+	if err := d.connect(ctx); err != nil {
+		process.Kill()
 		return nil, err
 	}
-	d.Client = pb.NewImageMetadataServiceClient(d.conn)
 	return d, nil
 }
 
-// Stop ends the daemon. It may be called again.
-func (d *Daemon) Stop() {
-	_ = d.conn.Close()
-	d.Process.Stop()
-}
-
-func (d *Daemon) ready() error {
-	addresses := map[string]string{}
-	for line := range bytes.Lines(d.Output()) {
-		var entry struct{ Message, Server, Address string }
-		if json.Unmarshal(line, &entry) == nil && entry.Message == "listening" {
-			addresses[entry.Server] = entry.Address
-		}
+func (d *Daemon) connect(ctx context.Context) (err error) {
+	if d.Address, err = Listener(ctx, d.Process, "grpc"); err != nil {
+		return err
 	}
-	if d.Address, d.admin = addresses["grpc"], addresses["admin"]; d.Address == "" || d.admin == "" {
-		return errors.New("not listening")
+	if d.admin, err = Listener(ctx, d.Process, "admin"); err != nil {
+		return err
 	}
-	_, err := d.get("/readyz")
+	if err := d.Await(ctx, time.Millisecond, func() error { _, err := d.Get("/readyz"); return err }); err != nil {
+		return err
+	}
+	d.conn, err = grpc.NewClient("passthrough:///"+d.Address, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	d.Client = pb.NewImageMetadataServiceClient(d.conn)
 	return err
 }
 
-func (d *Daemon) get(path string) ([]byte, error) {
-	response, err := adminClient.Get("http://" + d.admin + path)
+// Stop kills the daemon. It may be called again.
+func (d *Daemon) Stop() {
+	_ = d.conn.Close()
+	d.Kill()
+}
+
+// Listener waits for the JSON log line that tells on which TCP address a server listens.
+func Listener(ctx context.Context, process *proc.Process, server string) (address string, err error) {
+	err = process.Await(ctx, 2*time.Millisecond, func() error {
+		for line := range strings.Lines(process.Output()) {
+			var entry struct{ Server, Address string }
+			if json.Unmarshal([]byte(line), &entry) == nil && entry.Server == server && !strings.HasPrefix(entry.Address, "unix:") {
+				address = entry.Address
+				return nil
+			}
+		}
+		return fmt.Errorf("%s is not listening", server)
+	})
+	return address, err
+}
+
+// Get reads a path of the admin listener.
+func (d *Daemon) Get(path string) (string, error) { return Fetch(adminClient, "http://"+d.admin+path) }
+
+// Fetch gets a URL and expects 200.
+func Fetch(client *http.Client, url string) (string, error) {
+	response, err := client.Get(url)
 	if err != nil {
-		return nil, err
+		return "", err
 	}
 	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
 	if response.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("%s: %s", path, response.Status)
+		return "", fmt.Errorf("%s: %s: %s", url, response.Status, body)
 	}
-	return io.ReadAll(response.Body)
+	return string(body), err
 }
 
 // Metrics maps a series, such as `imgmeta_bindings{state="ready"}`, to its value.
@@ -91,12 +108,12 @@ type Metrics map[string]float64
 
 // Metrics scrapes the daemon.
 func (d *Daemon) Metrics() (Metrics, error) {
-	text, err := d.get("/metrics")
+	text, err := d.Get("/metrics")
 	if err != nil {
 		return nil, err
 	}
 	metrics := Metrics{}
-	for line := range strings.Lines(string(text)) {
+	for line := range strings.Lines(text) {
 		space := strings.LastIndexByte(line, ' ')
 		if space < 0 || line[0] == '#' {
 			continue

@@ -3,7 +3,6 @@ package rig
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"os"
@@ -16,6 +15,8 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+
+	"imgmeta.example/rig/daemon"
 )
 
 // Pod runs a release's containers as plain processes, with the rendered arguments, environment and
@@ -127,7 +128,7 @@ func (p *Pod) Localize(container, text string) string {
 var tcpListener = regexp.MustCompile(`^(--(?:admin-)?listen=).*:\d+$`)
 
 func (p *Pod) env(container string) []string {
-	host, port, _ := net.SplitHostPort(p.namespace.address)
+	host, port, _ := net.SplitHostPort(p.namespace.Address)
 	env := []string{
 		"KUBERNETES_SERVICE_HOST=" + host, "KUBERNETES_SERVICE_PORT=" + port,
 		// Warming would otherwise look for the charts' own images on Docker Hub.
@@ -163,19 +164,19 @@ func (p *Pod) Exec(args ...string) (string, error) {
 func (p *Pod) StartDaemon() *Process {
 	t, spec := p.namespace.t, p.Container("imgmeta")
 	t.Helper()
-	daemon := p.Start(spec.Name, Daemon(t))
-	admin := daemon.Address(t, "admin")
+	running := p.Start(spec.Name, Daemon(t))
+	admin := running.Address(t, "admin")
 	for _, probe := range []*corev1.Probe{spec.StartupProbe, spec.ReadinessProbe, spec.LivenessProbe} {
 		port := spec.Ports[slices.IndexFunc(spec.Ports, func(p corev1.ContainerPort) bool { return p.Name == probe.HTTPGet.Port.StrVal })]
 		if flag := fmt.Sprint("--admin-listen=0.0.0.0:", port.ContainerPort); !slices.Contains(spec.Args, flag) {
 			t.Fatalf("the probes need %s", flag)
 		}
-		daemon.Await(t, func() error {
+		running.Await(t, func() error {
 			_, err := Fetch(http.DefaultClient, "http://"+admin+probe.HTTPGet.Path)
 			return err
 		})
 	}
-	return daemon
+	return running
 }
 
 // Metrics is the daemon's Prometheus text.
@@ -185,14 +186,5 @@ func (p *Process) Metrics(t *testing.T) string {
 
 // Fetch gets a URL and expects 200.
 func Fetch(client *http.Client, url string) (string, error) {
-	response, err := client.Get(url)
-	if err != nil {
-		return "", err
-	}
-	defer response.Body.Close()
-	body, err := io.ReadAll(response.Body)
-	if response.StatusCode != http.StatusOK {
-		return "", fmt.Errorf("%s: %s: %s", url, response.Status, body)
-	}
-	return string(body), err
+	return daemon.Fetch(client, url)
 }

@@ -3,7 +3,6 @@ package rig
 import (
 	"fmt"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 )
@@ -61,6 +60,13 @@ func (r *Release) Upgrade(values Map) {
 	r.helm(values, "upgrade", "--reset-values", r.Name, r.chart)
 }
 
+// UpgradeTo is Upgrade with another version of the chart.
+func (r *Release) UpgradeTo(chart string, values Map) {
+	r.Namespace.t.Helper()
+	r.chart = chart
+	r.Upgrade(values)
+}
+
 // Uninstall does nothing the second time.
 func (r *Release) Uninstall() {
 	r.Namespace.t.Helper()
@@ -78,7 +84,7 @@ func (r *Release) GlobalName() string {
 func (r *Release) helm(values Map, args ...string) {
 	n := r.Namespace
 	n.t.Helper()
-	args = append(args, "--namespace="+n.Name, "--kubeconfig="+filepath.Join(n.dir, "kubeconfig"))
+	args = append(args, "--namespace="+n.Name, "--kubeconfig="+n.Kubeconfig())
 	if _, err := Helm(n.t, values, args...); err != nil {
 		n.t.Fatal(err)
 	}

@@ -1,5 +1,7 @@
-// Package rig runs real servers on loopback for the deployment tests: kube-apiserver and etcd,
-// CNCF distribution, Valkey and the daemon. It stands in for the kubelet only.
+// Package rig runs real servers on loopback for the Go tests: kube-apiserver and etcd, CNCF
+// distribution, Valkey and the daemon. It stands in for the kubelet only.
+//
+// Its subpackages know nothing of testing.T, and serve the benchmarks too.
 package rig
 
 import (
@@ -9,11 +11,21 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
-	"syscall"
 	"testing"
 	"time"
+
+	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/pki"
+	"imgmeta.example/rig/proc"
 )
+
+const pollInterval = 50 * time.Millisecond
+
+// Certificate is a certificate and its key, as PEM.
+type Certificate = pki.Certificate
+
+// NewCA makes a self-signed root.
+func NewCA() *Certificate { return pki.NewCA() }
 
 // Root is the repository, seen from the folder that the tests run in.
 const Root = "../.."
@@ -44,7 +56,7 @@ func Program(t *testing.T, name string) string {
 	if path := os.Getenv("IMGMETA_SKIPPED_LOG"); path != "" {
 		log := Must(os.OpenFile(path, os.O_APPEND|os.O_CREATE|os.O_WRONLY, 0o644))
 		defer log.Close()
-		fmt.Fprintf(log, "deploy::%s (needs %s)\n", t.Name(), name)
+		fmt.Fprintf(log, "%s (needs %s)\n", t.Name(), name)
 	}
 	t.Skipf("needs %s", name)
 	return ""
@@ -55,7 +67,7 @@ func Daemon(t *testing.T) string {
 	t.Helper()
 	path := os.Getenv("IMGMETA_BIN")
 	if path == "" {
-		t.Fatal("IMGMETA_BIN is not set; run scripts/test-deploy")
+		t.Fatal("IMGMETA_BIN is not set; run scripts/test-deploy or scripts/test-compat")
 	}
 	return path
 }
@@ -63,12 +75,12 @@ func Daemon(t *testing.T) string {
 // Eventually polls until try returns nil.
 func Eventually(t *testing.T, try func() error) {
 	t.Helper()
-	deadline := time.Now().Add(3 * time.Minute)
+	deadline := time.Now().Add(proc.Patience)
 	for err := try(); err != nil; err = try() {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting: %v", err)
 		}
-		time.Sleep(100 * time.Millisecond)
+		time.Sleep(pollInterval)
 	}
 }
 
@@ -90,94 +102,50 @@ func JSON(value any) string {
 type Map = map[string]any
 
 // FreeAddress is a loopback address that nothing listens on.
-func FreeAddress() string {
-	listener := Must(net.Listen("tcp", "127.0.0.1:0"))
-	defer listener.Close()
-	return listener.Addr().String()
-}
+func FreeAddress() string { return Must(proc.FreeAddress()) }
 
-// Process is a running program and its output.
+// Process is a running program that fails the test when it misbehaves.
 type Process struct {
-	command *exec.Cmd
-	log     *os.File
-	exited  chan struct{}
-}
-
-// spawn passes on none of the tests' own environment, which may name a proxy or a cloud account.
-func spawn(dir string, env []string, program string, args ...string) *Process {
-	p := &Process{exec.Command(program, args...), Must(os.CreateTemp(dir, "log")), make(chan struct{})}
-	p.command.Env = append([]string{"PATH=" + os.Getenv("PATH"), "HOME=" + dir}, env...)
-	p.command.Dir, p.command.Stdout, p.command.Stderr = dir, p.log, p.log
-	p.command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	check(p.command.Start())
-	go func() {
-		p.command.Wait()
-		p.log.Close()
-		close(p.exited)
-	}()
-	return p
+	*proc.Process
 }
 
 // Start runs a program until the test ends, and shows its last output if the test fails.
+// It passes on none of the tests' own environment.
 func Start(t *testing.T, env []string, program string, args ...string) *Process {
-	p := spawn(t.TempDir(), env, program, args...)
+	p := Must(proc.Start(proc.Command{Dir: t.TempDir(), Env: env, Argv: append([]string{program}, args...)}))
 	t.Cleanup(func() {
-		p.Kill()
-		if output := p.Output(); t.Failed() {
-			t.Logf("%s %s\n%s", filepath.Base(program), args, output[max(0, len(output)-3000):])
+		if p.Kill(); t.Failed() {
+			t.Logf("%s %s\n%s", filepath.Base(program), args, p.Tail())
 		}
 	})
-	return p
-}
-
-// Output is all that the program has printed.
-func (p *Process) Output() string {
-	return string(Must(os.ReadFile(p.log.Name())))
-}
-
-// Kill returns once the process is gone.
-func (p *Process) Kill() {
-	p.command.Process.Kill()
-	<-p.exited
+	return &Process{p}
 }
 
 // Terminate sends SIGTERM and expects a clean exit.
 func (p *Process) Terminate(t *testing.T) {
 	t.Helper()
-	check(p.command.Process.Signal(syscall.SIGTERM))
-	<-p.exited
-	if !p.command.ProcessState.Success() {
-		t.Fatalf("after SIGTERM: %s", p.command.ProcessState)
-	}
+	succeed(t, p.Process.Terminate())
 }
 
 // Await is Eventually, but stops as soon as the process does.
 func (p *Process) Await(t *testing.T, try func() error) {
 	t.Helper()
-	Eventually(t, func() error {
-		select {
-		case <-p.exited:
-			t.Fatalf("%s exited:\n%s", p.command.Path, p.Output())
-		default:
-		}
-		return try()
-	})
+	succeed(t, p.Process.Await(t.Context(), pollInterval, try))
 }
 
 // Address waits for the log line that tells on which TCP address a server listens.
-func (p *Process) Address(t *testing.T, server string) (address string) {
+func (p *Process) Address(t *testing.T, server string) string {
 	t.Helper()
-	p.Await(t, func() error {
-		for line := range strings.Lines(p.Output()) {
-			var fields struct{ Server, Address string }
-			if json.Unmarshal([]byte(line), &fields) == nil && fields.Server == server && !strings.HasPrefix(fields.Address, "unix:") {
-				address = fields.Address
-				return nil
-			}
-		}
-		return fmt.Errorf("%s is not listening", server)
-	})
+	address, err := daemon.Listener(t.Context(), p.Process, server)
+	succeed(t, err)
 	return address
+}
+
+func succeed(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
 }
 
 // StartValkey returns the address of a server that demands this password.

@@ -1,121 +1,54 @@
 package rig
 
 import (
+	"context"
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
-	"io"
-	"net"
-	"net/http"
 	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-)
 
-const adminToken = "admin-token"
+	"imgmeta.example/rig/control"
+)
 
 // Cluster is kube-apiserver on etcd, with no controllers and no nodes.
 type Cluster struct {
-	address, dir    string
-	ca              *Certificate
-	http            *http.Client
-	etcd, apiServer *Process
+	*control.Plane
 }
 
-var (
-	shared      *Cluster
-	startShared sync.Once
-)
+var shared struct {
+	once  sync.Once
+	dir   string
+	plane *control.Plane
+	err   error
+}
 
 // SharedCluster starts the cluster on first use.
 func SharedCluster(t *testing.T) *Cluster {
 	t.Helper()
-	etcd, apiServer := Program(t, "etcd"), Program(t, "kube-apiserver")
-	startShared.Do(func() { shared = startCluster(etcd, apiServer) })
-	shared.apiServer.Await(t, func() error { return shared.Do("GET", "/readyz", nil, nil) })
-	return shared
+	Program(t, "etcd")
+	Program(t, "kube-apiserver")
+	shared.once.Do(func() {
+		shared.dir = Must(os.MkdirTemp("", "rig"))
+		shared.plane, shared.err = control.Start(context.Background(), shared.dir, nil)
+	})
+	if shared.err != nil {
+		t.Fatal(shared.err)
+	}
+	return &Cluster{shared.plane}
 }
 
 // StopSharedCluster is for TestMain.
 func StopSharedCluster() {
-	if shared != nil {
-		shared.apiServer.Kill()
-		shared.etcd.Kill()
-		os.RemoveAll(shared.dir)
+	if shared.plane != nil {
+		shared.plane.Stop()
 	}
-}
-
-func startCluster(etcd, apiServer string) *Cluster {
-	c := &Cluster{address: FreeAddress(), dir: Must(os.MkdirTemp("", "cluster")), ca: NewCA()}
-	c.http = c.ca.Client()
-	clients, peers := "http://"+FreeAddress(), "http://"+FreeAddress()
-	c.etcd = spawn(c.dir, nil, etcd, "--unsafe-no-fsync",
-		"--listen-client-urls="+clients, "--advertise-client-urls="+clients,
-		"--listen-peer-urls="+peers, "--initial-advertise-peer-urls="+peers, "--initial-cluster=default="+peers)
-
-	file := func(flag, content string) string { return "--" + flag + "=" + Write(c.dir, flag, content) }
-	serving, signer := c.ca.Issue("kubernetes"), NewCA()
-	_, port, _ := net.SplitHostPort(c.address)
-	c.apiServer = spawn(c.dir, nil, apiServer, "--etcd-servers="+clients,
-		"--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--secure-port="+port,
-		"--endpoint-reconciler-type=none", "--authorization-mode=RBAC", "--enable-priority-and-fairness=false",
-		// Should a test ever make it call a Service, that too is on loopback.
-		"--service-cluster-ip-range=127.96.0.0/16",
-		"--service-account-issuer=https://cluster.test", "--audit-log-path=audit.log",
-		file("audit-policy-file", `{"apiVersion": "audit.k8s.io/v1", "kind": "Policy",
-			"rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}]}`),
-		file("tls-cert-file", serving.Cert), file("tls-private-key-file", serving.Key),
-		file("service-account-key-file", signer.Key), file("service-account-signing-key-file", signer.Key),
-		file("token-auth-file", adminToken+",admin,admin,system:masters\n"))
-
-	Write(c.dir, "kubeconfig", JSON(Map{
-		"apiVersion": "v1", "kind": "Config", "current-context": "test",
-		"clusters": []Map{{"name": "test", "cluster": Map{"server": "https://" + c.address, "certificate-authority-data": []byte(c.ca.Cert)}}},
-		"users":    []Map{{"name": "test", "user": Map{"token": adminToken}}},
-		"contexts": []Map{{"name": "test", "context": Map{"cluster": "test", "user": "test"}}},
-	}))
-	return c
-}
-
-// Do makes one request as the administrator. A PATCH is a strategic merge.
-func (c *Cluster) Do(method, path string, body, reply any) error {
-	return c.DoAs("", method, path, body, reply)
-}
-
-// DoAs is Do as another user.
-func (c *Cluster) DoAs(user, method, path string, body, reply any) error {
-	var content io.Reader
-	if body != nil {
-		content = strings.NewReader(JSON(body))
-	}
-	request := Must(http.NewRequest(method, "https://"+c.address+path, content))
-	request.Header.Set("Authorization", "Bearer "+adminToken)
-	request.Header.Set("Content-Type", "application/json")
-	if method == "PATCH" {
-		request.Header.Set("Content-Type", "application/strategic-merge-patch+json")
-	}
-	if user != "" {
-		request.Header.Set("Impersonate-User", user)
-	}
-	response, err := c.http.Do(request)
-	if err != nil {
-		return err
-	}
-	defer response.Body.Close()
-	if response.StatusCode >= 300 {
-		var status metav1.Status
-		json.NewDecoder(response.Body).Decode(&status)
-		return fmt.Errorf("%s %s: %s: %s", method, path, response.Status, status.Message)
-	}
-	if reply == nil {
-		return nil
-	}
-	return json.NewDecoder(response.Body).Decode(reply)
+	os.RemoveAll(shared.dir)
 }
 
 // Must is Do, failing the test on an error.
@@ -145,7 +78,7 @@ func (c *Cluster) Namespace(t *testing.T, name string) Namespace {
 	c.Must(t, "POST", "/api/v1/namespaces", Map{"metadata": Map{"name": name, "labels": labels}}, nil)
 	n := Namespace{c, name, t}
 	n.Create("serviceaccounts", "default", Map{})
-	n.Create("configmaps", "kube-root-ca.crt", Map{"data": Map{"ca.crt": c.ca.Cert}})
+	n.Create("configmaps", "kube-root-ca.crt", Map{"data": Map{"ca.crt": c.CA.Cert}})
 	return n
 }
 
@@ -194,7 +127,7 @@ func (n Namespace) User(account string) string {
 // Requests maps each "VERB RESOURCE" that a ServiceAccount has tried to whether it was always allowed.
 func (n Namespace) Requests(account string) map[string]bool {
 	requests := map[string]bool{}
-	for line := range strings.Lines(string(Must(os.ReadFile(filepath.Join(n.dir, "audit.log"))))) {
+	for line := range strings.Lines(string(Must(os.ReadFile(n.AuditLog())))) {
 		var event struct {
 			Verb        string
 			User        struct{ Username string }
