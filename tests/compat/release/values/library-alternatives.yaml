@@ -1,0 +1,2 @@
+# The value that no other file here could have.
+imgmeta: {access: none}
