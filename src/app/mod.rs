@@ -1,26 +1,32 @@
 //! Wiring, and the order of start-up and shutdown.
 
 mod build;
+pub mod config;
 
-use std::{io, sync::Arc};
+use std::io;
 
 pub use build::App;
+use config::{Config, LogFormat};
 use tokio::{
     net::TcpListener,
     runtime::Handle,
     signal::unix::{Signal, SignalKind, signal},
-    sync::Semaphore,
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
-use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    Layer, filter::Targets, fmt::format::FmtSpan, layer::SubscriberExt, util::SubscriberInitExt,
+};
 
 use crate::{
-    admin,
-    config::{Config, LogFormat},
-    grpc::{Address, Listener, Router, SERVICE_NAME, Service},
-    metrics, warm,
+    metrics,
+    server::{
+        Address, Listener, admin,
+        grpc::{self, Router, SERVICE_NAME},
+    },
+    support::Lifecycle,
+    workloads,
 };
 
 /// The whole server's, and the API's.
@@ -43,6 +49,8 @@ pub enum Error {
 /// Only the daemon's own events are logged: kube's, for one, can quote a whole Secret.
 pub fn start_logging(format: LogFormat, level: tracing::Level) {
     let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    // Spans are at the debug level, where each logs its time as it closes.
+    let layer = layer.with_span_events(FmtSpan::CLOSE);
     let layer = match format {
         LogFormat::Text => layer.boxed(),
         LogFormat::Json => layer.json().flatten_event(true).boxed(),
@@ -56,9 +64,9 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     let cannot_start = |error: &dyn std::error::Error| Error::Start(error.to_string());
     let mut signals = Signals::new().map_err(|error| cannot_start(&error))?;
     let recorder = metrics::install().map_err(|error| cannot_start(&error))?;
-    let App { service, authentication, tls, mut background } =
+    let App { api, lifecycle, has_cluster, authentication, tls, mut background } =
         App::build(&config, Vec::new()).await.map_err(Error::Settings)?;
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = service.workloads.is_some(), settings = ?config, "starting");
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = has_cluster, settings = ?config, "starting");
 
     let mut listeners = Vec::new();
     for address in &config.listeners.listen {
@@ -73,23 +81,22 @@ pub async fn serve(config: Config) -> Result<(), Error> {
         TcpListener::bind(config.listeners.admin_listen).await.map_err(admin_failed)?;
     let admin_address = admin_listener.local_addr().map_err(admin_failed)?;
 
-    let (lifecycle, mut health) = (service.lifecycle.clone(), HealthReporter::new());
-    set_ready(&service, &health, true).await;
-    let calls = Arc::new(Semaphore::new(config.load.max_calls as usize));
+    let mut health = HealthReporter::new();
+    set_ready(&lifecycle, &health, true).await;
     let mut servers = JoinSet::new();
     for (listener, address) in listeners {
         let authentication = authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
-        let router = Router::new(
-            Service { authentication, ..service.clone() },
-            health.clone(),
-            calls.clone(),
-        );
-        servers.spawn(listener.serve(router, tls.clone(), lifecycle.draining()));
+        let router = Router::new(api.clone(), authentication, health.clone());
+        let handler = move |connection, draining| grpc::serve(router.clone(), connection, draining);
+        servers.spawn(listener.serve(handler, tls.clone(), lifecycle.draining()));
         tracing::info!(server = "grpc", %address, "listening");
     }
-    let reported = service.clone();
+
     background.spawn(admin::serve(admin_listener, recorder, lifecycle.clone(), move || {
-        report_metrics(&reported)
+        metrics::tasks(
+            Handle::current().metrics().num_alive_tasks() + workloads::thread::alive_tasks(),
+        );
+        api.report_metrics();
     }));
     tracing::info!(server = "admin", address = %admin_address, "listening");
 
@@ -99,7 +106,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
         error = first_crash(&mut background) => return Err(Error::Crashed(error)),
     }
     tracing::info!("draining");
-    set_ready(&service, &health, false).await;
+    set_ready(&lifecycle, &health, false).await;
     let drain = async {
         sleep(config.listeners.shutdown_delay).await;
         lifecycle.begin_drain();
@@ -117,24 +124,11 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     }
 }
 
-async fn set_ready(service: &Service, health: &HealthReporter, is_ready: bool) {
-    service.lifecycle.set_ready(is_ready);
+async fn set_ready(lifecycle: &Lifecycle, health: &HealthReporter, is_ready: bool) {
+    lifecycle.set_ready(is_ready);
+    let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
     for name in HEALTH_NAMES {
-        health
-            .set_service_status(
-                name,
-                if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing },
-            )
-            .await;
-    }
-}
-
-fn report_metrics(service: &Service) {
-    metrics::tasks(Handle::current().metrics().num_alive_tasks() + warm::thread::alive_tasks());
-    service.resolver.report_metrics();
-    if let Some(workloads) = &service.workloads {
-        workloads.cluster.report_metrics();
-        workloads.warmer.report_metrics();
+        health.set_service_status(name, status).await;
     }
 }
 

@@ -1,28 +1,27 @@
-//! Grants per credential over shared content, in memory and optionally in Valkey.
+//! Grants per credential over shared content, in memory and optionally in a tier behind it.
 
-mod floors;
+mod content;
+mod invalidation;
 mod record;
-pub mod shared;
-mod sharing;
-mod shortcuts;
-mod store;
+pub mod tier;
+mod tiers;
 
 use std::{sync::Arc, time::Duration};
 
-use floors::Floors;
+pub use content::{Address, Bundle, Piece};
+use invalidation::Invalidations;
 use parking_lot::Mutex;
+use record::Entry;
 pub use record::{Grant, Record};
-use shared::Shared;
-use store::Store;
+use tier::SealedTier;
 use tokio::time::Instant;
 
 use crate::{
-    clock::Moment,
     credentials::{Access, Subject},
-    image::{Content, Digest, Repository, Selector},
-    key::{Key, bounded_cache},
     metrics,
-    registry::{Granted, Verdict},
+    model::{Content, Digest, Repository, Selector},
+    registry::{Refusal, Verdict},
+    support::{Key, Moment, bounded_cache},
 };
 
 /// Refusals get one part in this many of the cache, so that a flood of them evicts no grant.
@@ -35,251 +34,189 @@ pub struct Settings {
     pub retention: Duration,
 }
 
-/// Which content at a repository.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Address {
-    Manifest(Digest),
-    Blob(Digest),
-}
-
-impl Address {
-    fn key(&self, access: &Access) -> Key {
-        match self {
-            Self::Manifest(digest) => access.content_key(digest, false),
-            Self::Blob(digest) => access.content_key(digest, true),
-        }
-    }
-
-    pub fn digest(&self) -> &Digest {
-        let (Self::Manifest(digest) | Self::Blob(digest)) = self;
-        digest
-    }
-}
-
-/// Content that an answer was built from.
-#[derive(Clone, Debug)]
-pub struct Piece {
-    pub address: Address,
-    pub content: Content,
-    /// Whether it has just come from the registry.
-    pub is_new: bool,
-}
-
 #[derive(Clone)]
-enum Entry {
-    Grant(Grant),
-    Content(Content),
+enum Value {
+    Grant(Entry),
+    Content(Bundle),
+    /// The digest that a reference named last, to any credential.
     Hint(Digest),
 }
 
-impl Entry {
-    fn is_in_use(&self) -> bool {
-        matches!(self, Self::Content(content) if shortcuts::lead_to(content))
-    }
-}
-
 pub struct Cache {
-    entries: Store<Entry>,
-    refusals: moka::sync::Cache<Key, Record>,
-    /// Held while a record replaces another, across the two maps.
+    values: moka::sync::Cache<Key, Value>,
+    refusals: moka::sync::Cache<Key, Entry>,
+    /// Held while a value is replaced by one that depends on it.
     filing: Mutex<()>,
-    floors: Floors,
-    shared: Option<Shared>,
+    invalidations: Invalidations,
+    tier: Option<SealedTier>,
 }
 
 impl Cache {
-    pub fn new(settings: Settings, shared: Option<Shared>) -> Arc<Self> {
+    pub fn new(settings: Settings, tier: Option<SealedTier>) -> Arc<Self> {
         let Settings { size, retention } = settings;
+        let weigh = |value: &Value| match value {
+            Value::Grant(entry) => entry.weight(),
+            Value::Content(bundle) => bundle.weight(),
+            Value::Hint(_) => 0,
+        };
+        let for_refusals = size / REFUSAL_SHARE;
         Arc::new(Self {
-            entries: Store::new(size - size / REFUSAL_SHARE, retention, Entry::is_in_use),
-            refusals: bounded_cache(size / REFUSAL_SHARE, Record::weight)
-                .time_to_live(retention)
-                .build(),
+            values: bounded_cache(size - for_refusals, weigh).time_to_idle(retention).build(),
+            refusals: bounded_cache(for_refusals, Entry::weight).time_to_live(retention).build(),
             filing: Mutex::new(()),
-            floors: Floors::new(retention),
-            shared,
+            invalidations: Invalidations::new(retention),
+            tier,
         })
     }
 
     /// This access's grant, of any age.
     pub fn grant(&self, access: &Access) -> Option<Grant> {
-        self.grant_at(&access.grant_key()).filter(|grant| self.stands(access, grant.proved))
+        self.standing(access, self.grant_at(&access.grant_key()))?.grant()
     }
 
     /// The registry's last word to this access, of any age.
     pub fn record(&self, access: &Access) -> Option<Record> {
-        self.record_at(&access.grant_key()).filter(|record| self.stands(access, record.at()))
+        self.standing(access, self.entry_at(&access.grant_key()))
     }
 
     /// False if what was learnt at `at` has been invalidated since.
     pub fn stands(&self, access: &Access, at: Moment) -> bool {
-        !self.floors.voids(access.repository(), access.subject(), at.instant)
+        !self.invalidations.voids(access.repository(), access.subject(), at.instant)
     }
 
     /// Remembers a verdict under its own access. A refusal drops the grant.
-    pub async fn file(&self, verdict: Verdict) -> Record {
-        let access = verdict.access();
-        let record = Record::new(verdict.outcome.clone(), verdict.at);
-        if let Ok(Granted::Digest(digest)) = &verdict.outcome {
-            self.insert(access.hint_key(), Entry::Hint(digest.clone()));
-            if let Some(content) = &verdict.content {
-                self.keep(access, &Address::Manifest(digest.clone()), content.clone());
+    pub async fn file(&self, verdict: &Verdict) -> Record {
+        let (access, entry) = (verdict.access(), Entry::of(verdict));
+        let record = entry.clone().open(access);
+        if let Record::Grant(grant) = &record
+            && let Some(digest) = grant.digest()
+        {
+            self.values.insert(access.hint_key(), Value::Hint(digest.clone()));
+            if let Some(content) = verdict.content() {
+                self.keep(grant, &Address::Manifest(digest.clone()), content.clone());
             }
         }
-        self.merge(access.grant_key(), record.clone());
-        if let Some(shared) = &self.shared {
-            shared.put_record(access.grant_key(), &record).await;
+        self.merge(access.grant_key(), entry.clone());
+        if let Some(tier) = &self.tier {
+            tier.put_entry(access.grant_key(), &entry).await;
         }
         record
     }
 
-    /// Takes a grant as well as the access, since content is reached only with one.
-    pub fn content(&self, access: &Access, grant: &Grant, address: &Address) -> Option<Content> {
-        let (Granted::Digest(granted), Address::Manifest(wanted)) = (&grant.granted, address)
-        else {
-            return self.content_at(access, address);
-        };
-        if let Some(content) = grant.shortcuts.follow(granted, wanted) {
-            return Some(content);
-        }
-        let content = self.content_at(access, address)?;
-        if grant.shortcuts.would_take(granted, wanted, &content) {
-            self.entries.update(&access.grant_key(), |entry| match entry {
-                // The tag may have moved since `grant` was read.
-                Entry::Grant(held) if held.granted == grant.granted => {
-                    held.shortcuts.take(&content)
-                }
-                _ => {}
-            });
-        }
-        Some(content)
+    /// The manifests and configs that `grant` opens, as far as they are cached.
+    pub fn manifests(&self, grant: &Grant) -> Option<Bundle> {
+        self.bundle_at(&grant.access().content_key(grant.digest()?, false))
     }
 
-    pub fn keep(&self, access: &Access, address: &Address, content: Content) {
-        // A bare manifest must not displace the image that was built from it.
-        if !matches!(
-            (&content, self.content_at(access, address)),
-            (Content::Manifest(_), Some(Content::Image(_)))
-        ) {
-            self.insert(address.key(access), Entry::Content(content));
-        }
+    pub fn content(&self, grant: &Grant, address: &Address) -> Option<Content> {
+        self.bundle_at(&bundle_key(grant, address))?.get(address.digest()).cloned()
+    }
+
+    pub fn keep(&self, grant: &Grant, address: &Address, content: Content) {
+        let (key, _filing) = (bundle_key(grant, address), self.filing.lock());
+        let bundle = self.bundle_at(&key).unwrap_or_default().with(address.digest(), content);
+        self.values.insert(key, Value::Content(bundle));
     }
 
     /// Whether a HEAD will probably name content that is at hand.
     pub async fn has_seen(&self, access: &Access) -> bool {
-        let digest = match (access.subject(), self.entries.get(&access.hint_key())) {
+        let digest = match (access.subject(), self.values.get(&access.hint_key())) {
             (Subject::Manifest(Selector::Digest(digest)), _) => Some(digest.clone()),
-            (_, Some(Entry::Hint(digest))) => Some(digest),
+            (_, Some(Value::Hint(digest))) => Some(digest),
             _ => None,
         };
-        let is_local = digest
-            .is_some_and(|digest| self.content_at(access, &Address::Manifest(digest)).is_some());
-        is_local || self.shared_hint(access).await
+        digest.is_some_and(|digest| self.values.contains_key(&access.content_key(&digest, false)))
+            || self.tier_has_seen(access).await
     }
 
     /// Whether `verdict` allows a manifest that is neither in it nor at hand.
     pub async fn lacks_content(&self, verdict: &Verdict) -> bool {
-        let (Ok(granted @ Granted::Digest(digest)), None) = (&verdict.outcome, &verdict.content)
-        else {
-            return false;
-        };
-        let (access, address) = (verdict.access(), Address::Manifest(digest.clone()));
-        let grant = Grant::new(granted.clone(), verdict.at);
-        self.content(access, &grant, &address).is_none()
-            && self.recover_content(access, &grant, &address).await.is_none()
+        let grant = Entry::of(verdict).open(verdict.access()).grant();
+        let Some(grant) = grant.filter(|_| verdict.content().is_none()) else { return false };
+        let Some(address) = grant.digest().cloned().map(Address::Manifest) else { return false };
+        self.content(&grant, &address).is_none()
+            && self.recover_content(&grant, &address).await.is_none()
     }
 
     /// When `address` was found missing, though the manifest that names it exists.
-    pub fn absence(&self, access: &Access, address: &Address) -> Option<Record> {
-        self.refusals
-            .get(&absence_key(access, address))
-            .filter(|record| self.stands(access, record.at()))
+    pub fn absence(&self, grant: &Grant, address: &Address) -> Option<Record> {
+        self.standing(grant.access(), self.refusals.get(&absence_key(grant, address)))
     }
 
-    pub fn note_absence(
-        &self,
-        access: &Access,
-        address: &Address,
-        refusal: crate::registry::Refusal,
-    ) {
-        self.refusals
-            .insert(absence_key(access, address), Record::new(Err(refusal), Moment::now()));
+    pub fn note_absence(&self, grant: &Grant, address: &Address, refusal: Refusal) {
+        self.refusals.insert(absence_key(grant, address), Entry::refusal(refusal, Moment::now()));
     }
 
     /// Voids what every credential has learnt of a tag, or of the whole repository.
     pub async fn invalidate(&self, repository: &Repository, tag: Option<&str>) {
-        let now = Moment::now();
-        let keys = floors::keys_for(repository, tag);
-        // Valkey first: a watcher that wakes here must not find the old grant there.
-        if let Some(shared) = &self.shared {
-            futures::future::join_all(keys.iter().map(|key| shared.put_floor(*key, now))).await;
+        let (now, keys) = (Moment::now(), invalidation::keys_for(repository, tag));
+        // The tier first: a watcher that wakes here must not find the old grant there.
+        if let Some(tier) = &self.tier {
+            futures::future::join_all(keys.iter().map(|key| tier.put_invalidation(*key, now)))
+                .await;
         }
         for key in keys {
-            self.floors.raise(key, now.instant);
+            self.invalidations.raise(key, now.instant);
         }
     }
 
     /// Completes once `subject` is invalidated at or after `since`.
     pub async fn invalidated(&self, repository: &Repository, subject: &Subject, since: Instant) {
-        let mut changes = self.floors.subscribe();
-        while !self.floors.voids(repository, subject, since) && changes.changed().await.is_ok() {}
+        let mut changes = self.invalidations.subscribe();
+        while !self.invalidations.voids(repository, subject, since)
+            && changes.changed().await.is_ok()
+        {}
     }
 
     pub fn report_metrics(&self) {
+        self.values.run_pending_tasks();
         self.refusals.run_pending_tasks();
-        let (bytes, entries) = self.entries.size();
         metrics::cache_size(
-            bytes + self.refusals.weighted_size(),
-            entries + self.refusals.entry_count(),
+            self.values.weighted_size() + self.refusals.weighted_size(),
+            self.values.entry_count() + self.refusals.entry_count(),
         );
     }
 
-    fn insert(&self, key: Key, entry: Entry) {
-        let heap_bytes = match &entry {
-            Entry::Grant(grant) => Record::Grant(grant.clone()).weight(),
-            Entry::Content(content) => content.weight(),
-            Entry::Hint(_) => 0,
-        };
-        self.entries.insert(key, entry, heap_bytes);
+    fn standing(&self, access: &Access, entry: Option<Entry>) -> Option<Record> {
+        entry.filter(|entry| self.stands(access, entry.at)).map(|entry| entry.open(access))
     }
 
-    /// The newer record wins, so a slow success cannot undo a later refusal.
-    fn merge(&self, key: Key, record: Record) {
+    /// The newer entry wins, so a slow success cannot undo a later refusal.
+    fn merge(&self, key: Key, entry: Entry) {
         let _filing = self.filing.lock();
-        if self.record_at(&key).is_some_and(|held| held.at().instant > record.at().instant) {
+        if self.entry_at(&key).is_some_and(|held| held.at.instant > entry.at.instant) {
             return;
         }
-        match record {
-            Record::Grant(grant) => {
-                self.insert(key, Entry::Grant(grant));
-                self.refusals.invalidate(&key);
-            }
-            refusal @ Record::Refusal { .. } => {
-                self.refusals.insert(key, refusal);
-                self.entries.remove(&key);
-            }
+        if entry.outcome.is_ok() {
+            self.values.insert(key, Value::Grant(entry));
+            self.refusals.invalidate(&key);
+        } else {
+            self.refusals.insert(key, entry);
+            self.values.invalidate(&key);
         }
     }
 
-    fn grant_at(&self, key: &Key) -> Option<Grant> {
-        match self.entries.get(key)? {
-            Entry::Grant(grant) => Some(grant),
-            Entry::Content(_) | Entry::Hint(_) => None,
-        }
+    fn grant_at(&self, key: &Key) -> Option<Entry> {
+        if let Value::Grant(entry) = self.values.get(key)? { Some(entry) } else { None }
     }
 
-    fn record_at(&self, key: &Key) -> Option<Record> {
-        self.grant_at(key).map(Record::Grant).or_else(|| self.refusals.get(key))
+    fn entry_at(&self, key: &Key) -> Option<Entry> {
+        self.grant_at(key).or_else(|| self.refusals.get(key))
     }
 
-    fn content_at(&self, access: &Access, address: &Address) -> Option<Content> {
-        match self.entries.get(&address.key(access))? {
-            Entry::Content(content) => Some(content),
-            Entry::Grant(_) | Entry::Hint(_) => None,
-        }
+    fn bundle_at(&self, key: &Key) -> Option<Bundle> {
+        if let Value::Content(bundle) = self.values.get(key)? { Some(bundle) } else { None }
     }
 }
 
-fn absence_key(access: &Access, address: &Address) -> Key {
-    Key::of(&[b"absent", &access.grant_key().0, &address.key(access).0])
+/// Manifests are kept with the one that was granted, and a blob by itself.
+fn bundle_key(grant: &Grant, address: &Address) -> Key {
+    match (address, grant.digest()) {
+        (Address::Manifest(_), Some(granted)) => grant.access().content_key(granted, false),
+        _ => address.key(grant.access()),
+    }
+}
+
+fn absence_key(grant: &Grant, address: &Address) -> Key {
+    Key::of(&[b"absent", &grant.access().grant_key().0, &address.key(grant.access()).0])
 }

@@ -2,23 +2,44 @@
 
 use std::sync::Arc;
 
-use super::shortcuts::Shortcuts;
 use crate::{
-    clock::Moment,
-    registry::{Granted, Refusal},
+    credentials::Access,
+    model::Digest,
+    registry::{Granted, Refusal, Verdict},
+    support::Moment,
 };
 
-/// One credential's proof of access to one subject.
+/// One credential's proof of access to one subject. It comes only from a verdict, or from an entry
+/// that was filed under this access's own key.
 #[derive(Clone, Debug)]
 pub struct Grant {
-    pub granted: Granted,
-    pub proved: Moment,
-    pub(super) shortcuts: Shortcuts,
+    access: Access,
+    granted: Granted,
+    proved: Moment,
 }
 
 impl Grant {
-    pub(super) fn new(granted: Granted, proved: Moment) -> Self {
-        Self { granted, proved, shortcuts: Shortcuts::default() }
+    pub fn access(&self) -> &Access {
+        &self.access
+    }
+
+    pub fn granted(&self) -> &Granted {
+        &self.granted
+    }
+
+    /// `None` for a list.
+    pub fn digest(&self) -> Option<&Digest> {
+        if let Granted::Digest(digest) = &self.granted { Some(digest) } else { None }
+    }
+
+    pub fn proved(&self) -> Moment {
+        self.proved
+    }
+
+    /// The same grant for a caller who joined its request, if that caller holds the same credential.
+    pub fn shared_with(self, access: &Access) -> Option<Self> {
+        (access.grant_key() == self.access.grant_key())
+            .then(|| Self { access: access.clone(), ..self })
     }
 }
 
@@ -29,13 +50,6 @@ pub enum Record {
 }
 
 impl Record {
-    pub fn new(outcome: Result<Granted, Refusal>, at: Moment) -> Self {
-        match outcome {
-            Ok(granted) => Self::Grant(Grant::new(granted, at)),
-            Err(refusal) => Self::Refusal { refusal: Arc::new(refusal), at },
-        }
-    }
-
     pub fn at(&self) -> Moment {
         match self {
             Self::Grant(grant) => grant.proved,
@@ -43,16 +57,43 @@ impl Record {
         }
     }
 
+    pub fn grant(self) -> Option<Grant> {
+        if let Self::Grant(grant) = self { Some(grant) } else { None }
+    }
+}
+
+/// A record as it is stored: without its access, which holds the credential.
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub outcome: Result<Granted, Arc<Refusal>>,
+    pub at: Moment,
+}
+
+impl Entry {
+    pub fn of(verdict: &Verdict) -> Self {
+        Self { outcome: verdict.outcome().clone().map_err(Arc::new), at: verdict.at() }
+    }
+
+    pub fn refusal(refusal: Refusal, at: Moment) -> Self {
+        Self { outcome: Err(Arc::new(refusal)), at }
+    }
+
+    /// `access` is the one whose key this was found under.
+    pub fn open(self, access: &Access) -> Record {
+        match self.outcome {
+            Ok(granted) => {
+                Record::Grant(Grant { access: access.clone(), granted, proved: self.at })
+            }
+            Err(refusal) => Record::Refusal { refusal, at: self.at },
+        }
+    }
+
     pub fn weight(&self) -> usize {
-        match self {
-            Self::Grant(grant) => match &grant.granted {
-                Granted::Digest(_) => 0,
-                Granted::Tags(tags) => tags.weight(),
-                Granted::Referrers(referrers) => {
-                    referrers.iter().map(|referrer| referrer.manifest.weight()).sum()
-                }
-            },
-            Self::Refusal { refusal, .. } => 64 + refusal.message.len(),
+        match &self.outcome {
+            Ok(Granted::Digest(_)) => 0,
+            Ok(Granted::Tags(tags)) => tags.weight(),
+            Ok(Granted::Referrers(list)) => list.iter().map(|one| one.manifest.weight()).sum(),
+            Err(refusal) => 64 + refusal.message.len(),
         }
     }
 }

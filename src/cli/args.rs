@@ -5,8 +5,8 @@ use std::{path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::{
-    config::{Config, Reach, duration},
-    proto::{self, tag_policy},
+    app::config::{Config, Reach, duration},
+    model::proto::{self, tag_policy},
 };
 
 const EXIT_CODES: &str = "Exit codes: 0 success, 1 other failure, 2 bad usage or input, 3 not found, 4 refused, 5 unavailable.";

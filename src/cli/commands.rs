@@ -8,9 +8,9 @@ use super::{
     follow, manifest,
     output::{self, Layout},
     render,
-    session::{self, Session},
+    session::{self, Asking, Session},
 };
-use crate::proto;
+use crate::model::proto;
 
 pub async fn run(query: Query) -> Result<(), Error> {
     match query {
@@ -28,22 +28,6 @@ pub async fn run(query: Query) -> Result<(), Error> {
         Query::Referrers(args) => referrers(args).await,
         Query::Artifact(args) => artifact(args).await,
         Query::Invalidate(args) => invalidate(args).await,
-    }
-}
-
-/// A session for one image, and how to print its answer.
-pub struct Asking {
-    pub session: Session,
-    pub image: String,
-    pub identity: Option<proto::Identity>,
-    pub format: Format,
-}
-
-impl Asking {
-    pub async fn about(subject: args::Subject) -> Result<Self, Error> {
-        let format = subject.common.output;
-        let session = Session::open(subject.common, Some(&subject.identity)).await?;
-        Ok(Self { identity: session.identity.clone(), session, image: subject.image, format })
     }
 }
 

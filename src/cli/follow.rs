@@ -7,12 +7,11 @@ use tonic::{Code, Streaming};
 use super::{
     Error,
     args::{self, Format},
-    commands::Asking,
     output::{self, Layout},
     render,
-    session::Session,
+    session::{Asking, Session},
 };
-use crate::proto::{self, watch_bindings_response::Event};
+use crate::model::proto::{self, watch_bindings_response::Event};
 
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 

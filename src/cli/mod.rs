@@ -16,7 +16,11 @@ use clap::{CommandFactory, FromArgMatches};
 use tonic::Code;
 use tonic_types::StatusExt;
 
-use crate::{app, config::Config, failure::Reason, grpc, proto};
+use crate::{
+    app::{self, config::Config},
+    model::{Reason, proto},
+    server::grpc,
+};
 
 /// More would only cost memory: a sidecar on a 96-core node has no use for 96 threads.
 const MAX_WORKER_THREADS: usize = 8;
@@ -86,10 +90,9 @@ impl Error {
         let code = match self {
             Self::Usage(_) | Self::App(app::Error::Settings(_)) => Code::InvalidArgument,
             Self::Call(status) => status.code(),
-            Self::Shown(failure) => Reason::ALL
-                .iter()
-                .find(|reason| reason.as_str() == failure.reason)
-                .map_or(Code::Unknown, |reason| grpc::code(*reason)),
+            Self::Shown(failure) => {
+                Reason::named(&failure.reason).map_or(Code::Unknown, grpc::code)
+            }
             Self::App(_) | Self::Io(_) | Self::Other(_) => Code::Unknown,
         };
         match code {

@@ -7,8 +7,8 @@ use prost_reflect::{DescriptorPool, DynamicMessage};
 
 use super::Error;
 use crate::{
-    proto::DESCRIPTORS,
-    text::{is_unprintable, printable},
+    model::proto::DESCRIPTORS,
+    support::{is_unprintable, printable},
 };
 
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use super::{
     Error,
     output::{self, field, line, table},
 };
-use crate::{credentials::Origin, proto};
+use crate::{credentials::Origin, model::proto};
 
 const SHORT_DIGEST: usize = "sha256:".len() + 12;
 

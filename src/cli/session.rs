@@ -3,27 +3,32 @@
 use std::{
     env, fs,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
 use futures::future;
 use hyper_util::rt::TokioIo;
-use tokio::{sync::Semaphore, task::JoinSet};
+use tokio::task::JoinSet;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
 use super::{
     Error,
-    args::{Common, Daemon, Identity},
+    args::{Common, Daemon, Format, Identity, Subject},
 };
 use crate::{
-    app::{self, App},
-    config::{Config, LogFormat},
+    app::{
+        self, App,
+        config::{Config, LogFormat},
+    },
     credentials::{Dialect, DockerConfig, Fingerprinter, Origin, providers::docker_helpers},
-    grpc::{Connection, Router},
-    proto::{self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient},
-    secret::Secret,
-    text::root_cause,
+    model::proto::{
+        self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient,
+    },
+    server::{
+        Connection,
+        grpc::{self, Router},
+    },
+    support::{Secret, root_cause},
 };
 
 const DEFAULT_DAEMON: &str = "127.0.0.1:50051";
@@ -209,16 +214,12 @@ async fn in_process(
         (cluster.no_watch, cluster.namespace) = (false, vec![workload.namespace.clone()]);
     }
 
-    let App { service, mut background, .. } =
+    let App { api, mut background, .. } =
         App::build(&config, helpers).await.map_err(app::Error::Settings)?;
-    let router = Router::new(
-        service,
-        Default::default(),
-        Arc::new(Semaphore::new(config.load.max_calls as usize)),
-    );
+    let router = Router::new(api, None, Default::default());
 
     let (client_end, server_end) = tokio::io::duplex(64 << 10);
-    background.spawn(Connection::plain(server_end).serve(router, Default::default()));
+    background.spawn(grpc::serve(router, Connection::plain(server_end), Default::default()));
     let mut client_end = Some(TokioIo::new(client_end));
     let connector = tower::service_fn(move |_| {
         future::ready(client_end.take().ok_or("the in-process connection closed"))
@@ -234,4 +235,20 @@ fn own_docker_config() -> Option<PathBuf> {
     let path = dir.or_else(|| Some(env::home_dir()?.join(".docker")))?.join("config.json");
     // Docker takes an empty file for no config.
     fs::metadata(&path).is_ok_and(|file| file.len() > 0).then_some(path)
+}
+
+/// A session for one image, and how to print its answer.
+pub struct Asking {
+    pub session: Session,
+    pub image: String,
+    pub identity: Option<proto::Identity>,
+    pub format: Format,
+}
+
+impl Asking {
+    pub async fn about(subject: Subject) -> Result<Self, Error> {
+        let format = subject.common.output;
+        let session = Session::open(subject.common, Some(&subject.identity)).await?;
+        Ok(Self { identity: session.identity.clone(), session, image: subject.image, format })
+    }
 }

@@ -1,6 +1,6 @@
 //! Files as people save them.
 
-use crate::text::without_bom;
+use crate::support::without_bom;
 
 /// Drops a byte-order mark, and converts the UTF-16 that PowerShell's `>` writes.
 pub fn to_utf8(bytes: Vec<u8>) -> Vec<u8> {

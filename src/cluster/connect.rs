@@ -12,7 +12,7 @@ use kube::{
 };
 
 use super::watch::WATCH_SECONDS;
-use crate::text::root_cause;
+use crate::support::root_cause;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A watch is renewed each `WATCH_SECONDS`, so a longer silence is a dead connection.

@@ -6,6 +6,8 @@ mod kind;
 mod object;
 mod review;
 mod store;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
@@ -21,8 +23,8 @@ use watch::{Health, Watch};
 
 use crate::{
     credentials::PodScope,
-    failure::{Failure, Reason},
-    text::excerpt,
+    model::{Failure, Reason},
+    support::excerpt,
 };
 
 const READ_CONCURRENCY: usize = 64;
@@ -51,16 +53,16 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub async fn new(location: &Location, settings: &Settings) -> Result<Arc<Self>, String> {
+    pub fn new(client: kube::Client, settings: &Settings) -> Arc<Self> {
         let watches = Watch::all(settings);
-        Ok(Arc::new(Self {
-            client: location.client().await?,
+        Arc::new(Self {
+            client,
             read_slots: Semaphore::new(READ_CONCURRENCY),
             health: channel::Sender::new(vec![Health::NeverListed; watches.len()]),
             watches,
             index: RwLock::default(),
             changes: channel::Sender::new(()),
-        }))
+        })
     }
 
     /// Completes once every watch has been listed or forbidden, after which the index can be trusted.

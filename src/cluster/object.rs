@@ -17,9 +17,8 @@ use super::{
 };
 use crate::{
     credentials::{PULL_SECRET_TYPES, PodScope, StoredSecret},
-    json::nullable,
-    pod::{Named, PodSpec, lenient},
-    secret::Secret,
+    model::pod::{Named, PodSpec, lenient},
+    support::{Secret, json::nullable},
 };
 
 /// `S` is the shape of `spec`. The fields after `status` are a ServiceAccount's and a Secret's.

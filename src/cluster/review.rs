@@ -12,11 +12,8 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::{Cluster, store::describe};
 use crate::{
-    failure::{Failure, Reason},
-    flight::Flights,
-    key::{Key, bounded_cache},
-    secret::Secret,
-    text::excerpt,
+    model::{Failure, Reason},
+    support::{Key, Secret, SingleFlight, bounded_cache, excerpt},
 };
 
 const API_GROUP: &str = "imgmeta";
@@ -150,7 +147,7 @@ struct Reviews<T> {
     resource: &'static str,
     ttl: Duration,
     answers: Cache<Key, (Instant, T)>,
-    flights: Flights<Key, Result<T, Failure>>,
+    flights: SingleFlight<Key, Result<T, Failure>>,
     is_yes: fn(&T) -> bool,
     /// Renewing a yes has slots of its own, so that a flood of bad tokens shuts out no known caller.
     renewal_slots: Semaphore,
@@ -164,7 +161,7 @@ impl<T: Clone + Send + Sync + 'static> Reviews<T> {
             resource,
             ttl,
             answers,
-            flights: Flights::default(),
+            flights: SingleFlight::default(),
             is_yes,
             renewal_slots: Semaphore::new(CONCURRENCY),
             other_slots: Semaphore::new(CONCURRENCY),

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     credentials::{SecretStore, StoreError, Stored, StoredSecret},
     metrics,
-    text::root_cause,
+    support::root_cause,
 };
 
 impl SecretStore for Cluster {
@@ -72,7 +72,7 @@ impl Cluster {
 pub fn describe(error: &kube::Error) -> String {
     match error {
         kube::Error::Api(status) => {
-            format!("it answered {} {}", status.code, crate::text::excerpt(&status.reason))
+            format!("it answered {} {}", status.code, crate::support::excerpt(&status.reason))
         }
         // The decoder's message may quote a Secret.
         kube::Error::SerdeError(_) => "its reply could not be decoded".to_owned(),

@@ -15,11 +15,10 @@ use super::{
     object::{ControllerSpec, Object, Spec},
 };
 use crate::{
-    clock::jittered,
     credentials::{Keyrings, PULL_SECRET_TYPES},
     metrics,
-    pod::PodSpec,
-    text::root_cause,
+    model::pod::PodSpec,
+    support::{jittered, root_cause},
 };
 
 pub const WATCH_SECONDS: u32 = 60;

@@ -10,9 +10,8 @@ use super::{
     minter::{Lease, Minter},
 };
 use crate::{
-    endpoint::Endpoint,
-    image::{Digest, Repository, Selector},
-    key::Key,
+    model::{Digest, Endpoint, Repository, Selector},
+    support::Key,
 };
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use aws_lc_rs::hmac;
 
 use super::{Login, minter::Minter};
-use crate::{key::Key, secret::Secret, text::excerpt};
+use crate::support::{Key, Secret, excerpt};
 
 /// Stands for a credential in cache keys. Keyed, so that it cannot be used to guess a password.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -10,10 +10,10 @@ use serde_json::value::RawValue;
 use zeroize::Zeroizing;
 
 use super::{Credential, Fingerprinter, Login, Origin, Pattern};
-use crate::{
+use crate::support::{
+    Secret, excerpt,
     json::{JsonError, Object},
-    secret::Secret,
-    text::{excerpt, without_bom},
+    without_bom,
 };
 
 /// The most that a Secret holds.

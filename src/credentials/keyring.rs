@@ -2,25 +2,20 @@
 
 use std::sync::Arc;
 
-use super::{
-    Access, Borrower, Credential, DockerConfig, Keyrings, Material, Pattern, Subject,
-    access::lookup_name, pattern::matching,
-};
-use crate::{
-    endpoint::Endpoint,
-    failure::{Failure, Reason},
-    few::Few,
-    image::{DOCKER_HUB, Repository, Selector, split_port},
-};
+use smallvec::SmallVec;
 
-const MAX_CANDIDATES: usize = 128;
+use super::{Authorized, Credential, DockerConfig, Pattern, Scope, Sources, pattern::matching};
+use crate::model::{DOCKER_HUB, Failure, Repository, split_port};
+
 const MAX_HINTS: usize = 16;
 
 /// Has no way to merge with another, so one workload's login cannot reach another's look-up.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Keyring {
+    owner: Authorized<Scope>,
+    sources: Arc<Sources>,
     /// In the pod's order.
-    pub(super) configs: Few<Arc<DockerConfig>>,
+    pub(super) configs: SmallVec<[Arc<DockerConfig>; 2]>,
     /// What was passed over.
     pub warnings: Vec<String>,
     /// A Secret or ServiceAccount that the kubelet could read and the daemon could not.
@@ -28,50 +23,25 @@ pub struct Keyring {
 }
 
 impl Keyring {
-    /// Everything to try for `subject`: each endpoint in turn, and at each the kubelet's order.
-    pub fn accesses(
-        &self,
-        keyrings: &Keyrings,
-        borrower: Borrower,
-        endpoints: &[Arc<Endpoint>],
-        repository: &Repository,
-        subject: &Subject,
-    ) -> Result<Vec<Access>, Failure> {
-        let mut accesses = Vec::with_capacity(1);
-        for (position, endpoint) in endpoints.iter().enumerate() {
-            let withheld = matches!(borrower, Borrower::Stranger) && endpoint.carries_credentials();
-            if withheld || !serves(endpoint, subject, position + 1 == endpoints.len()) {
-                continue;
-            }
-            let name = lookup_name(endpoint, repository);
-            let mut credentials = self.matching(&name);
-            keyrings.sources().offer(&name, borrower, &mut credentials);
-            if credentials.len() > MAX_CANDIDATES {
-                let message = format!(
-                    "more than the limit of {MAX_CANDIDATES} credentials match {repository}"
-                );
-                return Err(Reason::TooLarge.because(message));
-            }
-            let any_matched = !credentials.is_empty();
-            let any_held = credentials
-                .iter()
-                .any(|credential| matches!(credential.material(), Material::Held(_)));
-            let access = |credential, last_resort| {
-                Access::new(endpoint, repository, subject, credential, last_resort)
-            };
-            accesses.extend(credentials.into_iter().map(|credential| access(credential, false)));
-            if !any_held {
-                accesses.push(access(keyrings.anonymous().clone(), any_matched));
-            }
-        }
-        if accesses.is_empty() {
-            return Err(Reason::RegistryNotAllowed.because(format!(
-                "--hosts-dir leaves this call no endpoint for {}: none has the capability, or each holds \
-                 the daemon's credentials and the call names no namespace",
-                repository.registry()
-            )));
-        }
-        Ok(accesses)
+    pub(super) fn new(owner: &Authorized<Scope>, sources: &Arc<Sources>) -> Self {
+        let (owner, sources) = (owner.clone(), sources.clone());
+        Self { owner, sources, configs: SmallVec::new(), warnings: Vec::new(), gap: None }
+    }
+
+    pub(super) fn owner(&self) -> &Authorized<Scope> {
+        &self.owner
+    }
+
+    pub(super) fn anonymous(&self) -> Arc<Credential> {
+        self.sources.anonymous.clone()
+    }
+
+    /// For `name`, a `host/path`: the scope's own, then those that the operator lends it.
+    pub(super) fn credentials(&self, name: &str) -> SmallVec<[Arc<Credential>; 2]> {
+        let own = matching(self.entries(), name).into_iter();
+        let mut credentials = own.map(|(_, credential)| credential.clone()).collect();
+        self.sources.offer(name, &self.owner, &mut credentials);
+        credentials
     }
 
     /// Entries that look meant for `repository` but do not match it, each with the reason.
@@ -85,26 +55,8 @@ impl Keyring {
         hints.take(MAX_HINTS).collect()
     }
 
-    pub(super) fn matching(&self, name: &str) -> Few<Arc<Credential>> {
-        matching(self.entries(), name)
-            .into_iter()
-            .map(|(_, credential)| credential.clone())
-            .collect()
-    }
-
     fn entries(&self) -> impl Iterator<Item = &(Pattern, Arc<Credential>)> + Clone {
         self.configs.iter().flat_map(|config| &config.entries)
-    }
-}
-
-fn serves(endpoint: &Endpoint, subject: &Subject, is_upstream: bool) -> bool {
-    let can = endpoint.capabilities;
-    match subject {
-        Subject::Manifest(Selector::Tag(_)) => can.resolve && can.pull,
-        Subject::Manifest(Selector::Digest(_)) => can.pull,
-        // A mirror lists only what it happens to hold, and a list must be complete.
-        Subject::Tags => is_upstream,
-        Subject::Referrers(_) => can.referrers || is_upstream,
     }
 }
 

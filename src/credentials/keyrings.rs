@@ -4,19 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use moka::sync::Cache;
+use smallvec::SmallVec;
 
 use super::{
-    Credential, Dialect, DockerConfig, Fingerprinter, Keyring, Login, Origin, PULL_SECRET_TYPES,
-    PodScope, Scope, SecretStore, Sources, StoreError, StoredSecret,
+    Authorities, Authorized, Dialect, DockerConfig, Fingerprinter, Keyring, Origin,
+    PULL_SECRET_TYPES, PodScope, Scope, SecretStore, Sources, StoreError, StoredSecret,
     docker_config::{MAX_CONFIG_BYTES, MalformedConfig},
     is_object_name,
-    reads::{Read, Reads},
+    secret_cache::{Read, SecretCache},
 };
 use crate::{
-    failure::{Failure, Reason},
-    few::Few,
-    key::{Key, bounded_cache},
-    text::excerpt,
+    model::{Failure, Reason},
+    support::{Key, bounded_cache, excerpt},
 };
 
 const MAX_PULL_SECRETS: usize = 64;
@@ -40,11 +39,10 @@ pub enum Reading {
 pub struct Keyrings {
     store: Option<Arc<dyn SecretStore>>,
     secret_ttl: Duration,
-    secrets: Arc<Reads<Arc<PullSecret>>>,
-    service_accounts: Arc<Reads<Arc<[String]>>>,
+    secrets: Arc<SecretCache<Arc<PullSecret>>>,
+    service_accounts: Arc<SecretCache<Arc<[String]>>>,
     inline: Cache<Key, Arc<DockerConfig>>,
-    sources: Sources,
-    anonymous: Arc<Credential>,
+    sources: Arc<Sources>,
     fingerprinter: Fingerprinter,
 }
 
@@ -66,41 +64,41 @@ impl Keyrings {
         store: Option<Arc<dyn SecretStore>>,
         sources: Sources,
         fingerprinter: Fingerprinter,
-    ) -> Self {
+    ) -> (Arc<Self>, Authorities) {
         let Settings { secret_ttl, max_stale } = settings;
-        Self {
+        let keyrings = Self {
             store,
             secret_ttl,
-            secrets: Reads::new(secret_ttl, max_stale, |secret| match &secret.content {
+            secrets: SecretCache::new(secret_ttl, max_stale, |secret| match &secret.content {
                 SecretContent::Config(config) => config.weight,
                 SecretContent::Malformed(_) | SecretContent::Ignored(_) => 512,
             }),
-            service_accounts: Reads::new(secret_ttl, max_stale, |names| {
+            service_accounts: SecretCache::new(secret_ttl, max_stale, |names| {
                 names.iter().map(|name| 48 + name.len()).sum()
             }),
             inline: bounded_cache(INLINE_CAPACITY, |config: &Arc<DockerConfig>| config.weight)
                 .time_to_live(INLINE_LIFETIME)
                 .build(),
-            sources,
-            anonymous: Credential::held(
-                Login::Anonymous,
-                Origin::of_kind("anonymous"),
-                &fingerprinter,
-            ),
+            sources: Arc::new(sources),
             fingerprinter,
-        }
+        };
+        (Arc::new(keyrings), Authorities::new())
     }
 
-    pub async fn of(&self, scope: &Scope, reading: Reading) -> Result<Keyring, Failure> {
-        match scope {
-            Scope::None => Ok(Keyring::default()),
-            Scope::Inline(bytes) => self.inline(bytes),
-            Scope::Pod(pod) => match self.pod(pod, reading).await {
-                Err(failure)
-                    if failure.reason == Reason::MalformedCredentials
-                        && reading == Reading::Reuse =>
+    pub async fn of(
+        &self,
+        owner: &Authorized<Scope>,
+        reading: Reading,
+    ) -> Result<Keyring, Failure> {
+        let empty = || Keyring::new(owner, &self.sources);
+        match owner.scope() {
+            Scope::None => Ok(empty()),
+            Scope::Inline(bytes) => self.inline(empty(), bytes),
+            Scope::Pod(pod) => match self.pod(empty(), pod, reading).await {
+                Err(Failure { reason: Reason::MalformedCredentials, .. })
+                    if reading == Reading::Reuse =>
                 {
-                    Box::pin(self.pod(pod, Reading::Again)).await
+                    Box::pin(self.pod(empty(), pod, Reading::Again)).await
                 }
                 keyring => keyring,
             },
@@ -119,11 +117,7 @@ impl Keyrings {
         &self.sources
     }
 
-    pub(super) fn anonymous(&self) -> &Arc<Credential> {
-        &self.anonymous
-    }
-
-    fn inline(&self, bytes: &[u8]) -> Result<Keyring, Failure> {
+    fn inline(&self, mut keyring: Keyring, bytes: &[u8]) -> Result<Keyring, Failure> {
         if bytes.len() > MAX_CONFIG_BYTES {
             return Err(
                 Reason::TooLarge.because("the inline Docker config exceeds the limit of 1 MiB")
@@ -144,12 +138,17 @@ impl Keyrings {
                 Reason::MalformedCredentials
                     .because(format!("the inline Docker config is malformed: {error}"))
             })?;
-        let warnings =
-            config.hint.iter().map(|hint| format!("the inline Docker config {hint}")).collect();
-        Ok(Keyring { configs: Few::from_iter([config]), warnings, gap: None })
+        keyring.warnings.extend(config.hint.map(|hint| format!("the inline Docker config {hint}")));
+        keyring.configs.push(config);
+        Ok(keyring)
     }
 
-    async fn pod(&self, pod: &PodScope, reading: Reading) -> Result<Keyring, Failure> {
+    async fn pod(
+        &self,
+        mut keyring: Keyring,
+        pod: &PodScope,
+        reading: Reading,
+    ) -> Result<Keyring, Failure> {
         let store = self.store.as_ref().ok_or_else(|| {
             Reason::NoCluster
                 .because("a pod identity needs a cluster: run in one or set --kubeconfig")
@@ -158,7 +157,7 @@ impl Keyrings {
             Reading::Reuse => self.secret_ttl,
             Reading::Again => self.secret_ttl.min(REREAD_INTERVAL),
         };
-        let mut keyring = Keyring::default();
+
         // The ServiceAccount admission plugin copies the account's list only into a pod that has none.
         let inherited;
         let names = if pod.pull_secrets.is_empty() {
@@ -177,7 +176,7 @@ impl Keyrings {
         let at_hand = names
             .clone()
             .map(|name| self.secrets.current(&qualified(&pod.namespace, name), max_age).map(Some));
-        let reads: Few<_> = match at_hand.collect() {
+        let reads: SmallVec<[_; 2]> = match at_hand.collect() {
             Some(reads) => reads,
             // All at once, so that a slow API server is waited for only once.
             None => {
@@ -291,7 +290,9 @@ impl ObjectName<'_> {
             Ok(value) => {
                 if read.failed_at.is_some() {
                     let age = read.read_at.elapsed().as_secs();
-                    keyring.warnings.push(format!("the API server is unavailable; using {self} as read {age}s ago"));
+                    keyring.warnings.push(format!(
+                        "the API server is unavailable; using {self} as read {age}s ago"
+                    ));
                 }
                 if value.is_none() {
                     keyring.warnings.push(format!("{self} was not found"));
@@ -303,9 +304,8 @@ impl ObjectName<'_> {
                 self.kind.to_ascii_lowercase(),
                 self.namespace,
             )),
-            Err(StoreError::Unavailable(cause)) => {
-                Reason::ClusterUnavailable.because(format!("the API server is unavailable to read {self}: {cause}"))
-            }
+            Err(StoreError::Unavailable(cause)) => Reason::ClusterUnavailable
+                .because(format!("the API server is unavailable to read {self}: {cause}")),
         };
         keyring.warnings.push(gap.message.clone());
         keyring.gap.get_or_insert(gap);

@@ -1,6 +1,6 @@
 //! What is presented to a registry.
 
-use crate::secret::Secret;
+use crate::support::Secret;
 
 #[derive(Clone, Debug)]
 pub enum Login {

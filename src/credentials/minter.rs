@@ -5,12 +5,12 @@ use std::{sync::Arc, time::Duration};
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
+use tracing::Instrument;
 
 use super::{Login, Pattern, Provider, ProviderError, Reuse, pattern::matching};
 use crate::{
-    flight::{Flights, Ticket},
-    key::bounded_cache,
     metrics,
+    support::{SingleFlight, Ticket, bounded_cache},
 };
 
 const CAPACITY: u64 = 4 << 20;
@@ -25,7 +25,7 @@ pub struct Minter {
     provider: Arc<dyn Provider>,
     timeout: Duration,
     leases: Cache<String, Arc<Lease>>,
-    flights: Flights<String, Result<Arc<Lease>, ProviderError>>,
+    flights: SingleFlight<String, Result<Arc<Lease>, ProviderError>>,
     last_forced: Mutex<Option<Instant>>,
 }
 
@@ -63,7 +63,7 @@ impl Minter {
             provider,
             timeout,
             leases,
-            flights: Flights::default(),
+            flights: SingleFlight::default(),
             last_forced: Mutex::default(),
         }
     }
@@ -128,8 +128,11 @@ impl Minter {
                 self.timeout
             )))
         };
-        let minted =
-            timeout(self.timeout, self.provider.mint(&repository)).await.unwrap_or_else(timed_out);
+        let span = tracing::debug_span!("provider", name = self.provider.name());
+        let minted = timeout(self.timeout, self.provider.mint(&repository))
+            .instrument(span)
+            .await
+            .unwrap_or_else(timed_out);
         metrics::provider_request(self.provider.name(), minted.is_ok());
         let minted = minted.inspect_err(|error| {
             tracing::warn!(provider = self.provider.name(), %error, "credential provider failed");

@@ -1,6 +1,8 @@
 //! Which credentials a look-up may try, and in what order.
 
 mod access;
+mod authorized;
+mod candidates;
 mod credential;
 mod docker_config;
 mod keyring;
@@ -10,14 +12,16 @@ mod minter;
 mod pattern;
 mod provider;
 pub mod providers;
-mod reads;
 mod scope;
+mod secret_cache;
 mod sources;
 mod store;
 #[cfg(test)]
 mod tests;
 
 pub use access::{Access, Subject};
+pub use authorized::{Authorities, Authority, Authorized, Principal};
+pub use candidates::Candidates;
 pub use credential::{Credential, Fingerprinter, Material, Origin};
 pub use docker_config::{Dialect, DockerConfig};
 pub use keyring::Keyring;
@@ -26,5 +30,5 @@ pub use login::Login;
 pub use pattern::{Pattern, host_matches};
 pub use provider::{Minted, Provider, ProviderError, Reuse};
 pub use scope::{PodScope, Scope, is_namespace_name, is_object_name};
-pub use sources::{Borrower, DOCKER_CONFIG_SOURCE, Sources};
+pub use sources::{DOCKER_CONFIG_SOURCE, Sources};
 pub use store::{PULL_SECRET_TYPES, SecretStore, StoreError, Stored, StoredSecret};

@@ -3,10 +3,9 @@
 //! Keys are split here by Go's rules. A WHATWG URL parser would lower the case and drop `:443`,
 //! and so match more than a node does.
 
-use crate::{
-    few::Few,
-    image::{DOCKER_HUB, split_port},
-};
+use smallvec::SmallVec;
+
+use crate::model::{DOCKER_HUB, split_port};
 
 #[derive(Clone, Debug)]
 pub struct Pattern {
@@ -62,8 +61,8 @@ impl Pattern {
 pub fn matching<'a, T>(
     entries: impl Iterator<Item = &'a (Pattern, T)> + Clone,
     repository: &str,
-) -> Few<&'a (Pattern, T)> {
-    let mut matches: Few<_> =
+) -> SmallVec<[&'a (Pattern, T); 2]> {
+    let mut matches: SmallVec<[_; 2]> =
         entries.clone().filter(|(pattern, _)| pattern.matches(repository)).collect();
     matches.sort_by(|(a, _), (b, _)| b.text.cmp(&a.text));
     // The kubelet also takes any host without a dot for Docker Hub, and so sends it the Hub's login.

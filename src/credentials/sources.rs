@@ -1,29 +1,20 @@
 //! The operator's credentials, which come after a pod's own.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
+use smallvec::SmallVec;
 
 use super::{
-    Credential, Dialect, DockerConfig, Fingerprinter, Material, Origin, Provider, minter::Minter,
-    pattern::matching,
+    Authorized, Credential, Dialect, DockerConfig, Fingerprinter, Login, Material, Origin,
+    Provider, Scope, minter::Minter, pattern::matching,
 };
-use crate::{few::Few, reload};
+use crate::support::reload;
 
 pub const DOCKER_CONFIG_SOURCE: &str = "docker-config";
 
-/// Who is asking, as far as lending is concerned.
-#[derive(Clone, Copy, Debug)]
-pub enum Borrower<'a> {
-    Namespace(&'a str),
-    /// A container of the daemon's own pod that named no namespace.
-    Local,
-    /// A remote caller that named no namespace, and so passed no access review.
-    Stranger,
-}
-
-#[derive(Default)]
 pub struct Sources {
+    pub(super) anonymous: Arc<Credential>,
     docker_config: Option<Arc<RwLock<DockerConfig>>>,
     providers: Vec<Arc<Credential>>,
     /// Sources that are lent only to the listed namespaces.
@@ -38,7 +29,10 @@ impl Sources {
         fingerprinter: &Fingerprinter,
     ) -> Self {
         let minted = |provider| Credential::minted(Minter::new(provider, timeout), fingerprinter);
-        Self { docker_config: None, providers: providers.into_iter().map(minted).collect(), limits }
+        let providers = providers.into_iter().map(minted).collect();
+        let anonymous =
+            Credential::held(Login::Anonymous, Origin::of_kind("anonymous"), fingerprinter);
+        Self { anonymous, docker_config: None, providers, limits }
     }
 
     /// Adds a Docker config file, and follows its changes. Removing the file withdraws its logins.
@@ -60,22 +54,19 @@ impl Sources {
         Ok(())
     }
 
-    pub fn lends(&self, source: &str, borrower: Borrower) -> bool {
-        match (borrower, self.limits.get(source)) {
-            (Borrower::Stranger, _) | (Borrower::Local, Some(_)) => false,
-            (Borrower::Namespace(namespace), Some(allowed)) => {
-                allowed.iter().any(|name| name == namespace)
-            }
-            (_, None) => true,
-        }
+    pub fn lends(&self, source: &str, borrower: &Authorized<Scope>) -> bool {
+        let names_it = |allowed: &Vec<String>| {
+            allowed.iter().any(|name| Some(&**name) == borrower.scope().namespace())
+        };
+        !borrower.is_stranger() && self.limits.get(source).is_none_or(names_it)
     }
 
     /// Appends the credentials on offer for `repository`, in order.
     pub(super) fn offer(
         &self,
         repository: &str,
-        borrower: Borrower,
-        to: &mut Few<Arc<Credential>>,
+        borrower: &Authorized<Scope>,
+        to: &mut SmallVec<[Arc<Credential>; 2]>,
     ) {
         if let Some(config) =
             self.docker_config.as_ref().filter(|_| self.lends(DOCKER_CONFIG_SOURCE, borrower))
@@ -92,5 +83,11 @@ impl Sources {
                 && self.lends(&credential.origin.kind, borrower)
         };
         to.extend(self.providers.iter().filter(covers).cloned());
+    }
+}
+
+impl fmt::Debug for Sources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sources").finish_non_exhaustive()
     }
 }

@@ -3,7 +3,7 @@
 use futures::future::BoxFuture;
 
 use super::Dialect;
-use crate::secret::Secret;
+use crate::support::Secret;
 
 /// The two Secret types that the kubelet reads, each with its data key.
 pub const PULL_SECRET_TYPES: [(&str, &str, Dialect); 2] = [

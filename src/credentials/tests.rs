@@ -4,7 +4,11 @@ use parking_lot::Mutex;
 use tokio::time::advance;
 
 use super::*;
-use crate::{failure::Reason, image::ImageRef, secret::Secret, testing::cases};
+use crate::{
+    checks::cases,
+    model::{Failure, ImageRef, Reason},
+    support::Secret,
+};
 
 #[derive(Default)]
 struct Store {
@@ -36,15 +40,15 @@ impl SecretStore for Store {
 const CONFIG_JSON: &str = PULL_SECRET_TYPES[0].0;
 const LOGIN: &str = r#"{"auths":{"reg.example":{"username":"u","password":"p"}}}"#;
 
-fn keyrings(store: &Arc<Store>) -> Keyrings {
+/// What `scope` holds at the time of each call.
+fn keyring_of(store: &Arc<Store>) -> impl AsyncFn(&Scope) -> Result<Keyring, Failure> + use<> {
     let settings =
         Settings { secret_ttl: Duration::from_secs(10), max_stale: Duration::from_secs(60) };
-    Keyrings::new(
-        settings,
-        Some(store.clone()),
-        Sources::default(),
-        Fingerprinter::new(&Secret::new("key")),
-    )
+    let (keyrings, authority) =
+        crate::checks::keyrings(settings, Some(store.clone()), &Secret::new("key"));
+    async move |scope| {
+        keyrings.of(&authority.authorize(Principal::Local, scope.clone()), Reading::Reuse).await
+    }
 }
 
 fn pod(names: &[&str]) -> Scope {
@@ -59,7 +63,7 @@ fn tried(keyring: &Keyring, image: &str) -> Vec<[String; 2]> {
         let [_, username, password] = login.parts();
         [username, password].map(|part| String::from_utf8_lossy(part).into_owned())
     };
-    keyring.matching(image.repository().as_str()).into_iter().map(login).collect()
+    keyring.credentials(image.repository().as_str()).into_iter().map(login).collect()
 }
 
 #[tokio::test]
@@ -71,7 +75,7 @@ async fn credentials_are_tried_as_by_the_kubelet() {
         for (name, secret) in names.iter().zip(secrets) {
             store.put(name, secret["type"].as_str().unwrap(), secret["data"].as_str().unwrap());
         }
-        match keyrings(&store).of(&pod(names), Reading::Reuse).await {
+        match keyring_of(&store)(&pod(names)).await {
             Ok(keyring) => {
                 assert_eq!(
                     serde_json::json!(tried(&keyring, case["image"].as_str().unwrap())),
@@ -95,7 +99,7 @@ async fn credentials_are_tried_as_by_the_kubelet() {
 async fn a_hub_login_is_not_offered_to_a_dotless_host() {
     let config =
         Scope::Inline(r#"{"auths":{"https://index.docker.io/v1/":{"auth":"dTpw"}}}"#.into());
-    let keyring = keyrings(&Arc::default()).of(&config, Reading::Reuse).await.unwrap();
+    let keyring = keyring_of(&Arc::default())(&config).await.unwrap();
     assert_eq!(tried(&keyring, "nginx"), [["u", "p"]]);
     assert!(tried(&keyring, "localhost/app").is_empty());
 }
@@ -104,27 +108,21 @@ async fn a_hub_login_is_not_offered_to_a_dotless_host() {
 async fn the_service_accounts_secrets_apply_only_to_a_pod_that_lists_none() {
     let store = Arc::new(Store::default());
     store.put("inherited", CONFIG_JSON, LOGIN);
-    let keyrings = keyrings(&store);
-    assert_eq!(
-        tried(&keyrings.of(&pod(&[]), Reading::Reuse).await.unwrap(), "reg.example/app").len(),
-        1
-    );
-    assert_eq!(
-        tried(&keyrings.of(&pod(&["own"]), Reading::Reuse).await.unwrap(), "reg.example/app").len(),
-        0
-    );
+    let keyrings = keyring_of(&store);
+    assert_eq!(tried(&keyrings(&pod(&[])).await.unwrap(), "reg.example/app").len(), 1);
+    assert_eq!(tried(&keyrings(&pod(&["own"])).await.unwrap(), "reg.example/app").len(), 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_last_read_serves_through_an_outage_until_the_stale_limit() {
     let store = Arc::new(Store::default());
     store.put("pull", CONFIG_JSON, LOGIN);
-    let (keyrings, pod) = (keyrings(&store), pod(&["pull"]));
-    assert!(keyrings.of(&pod, Reading::Reuse).await.unwrap().warnings.is_empty());
+    let (keyrings, pod) = (keyring_of(&store), pod(&["pull"]));
+    assert!(keyrings(&pod).await.unwrap().warnings.is_empty());
 
     *store.down.lock() = true;
     advance(Duration::from_secs(59)).await;
-    let keyring = keyrings.of(&pod, Reading::Reuse).await.unwrap();
+    let keyring = keyrings(&pod).await.unwrap();
     assert_eq!(tried(&keyring, "reg.example/app"), [["u", "p"]]);
     assert_eq!(
         keyring.warnings,
@@ -132,7 +130,7 @@ async fn the_last_read_serves_through_an_outage_until_the_stale_limit() {
     );
 
     advance(Duration::from_secs(1)).await;
-    let keyring = keyrings.of(&pod, Reading::Reuse).await.unwrap();
+    let keyring = keyrings(&pod).await.unwrap();
     assert!(tried(&keyring, "reg.example/app").is_empty());
     assert_eq!(keyring.gap.unwrap().reason, Reason::ClusterUnavailable);
 }

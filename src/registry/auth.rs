@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{HeaderValue, StatusCode, header};
+use http::{HeaderValue, StatusCode};
 use oci_client::errors::OciEnvelope;
 use tokio::time::Instant;
 
@@ -11,13 +11,13 @@ use super::{
     challenge::Challenge,
     error::Answer,
     exchange::{Call, Reply},
-    host::Host,
-    token::{self, pull_scope},
+    host::{Host, named_challenge},
+    token,
     transport::host_of,
 };
 use crate::{
     credentials::{Access, Login, Material},
-    text::excerpt,
+    support::excerpt,
 };
 
 /// Enough to learn the challenge, find a remembered one outdated, and replace a refused token.
@@ -172,19 +172,6 @@ impl Client {
             _ => Error::Unexpected { host, answer },
         })
     }
-}
-
-/// Only the registry itself may say where credentials go, not a host that it redirected to.
-pub(super) fn named_challenge(access: &Access, call: &Call, reply: &Reply) -> Option<Challenge> {
-    if reply.status != StatusCode::UNAUTHORIZED || reply.url.origin() != call.url.origin() {
-        return None;
-    }
-    let headers = reply
-        .headers
-        .get_all(header::WWW_AUTHENTICATE)
-        .into_iter()
-        .filter_map(|value| value.to_str().ok());
-    Challenge::parse(headers, &pull_scope(access))
 }
 
 fn can_answer(login: &Login, challenge: &Challenge) -> bool {

@@ -6,8 +6,7 @@ use http::StatusCode;
 
 use crate::{
     credentials::ProviderError,
-    failure::{Failure, Reason},
-    image::{Digest, InvalidContent},
+    model::{Digest, Failure, InvalidContent, Reason},
 };
 
 /// No variant holds a URL, which may be signed, or unescaped text from a registry.

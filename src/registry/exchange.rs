@@ -13,7 +13,11 @@ use super::{
     limits::{self, BodyLimit},
     transport::{classify, host_of},
 };
-use crate::{clock::jittered, credentials::Access, metrics, secret::Secret};
+use crate::{
+    credentials::Access,
+    metrics,
+    support::{Secret, jittered},
+};
 
 const RETRIES: u32 = 2;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
@@ -71,6 +75,7 @@ impl Client {
         }
     }
 
+    #[tracing::instrument(name = "request", level = "debug", skip_all, fields(host = host_of(&call.url), method = %call.method, reads = call.limit.what))]
     pub(super) async fn exchange_once(&self, access: &Access, call: &Call) -> Result<Reply, Error> {
         let limit = self.settings.timeout * call.limit.patience;
         let mut url = call.url.clone();

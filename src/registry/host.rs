@@ -14,16 +14,16 @@ use url::Url;
 
 use super::{
     Client, Error,
-    auth::named_challenge,
     challenge::Challenge,
     error::TlsFault,
     exchange::{Call, Reply},
     guard, limits,
+    token::pull_scope,
     transport::host_of,
 };
 use crate::{
     credentials::{Access, Login},
-    flight::{Flights, Ticket},
+    support::{SingleFlight, Ticket},
 };
 
 /// How long after a probe begins that callers wait for it, rather than failing at once.
@@ -33,12 +33,12 @@ const PROBE_PATIENCE: Duration = Duration::from_millis(250);
 pub struct Host {
     /// What the API root asks for, once it has been asked.
     root_challenge: Mutex<Option<Option<Challenge>>>,
-    greetings: Flights<(), Result<(), Error>>,
+    greetings: SingleFlight<(), Result<(), Error>>,
     /// The last that any repository named.
     last_challenge: Mutex<Option<Challenge>>,
     /// Set by the daemon's own probe alone, so that no tenant's slow repository can shut out the rest.
     outage: Mutex<Option<Error>>,
-    probes: Flights<(), ()>,
+    probes: SingleFlight<(), ()>,
     speaks_plain_http: AtomicBool,
 }
 
@@ -167,4 +167,17 @@ impl Host {
         self.speaks_plain_http.fetch_and(!may_speak_tls, Ordering::Relaxed);
         result
     }
+}
+
+/// Only the registry itself may say where credentials go, not a host that it redirected to.
+pub(super) fn named_challenge(access: &Access, call: &Call, reply: &Reply) -> Option<Challenge> {
+    if reply.status != http::StatusCode::UNAUTHORIZED || reply.url.origin() != call.url.origin() {
+        return None;
+    }
+    let headers = reply
+        .headers
+        .get_all(http::header::WWW_AUTHENTICATE)
+        .into_iter()
+        .filter_map(|value| value.to_str().ok());
+    Challenge::parse(headers, &pull_scope(access))
 }

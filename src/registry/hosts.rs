@@ -6,9 +6,7 @@ use url::Url;
 
 use crate::{
     credentials::host_matches,
-    endpoint::Endpoint,
-    failure::{Failure, Reason},
-    image::split_port,
+    model::{Endpoint, Failure, Reason, split_port},
 };
 
 /// `HOST[:PORT]` from a flag. Without a port it covers every port.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use url::Url;
 
 use super::{Error, exchange::Reply, limits, transport::host_of};
-use crate::key::Key;
+use crate::support::Key;
 
 /// The target of the link with `rel="next"`.
 pub fn next_link(mut header: &str) -> Option<&str> {

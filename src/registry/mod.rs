@@ -9,6 +9,7 @@ mod exchange;
 mod guard;
 mod host;
 mod hosts;
+pub mod hosts_dir;
 pub mod limits;
 pub mod link;
 mod pull;
@@ -31,7 +32,7 @@ pub use verdict::{Approach, Granted, Verdict};
 
 use crate::{
     credentials::Access,
-    key::{Key, bounded_cache},
+    support::{Key, bounded_cache},
 };
 
 const MAX_KNOWN_HOSTS: u64 = 1024;

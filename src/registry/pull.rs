@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     credentials::Access,
-    image::{Content, Descriptor, Digest, Image, MANIFEST_MEDIA_TYPES, Manifest, Selector},
+    model::{Content, Descriptor, Digest, Image, MANIFEST_MEDIA_TYPES, Manifest, Selector},
 };
 
 /// A manifest's bytes, and what they were found to be.

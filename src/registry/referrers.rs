@@ -5,8 +5,8 @@ use std::{collections::HashSet, sync::Arc};
 use super::{Client, Error, exchange::Call, limits, link::Pager};
 use crate::{
     credentials::Access,
-    image::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
-    json::Object,
+    model::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
+    support::json::Object,
 };
 
 const COSIGN_SUFFIXES: [&str; 3] = ["sig", "att", "sbom"];

@@ -22,9 +22,8 @@ use super::{
 };
 use crate::{
     credentials::Access,
-    image::{Tags, is_tag},
-    json::Object,
-    key::Key,
+    model::{Tags, is_tag},
+    support::{Key, json::Object},
 };
 
 /// Tried in turn while the registry rejects them. ECR takes at most 1,000, and others 100.

@@ -11,7 +11,7 @@ use moka::sync::Cache;
 use tokio::time::Instant;
 
 use super::{Error, exchange::Reply};
-use crate::{credentials::Access, key::Key, metrics};
+use crate::{credentials::Access, metrics, support::Key};
 
 const CAPACITY: u64 = 10_000;
 const DEFAULT_PAUSE: Duration = Duration::from_secs(2);

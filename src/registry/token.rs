@@ -12,10 +12,7 @@ use zeroize::Zeroizing;
 use super::{Client, Error, challenge::Realm, exchange::Call, limits, transport::host_of};
 use crate::{
     credentials::{Access, Login},
-    flight::Flights,
-    json::Object,
-    key::{Key, bounded_cache},
-    secret::Secret,
+    support::{Key, Secret, SingleFlight, bounded_cache, json::Object},
 };
 
 const CAPACITY: u64 = 4 << 20;
@@ -32,7 +29,7 @@ pub struct Token {
 
 pub struct Tokens {
     cache: Cache<Key, Token>,
-    flights: Flights<Key, Result<Token, Error>>,
+    flights: SingleFlight<Key, Result<Token, Error>>,
 }
 
 impl Tokens {
@@ -40,7 +37,7 @@ impl Tokens {
         let cache = bounded_cache(CAPACITY, |token: &Token| token.header.len())
             .time_to_live(max_age)
             .build();
-        Self { cache, flights: Flights::default() }
+        Self { cache, flights: SingleFlight::default() }
     }
 
     fn current(&self, key: &Key) -> Option<Token> {
@@ -151,6 +148,7 @@ impl Client {
         Ok(call)
     }
 
+    #[tracing::instrument(name = "token", level = "debug", skip_all, fields(host = host_of(&call.url)))]
     async fn exchange_login(
         &self,
         access: &Access,

@@ -13,9 +13,8 @@ use super::{
     guard::{self, Blocked, GuardedResolver},
 };
 use crate::{
-    endpoint::{Endpoint, TlsSettings},
-    key::Key,
-    text::root_cause,
+    model::{Endpoint, TlsSettings},
+    support::{Key, root_cause},
 };
 
 /// Follows no redirect and adds no credential, so its connections are safe to share among tenants.
@@ -151,7 +150,7 @@ fn pool_key(tls: &TlsSettings) -> Key {
 
 /// `host[:port]`: all of a URL that is safe to show.
 pub fn host_of(url: &Url) -> String {
-    crate::text::excerpt(&url[url::Position::BeforeHost..url::Position::AfterPort])
+    crate::support::excerpt(&url[url::Position::BeforeHost..url::Position::AfterPort])
 }
 
 fn blocked(url: &Url) -> Error {

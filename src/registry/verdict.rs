@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::{Client, Error, Progress, Refusal};
 use crate::{
-    clock::Moment,
     credentials::{Access, Subject},
-    image::{Content, Digest, Referrer, Selector, Tags},
+    model::{Content, Digest, Referrer, Selector, Tags},
+    support::Moment,
 };
 
 /// What a registry gave for a subject.
@@ -22,16 +22,28 @@ pub enum Granted {
 /// An outage is an error, not a verdict.
 pub struct Verdict {
     access: Access,
-    /// When the question was put: the answer is no older than this.
-    pub at: Moment,
-    pub outcome: Result<Granted, Refusal>,
-    /// The manifest, if it came with the answer.
-    pub content: Option<Content>,
+    at: Moment,
+    outcome: Result<Granted, Refusal>,
+    content: Option<Content>,
 }
 
 impl Verdict {
     pub fn access(&self) -> &Access {
         &self.access
+    }
+
+    /// When the question was put: the answer is no older than this.
+    pub fn at(&self) -> Moment {
+        self.at
+    }
+
+    pub fn outcome(&self) -> &Result<Granted, Refusal> {
+        &self.outcome
+    }
+
+    /// The manifest, if it came with the answer.
+    pub fn content(&self) -> Option<&Content> {
+        self.content.as_ref()
     }
 
     /// A refusal met while fetching content withdraws the grant that led there.

@@ -6,12 +6,11 @@ use bytes::Bytes;
 
 use super::{
     Answered, Request, Resolver,
-    question::{Gap, Need, Question, Shelf, WhichReferrers},
+    query::{Gap, Need, Query, Reader, WhichReferrers},
 };
 use crate::{
     credentials::Subject,
-    failure::{Failure, Reason},
-    image::{Content, Descriptor, Digest, ImageRef, Referrer, Selector},
+    model::{Content, Descriptor, Digest, Failure, ImageRef, Reason, Referrer, Selector},
     registry::limits,
 };
 
@@ -31,14 +30,14 @@ struct WhichArtifact {
     max_bytes: u64,
 }
 
-impl Question for WhichArtifact {
+impl Query for WhichArtifact {
     type Answer = Artifact;
 
     const READS_CONTENT: bool = true;
 
-    fn answer(&self, shelf: &Shelf) -> Result<Artifact, Gap> {
-        let digest = shelf.digest()?.clone();
-        let raw_manifest = shelf.get(Need::Manifest(digest.clone()))?.raw();
+    fn answer(&self, reader: &Reader) -> Result<Artifact, Gap> {
+        let digest = reader.digest()?.clone();
+        let raw_manifest = reader.get(Need::Manifest(digest.clone()))?.raw();
         let Ok(Content::Manifest(manifest)) = Content::parse(digest.clone(), raw_manifest.clone())
         else {
             return Ok(Artifact {
@@ -70,7 +69,7 @@ impl Question for WhichArtifact {
             .into());
         }
         let blob = |layer: &Descriptor| {
-            let data = shelf.get(Need::Blob(Box::new(layer.clone())))?.raw();
+            let data = reader.get(Need::Blob(Box::new(layer.clone())))?.raw();
             // A cached blob was checked against the size that another manifest stated.
             if data.len() as u64 != layer.size {
                 return Err(Failure::from(&crate::registry::Error::DigestMismatch(

@@ -5,19 +5,16 @@ use std::sync::Arc;
 use tokio::time::timeout;
 
 use super::{
-    Answered, Asker, Request, Resolver,
-    gate::{self, Pass, Share},
-    question::{Gap, Need, Question, Shelf},
+    Answered, Request, Resolver,
+    limits::{Pass, Share, tenant},
+    query::{Gap, Need, Query, Reader},
 };
 use crate::{
     cache::{Address, Grant, Piece, Record},
     credentials::{Access, Subject},
-    failure::Failure,
-    flight::Flights,
-    image::Content,
-    key::Key,
-    proto::CacheStatus,
-    registry::{Approach, Error, Granted, Refusal, Verdict, limits},
+    model::{Content, Failure, proto::CacheStatus},
+    registry::{Approach, Error, Refusal, Verdict, limits},
+    support::{Key, SingleFlight},
 };
 
 /// Manifests, configs and blobs behind one answer.
@@ -53,11 +50,11 @@ pub(super) enum Reach {
 }
 
 impl Resolver {
-    pub(super) async fn attempt<Q: Question>(
+    pub(super) async fn attempt<Q: Query>(
         self: &Arc<Self>,
         request: &Request,
         access: &Access,
-        question: &Q,
+        query: &Q,
     ) -> Result<Answered<Q::Answer>, Setback> {
         let before = self.cache.record(access);
         let (checked, was_asked) = match &before {
@@ -67,32 +64,28 @@ impl Resolver {
             _ => (self.check(request, access, Q::READS_CONTENT).await?, true),
         };
         let grant = match checked.record {
-            Record::Grant(grant) => grant,
+            Record::Grant(grant) => grant.shared_with(access).ok_or_else(stopping)?,
             Record::Refusal { refusal, .. } => {
                 return Err(Error::Refused(Refusal::clone(&refusal)).into());
             }
         };
         let mut pieces = Vec::new();
-        if let (Granted::Digest(digest), Some(content)) = (&grant.granted, checked.content) {
-            pieces.push(Piece {
-                address: Address::Manifest(digest.clone()),
-                content,
-                is_new: true,
-            });
+        if let (Some(digest), Some(content)) = (grant.digest(), checked.content) {
+            let address = Address::Manifest(digest.clone());
+            pieces.push(Piece { address, content, is_new: true });
         }
-        let value =
-            self.complete(request, access, &grant, question, &mut pieces, Reach::Registry).await?;
+        let value = self.complete(request, &grant, query, &mut pieces, Reach::Registry).await?;
         let is_unchanged =
-            matches!(before, Some(Record::Grant(before)) if before.granted == grant.granted);
+            matches!(before, Some(Record::Grant(before)) if before.granted() == grant.granted());
         let status = match (was_asked, is_unchanged, pieces.iter().any(|piece| piece.is_new)) {
             (false, _, false) => CacheStatus::Hit,
             (true, true, false) => CacheStatus::Revalidated,
             _ => CacheStatus::Miss,
         };
         if status != CacheStatus::Hit {
-            self.cache.share_content(access, &pieces).await;
+            self.cache.share_content(&grant, &pieces).await;
         }
-        Ok(Answered::new(value, access, grant.proved, status))
+        Ok(Answered::new(value, &grant, status))
     }
 
     /// Whether `record` is recent enough to stand for the registry's answer to this request.
@@ -102,36 +95,28 @@ impl Resolver {
                 || record.at().is_within(self.settings.negative_ttl, request.asked_at))
     }
 
-    /// Gathers content until `question` can be answered.
-    pub(super) async fn complete<Q: Question>(
+    /// Gathers content until `query` can be answered.
+    pub(super) async fn complete<Q: Query>(
         self: &Arc<Self>,
         request: &Request,
-        access: &Access,
         grant: &Grant,
-        question: &Q,
+        query: &Q,
         pieces: &mut Vec<Piece>,
         reach: Reach,
     ) -> Result<Q::Answer, Setback> {
         let mut absent: Option<(Address, Error)> = None;
         for _ in 0..MAX_PIECES {
-            let shelf = Shelf {
-                cache: &self.cache,
-                access,
-                grant,
-                gathered: Some(pieces),
-                ttl: self.settings.ttl,
-            };
-            let need = match question.answer(&shelf) {
+            let need = match query.answer(&Reader::new(self, grant, Some(pieces))) {
                 Ok(answer) => return Ok(answer),
                 Err(Gap::Failed(failure)) => return Err(Setback::Final(failure)),
                 Err(Gap::Needs(need)) => need,
             };
             let address = need.address();
-            // The question has had its chance to do without.
+            // The query has had its chance to do without.
             if let Some((_, error)) = absent.take().filter(|(absent, _)| *absent == address) {
                 return Err(error.into());
             }
-            match self.gather(request, access, grant, need, reach).await {
+            match self.gather(request, grant, need, reach).await {
                 Ok(piece) => {
                     pieces.retain(|held| held.address != address);
                     pieces.push(piece);
@@ -155,18 +140,17 @@ impl Resolver {
     async fn gather(
         self: &Arc<Self>,
         request: &Request,
-        access: &Access,
         grant: &Grant,
         need: Need,
         reach: Reach,
     ) -> Result<Piece, Error> {
-        let address = need.address();
+        let (access, address) = (grant.access(), need.address());
         let mut cached =
-            self.cache.content(access, grant, &address).filter(|content| need.is_met_by(content));
+            self.cache.content(grant, &address).filter(|content| need.is_met_by(content));
         if cached.is_none() {
             cached = self
                 .cache
-                .recover_content(access, grant, &address)
+                .recover_content(grant, &address)
                 .await
                 .filter(|content| need.is_met_by(content));
         }
@@ -174,7 +158,7 @@ impl Resolver {
             return Ok(Piece { address, content, is_new: false });
         }
         if let Some(absence @ Record::Refusal { refusal, .. }) =
-            &self.cache.absence(access, &address)
+            &self.cache.absence(grant, &address)
             && self.settles(request, absence)
         {
             return Err(Error::Refused(Refusal::clone(refusal)));
@@ -190,9 +174,9 @@ impl Resolver {
         }
         let key = access.flight_key(&[need.kind(), address.digest().hash()].concat());
         let (key, share) = self.lane(&self.fetches, key, request, access);
-        let mut ticket = self.fetches.join(key, || {
-            self.clone().fetch(request.clone(), access.clone(), share, grant.clone(), need)
-        });
+        let mut ticket = self
+            .fetches
+            .join(key, || self.clone().fetch(request.clone(), share, grant.clone(), need));
         let content = ticket.wait().await.unwrap_or_else(|| Err(stopping()))?;
         Ok(Piece { address, content, is_new: true })
     }
@@ -200,37 +184,35 @@ impl Resolver {
     async fn fetch(
         self: Arc<Self>,
         request: Request,
-        access: Access,
         share: Option<Share>,
         grant: Grant,
         need: Need,
     ) -> Result<Content, Error> {
-        let _slot = self.slot(&request, &access, share).await?;
-        let address = need.address();
+        let (access, address) = (grant.access(), need.address());
+        let _slot = self.slot(&request, access, share).await?;
         // Another fetch may have landed since the caller looked.
         if let Some(content) =
-            self.cache.content(&access, &grant, &address).filter(|content| need.is_met_by(content))
+            self.cache.content(&grant, &address).filter(|content| need.is_met_by(content))
         {
             return Ok(content);
         }
         let fetch = async {
             match &need {
-                Need::Manifest(digest) => self.client.manifest(&access, digest).await,
-                Need::Config(manifest) => self.client.image(&access, manifest).await,
-                Need::Blob(blob) => self.client.artifact_blob(&access, blob).await,
+                Need::Manifest(digest) => self.client.manifest(access, digest).await,
+                Need::Config(manifest) => self.client.image(access, manifest).await,
+                Need::Blob(blob) => self.client.artifact_blob(access, blob).await,
             }
         };
-        let result = self.within(FETCH_PATIENCE, &access, fetch).await;
+        let result = self.within(FETCH_PATIENCE, access, fetch).await;
         match &result {
-            Ok(content) => self.cache.keep(&access, &address, content.clone()),
+            Ok(content) => self.cache.keep(&grant, &address, content.clone()),
             Err(Error::Refused(refusal))
-                if refusal.is_missing()
-                    && grant.granted != Granted::Digest(need.object().clone()) =>
+                if refusal.is_missing() && grant.digest() != Some(need.object()) =>
             {
-                self.cache.note_absence(&access, &address, refusal.clone());
+                self.cache.note_absence(&grant, &address, refusal.clone());
             }
             Err(Error::Refused(refusal)) => {
-                _ = self.cache.file(Verdict::withdrawal(&access, refusal.clone())).await
+                _ = self.cache.file(&Verdict::withdrawal(access, refusal.clone())).await
             }
             Err(_) => {}
         }
@@ -251,7 +233,7 @@ impl Resolver {
             });
             let checked = match ticket.wait().await.unwrap_or_else(|| Err(stopping())) {
                 // That was the warmer's flight, and the reserve is for callers such as this one.
-                Err(Error::QuotaReserved { .. }) if request.asker != Asker::Warmer => continue,
+                Err(Error::QuotaReserved { .. }) if !request.is_warming() => continue,
                 result => result?,
             };
             let at = checked.record.at();
@@ -290,15 +272,14 @@ impl Resolver {
         let patience =
             if *access.subject() == Subject::Tags { LISTING_PATIENCE } else { FETCH_PATIENCE };
         let verdict = self.within(patience, &access, check).await?;
-        let content = verdict.content.clone();
-        Ok(Checked { record: self.cache.file(verdict).await, content })
+        Ok(Checked { record: self.cache.file(&verdict).await, content: verdict.content().cloned() })
     }
 
     /// The key to fly under. Work that must queue for its tenant's share is kept to that tenant, so
     /// that another with the same credential, anonymous above all, does not wait in its backlog.
     fn lane<V: Clone + Send + Sync + 'static>(
         &self,
-        flights: &Flights<Key, V>,
+        flights: &SingleFlight<Key, V>,
         key: Key,
         request: &Request,
         access: &Access,
@@ -306,9 +287,9 @@ impl Resolver {
         if flights.is_running(&key) {
             return (key, None);
         }
-        match self.gate.try_share(request, access) {
+        match self.limiter.try_share(request, access) {
             Some(share) => (key, Some(share)),
-            None => (Key::of(&[&key.0, &gate::tenant(request).0]), None),
+            None => (Key::of(&[&key.0, &tenant(request).0]), None),
         }
     }
 
@@ -318,7 +299,7 @@ impl Resolver {
         access: &Access,
         share: Option<Share>,
     ) -> Result<Pass, Error> {
-        self.gate.slot(request, access, share, self.client.timeout() * QUEUE_PATIENCE).await
+        self.limiter.slot(request, access, share, self.client.timeout() * QUEUE_PATIENCE).await
     }
 
     async fn within<T>(
@@ -335,7 +316,7 @@ impl Resolver {
 
     /// Stops the warmer short of a metered pull that a caller may need.
     fn spare_quota(&self, request: &Request, access: &Access) -> Result<(), Error> {
-        if request.asker == Asker::Warmer { self.client.check_reserve(access) } else { Ok(()) }
+        if request.is_warming() { self.client.check_reserve(access) } else { Ok(()) }
     }
 }
 

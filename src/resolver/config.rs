@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use super::question::{Gap, Need, Question, Shelf};
+use smallvec::SmallVec;
+
+use super::query::{Gap, Need, Query, Reader};
 use crate::{
-    failure::{Failure, Reason},
-    few::Few,
-    image::{Content, Digest, Image, Index, IndexEntry, MAX_INDEX_ENTRIES, Platform},
+    model::{
+        Content, Digest, Failure, Image, Index, IndexEntry, MAX_INDEX_ENTRIES, Platform, Reason,
+    },
     registry::limits,
-    text::excerpt,
+    support::excerpt,
 };
 
 const MAX_INDEX_DEPTH: usize = 4;
@@ -59,32 +61,37 @@ impl Pick {
     }
 }
 
-impl Question for WhichConfig {
+impl Query for WhichConfig {
     type Answer = Configs;
 
     const READS_CONTENT: bool = true;
 
-    fn answer(&self, shelf: &Shelf) -> Result<Configs, Gap> {
-        let digest = shelf.digest()?;
-        let index = match shelf.get(Need::Manifest(digest.clone()))? {
+    fn answer(&self, reader: &Reader) -> Result<Configs, Gap> {
+        let digest = reader.digest()?;
+        let index = match reader.get(Need::Manifest(digest.clone()))? {
             Content::Index(index) => index,
             // As in containerd, a lone manifest is taken whatever its platform.
-            content => return Ok(self.lone(Some(digest.clone()), image_in(shelf, content)?)),
+            content => return Ok(self.lone(Some(digest.clone()), image_in(reader, content)?)),
         };
         let mut nested = Vec::new();
         let offers = if index.entries.iter().any(|entry| entry.is_index) {
-            flatten(shelf, &index, 1, &mut nested, &mut 0)?;
+            flatten(reader, &index, 1, &mut nested, &mut 0)?;
             &nested
         } else {
             &index.entries[..]
         };
-        let read =
-            |entry: &IndexEntry| image_in(shelf, shelf.get(Need::Manifest(entry.digest.clone()))?);
-        self.choose(Some(digest.clone()), offers, read, |entry| shelf.lacks(&entry.digest))
+        let read = |entry: &IndexEntry| {
+            image_in(reader, reader.get(Need::Manifest(entry.digest.clone()))?)
+        };
+        self.choose(Some(digest.clone()), offers, read, |entry| reader.lacks(&entry.digest))
     }
 }
 
 impl WhichConfig {
+    pub fn for_platform(platform: Platform, others: Others) -> Self {
+        Self { platforms: [platform].into(), is_required: true, others }
+    }
+
     pub(super) fn lone(&self, digest: Option<Digest>, image: Arc<Image>) -> Configs {
         let platforms = image.platform.iter().cloned().collect();
         let chosen = Pick { listed_as: None, image };
@@ -107,7 +114,7 @@ impl WhichConfig {
             Err(Gap::Failed(_)) if entry.platform.is_none() => Ok(None),
             Err(gap) => Err(gap),
         };
-        let mut wanted: Few<Pick> = Few::new();
+        let mut wanted: SmallVec<[Pick; 2]> = SmallVec::new();
         for node in self.platforms.iter() {
             let found = best_for(node, offers, &pick)?;
             wanted.extend(
@@ -205,7 +212,7 @@ fn best_for(
 
 /// `visited` counts nested indexes too, or a few small ones could name each other a trillion times.
 fn flatten(
-    shelf: &Shelf,
+    reader: &Reader,
     index: &Index,
     depth: usize,
     offers: &mut Vec<IndexEntry>,
@@ -221,9 +228,9 @@ fn flatten(
             offers.push(entry.clone());
         } else if depth == MAX_INDEX_DEPTH {
             return Err(exceeded("the depth of nested indexes", MAX_INDEX_DEPTH));
-        } else if let Content::Index(nested) = shelf.get(Need::Manifest(entry.digest.clone()))? {
+        } else if let Content::Index(nested) = reader.get(Need::Manifest(entry.digest.clone()))? {
             let first = offers.len();
-            flatten(shelf, &nested, depth + 1, offers, visited)?;
+            flatten(reader, &nested, depth + 1, offers, visited)?;
             for offer in offers[first..].iter_mut().filter(|offer| offer.platform.is_none()) {
                 offer.platform.clone_from(&entry.platform);
             }
@@ -234,11 +241,11 @@ fn flatten(
     Ok(())
 }
 
-fn image_in(shelf: &Shelf, content: Content) -> Result<Arc<Image>, Gap> {
+fn image_in(reader: &Reader, content: Content) -> Result<Arc<Image>, Gap> {
     match content {
         Content::Image(image) => Ok(image),
         Content::Manifest(manifest) if manifest.has_image_config() => {
-            image_in(shelf, shelf.get(Need::Config(manifest))?)
+            image_in(reader, reader.get(Need::Config(manifest))?)
         }
         Content::Manifest(manifest) => {
             let message = format!(

@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Request, Resolver, attempt::Setback, lookup::by, question::WhichDigest, trail::Trail};
+use super::{Request, Resolver, attempt::Setback, failures::Failures, query::WhichDigest};
 use crate::{
     credentials::{Access, Reading, Subject},
-    failure::{Failure, Reason},
-    image::ImageRef,
+    model::{Failure, ImageRef, Reason},
+    support::by,
 };
 
 pub struct Explanation {
@@ -26,17 +26,17 @@ impl Resolver {
         let (repository, subject) =
             (image.repository(), Subject::Manifest(image.selector().clone()));
         let candidates = self.candidates(request, repository, &subject, Reading::Again).await?;
-        let mut warnings = candidates.keyring.near_misses(repository);
-        warnings.extend(candidates.keyring.warnings);
+        let mut warnings = candidates.keyring().near_misses(repository);
+        warnings.extend_from_slice(&candidates.keyring().warnings);
         if self.is_static(request, image) {
             warnings
                 .push("a static entry answers for this image, unless max_age is zero".to_owned());
         }
-        let _pass = self.gate.admit(request, repository.registry())?;
+        let _pass = self.limiter.admit(request, repository.registry())?;
         let request = request.clone().with_max_age(Duration::ZERO);
-        let (mut attempts, mut trail, mut is_done) = (Vec::new(), Trail::default(), dry_run);
-        for access in candidates.accesses {
-            if is_done || !trail.calls_for(&access) {
+        let (mut attempts, mut failures, mut is_done) = (Vec::new(), Failures::default(), dry_run);
+        for access in candidates.iter().cloned() {
+            if is_done || !failures.calls_for(&access) {
                 // Whether a last resort would be tried depends on what the providers give.
                 if dry_run || !access.is_last_resort() {
                     attempts.push((access, None));
@@ -49,7 +49,7 @@ impl Resolver {
                     Some(Err(Setback::Final(failure))) => Err(failure),
                     Some(Err(Setback::Candidate(error))) => {
                         let failure = Failure::from(&error);
-                        trail.push(access.clone(), error);
+                        failures.push(access.clone(), error);
                         Err(failure)
                     }
                     None => {

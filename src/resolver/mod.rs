@@ -4,23 +4,22 @@ mod artifacts;
 mod attempt;
 mod config;
 mod explain;
-mod gate;
+mod failures;
+mod limits;
 mod lookup;
 mod pod;
-mod question;
+mod query;
 mod request;
 mod statics;
 mod tags;
-mod trail;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
 
 pub use config::{Configs, Others, Pick, WhichConfig};
-pub use gate::Limits;
-pub use lookup::answer_by;
-use question::WhichDigest;
-pub use request::{Answered, Asker, Provenance, Request};
+pub use limits::Limits;
+use query::WhichDigest;
+pub use request::{Answered, Provenance, Request};
 pub use statics::{STATIC_SOURCE, StaticImages};
 pub use tags::Selected;
 use tokio::time::Instant;
@@ -28,14 +27,13 @@ pub use watch::{Watch, Watched};
 
 use crate::{
     cache::Cache,
-    credentials::{Keyrings, Reading, Scope, Subject, is_namespace_name},
-    failure::{Failure, Reason},
-    flight::Flights,
-    image::{Content, Digest, ImageRef, InvalidReference, Name, Platform, Selector},
-    key::Key,
-    proto::CacheStatus,
+    credentials::{Authorized, Keyrings, Reading, Scope, Subject, is_namespace_name},
+    model::{
+        Content, Digest, Failure, ImageRef, InvalidReference, Name, Platform, Reason, Selector,
+        proto::CacheStatus,
+    },
     registry::{self, Client},
-    text::excerpt,
+    support::{Key, SingleFlight, excerpt},
 };
 
 #[derive(Clone, Debug)]
@@ -55,9 +53,9 @@ pub struct Resolver {
     client: Arc<Client>,
     cache: Arc<Cache>,
     statics: StaticImages,
-    gate: gate::Gate,
-    checks: Flights<Key, Result<attempt::Checked, registry::Error>>,
-    fetches: Flights<Key, Result<Content, registry::Error>>,
+    limiter: limits::Limiter,
+    checks: SingleFlight<Key, Result<attempt::Checked, registry::Error>>,
+    fetches: SingleFlight<Key, Result<Content, registry::Error>>,
     started: Instant,
 }
 
@@ -69,15 +67,18 @@ impl Resolver {
         cache: Arc<Cache>,
         statics: StaticImages,
     ) -> Arc<Self> {
-        let (gate, checks, fetches) =
-            (gate::Gate::new(settings.limits), Flights::default(), Flights::default());
+        let (limiter, checks, fetches) = (
+            limits::Limiter::new(settings.limits),
+            SingleFlight::default(),
+            SingleFlight::default(),
+        );
         Arc::new(Self {
             settings,
             keyrings,
             client,
             cache,
             statics,
-            gate,
+            limiter,
             checks,
             fetches,
             started: Instant::now(),
@@ -85,11 +86,10 @@ impl Resolver {
     }
 
     /// A request made now, with the daemon's own bounds on age.
-    pub fn request(&self, scope: Scope, asker: Asker) -> Request {
+    pub fn request(&self, scope: Authorized<Scope>) -> Request {
         let Settings { ttl: max_age, max_stale, .. } = self.settings;
         Request {
             scope,
-            asker,
             asked_at: Instant::now(),
             max_age,
             max_stale,
@@ -110,15 +110,14 @@ impl Resolver {
         self: &Arc<Self>,
         request: &Request,
         image: &ImageRef,
-        question: &WhichConfig,
+        query: &WhichConfig,
     ) -> Result<Answered<Configs>, Failure> {
         if let Some(known) = self.static_image(request, image) {
-            return known.configs(question).map(statics::marked);
+            return known.configs(query).map(statics::marked);
         }
-        let mut answered =
-            self.ask(request, image.repository(), manifest_of(image), question).await?;
-        if let Some(built_for) = answered.value.chosen.platform().filter(|_| question.is_required)
-            && question.platforms.iter().all(|node| node.distance(built_for).is_none())
+        let mut answered = self.ask(request, image.repository(), manifest_of(image), query).await?;
+        if let Some(built_for) = answered.value.chosen.platform().filter(|_| query.is_required)
+            && query.platforms.iter().all(|node| node.distance(built_for).is_none())
         {
             let warning = format!(
                 "the image is built for {built_for} alone, and will not run on the platform asked for"
@@ -152,13 +151,13 @@ impl Resolver {
         let candidates = self
             .candidates(request, image.repository(), &manifest_of(image), Reading::Reuse)
             .await?;
-        let mut found = self.recall(request, &candidates.accesses, &WhichDigest).transpose()?;
+        let mut found = self.recall(request, &candidates, &WhichDigest).transpose()?;
         if found.is_none() && is_in_outage {
             let lenient = Request { max_age: request.max_stale, ..request.clone() };
-            found = self.recall(&lenient, &candidates.accesses, &WhichDigest).transpose()?;
+            found = self.recall(&lenient, &candidates, &WhichDigest).transpose()?;
             found.iter_mut().for_each(|found| found.provenance.status = CacheStatus::Stale);
         }
-        Ok(found.map(|found| found.with_warnings(candidates.keyring.warnings)))
+        Ok(found)
     }
 
     /// Changes whenever the credentials that this scope would try for `image` do.
@@ -167,11 +166,8 @@ impl Resolver {
             .candidates(request, image.repository(), &manifest_of(image), Reading::Again)
             .await
             .ok()?;
-        Some(Key::of(&[&candidates
-            .accesses
-            .iter()
-            .flat_map(|access| access.grant_key().0)
-            .collect::<Vec<_>>()]))
+        let keys: Vec<_> = candidates.iter().flat_map(|access| access.grant_key().0).collect();
+        Some(Key::of(&[&keys]))
     }
 
     /// Voids a tag or repository for everyone, if this scope may read it.
@@ -222,7 +218,7 @@ impl Resolver {
     }
 
     pub fn has_callers_waiting(&self, registry: &str) -> bool {
-        self.gate.has_callers(registry)
+        self.limiter.has_callers(registry)
     }
 
     pub fn report_metrics(&self) {
@@ -243,10 +239,9 @@ impl Resolver {
         self.statics.get(image).filter(|_| {
             !request.max_age.is_zero()
                 && request
-                    .scope
                     .namespace()
                     .is_none_or(|namespace| self.check_namespace(namespace).is_ok())
-                && self.keyrings.sources().lends(STATIC_SOURCE, request.borrower())
+                && self.keyrings.sources().lends(STATIC_SOURCE, &request.scope)
         })
     }
 

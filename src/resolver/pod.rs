@@ -3,9 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{Answered, Others, Pick, Request, Resolver, WhichConfig, parse_image};
-use crate::{
-    failure::{Failure, Reason},
-    image::{ImageRef, Selector},
+use crate::model::{
+    Failure, ImageRef, Reason, Selector,
     pod::{Container, PodSpec},
 };
 
@@ -18,7 +17,7 @@ pub struct ResolvedContainer {
 
 impl Resolver {
     /// The images to compare for `pod`: one for each platform that it may land on.
-    pub fn question_for(&self, pod: &PodSpec) -> WhichConfig {
+    pub fn query_for(&self, pod: &PodSpec) -> WhichConfig {
         let any = self.for_every_node();
         // A pod that no node matches is the scheduler's to report.
         match pod.platforms(&any.platforms).filter(|platforms| !platforms.is_empty()) {
@@ -37,13 +36,12 @@ impl Resolver {
         self: &Arc<Self>,
         request: &Request,
         container: &Container,
-        question: &WhichConfig,
+        query: &WhichConfig,
     ) -> Result<Answered<ResolvedContainer>, Failure> {
         let image = parse_image(&container.image)?;
         let max_age =
             if is_always_pulled(container, &image) { Duration::ZERO } else { Duration::MAX };
-        let answered =
-            self.config(&request.clone().with_max_age(max_age), &image, question).await?;
+        let answered = self.config(&request.clone().with_max_age(max_age), &image, query).await?;
         let mut commands = answered.value.all.iter().map(|pick| {
             let words = pick.image.summary();
             container.effective_command(&words.entrypoint, &words.cmd)

@@ -5,25 +5,16 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use crate::{
-    clock::Moment,
-    credentials::{Access, Borrower, Origin, Scope},
-    proto::CacheStatus,
+    cache::Grant,
+    credentials::{Authorized, Origin, Principal, Scope},
+    model::proto::CacheStatus,
     registry::Progress,
+    support::Moment,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Asker {
-    /// A container of the daemon's own pod.
-    Local,
-    /// An authenticated caller, already reviewed for the namespace that it names.
-    Remote,
-    Warmer,
-}
 
 #[derive(Clone, Debug)]
 pub struct Request {
-    pub scope: Scope,
-    pub asker: Asker,
+    pub(super) scope: Authorized<Scope>,
     pub asked_at: Instant,
     pub(super) max_age: Duration,
     pub(super) max_stale: Duration,
@@ -48,12 +39,12 @@ impl Request {
         at.is_within(self.max_age, self.asked_at)
     }
 
-    pub(super) fn borrower(&self) -> Borrower<'_> {
-        match (self.scope.namespace(), self.asker) {
-            (Some(namespace), _) => Borrower::Namespace(namespace),
-            (None, Asker::Local) => Borrower::Local,
-            (None, Asker::Remote | Asker::Warmer) => Borrower::Stranger,
-        }
+    pub(super) fn namespace(&self) -> Option<&str> {
+        self.scope.scope().namespace()
+    }
+
+    pub(super) fn is_warming(&self) -> bool {
+        self.scope.principal() == Principal::Warmer
     }
 }
 
@@ -74,18 +65,12 @@ pub struct Provenance {
 }
 
 impl<T> Answered<T> {
-    pub(super) fn new(value: T, access: &Access, proved: Moment, status: CacheStatus) -> Self {
-        let (origin, mirror) =
-            (access.credential().origin.clone(), access.mirror().map(str::to_owned));
+    pub(super) fn new(value: T, grant: &Grant, status: CacheStatus) -> Self {
+        let origin = grant.access().credential().origin.clone();
+        let (proved, mirror) = (Some(grant.proved()), grant.access().mirror().map(str::to_owned));
         Self {
             value,
-            provenance: Provenance {
-                status,
-                proved: Some(proved),
-                origin,
-                mirror,
-                warnings: Vec::new(),
-            },
+            provenance: Provenance { status, proved, origin, mirror, warnings: Vec::new() },
         }
     }
 

@@ -7,14 +7,15 @@ use serde::Deserialize;
 use super::{
     Answered, Provenance,
     config::{Configs, WhichConfig},
-    question::Gap,
+    query::Gap,
 };
 use crate::{
     credentials::Origin,
-    failure::{Failure, Reason},
-    image::{Digest, Image, ImageRef, IndexEntry, Platform, Repository, Selector, read_config},
-    proto::CacheStatus,
-    text::without_bom,
+    model::{
+        Digest, Failure, Image, ImageRef, IndexEntry, Platform, Reason, Repository, Selector,
+        proto::CacheStatus, read_config,
+    },
+    support::without_bom,
 };
 
 pub const STATIC_SOURCE: &str = "static";
@@ -70,7 +71,7 @@ impl StaticImages {
             (Selector::Tag(_), stated) => stated.clone(),
         };
         let raw = serde_json::json!({ "os": platform.os(), "architecture": platform.architecture(), "config": entry.config }).to_string();
-        let config = crate::proto::ImageConfig {
+        let config = crate::model::proto::ImageConfig {
             platform: platform.to_string(),
             ..read_config(raw.as_bytes())?
         };
@@ -113,13 +114,12 @@ impl StaticImages {
 }
 
 impl StaticImage {
-    pub fn configs(&self, question: &WhichConfig) -> Result<Configs, Failure> {
+    pub fn configs(&self, query: &WhichConfig) -> Result<Configs, Failure> {
         let unlisted = || Reason::NotAnImage.because("the static entry has no config");
         let read = |entry: &IndexEntry| {
             self.images.get(&entry.digest).cloned().ok_or_else(|| unlisted().into())
         };
-        question.choose(self.digest.clone(), &self.offers, read, |_| false).map_err(|gap| match gap
-        {
+        query.choose(self.digest.clone(), &self.offers, read, |_| false).map_err(|gap| match gap {
             Gap::Failed(failure) => failure,
             Gap::Needs(_) => unlisted(),
         })

@@ -4,12 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 
-use super::{Answered, Provenance, Request, Resolver, question::WhichTags};
+use super::{Answered, Provenance, Request, Resolver, query::WhichTags};
 use crate::{
     credentials::Subject,
-    failure::{Failure, Reason},
-    image::{
-        Digest, ImageRef, Repository, Tags,
+    model::{
+        Digest, Failure, ImageRef, Reason, Repository, Tags,
         policy::{Choice, Order, Policy},
     },
 };
@@ -100,10 +99,10 @@ impl Resolver {
         order: Order,
         tags: Vec<String>,
     ) -> Result<(String, Vec<Provenance>), Failure> {
-        let question = &self.for_preferred_node();
+        let query = &self.for_preferred_node();
         let read = |tag: String| async move {
-            let subject = Subject::Manifest(crate::image::Selector::Tag(tag.as_str().into()));
-            (self.ask(request, repository, subject, question).await, tag)
+            let subject = Subject::Manifest(crate::model::Selector::Tag(tag.as_str().into()));
+            (self.ask(request, repository, subject, query).await, tag)
         };
         let mut configs = stream::iter(tags).map(read).buffered(CONFIG_CONCURRENCY);
         let (mut best, mut compared) = (None, Vec::new());

@@ -11,10 +11,8 @@ use tokio::time::{Instant, sleep_until};
 use super::{Answered, Request, Resolver, Selected};
 use crate::{
     credentials::Subject,
-    failure::Failure,
-    image::{ImageRef, Repository, policy::Policy},
-    key::Key,
-    proto::CacheStatus,
+    model::{Failure, ImageRef, Repository, policy::Policy, proto::CacheStatus},
+    support::Key,
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);

@@ -14,9 +14,8 @@ use tokio::process::Command;
 use super::{exec, registry_of};
 use crate::{
     credentials::{Login, Minted, Provider, ProviderError, Reuse},
-    image::DOCKER_HUB,
-    secret::Secret,
-    text::without_bom,
+    model::DOCKER_HUB,
+    support::{Secret, without_bom},
 };
 
 /// The name under which `docker login` stores Docker Hub's login.

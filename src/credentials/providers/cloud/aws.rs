@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     credentials::{Login, ProviderError},
-    secret::Secret,
+    support::Secret,
 };
 
 /// reqsign reads a missing profile as an empty one. A real one has at least one of these.

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     credentials::{Login, ProviderError},
-    secret::Secret,
+    support::Secret,
 };
 
 /// A token for this audience opens registries and nothing else in the subscription.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::text::without_bom;
+use crate::support::without_bom;
 
 /// Not `Debug`: it may hold a client secret.
 pub enum Identity {

@@ -1,6 +1,6 @@
 //! ECR's host names, and the API endpoint that issues tokens for each.
 
-use crate::image::split_port;
+use crate::model::split_port;
 
 const PUBLIC_HOSTS: [(&str, &str); 2] = [
     ("public.ecr.aws", "api.ecr-public.us-east-1.amazonaws.com"),

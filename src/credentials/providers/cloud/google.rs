@@ -15,8 +15,7 @@ use serde::Deserialize;
 use super::{Cloud, Transport, env, reqsign::Attempt, until};
 use crate::{
     credentials::{Login, ProviderError},
-    secret::Secret,
-    text::without_bom,
+    support::{Secret, without_bom},
 };
 
 const USERNAME: &str = "oauth2accesstoken";

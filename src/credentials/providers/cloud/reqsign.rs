@@ -15,7 +15,7 @@ use tokio::process::Command;
 use super::{Transport, env};
 use crate::{
     credentials::{ProviderError, providers::exec},
-    text::excerpt,
+    support::excerpt,
 };
 
 /// One attempt to get a credential.

@@ -6,7 +6,7 @@ use url::{Position, form_urlencoded};
 
 use crate::{
     credentials::ProviderError,
-    text::{excerpt, root_cause},
+    support::{excerpt, root_cause},
 };
 
 const MAX_BODY: usize = 256 << 10;

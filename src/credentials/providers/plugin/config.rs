@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use super::{MAX_RUNS, Plugin, cache_duration};
 use crate::{
     credentials::{Pattern, Provider, providers::unnamed_identity},
-    text::{excerpt, without_bom},
+    support::{excerpt, without_bom},
 };
 
 /// What `--source-namespace` calls the other sources.

@@ -12,7 +12,7 @@ use tokio::{process::Command, sync::Semaphore};
 use super::exec;
 use crate::{
     credentials::{Login, Minted, Pattern, Provider, ProviderError, Reuse},
-    secret::Secret,
+    support::Secret,
 };
 
 /// Plugins share the daemon's memory limit, so a burst of new images must not start one each.

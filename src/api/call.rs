@@ -1,0 +1,118 @@
+//! What every call begins and ends with: its caller and its place, then its span and metrics.
+
+use std::time::Duration;
+
+use futures::{FutureExt, TryFutureExt};
+use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+use tracing::Instrument;
+
+use super::{Api, Caller, convert::duration};
+use crate::{
+    cluster::Permission,
+    credentials::{Authorized, Scope},
+    metrics::{self, Rpc},
+    model::{Failure, Reason, proto},
+    resolver::{Answered, Request},
+    support::printable,
+};
+
+pub struct Call {
+    pub(super) caller: Caller,
+    began: Instant,
+    deadline: Option<Instant>,
+    /// Its place among `--max-calls`.
+    _place: Option<OwnedSemaphorePermit>,
+}
+
+impl Call {
+    /// The same call for a stream to keep, which counts among `--max-streams` instead.
+    pub(super) fn detached(&self) -> Self {
+        Self { caller: self.caller.clone(), _place: None, ..*self }
+    }
+
+    /// One poll of a stream.
+    pub(super) fn poll_by(caller: &Caller) -> Self {
+        Self { caller: caller.clone(), began: Instant::now(), deadline: None, _place: None }
+    }
+
+    pub(super) fn count_error(&self, rpc: Rpc) {
+        metrics::lookup(rpc, None, self.began.elapsed());
+    }
+
+    /// Counts a look-up. As an `async fn`, this would hold the large future twice.
+    pub(super) fn counted<T>(
+        &self,
+        rpc: Rpc,
+        lookup: impl Future<Output = Result<Answered<T>, Failure>>,
+    ) -> impl Future<Output = Result<Answered<T>, Failure>> {
+        lookup.inspect(move |result| {
+            let status = result.as_ref().ok().map(|answered| answered.provenance.status);
+            metrics::lookup(rpc, status, self.began.elapsed());
+        })
+    }
+
+    /// Runs an operation that is one look-up.
+    pub(super) fn look_up<T>(
+        &self,
+        rpc: Rpc,
+        lookup: impl Future<Output = Result<Answered<T>, Failure>>,
+    ) -> impl Future<Output = Result<Answered<T>, Failure>> {
+        observed(rpc.name(), self.counted(rpc, lookup))
+    }
+}
+
+/// Runs an operation in its span, and reports its failure.
+pub(super) fn observed<T>(
+    rpc: &'static str,
+    operation: impl Future<Output = Result<T, Failure>>,
+) -> impl Future<Output = Result<T, Failure>> {
+    operation.inspect_err(report).instrument(tracing::debug_span!("call", rpc))
+}
+
+/// Operations report their own failures. A transport calls this for a request that it cannot read.
+pub fn report(failure: &Failure) {
+    metrics::error(failure.reason);
+    tracing::debug!(reason = failure.reason.as_str(), error = %printable(&failure.message), "call failed");
+}
+
+impl Api {
+    /// Comes before the request is read, so that a stranger holds neither memory nor a place.
+    /// `timeout` is how long the caller will wait.
+    pub async fn begin(&self, caller: Caller, timeout: Option<Duration>) -> Result<Call, Failure> {
+        let began = Instant::now();
+        caller.authenticate().await.inspect_err(report)?;
+        let full =
+            |_| Reason::Overloaded.because("the limit of calls in flight is reached (--max-calls)");
+        let place = self.calls.clone().try_acquire_owned().map_err(full).inspect_err(report)?;
+        // Early enough for the answer still to reach the caller.
+        let deadline = timeout.and_then(|timeout| {
+            began.checked_add(timeout - (timeout / 10).min(Duration::from_secs(1)))
+        });
+        Ok(Call { caller, began, deadline, _place: Some(place) })
+    }
+
+    /// Checks that the caller may read images as `identity`.
+    pub(super) async fn admit(
+        &self,
+        call: &Call,
+        identity: Option<proto::Identity>,
+        freshness: Option<proto::Freshness>,
+    ) -> Result<Request, Failure> {
+        let scope = self.checks.authorize(&call.caller, Permission::GET_IMAGES, identity).await?;
+        self.request(call, scope, freshness)
+    }
+
+    pub(super) fn request(
+        &self,
+        call: &Call,
+        scope: Authorized<Scope>,
+        freshness: Option<proto::Freshness>,
+    ) -> Result<Request, Failure> {
+        let (freshness, mut request) =
+            (freshness.unwrap_or_default(), self.resolver.request(scope));
+        request.deadline = call.deadline;
+        Ok(request
+            .with_max_age(duration("max_age", freshness.max_age)?.unwrap_or(Duration::MAX))
+            .with_max_stale(duration("max_stale", freshness.max_stale)?.unwrap_or(Duration::MAX)))
+    }
+}

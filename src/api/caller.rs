@@ -1,0 +1,131 @@
+//! Who is calling, and whether it may name a namespace.
+
+use std::{sync::Arc, time::SystemTime};
+
+use http::{HeaderMap, header::AUTHORIZATION};
+use x509_cert::{
+    Certificate,
+    der::{Decode, oid::db::rfc4519},
+};
+
+use crate::{
+    cluster::{Permission, Reviewer, User},
+    credentials::Principal,
+    model::{Failure, Reason},
+    support::Secret,
+};
+
+/// How the callers of a listener prove themselves.
+pub struct Authentication {
+    /// `None` without a cluster, where a certificate still names a caller.
+    pub reviewer: Option<Reviewer>,
+    pub token_audience: Option<String>,
+}
+
+/// What a caller presented. A stream keeps it, to check again on every poll.
+#[derive(Clone)]
+pub enum Caller {
+    /// The listener is reachable only from the daemon's own pod.
+    Local,
+    Remote(Arc<Authentication>, Proof),
+}
+
+#[derive(Clone)]
+pub enum Proof {
+    Token(Secret),
+    /// Verified in the handshake.
+    Certificate {
+        user: Arc<User>,
+        expires: SystemTime,
+    },
+    None,
+}
+
+impl Caller {
+    /// A token in `headers` counts before what the connection proved.
+    pub fn of(
+        headers: &HeaderMap,
+        connection: &Proof,
+        authentication: Option<&Arc<Authentication>>,
+    ) -> Self {
+        let Some(authentication) = authentication else { return Self::Local };
+        let token = || {
+            let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+            let token = token.trim();
+            (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
+                .then(|| Proof::Token(Secret::new(token)))
+        };
+        let token = authentication.token_audience.as_ref().and_then(|_| token());
+        Self::Remote(authentication.clone(), token.unwrap_or_else(|| connection.clone()))
+    }
+
+    pub fn principal(&self) -> Principal {
+        match self {
+            Self::Local => Principal::Local,
+            Self::Remote(..) => Principal::Remote,
+        }
+    }
+
+    pub async fn authenticate(&self) -> Result<(), Failure> {
+        match self {
+            Self::Local => Ok(()),
+            Self::Remote(authentication, proof) => {
+                Box::pin(authentication.user(proof)).await.map(drop)
+            }
+        }
+    }
+
+    /// `None` asks about every namespace at once.
+    pub async fn authorize(
+        &self,
+        permission: Permission,
+        namespace: Option<&str>,
+    ) -> Result<(), Failure> {
+        let Self::Remote(authentication, proof) = self else { return Ok(()) };
+        Box::pin(async {
+            let user = authentication.user(proof).await?;
+            let reviewer = authentication.reviewer.as_ref();
+            let reviewer = reviewer.ok_or_else(|| {
+                Reason::NoCluster.because("without a cluster, a caller's access cannot be reviewed")
+            })?;
+            reviewer.authorize(&user, permission, namespace).await
+        })
+        .await
+    }
+}
+
+impl Authentication {
+    async fn user(&self, proof: &Proof) -> Result<Arc<User>, Failure> {
+        match (proof, &self.reviewer, &self.token_audience) {
+            (Proof::Token(token), Some(reviewer), Some(audience)) => reviewer.authenticate(token, audience).await,
+            // A connection can outlast the certificate that opened it.
+            (Proof::Certificate { user, expires }, ..) if SystemTime::now() <= *expires => Ok(user.clone()),
+            (Proof::Certificate { .. }, ..) => Err(Reason::CallerUnknown.because("the client certificate has expired")),
+            (_, _, Some(audience)) => Err(Reason::CallerUnknown.because(format!(
+                "send a ServiceAccount token for the audience {audience} as \"authorization: Bearer\""
+            ))),
+            (_, _, None) => Err(Reason::CallerUnknown.because("present a client certificate with a common name")),
+        }
+    }
+}
+
+impl Proof {
+    /// As the API server reads one: the common name is the user, and each organisation a group.
+    pub fn from_certificate(der: &[u8]) -> Option<Self> {
+        let certificate = Certificate::from_der(der).ok()?;
+        let certificate = certificate.tbs_certificate();
+        let values = |wanted| {
+            let attributes =
+                certificate.subject().iter().filter(move |attribute| attribute.oid == wanted);
+            attributes
+                .filter_map(|attribute| String::from_utf8(attribute.value.value().to_vec()).ok())
+        };
+        let user = User {
+            name: values(rfc4519::CN).last().filter(|name| !name.is_empty())?,
+            groups: values(rfc4519::O).chain(["system:authenticated".to_owned()]).collect(),
+            ..User::default()
+        };
+        let expires = SystemTime::UNIX_EPOCH + certificate.validity().not_after.to_unix_duration();
+        Some(Self::Certificate { user: Arc::new(user), expires })
+    }
+}

@@ -1,0 +1,140 @@
+//! The operations on one image or artifact.
+
+use super::{
+    Api, Call,
+    call::observed,
+    convert::{self, invalid},
+};
+use crate::{
+    cluster::Permission,
+    metrics::Rpc,
+    model::{Descriptor, Failure, Name, Platform, proto},
+    resolver::{Others, WhichConfig, invalid_reference, parse_image},
+};
+
+impl Api {
+    pub async fn get_image_config(
+        &self,
+        call: &Call,
+        message: proto::GetImageConfigRequest,
+    ) -> Result<proto::GetImageConfigResponse, Failure> {
+        let lookup = async {
+            let request = self.admit(call, message.identity, message.freshness).await?;
+            let image = parse_image(&message.image)?;
+            let others = if message.all_platforms { Others::All } else { Others::None };
+            let query = match message.platform.as_str() {
+                "" => WhichConfig { others, ..self.resolver.for_preferred_node() },
+                named => {
+                    WhichConfig::for_platform(named.parse::<Platform>().map_err(invalid)?, others)
+                }
+            };
+            let configs = self.resolver.config(&request, &image, &query).await?;
+            Ok(configs
+                .map(|configs| convert::config_response(&image, &configs, message.include_raw)))
+        };
+        let (reply, provenance) = convert::parts(call.look_up(Rpc::GetImageConfig, lookup).await?);
+        Ok(proto::GetImageConfigResponse { provenance, ..reply })
+    }
+
+    pub async fn resolve_digest(
+        &self,
+        call: &Call,
+        message: proto::ResolveDigestRequest,
+    ) -> Result<proto::ResolveDigestResponse, Failure> {
+        let lookup = async {
+            let request = self.admit(call, message.identity, message.freshness).await?;
+            let image = parse_image(&message.image)?;
+            Ok(self
+                .resolver
+                .digest(&request, &image)
+                .await?
+                .map(|found| (image, found.to_string())))
+        };
+        let ((image, digest), provenance) =
+            convert::parts(call.look_up(Rpc::ResolveDigest, lookup).await?);
+        let pinned_reference = image.pinned(&digest);
+        Ok(proto::ResolveDigestResponse { pinned_reference, digest, provenance })
+    }
+
+    pub async fn explain(
+        &self,
+        call: &Call,
+        message: proto::ExplainRequest,
+    ) -> Result<proto::ExplainResponse, Failure> {
+        let explain = async {
+            let request = self.admit(call, message.identity, None).await?;
+            let image = parse_image(&message.image)?;
+            Ok((self.resolver.explain(&request, &image, message.dry_run).await?, image.to_string()))
+        };
+        let (explanation, reference) = observed("Explain", explain).await?;
+        let attempts = explanation.attempts.into_iter().map(|(access, outcome)| proto::Attempt {
+            credential: Some(access.credential().origin.as_ref().into()),
+            accepted: matches!(outcome, Some(Ok(()))),
+            failure: outcome.and_then(Result::err).map(Into::into),
+            mirror: access.mirror().unwrap_or_default().to_owned(),
+        });
+        let (attempts, warnings) = (attempts.collect(), explanation.warnings);
+        Ok(proto::ExplainResponse { reference, attempts, warnings })
+    }
+
+    pub async fn list_referrers(
+        &self,
+        call: &Call,
+        message: proto::ListReferrersRequest,
+    ) -> Result<proto::ListReferrersResponse, Failure> {
+        let lookup = async {
+            let request = self.admit(call, message.identity, message.freshness).await?;
+            let image = parse_image(&message.image)?;
+            Ok(self.resolver.referrers(&request, &image).await?.map(|found| (image, found)))
+        };
+        let ((image, (digest, all)), provenance) =
+            convert::parts(call.look_up(Rpc::ListReferrers, lookup).await?);
+        let kind = message.artifact_type;
+        let wanted = all.iter().filter(|one| kind.is_empty() || one.manifest.artifact_type == kind);
+        let referrers = wanted.map(|one| convert::referrer(image.repository(), one)).collect();
+        Ok(proto::ListReferrersResponse { digest: digest.to_string(), referrers, provenance })
+    }
+
+    pub async fn get_artifact(
+        &self,
+        call: &Call,
+        message: proto::GetArtifactRequest,
+    ) -> Result<proto::GetArtifactResponse, Failure> {
+        let lookup = async {
+            let request = self.admit(call, message.identity, message.freshness).await?;
+            let negative = |_| invalid("max_bytes must not be negative");
+            let max_bytes = message.max_bytes.try_into().map_err(negative)?;
+            self.resolver.artifact(&request, &parse_image(&message.reference)?, max_bytes).await
+        };
+        let (artifact, provenance) = convert::parts(call.look_up(Rpc::GetArtifact, lookup).await?);
+        let blob = |(layer, data): (Descriptor, _)| proto::ArtifactBlob {
+            layer: Some((&layer).into()),
+            data,
+        };
+        Ok(proto::GetArtifactResponse {
+            digest: artifact.digest.to_string(),
+            artifact_type: artifact.artifact_type,
+            raw_manifest: artifact.raw_manifest,
+            blobs: artifact.blobs.into_iter().map(blob).collect(),
+            provenance,
+        })
+    }
+
+    pub async fn invalidate(
+        &self,
+        call: &Call,
+        message: proto::InvalidateRequest,
+    ) -> Result<proto::InvalidateResponse, Failure> {
+        let lookup = async {
+            let permission = Permission::INVALIDATE_IMAGES;
+            let scope = self.checks.authorize(&call.caller, permission, message.identity).await?;
+            if scope.scope().namespace().is_none() {
+                call.caller.authorize(permission, None).await?;
+            }
+            let name = Name::parse(&message.image)
+                .map_err(|error| invalid_reference(&message.image, &error))?;
+            self.resolver.invalidate(&self.request(call, scope, None)?, &name).await
+        };
+        call.look_up(Rpc::Invalidate, lookup).await.map(|_| proto::InvalidateResponse {})
+    }
+}

@@ -1,0 +1,90 @@
+//! Each operation once, with its caller checks, limits and metrics. Transports only translate.
+//!
+//! A transport calls [`Api::begin`] before it reads a request, and then one operation.
+
+mod bindings;
+mod call;
+mod caller;
+mod checks;
+mod convert;
+mod images;
+mod pod;
+mod streams;
+mod tags;
+
+use std::sync::Arc;
+
+pub use call::{Call, report};
+pub use caller::{Authentication, Caller, Proof};
+use checks::CallerChecks;
+pub use streams::Replies;
+use tokio::sync::Semaphore;
+
+use crate::{
+    cluster::Cluster,
+    credentials::Authority,
+    model::{Failure, Reason},
+    resolver::Resolver,
+    support::Lifecycle,
+    workloads::Warmer,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub calls: usize,
+    pub streams: usize,
+}
+
+/// Every field is private, so that no transport reaches the resolver except through an operation.
+pub struct Api {
+    checks: CallerChecks,
+    resolver: Arc<Resolver>,
+    /// `None` without a cluster.
+    workloads: Option<Workloads>,
+    lifecycle: Lifecycle,
+    calls: Arc<Semaphore>,
+    streams: Arc<Semaphore>,
+}
+
+#[derive(Clone)]
+pub struct Workloads {
+    pub cluster: Arc<Cluster>,
+    pub warmer: Arc<Warmer>,
+}
+
+impl Api {
+    pub fn new(
+        limits: Limits,
+        authority: Authority,
+        resolver: Arc<Resolver>,
+        workloads: Option<Workloads>,
+        lifecycle: Lifecycle,
+    ) -> Arc<Self> {
+        let cluster = workloads.as_ref().map(|workloads| workloads.cluster.clone());
+        Arc::new(Self {
+            checks: CallerChecks::new(authority, resolver.clone(), cluster),
+            resolver,
+            workloads,
+            lifecycle,
+            calls: Arc::new(Semaphore::new(limits.calls)),
+            streams: Arc::new(Semaphore::new(limits.streams)),
+        })
+    }
+
+    /// Brings the gauges up to date.
+    pub fn report_metrics(&self) {
+        self.resolver.report_metrics();
+        if let Some(workloads) = &self.workloads {
+            workloads.cluster.report_metrics();
+            workloads.warmer.report_metrics();
+        }
+    }
+
+    fn workloads(&self) -> Result<&Workloads, Failure> {
+        self.workloads.as_ref().ok_or_else(no_cluster)
+    }
+}
+
+fn no_cluster() -> Failure {
+    Reason::NoCluster.because("workloads need a cluster: run in one or set --kubeconfig")
+}

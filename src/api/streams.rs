@@ -1,0 +1,69 @@
+//! What all streams share. A stream works only when its reader asks for more, so a slow one queues nothing.
+
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{Api, report};
+use crate::{
+    metrics,
+    model::{Failure, Reason},
+};
+
+pub type Replies<T> = stream::BoxStream<'static, Result<T, Failure>>;
+
+/// A place among `--max-streams`.
+pub struct StreamPlace(#[expect(dead_code, reason = "held for its drop")] OwnedSemaphorePermit);
+
+impl StreamPlace {
+    /// Holds the place for the life of `replies`, and reports their failure.
+    pub fn serve<T>(
+        self,
+        replies: impl Stream<Item = Result<T, Failure>> + Send + 'static,
+    ) -> Replies<T> {
+        Box::pin(replies.inspect_err(move |failure| {
+            let _place = &self;
+            report(failure);
+        }))
+    }
+}
+
+impl Drop for StreamPlace {
+    fn drop(&mut self) {
+        metrics::streams().decrement(1);
+    }
+}
+
+impl Api {
+    pub(super) fn open_stream(&self) -> Result<StreamPlace, Failure> {
+        let permit = self.streams.clone().try_acquire_owned().map_err(|_| {
+            Reason::Overloaded.because("the limit of open streams is reached (--max-streams)")
+        })?;
+        metrics::streams().increment(1);
+        Ok(StreamPlace(permit))
+    }
+
+    /// Calls `next` until it fails or the daemon drains. Either ends the stream with that error.
+    pub(super) fn until_drain<S, T, F>(
+        &self,
+        state: S,
+        next: fn(S) -> F,
+    ) -> Result<Replies<T>, Failure>
+    where
+        S: Send + 'static,
+        T: Send + 'static,
+        F: Future<Output = Result<(T, S), Failure>> + Send + 'static,
+    {
+        let lifecycle = self.lifecycle.clone();
+        let step = move |state| {
+            let draining = lifecycle.draining();
+            async move {
+                tokio::select! {
+                    biased;
+                    () = draining => Err(Failure::stopping()),
+                    result = next(state) => result.map(Some),
+                }
+            }
+        };
+        Ok(self.open_stream()?.serve(stream::try_unfold(state, step).boxed()))
+    }
+}

@@ -1,0 +1,42 @@
+//! The flags for the cluster and warming.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, value_parser};
+
+use super::values::{COUNTS, duration, namespace};
+
+#[derive(Args, Debug)]
+pub struct Cluster {
+    /// The cluster to use [default: the one it runs in, if any]
+    #[arg(long, value_name = "FILE", conflicts_with = "no_cluster")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Folder of the in-cluster token and ca.crt
+    #[arg(
+        long,
+        value_name = "DIR",
+        default_value = "/var/run/secrets/kubernetes.io/serviceaccount"
+    )]
+    pub service_account_dir: PathBuf,
+    /// Ignore the cluster that the daemon runs in
+    #[arg(long)]
+    pub no_cluster: bool,
+    /// Namespaces to serve and watch [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = namespace)]
+    pub namespace: Vec<String>,
+    /// Watch no workload: no bindings or warming
+    #[arg(long)]
+    pub no_watch: bool,
+    /// Watch pull Secrets instead of reading them by name
+    #[arg(long)]
+    pub watch_secrets: bool,
+    /// How long one read of a Secret or ServiceAccount is reused
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "10s")]
+    pub secret_ttl: Duration,
+    /// Fetch nothing ahead of callers
+    #[arg(long)]
+    pub no_warm: bool,
+    /// Images warmed or renewed per second and registry
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "20")]
+    pub warm_rate: u32,
+}

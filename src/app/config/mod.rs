@@ -1,0 +1,187 @@
+//! The flags of `imgmeta serve`. `docs/configuration.md` explains them at length.
+
+mod cluster;
+mod registries;
+mod sources;
+mod values;
+
+use std::{convert::Infallible, net::SocketAddr, path::PathBuf, time::Duration};
+
+use clap::{Args, Command, FromArgMatches, ValueEnum, builder::BoolishValueParser, value_parser};
+use cluster::Cluster;
+pub use registries::Reach;
+use registries::Registries;
+use sources::Sources;
+pub use values::duration;
+use values::{COUNTS, positive_duration};
+
+use crate::{
+    model::Platform,
+    server::{Address, socket_address},
+    support::Secret,
+};
+
+#[derive(Args, Debug)]
+pub struct Config {
+    #[command(flatten, next_help_heading = "Listeners")]
+    pub listeners: Listeners,
+    #[command(flatten, next_help_heading = "Cluster")]
+    pub cluster: Cluster,
+    #[command(flatten, next_help_heading = "Cache")]
+    pub cache: Cache,
+    #[command(flatten, next_help_heading = "Registries")]
+    pub registries: Registries,
+    #[command(flatten, next_help_heading = "Load")]
+    pub load: Load,
+    #[command(flatten, next_help_heading = "The daemon's own credentials")]
+    pub sources: Sources,
+    #[command(flatten, next_help_heading = "Caller authentication")]
+    pub callers: Callers,
+    #[command(flatten, next_help_heading = "Shared tier")]
+    pub valkey: Valkey,
+}
+
+#[derive(Args, Debug)]
+pub struct Listeners {
+    /// gRPC address, or unix:PATH
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', default_value = "127.0.0.1:50051")]
+    pub listen: Vec<Address>,
+    /// Address of /metrics, /healthz and /readyz
+    #[arg(long, value_name = "ADDRESS", value_parser = socket_address, default_value = "127.0.0.1:9464")]
+    pub admin_listen: SocketAddr,
+    /// How long to keep serving, unready, after SIGTERM
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "0s")]
+    pub shutdown_delay: Duration,
+    /// How long calls in flight may take to finish
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "20s")]
+    pub drain_timeout: Duration,
+    /// Format of the log, on standard error
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    /// error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args, Debug)]
+pub struct Cache {
+    /// How long a registry's acceptance of a credential stands
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "5m")]
+    pub ttl: Duration,
+    /// The oldest answer given during an outage
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "1h")]
+    pub max_stale: Duration,
+    /// How long a refusal is remembered
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "5s")]
+    pub negative_ttl: Duration,
+    /// The bound on grants, content and lists
+    #[arg(long, value_name = "SIZE", default_value = "64MiB")]
+    pub cache_size: bytesize::ByteSize,
+    /// Platforms of the cluster's nodes, by preference
+    #[arg(
+        long,
+        value_name = "PLATFORM",
+        value_delimiter = ',',
+        default_value = "linux/amd64,linux/arm64"
+    )]
+    pub platforms: Vec<Platform>,
+    /// Static entries for preloaded images
+    #[arg(long, value_name = "FILE")]
+    pub static_images: Option<PathBuf>,
+}
+
+#[derive(Args, Debug)]
+pub struct Load {
+    /// Fetches under way per registry
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "64")]
+    pub registry_concurrency: u32,
+    /// The share of those that one namespace may hold
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "16")]
+    pub namespace_concurrency: u32,
+    /// Look-ups waiting on one registry, or for one namespace
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "4096")]
+    pub max_pending: u32,
+    /// Calls in flight
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "16384")]
+    pub max_calls: u32,
+    /// Open streams
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "4096")]
+    pub max_streams: u32,
+}
+
+#[derive(Args, Debug)]
+pub struct Callers {
+    /// Certificate chain for every TCP listener
+    #[arg(long, value_name = "FILE", requires = "tls_key_file")]
+    pub tls_cert_file: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
+    pub tls_key_file: Option<PathBuf>,
+    /// Accept ServiceAccount tokens for this audience
+    #[arg(long, value_name = "AUDIENCE", requires = "tls_cert_file", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub token_audience: Option<String>,
+    /// Accept client certificates from this CA
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
+    pub client_ca_file: Option<PathBuf>,
+    /// How long a review of a caller is reused
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "10s")]
+    pub auth_ttl: Duration,
+}
+
+#[derive(Args, Debug)]
+pub struct Valkey {
+    /// redis[s]://HOST, redis[s]+cluster://HOST,HOST or redis[s]+sentinel://HOST,HOST/MASTER
+    // Parsed later, since clap would quote a bad one with its password.
+    #[arg(long, value_name = "URL", requires = "cache_key_file", value_parser = |url: &str| Ok::<_, Infallible>(Secret::new(url)))]
+    pub valkey_url: Option<Secret>,
+    /// At least 32 random bytes, the same on every replica
+    #[arg(long, value_name = "FILE")]
+    pub cache_key_file: Option<PathBuf>,
+    /// Valkey's password
+    #[arg(long, value_name = "FILE", requires = "valkey_url")]
+    pub valkey_password_file: Option<PathBuf>,
+    /// PEM roots for Valkey's certificate [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "valkey_url")]
+    pub valkey_ca_file: Option<PathBuf>,
+    /// After this, a Valkey operation counts as a miss
+    #[arg(long, value_name = "DURATION", value_parser = positive_duration, default_value = "100ms")]
+    pub valkey_timeout: Duration,
+}
+
+impl Config {
+    /// Every default, whatever the environment says.
+    pub fn defaults() -> Result<Self, clap::Error> {
+        let command = Self::augment_args(Command::new("imgmeta")).mut_args(|flag| flag.env(None));
+        Self::from_arg_matches(&command.try_get_matches_from(["imgmeta"])?)
+    }
+
+    /// Lets `IMGMETA_MAX_STALE` stand for `--max-stale`, and so for every flag of `command`.
+    pub fn with_environment(command: Command) -> Command {
+        command.mut_args(|flag| {
+            let Some(long) = flag.get_long() else { return flag };
+            let variable: &'static str =
+                format!("IMGMETA_{}", long.to_ascii_uppercase().replace('-', "_")).leak();
+            let flag = if flag.get_action().takes_values() {
+                flag
+            } else {
+                flag.value_parser(BoolishValueParser::new())
+            };
+            flag.env(variable).hide_env(true)
+        })
+    }
+
+    /// A record is of use while it is fresh, may be served stale, or is a remembered refusal.
+    pub fn retention(&self) -> Duration {
+        self.cache
+            .ttl
+            .max(self.cache.max_stale)
+            .max(self.cache.negative_ttl)
+            .max(Duration::from_secs(1))
+    }
+}

@@ -1,0 +1,37 @@
+//! The flags for reaching registries.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::Args;
+
+use super::values::positive_duration;
+use crate::registry::HostRule;
+
+#[derive(Args, Debug)]
+pub struct Registries {
+    #[command(flatten)]
+    pub reach: Reach,
+    /// The only registries that images may name [default: all]
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
+    pub allow_registry: Vec<HostRule>,
+}
+
+/// The flags that the other commands share when they run without a daemon.
+#[derive(Args, Debug)]
+pub struct Reach {
+    /// Registries reached without TLS
+    #[arg(long, env = "IMGMETA_PLAIN_HTTP", value_name = "HOST[:PORT]", value_delimiter = ',')]
+    pub plain_http: Vec<HostRule>,
+    /// Mirrors, CAs and client certificates, in containerd's certs.d layout
+    #[arg(long, env = "IMGMETA_HOSTS_DIR", value_name = "DIR")]
+    pub hosts_dir: Option<PathBuf>,
+    /// PEM roots to trust beside the system's
+    #[arg(long, env = "IMGMETA_CA_FILE", value_name = "FILE", value_delimiter = ',')]
+    pub ca_file: Vec<PathBuf>,
+    /// Loopback or link-local hosts that images may lead to, with a cluster attached
+    #[arg(long, env = "IMGMETA_ALLOW_ADDRESS", value_name = "HOST[:PORT]", value_delimiter = ',')]
+    pub allow_address: Vec<HostRule>,
+    /// Limit for one request to a registry
+    #[arg(long, env = "IMGMETA_REGISTRY_TIMEOUT", value_name = "DURATION", value_parser = positive_duration, default_value = "5s")]
+    pub registry_timeout: Duration,
+}

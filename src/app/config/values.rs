@@ -1,0 +1,29 @@
+//! Parsers of flag values.
+
+use std::time::Duration;
+
+use crate::credentials::is_namespace_name;
+
+/// Keeps every sum of durations far from overflow.
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+pub const COUNTS: std::ops::RangeInclusive<i64> = 1..=1_000_000;
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+        Ok(_) => Err("expected at most a year".to_owned()),
+        Err(error) => Err(format!("{error}; expected a duration such as 500ms, 10s or 1h")),
+    }
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    duration(text).and_then(|duration| {
+        if duration.is_zero() { Err("expected more than zero".to_owned()) } else { Ok(duration) }
+    })
+}
+
+pub fn namespace(text: &str) -> Result<String, &'static str> {
+    is_namespace_name(text)
+        .then(|| text.to_owned())
+        .ok_or("expected a namespace: lower-case letters, digits and '-'")
+}

@@ -1,0 +1,59 @@
+//! Content, as it is addressed and kept.
+
+use std::sync::Arc;
+
+use crate::{
+    credentials::Access,
+    model::{Content, Digest},
+    support::Key,
+};
+
+/// Which content at a repository.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Address {
+    Manifest(Digest),
+    Blob(Digest),
+}
+
+impl Address {
+    pub(super) fn key(&self, access: &Access) -> Key {
+        access.content_key(self.digest(), matches!(self, Self::Blob(_)))
+    }
+
+    pub fn digest(&self) -> &Digest {
+        let (Self::Manifest(digest) | Self::Blob(digest)) = self;
+        digest
+    }
+}
+
+/// Content that an answer was built from.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    pub address: Address,
+    pub content: Content,
+    /// Whether it has just come from the registry.
+    pub is_new: bool,
+}
+
+/// One cache entry: a blob, or an index with those of its images that have been read.
+#[derive(Clone, Default)]
+pub struct Bundle(Arc<[(Digest, Content)]>);
+
+impl Bundle {
+    pub fn get(&self, digest: &Digest) -> Option<&Content> {
+        self.0.iter().find(|(held, _)| held == digest).map(|(_, content)| content)
+    }
+
+    pub(super) fn with(self, digest: &Digest, content: Content) -> Self {
+        // A bare manifest must not displace the image that was built from it.
+        if let (Content::Manifest(_), Some(Content::Image(_))) = (&content, self.get(digest)) {
+            return self;
+        }
+        let others = self.0.iter().filter(|(held, _)| held != digest).cloned();
+        Self(others.chain([(digest.clone(), content)]).collect())
+    }
+
+    pub(super) fn weight(&self) -> usize {
+        self.0.iter().map(|piece| size_of_val(piece) + piece.1.weight()).sum()
+    }
+}

@@ -1,0 +1,42 @@
+//! What a tier behind memory implements.
+
+use futures::future::BoxFuture;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Unavailable;
+
+pub type Pending<'a, T> = BoxFuture<'a, Result<T, Unavailable>>;
+
+/// A store of sealed values, which keeps each for a time of its own choosing. It is not trusted:
+/// it may lose, replay or damage anything. Every operation bounds its own time. Only a tier that
+/// replicas share needs the last three.
+pub trait Tier: Send + Sync + 'static {
+    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>>;
+
+    /// Leaves a stored value be if its time is later.
+    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> Pending<'a, ()>;
+
+    /// Keeps a value for longer. False if there is none.
+    fn extend<'a>(&'a self, name: &'a str) -> Pending<'a, bool>;
+
+    fn remove<'a>(&'a self, name: &'a str) -> Pending<'a, ()>;
+
+    /// Takes `name` for a short while, unless another replica has it. `remove` gives it back.
+    fn claim<'a>(&'a self, _name: &'a str) -> Pending<'a, bool> {
+        Box::pin(async { Err(Unavailable) })
+    }
+
+    /// Appends to the log that replicas follow.
+    fn append<'a>(&'a self, _log: &'a str, _value: Vec<u8>) -> Pending<'a, ()> {
+        Box::pin(async { Err(Unavailable) })
+    }
+
+    /// The next values in the log, each with the position to read on from. Empty is the start.
+    fn read_log<'a>(
+        &'a self,
+        _log: &'a str,
+        _after: &'a str,
+    ) -> Pending<'a, Vec<(String, Vec<u8>)>> {
+        Box::pin(std::future::pending())
+    }
+}

@@ -1,0 +1,117 @@
+//! `tests/formats/valkey-1.json` holds entries as version 1 writes them. It is never regenerated:
+//! every later release must find and open them.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+
+use super::*;
+use crate::{
+    cache::invalidation,
+    checks::candidates,
+    credentials::{Access, Subject},
+    model::{Digest, Discovery, Repository, Selector},
+    registry::Granted,
+};
+
+const PROVED_AT: u64 = 1_790_000_000_000_000;
+const CONFIG: &str = r#"{"os":"linux","architecture":"amd64","config":{"Entrypoint":["/app"]}}"#;
+
+fn key() -> Secret {
+    Secret::new("0123456789abcdef0123456789abcdef")
+}
+
+fn repository() -> Repository {
+    "reg.example/team/app".parse().unwrap()
+}
+
+fn manifest() -> String {
+    format!(
+        r#"{{"config":{{"digest":"{}","size":{}}}}}"#,
+        Digest::sha256(CONFIG.as_bytes()),
+        CONFIG.len()
+    )
+}
+
+fn digest() -> Digest {
+    Digest::sha256(manifest().as_bytes())
+}
+
+async fn access(subject: Subject) -> Access {
+    let config = r#"{"auths":{"reg.example":{"auth":"dTpw"}}}"#.into();
+    let found =
+        candidates(config, &key(), Default::default(), repository().as_str(), &subject).await;
+    found.iter().next().unwrap().clone()
+}
+
+async fn tagged(tag: &str) -> Access {
+    access(Subject::Manifest(Selector::Tag(tag.into()))).await
+}
+
+fn stored(key_of_entry: Key) -> (Moment, Vec<u8>) {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/valkey-1.json");
+    let entries: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let seal = Seal::new(&key()).unwrap();
+    let name = seal.name(key_of_entry);
+    let value =
+        BASE64_STANDARD.decode(entries[&name].as_str().expect("the name has changed")).unwrap();
+    let (micros, payload) = seal.open(&name, &value).unwrap();
+    assert_eq!(micros, PROVED_AT);
+    (Moment::from_micros(micros).unwrap(), payload)
+}
+
+fn stored_record(access: &Access) -> Entry {
+    let (at, payload) = stored(access.grant_key());
+    payload::decode_entry(&payload, at).unwrap()
+}
+
+#[tokio::test]
+async fn records_of_version_1_open() {
+    let granted = |entry: Entry| entry.outcome.unwrap();
+    assert_eq!(granted(stored_record(&tagged("v1").await)), Granted::Digest(digest()));
+
+    let Granted::Tags(tags) = granted(stored_record(&access(Subject::Tags).await)) else {
+        panic!("not tags")
+    };
+    assert_eq!(tags.iter().collect::<Vec<_>>(), ["v1", "v2"]);
+
+    let referrers = granted(stored_record(&access(Subject::Referrers(digest())).await));
+    let Granted::Referrers(referrers) = referrers else { panic!("not referrers") };
+    assert_eq!(
+        (referrers[0].discovery, referrers[0].manifest.artifact_type.as_str()),
+        (Discovery::CosignTag, "sig")
+    );
+    assert_eq!(referrers[0].manifest.annotations.0["a"], "b");
+
+    let refused = stored_record(&tagged("gone").await);
+    assert!(refused.outcome.unwrap_err().is_missing());
+}
+
+#[tokio::test]
+async fn content_floors_and_notices_of_version_1_open() {
+    let (access, address) = (tagged("v1").await, Address::Manifest(digest()));
+    let content = payload::decode_content(stored(address.key(&access)).1, &address);
+    let Some(Content::Image(image)) = content else { panic!("not an image") };
+    assert_eq!(
+        (image.summary().entrypoint, image.raw_config()),
+        (vec!["/app".to_owned()], CONFIG.into())
+    );
+
+    let floor = invalidation::keys_for(&repository(), None)[0];
+    assert!(stored(floor).1.is_empty());
+    let notice = serde_json::from_slice(&stored(notices_key()).1).unwrap();
+    assert!(matches!(notice, Notice::Invalidation { key } if key == floor.0));
+}
+
+#[test]
+fn a_value_opens_only_under_its_own_name_time_and_key() {
+    let seal = Seal::new(&key()).unwrap();
+    let value = seal.close("a", PROVED_AT, b"payload".to_vec()).unwrap();
+    assert_eq!(seal.open("a", &value), Some((PROVED_AT, b"payload".to_vec())));
+    assert_eq!(seal.open("b", &value), None);
+    assert_eq!(Seal::new(&Secret::new("another")).unwrap().open("a", &value), None);
+    for position in 0..value.len() {
+        let mut altered = value.clone();
+        altered[position] ^= 1;
+        assert_eq!(seal.open("a", &altered), None, "byte {position}");
+        assert_eq!(seal.open("a", &value[..position]), None, "{position} bytes");
+    }
+}

@@ -1,0 +1,41 @@
+//! Helpers for unit tests.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{credentials::*, model::Endpoint, support::Secret};
+
+/// With none of the operator's sources.
+pub fn keyrings(
+    settings: Settings,
+    store: Option<Arc<dyn SecretStore>>,
+    key: &Secret,
+) -> (Arc<Keyrings>, Authority) {
+    let fingerprinter = Fingerprinter::new(key);
+    let sources = Sources::new(Vec::new(), Duration::ZERO, Default::default(), &fingerprinter);
+    let (keyrings, authorities) = Keyrings::new(settings, store, sources, fingerprinter);
+    (keyrings, authorities.callers)
+}
+
+/// What an inline Docker config may try at `endpoint`.
+pub async fn candidates(
+    config: String,
+    key: &Secret,
+    endpoint: Endpoint,
+    repository: &str,
+    subject: &Subject,
+) -> Candidates {
+    let (secret_ttl, max_stale) = Default::default();
+    let (keyrings, authority) = keyrings(Settings { secret_ttl, max_stale }, None, key);
+    let scope = authority.authorize(Principal::Local, Scope::Inline(config.into()));
+    let keyring = keyrings.of(&scope, Reading::Reuse).await.unwrap();
+    Candidates::new(keyring, &[Arc::new(endpoint)], &repository.parse().unwrap(), subject).unwrap()
+}
+
+/// The rows of `tests/cases/NAME.jsonl`: inputs with a reference implementation's answers.
+pub fn cases(name: &str) -> Vec<serde_json::Value> {
+    let path = format!("{}/tests/cases/{name}.jsonl", env!("CARGO_MANIFEST_DIR"));
+    let text = std::fs::read_to_string(path).unwrap();
+    let rows: Vec<_> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(!rows.is_empty(), "{name} has no cases");
+    rows
+}

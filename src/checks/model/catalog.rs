@@ -1,0 +1,103 @@
+//! What has been pushed. Each image and artifact carries a marker that no other does.
+
+use std::collections::{BTreeMap, HashMap};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use super::settings::{BASIC, BEARER, Host};
+
+pub type Repository = (Host, &'static str);
+
+/// Two share a path and two a host, so that leaving either out of a key shows.
+pub const REPOSITORIES: [Repository; 3] = [(BEARER, "app"), (BEARER, "lib"), (BASIC, "app")];
+pub const TAGS: [&str; 2] = ["1.0.0", "2.0.0"];
+
+#[derive(Default)]
+pub struct Catalog {
+    /// Manifests and blobs by digest.
+    objects: HashMap<(Repository, String), Bytes>,
+    tags: BTreeMap<(Repository, &'static str), String>,
+    /// From an image's digest to its signature's descriptor.
+    signatures: HashMap<String, Value>,
+    markers: HashMap<String, String>,
+    pushes: HashMap<Repository, Vec<Push>>,
+}
+
+#[derive(Clone)]
+pub struct Push {
+    pub image: String,
+    pub signature: String,
+}
+
+impl Catalog {
+    /// Points `tag` at a new signed image, which is an index every other time.
+    pub fn push(&mut self, repository: Repository, tag: &'static str) {
+        let serial = self.markers.len() / 2;
+        let marker = format!("image-{serial}");
+        let config = json!({
+            "os": "linux",
+            "architecture": "amd64",
+            "created": format!("{}-01-01T00:00:00Z", 2000 + serial),
+            "config": { "Cmd": [marker] },
+        });
+        let config = self.store(repository, &config);
+        let mut image = self.store(repository, &json!({ "config": config, "layers": [] }));
+        if serial.is_multiple_of(2) {
+            image["platform"] = json!({ "os": "linux", "architecture": "amd64" });
+            image = self.store(repository, &json!({ "manifests": [image] }));
+        }
+        let payload = json!(format!("signature-{serial}"));
+        let blob = self.store(repository, &payload);
+        let signature = self.store(repository, &json!({ "config": blob, "layers": [blob] }));
+
+        let push = Push { image: digest_in(&image), signature: digest_in(&signature) };
+        self.markers.insert(push.image.clone(), marker);
+        self.markers.insert(push.signature.clone(), payload.to_string());
+        self.signatures.insert(push.image.clone(), signature);
+        self.tags.insert((repository, tag), push.image.clone());
+        self.pushes.entry(repository).or_default().push(push);
+    }
+
+    pub fn untag(&mut self, repository: Repository, tag: &'static str) {
+        self.tags.remove(&(repository, tag));
+    }
+
+    pub fn last_push(&self, repository: Repository) -> &Push {
+        self.pushes[&repository].last().unwrap()
+    }
+
+    /// The digest and bytes that a tag or digest names.
+    pub fn object(&self, repository: Repository, name: &str) -> Option<(String, Bytes)> {
+        let tag = TAGS.into_iter().find(|tag| *tag == name);
+        let digest =
+            tag.map_or(Some(name), |tag| self.tags.get(&(repository, tag)).map(|d| &**d))?;
+        Some((digest.into(), self.objects.get(&(repository, digest.into()))?.clone()))
+    }
+
+    pub fn tags(&self, repository: Repository) -> Vec<&'static str> {
+        TAGS.into_iter().filter(|tag| self.tags.contains_key(&(repository, tag))).collect()
+    }
+
+    pub fn signature(&self, image: &str) -> Option<&Value> {
+        self.signatures.get(image)
+    }
+
+    pub fn marker(&self, digest: &str) -> Option<&String> {
+        self.markers.get(digest)
+    }
+
+    /// Returns the descriptor.
+    fn store(&mut self, repository: Repository, content: &Value) -> Value {
+        let bytes = Bytes::from(content.to_string());
+        let digest = format!("sha256:{}", hex::encode(digest(&SHA256, &bytes)));
+        let descriptor = json!({ "digest": digest, "size": bytes.len() });
+        self.objects.insert((repository, digest), bytes);
+        descriptor
+    }
+}
+
+pub fn digest_in(descriptor: &Value) -> String {
+    descriptor["digest"].as_str().unwrap().to_owned()
+}

@@ -1,0 +1,78 @@
+//! What one scope may try for one subject, in order.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Access, Keyring, Material, Subject, access::lookup_name};
+use crate::model::{Endpoint, Failure, Reason, Repository, Selector};
+
+const MAX_CANDIDATES: usize = 128;
+
+/// Comes from one keyring, and cannot be extended, joined or collected into. So two workloads'
+/// credentials never meet in one look-up.
+#[derive(Clone, Debug)]
+pub struct Candidates {
+    keyring: Keyring,
+    accesses: SmallVec<[Access; 2]>,
+}
+
+impl Candidates {
+    /// Each endpoint in turn, and at each the kubelet's order.
+    pub fn new(
+        keyring: Keyring,
+        endpoints: &[Arc<Endpoint>],
+        repository: &Repository,
+        subject: &Subject,
+    ) -> Result<Self, Failure> {
+        let mut accesses = SmallVec::new();
+        for (position, endpoint) in endpoints.iter().enumerate() {
+            let withheld = keyring.owner().is_stranger() && endpoint.carries_credentials();
+            if withheld || !serves(endpoint, subject, position + 1 == endpoints.len()) {
+                continue;
+            }
+            let credentials = keyring.credentials(&lookup_name(endpoint, repository));
+            if credentials.len() > MAX_CANDIDATES {
+                return Err(Reason::TooLarge.because(format!(
+                    "more than the limit of {MAX_CANDIDATES} credentials match {repository}"
+                )));
+            }
+            let any_matched = !credentials.is_empty();
+            let any_held = credentials.iter().any(|c| matches!(c.material(), Material::Held(_)));
+            let access = |credential, is_last_resort| {
+                Access::new(endpoint, repository, subject, credential, is_last_resort)
+            };
+            accesses.extend(credentials.into_iter().map(|credential| access(credential, false)));
+            if !any_held {
+                accesses.push(access(keyring.anonymous(), any_matched));
+            }
+        }
+        if accesses.is_empty() {
+            return Err(Reason::RegistryNotAllowed.because(format!(
+                "--hosts-dir leaves this call no endpoint for {}: none has the capability, or each holds \
+                 the daemon's credentials and the call names no namespace",
+                repository.registry()
+            )));
+        }
+        Ok(Self { keyring, accesses })
+    }
+
+    pub fn iter(&self) -> std::slice::Iter<'_, Access> {
+        self.accesses.iter()
+    }
+
+    pub fn keyring(&self) -> &Keyring {
+        &self.keyring
+    }
+}
+
+fn serves(endpoint: &Endpoint, subject: &Subject, is_upstream: bool) -> bool {
+    let can = endpoint.capabilities;
+    match subject {
+        Subject::Manifest(Selector::Tag(_)) => can.resolve && can.pull,
+        Subject::Manifest(Selector::Digest(_)) => can.pull,
+        // A mirror lists only what it happens to hold, and a list must be complete.
+        Subject::Tags => is_upstream,
+        Subject::Referrers(_) => can.referrers || is_upstream,
+    }
+}

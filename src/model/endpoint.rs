@@ -1,0 +1,70 @@
+//! Where a registry's images are fetched from, as the operator declared it.
+
+use http::HeaderMap;
+
+use super::DOCKER_HUB;
+use crate::support::Secret;
+
+const DOCKER_HUB_API: &str = "registry-1.docker.io";
+
+/// A mirror, or a registry's own address with settings from `--hosts-dir`.
+#[derive(Clone, Debug, Default)]
+pub struct Endpoint {
+    /// `host[:port]`. `None` is the image's own registry, whichever that is.
+    pub authority: Option<String>,
+    pub plain_http: bool,
+    /// The API root, with no closing slash. `None` is `/v2`.
+    pub api_root: Option<String>,
+    pub capabilities: Capabilities,
+    pub tls: TlsSettings,
+    /// Sent to this endpoint's own origin only. Every value is marked sensitive.
+    pub headers: HeaderMap,
+}
+
+impl Endpoint {
+    /// The `host[:port]` to connect to for images of `registry`.
+    pub fn host<'a>(&'a self, registry: &'a str) -> &'a str {
+        match self.authority.as_deref().unwrap_or(registry) {
+            DOCKER_HUB => DOCKER_HUB_API,
+            host => host,
+        }
+    }
+
+    /// This endpoint's host, unless it is `registry` itself.
+    pub fn mirror(&self, registry: &str) -> Option<&str> {
+        let host = self.authority.as_deref()?;
+        let bare = |host: &str| host.trim_end_matches(":443").to_ascii_lowercase();
+        let is_origin = bare(host) == bare(registry)
+            || (registry == DOCKER_HUB && bare(host) == DOCKER_HUB_API);
+        (!is_origin).then_some(host)
+    }
+
+    /// Whether merely using it presents a credential of the operator's.
+    pub fn carries_credentials(&self) -> bool {
+        self.tls.identity.is_some() || !self.headers.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// May serve content by digest.
+    pub pull: bool,
+    /// Is trusted to say which digest a tag names.
+    pub resolve: bool,
+    pub referrers: bool,
+}
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self { pull: true, resolve: true, referrers: true }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TlsSettings {
+    /// PEM bundles trusted beside the system's roots.
+    pub roots: Vec<Vec<u8>>,
+    /// A client certificate chain and its key, in PEM.
+    pub identity: Option<Secret>,
+    pub skip_verify: bool,
+}

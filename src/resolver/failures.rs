@@ -1,0 +1,113 @@
+//! The candidates that failed, and the one error that they add up to.
+
+use crate::{
+    credentials::{Access, Candidates, Subject},
+    model::{Failure, Reason, Selector},
+    registry::Error,
+};
+
+/// Errors travel in gRPC trailers, which clients cap at about 8 KiB.
+const MAX_MESSAGE: usize = 2000;
+
+#[derive(Default)]
+pub(super) struct Failures(Vec<(Access, Error)>);
+
+impl Failures {
+    pub fn push(&mut self, access: Access, error: Error) {
+        self.0.push((access, error));
+    }
+
+    pub fn contains(&self, access: &Access) -> bool {
+        self.0.iter().any(|(tried, _)| tried.grant_key() == access.grant_key())
+    }
+
+    /// Forgets credentials that the scope no longer holds.
+    pub fn retain(&mut self, held: &Candidates) {
+        self.0
+            .retain(|(tried, _)| held.iter().any(|access| access.grant_key() == tried.grant_key()));
+    }
+
+    /// Anonymous is tried only when no credential was to be had, as on a node.
+    pub fn calls_for(&self, access: &Access) -> bool {
+        let mut before = self.0.iter().filter(|(tried, _)| tried.host() == access.host());
+        !access.is_last_resort()
+            || before.all(|(_, error)| matches!(error, Error::NoLogin | Error::Provider(_)))
+    }
+
+    pub fn is_all_outages(&self) -> bool {
+        self.0.iter().all(|(_, error)| error.is_outage())
+    }
+
+    pub fn met_outage(&self, access: &Access) -> bool {
+        self.0
+            .iter()
+            .any(|(tried, error)| tried.grant_key() == access.grant_key() && error.is_outage())
+    }
+
+    /// A provider without a login or a mirror without the image is routine, and no warning.
+    pub fn warnings(&self) -> Vec<String> {
+        let is_routine = |access: &Access, error: &Error| {
+            matches!(error, Error::NoLogin) || (error.is_missing() && access.mirror().is_some())
+        };
+        self.0.iter().filter(|(access, error)| !is_routine(access, error)).map(describe).collect()
+    }
+
+    /// Any doubt outranks a "no": a candidate that met an outage might have succeeded.
+    pub fn failure(&self, candidates: &Candidates) -> Failure {
+        let upstream = candidates.iter().last().map(Access::host);
+        let weight = |(access, error): &&(Access, Error)| match error {
+            Error::NoLogin => Weight::Aside,
+            Error::Refused(_) if Some(access.host()) != upstream => Weight::Aside,
+            Error::Refused(_) if error.is_missing() => Weight::Missing,
+            Error::Refused(_) => Weight::Refused,
+            Error::Provider(_) => Weight::Provider,
+            _ if error.reason().is_transient() => Weight::Outage,
+            _ => Weight::Fault,
+        };
+        let (weightiest, gap) = (self.0.iter().max_by_key(weight), &candidates.keyring().gap);
+        let cause = match (weightiest, gap) {
+            (Some(entry), gap) if gap.is_none() || weight(&entry) >= Weight::Fault => {
+                Failure::from(&entry.1)
+            }
+            (_, Some(gap)) => gap.clone(),
+            (_, None) => Reason::CredentialsRejected.because(""),
+        };
+        let attempts = self.0.iter().map(describe);
+        let details: Vec<_> =
+            attempts.chain(candidates.keyring().warnings.iter().cloned()).collect();
+        let what = candidates.iter().next().map(subject).unwrap_or_default();
+        let mut message = match cause.reason {
+            Reason::ImageNotFound => format!("{what} was not found: {}", details.join("; ")),
+            _ => format!("cannot read {what}: {}", details.join("; ")),
+        };
+        if message.len() > MAX_MESSAGE {
+            message.truncate(message.floor_char_boundary(MAX_MESSAGE));
+            message.push_str("... (Explain lists all)");
+        }
+        Failure { message, ..cause }
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Weight {
+    Aside,
+    Refused,
+    Missing,
+    Provider,
+    Fault,
+    Outage,
+}
+
+fn describe((access, error): &(Access, Error)) -> String {
+    format!("{}: {error}", access.credential().origin)
+}
+
+fn subject(access: &Access) -> String {
+    let repository = access.repository();
+    match access.subject() {
+        Subject::Manifest(Selector::Tag(tag)) => format!("{repository}:{tag}"),
+        Subject::Manifest(Selector::Digest(digest)) => format!("{repository}@{digest}"),
+        Subject::Tags => format!("the tag list of {repository}"),
+        Subject::Referrers(digest) => format!("the referrers of {repository}@{digest}"),
+    }
+}

@@ -1,0 +1,163 @@
+//! What a look-up wants to know once it holds a grant.
+//!
+//! A query is answered from the content at hand, without I/O. Where a piece is missing it says
+//! which, and is asked again once that is fetched. So a hit, a miss and a stale answer share one logic.
+
+use std::{cell::OnceCell, sync::Arc, time::Duration};
+
+use super::Resolver;
+use crate::{
+    cache::{Address, Bundle, Cache, Grant, Piece},
+    model::{Content, Descriptor, Digest, Failure, Manifest, Reason, Referrer, Tags},
+    registry::Granted,
+};
+
+pub trait Query: Clone + Send + Sync + 'static {
+    type Answer: Send + 'static;
+
+    const READS_CONTENT: bool = false;
+
+    fn answer(&self, reader: &Reader) -> Result<Self::Answer, Gap>;
+}
+
+pub enum Gap {
+    Needs(Need),
+    /// No other credential would see anything else.
+    Failed(Failure),
+}
+
+#[derive(Clone)]
+pub enum Need {
+    Manifest(Digest),
+    Config(Arc<Manifest>),
+    Blob(Box<Descriptor>),
+}
+
+impl Need {
+    pub fn address(&self) -> Address {
+        match self {
+            Self::Manifest(digest) => Address::Manifest(digest.clone()),
+            Self::Config(manifest) => Address::Manifest(manifest.digest.clone()),
+            Self::Blob(blob) => Address::Blob(blob.digest.clone()),
+        }
+    }
+
+    pub fn is_met_by(&self, content: &Content) -> bool {
+        !matches!(self, Self::Config(_)) || matches!(content, Content::Image(_))
+    }
+
+    /// One digest can be asked for in each of these roles, with a different result.
+    pub fn kind(&self) -> &'static [u8] {
+        match self {
+            Self::Manifest(_) => b"manifest",
+            Self::Config(_) => b"config",
+            Self::Blob(_) => b"blob",
+        }
+    }
+
+    /// The digest of what is fetched for it.
+    pub fn object(&self) -> &Digest {
+        match self {
+            Self::Manifest(digest) => digest,
+            Self::Config(manifest) => &manifest.config.digest,
+            Self::Blob(blob) => &blob.digest,
+        }
+    }
+}
+
+impl From<Failure> for Gap {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+/// The content that one grant reaches.
+pub struct Reader<'a> {
+    cache: &'a Cache,
+    grant: &'a Grant,
+    /// `None` reads straight from the cache. Otherwise only these are seen, so that nothing is
+    /// evicted between one round and the next.
+    gathered: Option<&'a [Piece]>,
+    manifests: OnceCell<Option<Bundle>>,
+    ttl: Duration,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(
+        resolver: &'a Resolver,
+        grant: &'a Grant,
+        gathered: Option<&'a [Piece]>,
+    ) -> Self {
+        let (cache, ttl) = (&resolver.cache, resolver.settings.ttl);
+        Self { cache, grant, gathered, manifests: OnceCell::new(), ttl }
+    }
+
+    pub fn digest(&self) -> Result<&Digest, Gap> {
+        self.grant.digest().ok_or_else(wrong_kind)
+    }
+
+    pub fn get(&self, need: Need) -> Result<Content, Gap> {
+        let address = need.address();
+        let content = match (self.gathered, &address) {
+            (Some(pieces), _) => {
+                pieces.iter().find(|one| one.address == address).map(|one| one.content.clone())
+            }
+            (None, Address::Blob(_)) => self.cache.content(self.grant, &address),
+            (None, Address::Manifest(digest)) => {
+                let manifests = self.manifests.get_or_init(|| self.cache.manifests(self.grant));
+                manifests.as_ref().and_then(|bundle| bundle.get(digest)).cloned()
+            }
+        };
+        content.filter(|content| need.is_met_by(content)).ok_or(Gap::Needs(need))
+    }
+
+    /// Whether the registry lately lacked this manifest, as one that copied only some platforms does.
+    pub fn lacks(&self, digest: &Digest) -> bool {
+        let absence = self.cache.absence(self.grant, &Address::Manifest(digest.clone()));
+        absence.is_some_and(|absence| {
+            absence.at().instant.elapsed() < self.ttl.max(Duration::from_secs(1))
+        })
+    }
+}
+
+/// A grant's key includes its subject, so this takes a corrupt shared tier with the right key.
+fn wrong_kind() -> Gap {
+    Reason::RegistryUnavailable.because("the cached grant is of the wrong kind").into()
+}
+
+#[derive(Clone)]
+pub struct WhichDigest;
+
+impl Query for WhichDigest {
+    type Answer = Digest;
+
+    fn answer(&self, reader: &Reader) -> Result<Digest, Gap> {
+        reader.digest().cloned()
+    }
+}
+
+#[derive(Clone)]
+pub struct WhichTags;
+
+impl Query for WhichTags {
+    type Answer = Tags;
+
+    fn answer(&self, reader: &Reader) -> Result<Tags, Gap> {
+        let Granted::Tags(tags) = reader.grant.granted() else { return Err(wrong_kind()) };
+        Ok(tags.clone())
+    }
+}
+
+#[derive(Clone)]
+pub struct WhichReferrers;
+
+impl Query for WhichReferrers {
+    type Answer = Arc<[Referrer]>;
+
+    fn answer(&self, reader: &Reader) -> Result<Self::Answer, Gap> {
+        let Granted::Referrers(referrers) = reader.grant.granted() else {
+            return Err(wrong_kind());
+        };
+        Ok(referrers.clone())
+    }
+}

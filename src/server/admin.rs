@@ -1,0 +1,40 @@
+//! `/metrics`, `/healthz` and `/readyz`.
+
+use std::sync::Arc;
+
+use axum::{Router, routing::get};
+use http::{StatusCode, header};
+use metrics_exporter_prometheus::PrometheusHandle;
+use tokio::net::TcpListener;
+
+use crate::{metrics, support::Lifecycle};
+
+/// `refresh` brings the gauges up to date, and is called for each scrape.
+pub async fn serve(
+    listener: TcpListener,
+    recorder: PrometheusHandle,
+    lifecycle: Lifecycle,
+    refresh: impl Fn() + Send + Sync + 'static,
+) {
+    let (refresh, scraped) = (Arc::new(refresh), recorder.clone());
+    let scrape = move || async move {
+        refresh();
+
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], scraped.render())
+    };
+    let readiness = move || async move {
+        if lifecycle.is_ready() {
+            (StatusCode::OK, "ok\n")
+        } else {
+            (StatusCode::SERVICE_UNAVAILABLE, "starting or draining\n")
+        }
+    };
+    let routes = Router::new()
+        .route("/metrics", get(scrape))
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readiness));
+    tokio::select! {
+        _ = axum::serve(listener, routes) => {}
+        () = metrics::keep_up(recorder) => {}
+    }
+}

@@ -1,0 +1,52 @@
+//! A request body that must arrive promptly, so that an idle client cannot hold a call's place.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame};
+use tokio::time::{Sleep, sleep};
+use tonic::Status;
+use tower::BoxError;
+
+use crate::{api, model::Reason};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct BodyTimeout<B> {
+    body: B,
+    /// Started only once the body keeps us waiting, which spares most calls a timer.
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl<B> BodyTimeout<B> {
+    pub fn new(body: B) -> Self {
+        Self { body, timer: None }
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for BodyTimeout<B> {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) {
+            return Poll::Ready(frame).map_err(|error| Status::from_error(error.into()));
+        }
+        ready!(self.timer.get_or_insert_with(|| Box::pin(sleep(PATIENCE))).as_mut().poll(cx));
+        let failure = Reason::InvalidRequest
+            .because(format!("the request did not arrive within the limit of {PATIENCE:?}"));
+        api::report(&failure);
+        Poll::Ready(Some(Err(failure.into())))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}

@@ -1,0 +1,39 @@
+//! The one place where a failure becomes a gRPC status.
+
+use std::collections::HashMap;
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::model::{Failure, Reason};
+
+const DOMAIN: &str = "imgmeta";
+
+pub fn code(reason: Reason) -> Code {
+    use Reason::*;
+    match reason {
+        InvalidReference | InvalidRequest => Code::InvalidArgument,
+        ImageNotFound | PlatformNotFound | WorkloadNotFound | NoMatchingTag => Code::NotFound,
+        CredentialsRejected | NamespaceNotAllowed | RegistryNotAllowed => Code::PermissionDenied,
+        CallerUnknown => Code::Unauthenticated,
+        MalformedCredentials | SecretUnreadable | NoCluster | NotAnImage | TlsFailed | TooLarge => {
+            Code::FailedPrecondition
+        }
+        RegistryUnavailable | ClusterUnavailable | ProviderFailed | ShuttingDown => {
+            Code::Unavailable
+        }
+        RateLimited | Overloaded => Code::ResourceExhausted,
+        DigestMismatch => Code::DataLoss,
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        let mut details =
+            ErrorDetails::with_error_info(failure.reason.as_str(), DOMAIN, HashMap::new());
+        if failure.retry_after.is_some() {
+            details.set_retry_info(failure.retry_after);
+        }
+        Self::with_error_details(code(failure.reason), failure.message, details)
+    }
+}

@@ -1,0 +1,19 @@
+//! Utilities that know nothing of images or Kubernetes.
+
+mod clock;
+pub mod json;
+mod key;
+mod lifecycle;
+pub mod reload;
+mod secret;
+mod singleflight;
+mod text;
+mod weak_map;
+
+pub use clock::{Moment, by, jittered};
+pub use key::{Key, bounded_cache};
+pub use lifecycle::Lifecycle;
+pub use secret::Secret;
+pub use singleflight::{SingleFlight, Ticket};
+pub use text::{excerpt, is_unprintable, printable, root_cause, without_bom};
+pub use weak_map::WeakMap;
