@@ -88,8 +88,13 @@ impl Query for WhichConfig {
 }
 
 impl WhichConfig {
+    /// The first of `platforms` on offer, or else any image.
+    pub fn any_of(platforms: Arc<[Platform]>) -> Self {
+        Self { platforms, is_required: false, others: Others::None }
+    }
+
     pub fn for_platform(platform: Platform, others: Others) -> Self {
-        Self { platforms: [platform].into(), is_required: true, others }
+        Self { is_required: true, others, ..Self::any_of([platform].into()) }
     }
 
     pub(super) fn lone(&self, digest: Option<Digest>, image: Arc<Image>) -> Configs {
