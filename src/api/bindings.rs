@@ -86,7 +86,7 @@ impl Api {
         let bindings = workloads.warmer.statuses(page).await;
         let bindings =
             bindings.into_iter().map(|(binding, status)| self::message(&binding, status)).collect();
-        Ok(proto::ListBindingsResponse { bindings, next_page_token })
+        Ok(proto::ListBindingsResponse { bindings, next_page_token, ..Default::default() })
     }
 
     async fn binding_stream(
@@ -269,6 +269,7 @@ impl BindingWatcher {
             event: event.into(),
             binding,
             new_digest,
+            ..Default::default()
         });
     }
 }

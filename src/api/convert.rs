@@ -63,7 +63,7 @@ pub fn config_response(
         config: configs.chosen.encode(include_raw),
         platforms: configs.platforms.iter().map(|platform| platform.as_str().to_owned()).collect(),
         all_configs: configs.all.iter().map(|pick| pick.encode(include_raw)).collect(),
-        provenance: None,
+        ..Default::default()
     }
 }
 
@@ -101,18 +101,28 @@ impl From<Provenance> for proto::Provenance {
             credential: Some(provenance.origin.as_ref().into()),
             warnings: provenance.warnings,
             mirror: provenance.mirror.unwrap_or_default(),
+            ..Default::default()
         }
     }
 }
 
 impl From<&Origin> for proto::CredentialSource {
     fn from(origin: &Origin) -> Self {
-        Self { kind: origin.kind.clone(), secret: origin.secret.clone(), key: origin.key.clone() }
+        Self {
+            kind: origin.kind.clone(),
+            secret: origin.secret.clone(),
+            key: origin.key.clone(),
+            ..Default::default()
+        }
     }
 }
 
 impl From<Failure> for proto::Failure {
     fn from(failure: Failure) -> Self {
-        Self { reason: failure.reason.as_str().to_owned(), message: failure.message }
+        Self {
+            reason: failure.reason.as_str().to_owned(),
+            message: failure.message,
+            ..Default::default()
+        }
     }
 }

@@ -2,20 +2,23 @@
 //!
 //! A transport calls [`Api::begin`] before it reads a request, and then one operation.
 
+pub mod admission;
 mod bindings;
 mod call;
 mod caller;
 mod checks;
 mod convert;
+pub mod gatekeeper;
 mod images;
 mod pod;
+pub mod push;
 mod streams;
 mod tags;
 
 use std::sync::Arc;
 
 pub use call::{Call, report};
-pub use caller::{Authentication, Caller, Proof};
+pub use caller::*;
 use checks::CallerChecks;
 pub use streams::Replies;
 use tokio::sync::Semaphore;
@@ -25,7 +28,7 @@ use crate::{
     credentials::Authority,
     model::{Failure, Reason},
     resolver::Resolver,
-    support::Lifecycle,
+    support::{Lifecycle, budget::Budget},
     workloads::Warmer,
 };
 
@@ -42,6 +45,7 @@ pub struct Api {
     /// `None` without a cluster.
     workloads: Option<Workloads>,
     lifecycle: Lifecycle,
+    budget: Arc<Budget>,
     calls: Arc<Semaphore>,
     streams: Arc<Semaphore>,
 }
@@ -55,6 +59,7 @@ pub struct Workloads {
 impl Api {
     pub fn new(
         limits: Limits,
+        budget: Arc<Budget>,
         authority: Authority,
         resolver: Arc<Resolver>,
         workloads: Option<Workloads>,
@@ -66,6 +71,7 @@ impl Api {
             resolver,
             workloads,
             lifecycle,
+            budget,
             calls: Arc::new(Semaphore::new(limits.calls)),
             streams: Arc::new(Semaphore::new(limits.streams)),
         })

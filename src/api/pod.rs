@@ -36,7 +36,7 @@ impl Api {
     ) -> Result<proto::ResolvePodResponse, Failure> {
         let resolved = observed("ResolvePod", self.containers(call, message)).await;
         let containers = resolved.inspect_err(|_| call.count_error(Rpc::ResolvePod))?;
-        Ok(proto::ResolvePodResponse { containers })
+        Ok(proto::ResolvePodResponse { containers, ..Default::default() })
     }
 
     async fn containers(
@@ -106,6 +106,7 @@ impl Api {
                     platforms_agree: answered.value.platforms_agree,
                     config: answered.value.pick.encode(false),
                     provenance: Some(answered.provenance.into()),
+                    ..Default::default()
                 }
             }
             Err(mut failure) => {

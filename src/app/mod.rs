@@ -64,7 +64,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     let cannot_start = |error: &dyn std::error::Error| Error::Start(error.to_string());
     let mut signals = Signals::new().map_err(|error| cannot_start(&error))?;
     let recorder = metrics::install().map_err(|error| cannot_start(&error))?;
-    let App { api, lifecycle, has_cluster, authentication, tls, mut background } =
+    let App { api, lifecycle, has_cluster, authentication, tls, http, mut background } =
         App::build(&config, Vec::new()).await.map_err(Error::Settings)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = has_cluster, settings = ?config, "starting");
 
@@ -91,6 +91,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
         servers.spawn(listener.serve(handler, tls.clone(), lifecycle.draining()));
         tracing::info!(server = "grpc", %address, "listening");
     }
+    http.start(&api, authentication.as_ref(), tls.as_ref(), &lifecycle, &mut servers).await?;
 
     background.spawn(admin::serve(admin_listener, recorder, lifecycle.clone(), move || {
         metrics::tasks(

@@ -14,6 +14,16 @@ use crate::{
 
 const CAPACITY: u64 = 8 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Floor {
+    /// From a caller who proved that the registry is up. Older records are gone.
+    Invalidated,
+    /// From a push event, which proves nothing. Older grants still serve in an outage.
+    Hinted,
+}
+
+pub const ANY: &[Floor] = &[Floor::Invalidated, Floor::Hinted];
+
 pub struct Invalidations {
     floors: Cache<Key, Instant>,
     /// The highest of all, which spares most hits a look at the rest.
@@ -34,9 +44,15 @@ impl Invalidations {
     }
 
     /// Whether what was learnt of `subject` at `time` has been invalidated since.
-    pub fn voids(&self, repository: &Repository, subject: &Subject, time: Instant) -> bool {
+    pub fn voids(
+        &self,
+        floors: &[Floor],
+        repository: &Repository,
+        subject: &Subject,
+        time: Instant,
+    ) -> bool {
         self.highest.borrow().is_some_and(|highest| highest >= time)
-            && keys_over(repository, subject)
+            && keys_over(floors, repository, subject)
                 .iter()
                 .any(|key| self.floors.get(key).is_some_and(|floor| floor >= time))
     }
@@ -47,21 +63,22 @@ impl Invalidations {
 }
 
 /// The floors that apply to `subject`. What a digest names cannot change, so it has none.
-pub fn keys_over(repository: &Repository, subject: &Subject) -> Vec<Key> {
+pub fn keys_over(floors: &[Floor], repository: &Repository, subject: &Subject) -> Vec<Key> {
     let narrow = match subject {
         Subject::Manifest(Selector::Digest(_)) => return Vec::new(),
-        Subject::Manifest(Selector::Tag(tag)) => Some(key(repository, tag)),
-        Subject::Tags => Some(key(repository, TAG_LIST)),
+        Subject::Manifest(Selector::Tag(tag)) => Some(&**tag),
+        Subject::Tags => Some(TAG_LIST),
         Subject::Referrers(_) => None,
     };
-    narrow.into_iter().chain([key(repository, WHOLE)]).collect()
+    let parts = narrow.into_iter().chain([WHOLE]);
+    parts.flat_map(|part| floors.iter().map(move |floor| key(*floor, repository, part))).collect()
 }
 
 /// The floors that announcing a push raises.
-pub fn keys_for(repository: &Repository, tag: Option<&str>) -> Vec<Key> {
+pub fn keys_for(floor: Floor, repository: &Repository, tag: Option<&str>) -> Vec<Key> {
     match tag {
-        Some(tag) => vec![key(repository, tag), key(repository, TAG_LIST)],
-        None => vec![key(repository, WHOLE)],
+        Some(tag) => vec![key(floor, repository, tag), key(floor, repository, TAG_LIST)],
+        None => vec![key(floor, repository, WHOLE)],
     }
 }
 
@@ -69,6 +86,7 @@ pub fn keys_for(repository: &Repository, tag: Option<&str>) -> Vec<Key> {
 const WHOLE: &str = "*";
 const TAG_LIST: &str = "/tags";
 
-fn key(repository: &Repository, part: &str) -> Key {
-    Key::of(&[b"floor", repository.as_str().as_bytes(), part.as_bytes()])
+fn key(floor: Floor, repository: &Repository, part: &str) -> Key {
+    let kind: &[u8] = if floor == Floor::Hinted { b"hinted floor" } else { b"floor" };
+    Key::of(&[kind, repository.as_str().as_bytes(), part.as_bytes()])
 }

@@ -9,7 +9,8 @@ mod tiers;
 use std::{sync::Arc, time::Duration};
 
 pub use content::{Address, Bundle, Piece};
-use invalidation::Invalidations;
+pub use invalidation::Floor;
+use invalidation::{ANY, Invalidations};
 use parking_lot::Mutex;
 use record::Entry;
 pub use record::{Grant, Record};
@@ -21,7 +22,7 @@ use crate::{
     metrics,
     model::{Content, Digest, Repository, Selector},
     registry::{Refusal, Verdict},
-    support::{Key, Moment, bounded_cache},
+    support::{Key, Moment, bounded_cache, budget::Budget},
 };
 
 /// Refusals get one part in this many of the cache, so that a flood of them evicts no grant.
@@ -49,10 +50,11 @@ pub struct Cache {
     filing: Mutex<()>,
     invalidations: Invalidations,
     tier: Option<SealedTier>,
+    budget: Arc<Budget>,
 }
 
 impl Cache {
-    pub fn new(settings: Settings, tier: Option<SealedTier>) -> Arc<Self> {
+    pub fn new(settings: Settings, tier: Option<SealedTier>, budget: Arc<Budget>) -> Arc<Self> {
         let Settings { size, retention } = settings;
         let weigh = |value: &Value| match value {
             Value::Grant(entry) => entry.weight(),
@@ -66,12 +68,40 @@ impl Cache {
             filing: Mutex::new(()),
             invalidations: Invalidations::new(retention),
             tier,
+            budget,
         })
     }
 
     /// This access's grant, of any age.
     pub fn grant(&self, access: &Access) -> Option<Grant> {
         self.standing(access, self.grant_at(&access.grant_key()))?.grant()
+    }
+
+    /// The same for use in an outage, whatever push events have hinted since.
+    pub fn last_grant(&self, access: &Access) -> Option<Grant> {
+        let (entry, floors) = (self.grant_at(&access.grant_key())?, [Floor::Invalidated]);
+        let (repository, subject) = (access.repository(), access.subject());
+        let is_void = self.invalidations.voids(&floors, repository, subject, entry.at.instant);
+        entry.open(access).grant().filter(|_| !is_void)
+    }
+
+    /// Changes with each invalidation or push hint, from any replica. `is_invalidated` tells whose.
+    pub fn invalidations(&self) -> tokio::sync::watch::Receiver<Option<Instant>> {
+        self.invalidations.subscribe()
+    }
+
+    pub fn is_invalidated(
+        &self,
+        repository: &Repository,
+        subject: &Subject,
+        since: Instant,
+    ) -> bool {
+        self.invalidations.voids(ANY, repository, subject, since)
+    }
+
+    /// Whether warming this would only push out another entry that its tenant needs.
+    pub fn lacks_room_for(&self, _access: &Access) -> bool {
+        false
     }
 
     /// The registry's last word to this access, of any age.
@@ -81,7 +111,7 @@ impl Cache {
 
     /// False if what was learnt at `at` has been invalidated since.
     pub fn stands(&self, access: &Access, at: Moment) -> bool {
-        !self.invalidations.voids(access.repository(), access.subject(), at.instant)
+        !self.is_invalidated(access.repository(), access.subject(), at.instant)
     }
 
     /// Remembers a verdict under its own access. A refusal drops the grant.
@@ -148,8 +178,8 @@ impl Cache {
     }
 
     /// Voids what every credential has learnt of a tag, or of the whole repository.
-    pub async fn invalidate(&self, repository: &Repository, tag: Option<&str>) {
-        let (now, keys) = (Moment::now(), invalidation::keys_for(repository, tag));
+    pub async fn invalidate(&self, floor: Floor, repository: &Repository, tag: Option<&str>) {
+        let (now, keys) = (Moment::now(), invalidation::keys_for(floor, repository, tag));
         // The tier first: a watcher that wakes here must not find the old grant there.
         if let Some(tier) = &self.tier {
             futures::future::join_all(keys.iter().map(|key| tier.put_invalidation(*key, now)))
@@ -163,9 +193,11 @@ impl Cache {
     /// Completes once `subject` is invalidated at or after `since`.
     pub async fn invalidated(&self, repository: &Repository, subject: &Subject, since: Instant) {
         let mut changes = self.invalidations.subscribe();
-        while !self.invalidations.voids(repository, subject, since)
-            && changes.changed().await.is_ok()
-        {}
+        while !self.is_invalidated(repository, subject, since) && changes.changed().await.is_ok() {}
+    }
+
+    pub fn budget(&self) -> &Arc<Budget> {
+        &self.budget
     }
 
     pub fn report_metrics(&self) {

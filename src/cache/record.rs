@@ -44,6 +44,7 @@ impl Grant {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "short-lived, and a hit must not allocate")]
 pub enum Record {
     Grant(Grant),
     Refusal { refusal: Arc<Refusal>, at: Moment },

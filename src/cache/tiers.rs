@@ -18,7 +18,7 @@ impl Cache {
     /// Brings in what other replicas have learnt for these candidates.
     pub async fn recover(&self, candidates: &Candidates) {
         let (Some(tier), Some(first)) = (&self.tier, candidates.iter().next()) else { return };
-        let keys = invalidation::keys_over(first.repository(), first.subject());
+        let keys = invalidation::keys_over(invalidation::ANY, first.repository(), first.subject());
         let times = join_all(keys.iter().map(|key| tier.invalidation(*key)));
         let entries = join_all(candidates.iter().map(|access| tier.entry(access.grant_key())));
         let (times, entries) = join(times, entries).await;

@@ -127,6 +127,7 @@ async fn pod(args: args::Pod) -> Result<(), Error> {
         let request = session.request(proto::ResolvePodRequest {
             namespace,
             pod_json: found.pod.to_string().into(),
+            ..Default::default()
         })?;
         let in_owner = |status: tonic::Status| {
             let message = format!("{}: {}", found.owner, status.message());

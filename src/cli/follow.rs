@@ -49,7 +49,10 @@ pub async fn image(args: args::Watch) -> Result<(), Error> {
 pub async fn bindings(args: args::Bindings) -> Result<(), Error> {
     let format = args.common.output;
     let session = Session::open_daemon(args.common, None).await?;
-    let message = proto::WatchBindingsRequest { namespace: args.namespace.unwrap_or_default() };
+    let message = proto::WatchBindingsRequest {
+        namespace: args.namespace.unwrap_or_default(),
+        ..Default::default()
+    };
     let mut initial = Some(Vec::new());
     let open = async || {
         Ok(session

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     model::{Digest, Endpoint, Repository, Selector},
-    support::Key,
+    support::{Key, budget::Tenant},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +40,7 @@ pub struct Access {
     subject: Subject,
     credential: Arc<Credential>,
     is_last_resort: bool,
+    tenant: Tenant,
     /// For a minted credential, a lease that may not be cached.
     single_use: Option<Arc<OnceLock<Arc<Lease>>>>,
     /// The endpoint and repository.
@@ -54,6 +55,7 @@ impl Access {
         subject: &Subject,
         credential: Arc<Credential>,
         is_last_resort: bool,
+        tenant: Tenant,
     ) -> Self {
         let place = Key::of(&[
             repository.as_str().as_bytes(),
@@ -73,6 +75,7 @@ impl Access {
             subject,
             credential,
             is_last_resort,
+            tenant,
             single_use,
             place,
             grant_key,
@@ -110,6 +113,10 @@ impl Access {
     /// An anonymous attempt that is due only if no provider before it gave a login.
     pub fn is_last_resort(&self) -> bool {
         self.is_last_resort
+    }
+
+    pub fn tenant(&self) -> Tenant {
+        self.tenant
     }
 
     pub fn host(&self) -> &str {

@@ -1,6 +1,7 @@
 //! The proof that a scope may be used, which every look-up starts from.
 
 use super::Scope;
+use crate::support::budget::Tenant;
 
 /// On whose behalf a look-up runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,6 +18,7 @@ pub enum Principal {
 pub struct Authorized<S> {
     scope: S,
     principal: Principal,
+    tenant: Tenant,
 }
 
 impl<S> Authorized<S> {
@@ -26,6 +28,11 @@ impl<S> Authorized<S> {
 
     pub fn principal(&self) -> Principal {
         self.principal
+    }
+
+    /// Whose share of memory and cache its work takes.
+    pub fn tenant(&self) -> Tenant {
+        self.tenant
     }
 }
 
@@ -54,6 +61,13 @@ impl Authorities {
 
 impl Authority {
     pub fn authorize(&self, principal: Principal, scope: Scope) -> Authorized<Scope> {
-        Authorized { scope, principal }
+        let tenant = match &scope {
+            Scope::Pod(pod) => Tenant::of(("namespace", &pod.namespace)),
+            // Or a remote caller would get a new share with each space that it adds to its config.
+            _ if principal != Principal::Local => Tenant::of("stranger"),
+            Scope::Inline(config) => Tenant::of(("inline", config)),
+            Scope::None => Tenant::of("none"),
+        };
+        Authorized { scope, principal, tenant }
     }
 }

@@ -25,7 +25,7 @@ impl Candidates {
         repository: &Repository,
         subject: &Subject,
     ) -> Result<Self, Failure> {
-        let mut accesses = SmallVec::new();
+        let (mut accesses, tenant) = (SmallVec::new(), keyring.owner().tenant());
         for (position, endpoint) in endpoints.iter().enumerate() {
             let withheld = keyring.owner().is_stranger() && endpoint.carries_credentials();
             if withheld || !serves(endpoint, subject, position + 1 == endpoints.len()) {
@@ -40,7 +40,7 @@ impl Candidates {
             let any_matched = !credentials.is_empty();
             let any_held = credentials.iter().any(|c| matches!(c.material(), Material::Held(_)));
             let access = |credential, is_last_resort| {
-                Access::new(endpoint, repository, subject, credential, is_last_resort)
+                Access::new(endpoint, repository, subject, credential, is_last_resort, tenant)
             };
             accesses.extend(credentials.into_iter().map(|credential| access(credential, false)));
             if !any_held {

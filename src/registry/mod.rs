@@ -32,7 +32,7 @@ pub use verdict::{Approach, Granted, Verdict};
 
 use crate::{
     credentials::Access,
-    support::{Key, bounded_cache},
+    support::{Key, bounded_cache, budget::Budget},
 };
 
 const MAX_KNOWN_HOSTS: u64 = 1024;
@@ -51,6 +51,7 @@ pub struct Settings {
 pub struct Client {
     settings: Settings,
     hosts: Hosts,
+    budget: Arc<Budget>,
     transport: Box<dyn Transport>,
     known_hosts: Cache<String, Arc<host::Host>>,
     /// Of repositories that named one other than their host's.
@@ -60,10 +61,16 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(settings: Settings, hosts: Hosts, transport: impl Transport) -> Arc<Self> {
+    pub fn new(
+        settings: Settings,
+        hosts: Hosts,
+        transport: impl Transport,
+        budget: Arc<Budget>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             settings,
             hosts,
+            budget,
             transport: Box::new(transport),
             known_hosts: Cache::builder()
                 .max_capacity(MAX_KNOWN_HOSTS)

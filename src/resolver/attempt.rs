@@ -56,6 +56,10 @@ impl Resolver {
         access: &Access,
         query: &Q,
     ) -> Result<Answered<Q::Answer>, Setback> {
+        if request.is_warming() && self.cache.lacks_room_for(access) {
+            let full = "this namespace's images do not all fit in the cache (--cache-size)";
+            return Err(Setback::Final(crate::model::Reason::Overloaded.because(full)));
+        }
         let before = self.cache.record(access);
         let (checked, was_asked) = match &before {
             Some(record) if self.settles(request, record) => {

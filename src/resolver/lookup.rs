@@ -203,7 +203,7 @@ impl Resolver {
         query: &Q,
     ) -> Option<Answered<Q::Answer>> {
         for access in candidates.iter() {
-            let grant = self.cache.grant(access).filter(|_| is_in_outage(access));
+            let grant = self.cache.last_grant(access).filter(|_| is_in_outage(access));
             if let Some(grant) =
                 grant.filter(|grant| grant.proved().instant.elapsed() < request.max_stale)
                 && let Ok(value) =

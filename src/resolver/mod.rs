@@ -26,11 +26,11 @@ use tokio::time::Instant;
 pub use watch::{Watch, Watched};
 
 use crate::{
-    cache::Cache,
+    cache::{Cache, Floor},
     credentials::{Authorized, Keyrings, Reading, Scope, Subject, is_namespace_name},
     model::{
-        Content, Digest, Failure, ImageRef, InvalidReference, Name, Platform, Reason, Selector,
-        proto::CacheStatus,
+        Content, Digest, Failure, ImageRef, InvalidReference, Name, Platform, Reason, Repository,
+        Selector, proto::CacheStatus,
     },
     registry::{self, Client},
     support::{Key, SingleFlight, excerpt},
@@ -194,8 +194,13 @@ impl Resolver {
             // A tag that is gone proves nothing, but the list that it was on does.
             Some(Err(_)) | None => self.tags(&request, repository).await?.map(drop),
         };
-        self.cache.invalidate(repository, tag).await;
+        self.cache.invalidate(Floor::Invalidated, repository, tag).await;
         Ok(proof)
+    }
+
+    /// Makes everyone look again at a tag, or a whole repository. Stale answers survive it.
+    pub async fn hint_push(&self, repository: &Repository, tag: Option<&str>) {
+        self.cache.invalidate(Floor::Hinted, repository, tag).await;
     }
 
     pub fn check_namespace(&self, namespace: &str) -> Result<(), Failure> {

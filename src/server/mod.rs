@@ -3,6 +3,7 @@
 pub mod admin;
 mod body_timeout;
 pub mod grpc;
+pub mod http;
 mod listener;
 mod tls;
 

@@ -1,13 +1,17 @@
 //! Utilities that know nothing of images or Kubernetes.
 
+pub mod budget;
 mod clock;
+pub mod go_json;
 pub mod json;
 mod key;
 mod lifecycle;
+pub mod proxy;
 pub mod reload;
 mod secret;
 mod singleflight;
 mod text;
+pub mod tls;
 mod weak_map;
 
 pub use clock::{Moment, by, jittered};

@@ -190,8 +190,11 @@ async fn a_container_that_misses_the_deadline_fails_alone() {
     let _gate = scene.registry.hold(|request| request.repository == "slow");
 
     let pod_json = json!({"spec": pod_spec(&[&quick, &slow], &[])}).to_string().into();
-    let mut request =
-        tonic::Request::new(ResolvePodRequest { namespace: scene.team.clone(), pod_json });
+    let mut request = tonic::Request::new(ResolvePodRequest {
+        namespace: scene.team.clone(),
+        pod_json,
+        ..Default::default()
+    });
     request.set_timeout(std::time::Duration::from_secs(4));
     let containers = daemon.client().resolve_pod(request).await.unwrap().into_inner().containers;
     assert_eq!(containers[0].command, ["/app"]);

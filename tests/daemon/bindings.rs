@@ -250,7 +250,7 @@ async fn a_scanner_learns_each_new_digest_once() {
     let daemon = scene.daemon(&[]).await;
     scene.settled(&daemon, team, 2).await;
 
-    let request = WatchBindingsRequest { namespace: team.clone() };
+    let request = WatchBindingsRequest { namespace: team.clone(), ..Default::default() };
     let mut stream = daemon.client().watch_bindings(request).await.unwrap().into_inner();
     let mut to_scan = Vec::new();
     let mut read_until = async |done: &dyn Fn(Event, &Binding) -> bool| loop {

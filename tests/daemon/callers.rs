@@ -230,7 +230,7 @@ async fn taking_a_role_away_ends_calls_and_open_streams() {
     let (image, identity) = (service.subject.image.clone(), Some(pod(team, &["pull"])));
     let request = WatchImageRequest { image, identity, policy: None, interval: seconds(1) };
     let mut images = client.watch_image(request).await.unwrap().into_inner();
-    let request = WatchBindingsRequest { namespace: team.clone() };
+    let request = WatchBindingsRequest { namespace: team.clone(), ..Default::default() };
     let mut bindings = client.watch_bindings(request).await.unwrap().into_inner();
     next(&mut images).await.unwrap().unwrap();
 

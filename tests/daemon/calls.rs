@@ -104,13 +104,26 @@ impl Call {
                 let pull_secrets: Vec<_> = pull_secrets.iter().map(String::as_str).collect();
                 let pod_json =
                     json!({"spec": pod_spec(&[&image], &pull_secrets)}).to_string().into();
-                text(client.resolve_pod(ResolvePodRequest { namespace, pod_json }).await)
+                text(
+                    client
+                        .resolve_pod(ResolvePodRequest {
+                            namespace,
+                            pod_json,
+                            ..Default::default()
+                        })
+                        .await,
+                )
             }
             Self::ListBindings => text(
                 client.list_bindings(ListBindingsRequest { namespace, ..<_>::default() }).await,
             ),
             Self::WatchBindings => {
-                first(client.watch_bindings(WatchBindingsRequest { namespace }).await).await
+                first(
+                    client
+                        .watch_bindings(WatchBindingsRequest { namespace, ..Default::default() })
+                        .await,
+                )
+                .await
             }
         }
     }

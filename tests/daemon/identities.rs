@@ -78,7 +78,10 @@ async fn both_secret_types_are_read_and_others_are_passed_over() {
     for name in ["current", "legacy"] {
         let answer = daemon.config(&image, &pod(team, &[name])).await.unwrap();
         let (secret, key) = (format!("{team}/{name}"), scene.registry.host.clone());
-        assert_eq!(*answer.credential(), CredentialSource { kind: "secret".into(), secret, key });
+        assert_eq!(
+            *answer.credential(),
+            CredentialSource { kind: "secret".into(), secret, key, ..Default::default() }
+        );
     }
     // The kubelet ignores both an Opaque Secret and an identity token.
     for name in ["opaque", "token"] {

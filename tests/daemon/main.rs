@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod accounts;
 mod admission;
 mod api_server;
 mod automation;
@@ -11,11 +12,15 @@ mod caching;
 mod callers;
 mod calls;
 mod cli;
+mod command_line;
 mod distribution;
 mod explaining;
 mod framing;
 mod identities;
+mod inventory;
 mod isolation;
+mod node;
+mod over_http;
 mod pulling;
 mod request_counts;
 mod scene;

@@ -74,6 +74,7 @@ async fn every_field_of_a_config_is_returned() {
         }],
         raw_manifest: vec![],
         raw_config: vec![],
+        ..Default::default()
     };
     let answer = daemon.config(&image, &anonymous()).await.unwrap();
     assert_eq!(answer.config.as_ref(), Some(&expected));

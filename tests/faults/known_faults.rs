@@ -64,7 +64,10 @@ async fn docker_hubs_old_key_in_the_old_secret_type_matches_an_image_without_a_h
     let attempts = daemon.client().explain(request).await.unwrap().into_inner().attempts;
     let [attempt] = &attempts[..] else { panic!("{attempts:?}") };
     let (secret, key) = (format!("{namespace}/hub"), key.into());
-    assert_eq!(attempt.credential, Some(CredentialSource { kind: "secret".into(), secret, key }));
+    assert_eq!(
+        attempt.credential,
+        Some(CredentialSource { kind: "secret".into(), secret, key, ..Default::default() })
+    );
     assert_eq!(proxy.requests().len(), 0);
 }
 

@@ -192,8 +192,11 @@ impl Daemon {
         namespace: &str,
         pod: &Value,
     ) -> Result<Vec<ResolvedContainer>, Status> {
-        let request =
-            ResolvePodRequest { namespace: namespace.into(), pod_json: pod.to_string().into() };
+        let request = ResolvePodRequest {
+            namespace: namespace.into(),
+            pod_json: pod.to_string().into(),
+            ..Default::default()
+        };
         let response = in_time("ResolvePod", self.client().resolve_pod(request)).await?;
         Ok(response.into_inner().containers)
     }

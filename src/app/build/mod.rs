@@ -1,6 +1,8 @@
 //! From flags to parts. Every bad setting is reported together, before anything is bound.
 
+mod callers;
 mod cluster;
+mod http;
 mod problems;
 mod registries;
 mod sources;
@@ -20,11 +22,10 @@ use crate::{
             valkey::{self, Valkey},
         },
     },
-    cluster::Reviewer,
     credentials::Provider,
     resolver::{self, Resolver, StaticImages},
     server::Tls,
-    support::{Lifecycle, Secret},
+    support::{Lifecycle, Secret, budget::Budget},
 };
 
 const MIN_CACHE_KEY_BYTES: usize = 32;
@@ -35,6 +36,7 @@ pub struct App {
     pub has_cluster: bool,
     pub authentication: Option<Arc<Authentication>>,
     pub tls: Option<Tls>,
+    pub http: http::Http,
     /// Watches, warming and the like. They stop when this is dropped.
     pub background: JoinSet<()>,
 }
@@ -50,12 +52,14 @@ impl App {
         let has_cluster = location.is_some();
         let cluster = cluster::connect(config, location.as_ref(), &mut problems).await;
         let key = cache_key(config, &mut problems).unwrap_or_default();
+        let budget = Budget::new(None);
         let roots = registries::roots(config, &mut problems);
-        let client = registries::client(config, &roots, has_cluster, &mut problems);
+        let client = registries::client(config, &roots, has_cluster, &budget, &mut problems);
         let keyrings =
             sources::keyrings(config, &roots, cluster.as_ref(), helpers, &key, &mut problems);
         let statics = static_images(config, &mut problems);
-        let tls = tls(config, has_cluster, &mut problems);
+        let tls = callers::tls(config, has_cluster, &mut problems);
+        let http = http::Http::read(config, cluster.as_ref(), &mut problems);
         let valkey = valkey_target(config, &mut problems);
         let (Some(client), Some((keyrings, authorities)), []) = (client, keyrings, &*problems.0)
         else {
@@ -68,7 +72,7 @@ impl App {
             let valkey = Valkey::start(target, config.valkey.valkey_timeout, retention).await;
             tier = SealedTier::new(Arc::new(valkey), &key);
         }
-        let cache = Cache::new(cache::Settings { size, retention }, tier);
+        let cache = Cache::new(cache::Settings { size, retention }, tier, budget.clone());
         let settings = resolver_settings(config);
         let resolver = Resolver::new(settings, keyrings.clone(), client, cache.clone(), statics);
 
@@ -86,15 +90,12 @@ impl App {
                 &mut background,
             )
         });
-        let callers = &config.callers;
-        let authentication = authenticates(config).then(|| {
-            let reviewer = cluster.map(|cluster| Reviewer::new(&cluster, callers.auth_ttl));
-            Arc::new(Authentication { reviewer, token_audience: callers.token_audience.clone() })
-        });
+        let authentication = callers::authentication(config, cluster.as_ref());
         let (calls, streams) = (config.load.max_calls as usize, config.load.max_streams as usize);
         let (limits, lifecycle) = (api::Limits { calls, streams }, Lifecycle::default());
-        let api = Api::new(limits, authorities.callers, resolver, workloads, lifecycle.clone());
-        Ok(Self { api, lifecycle, has_cluster, authentication, tls, background })
+        let api =
+            Api::new(limits, budget, authorities.callers, resolver, workloads, lifecycle.clone());
+        Ok(Self { api, lifecycle, has_cluster, authentication, tls, http, background })
     }
 }
 
@@ -135,36 +136,6 @@ fn static_images(config: &Config, problems: &mut Problems) -> StaticImages {
     bytes
         .and_then(|bytes| problems.note("--static-images", StaticImages::parse(&bytes)))
         .unwrap_or_default()
-}
-
-fn authenticates(config: &Config) -> bool {
-    config.callers.token_audience.is_some() || config.callers.client_ca_file.is_some()
-}
-
-fn tls(config: &Config, has_cluster: bool, problems: &mut Problems) -> Option<Tls> {
-    let flags = &config.callers;
-    for address in config
-        .listeners
-        .listen
-        .iter()
-        .filter(|address| address.is_beyond_loopback() && !authenticates(config))
-    {
-        problems.0.push(format!(
-            "--listen {address}: beyond loopback, any caller could use any namespace's pull secrets; \
-             turn on caller authentication with --tls-cert-file and --token-audience or --client-ca-file"
-        ));
-    }
-    if flags.token_audience.is_some() && !has_cluster {
-        problems.0.push(
-            "--token-audience: tokens are reviewed by the API server, and there is no cluster"
-                .to_owned(),
-        );
-    }
-    let (certificate, key) = flags.tls_cert_file.clone().zip(flags.tls_key_file.clone())?;
-    problems.note(
-        "--tls-cert-file, --tls-key-file or --client-ca-file",
-        Tls::follow(certificate, key, flags.client_ca_file.clone()),
-    )
 }
 
 fn valkey_target(config: &Config, problems: &mut Problems) -> Option<valkey::Target> {

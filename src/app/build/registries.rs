@@ -6,6 +6,7 @@ use super::Problems;
 use crate::{
     app::config::Config,
     registry::{self, Client, Hosts, HttpTransport, Roots, hosts_dir},
+    support::budget::Budget,
 };
 
 pub fn roots(config: &Config, problems: &mut Problems) -> Roots {
@@ -22,6 +23,7 @@ pub fn client(
     config: &Config,
     roots: &Roots,
     has_cluster: bool,
+    budget: &Arc<Budget>,
     problems: &mut Problems,
 ) -> Option<Arc<Client>> {
     let reach = &config.registries.reach;
@@ -40,5 +42,5 @@ pub fn client(
         max_token_age: config.cache.ttl,
         loopback_http: !has_cluster,
     };
-    Some(Client::new(settings, hosts, transport))
+    Some(Client::new(settings, hosts, transport, budget.clone()))
 }

@@ -1,12 +1,15 @@
 //! The flags of `imgmeta serve`. `docs/configuration.md` explains them at length.
 
+mod callers;
 mod cluster;
+mod http;
 mod registries;
 mod sources;
 mod values;
 
 use std::{convert::Infallible, net::SocketAddr, path::PathBuf, time::Duration};
 
+use callers::Callers;
 use clap::{Args, Command, FromArgMatches, ValueEnum, builder::BoolishValueParser, value_parser};
 use cluster::Cluster;
 pub use registries::Reach;
@@ -25,6 +28,8 @@ use crate::{
 pub struct Config {
     #[command(flatten, next_help_heading = "Listeners")]
     pub listeners: Listeners,
+    #[command(flatten, next_help_heading = "HTTP")]
+    pub http: http::Http,
     #[command(flatten, next_help_heading = "Cluster")]
     pub cluster: Cluster,
     #[command(flatten, next_help_heading = "Cache")]
@@ -113,25 +118,6 @@ pub struct Load {
     /// Open streams
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "4096")]
     pub max_streams: u32,
-}
-
-#[derive(Args, Debug)]
-pub struct Callers {
-    /// Certificate chain for every TCP listener
-    #[arg(long, value_name = "FILE", requires = "tls_key_file")]
-    pub tls_cert_file: Option<PathBuf>,
-    /// Its private key
-    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
-    pub tls_key_file: Option<PathBuf>,
-    /// Accept ServiceAccount tokens for this audience
-    #[arg(long, value_name = "AUDIENCE", requires = "tls_cert_file", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub token_audience: Option<String>,
-    /// Accept client certificates from this CA
-    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
-    pub client_ca_file: Option<PathBuf>,
-    /// How long a review of a caller is reused
-    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "10s")]
-    pub auth_ttl: Duration,
 }
 
 #[derive(Args, Debug)]

@@ -95,7 +95,7 @@ async fn content_floors_and_notices_of_version_1_open() {
         (vec!["/app".to_owned()], CONFIG.into())
     );
 
-    let floor = invalidation::keys_for(&repository(), None)[0];
+    let floor = invalidation::keys_for(invalidation::Floor::Invalidated, &repository(), None)[0];
     assert!(stored(floor).1.is_empty());
     let notice = serde_json::from_slice(&stored(notices_key()).1).unwrap();
     assert!(matches!(notice, Notice::Invalidation { key } if key == floor.0));

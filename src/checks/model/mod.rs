@@ -9,15 +9,18 @@
 mod accounts;
 mod calls;
 mod catalog;
+mod client;
 mod cluster;
 mod daemon;
 mod history;
+mod identity;
 mod ledger;
 mod oracle;
 mod registries;
 mod settings;
 mod tier;
 mod warming;
+mod workloads;
 mod world;
 
 use std::{collections::BTreeMap, env};

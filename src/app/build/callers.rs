@@ -1,0 +1,52 @@
+//! From flags to TLS and caller authentication.
+
+use std::sync::Arc;
+
+use super::Problems;
+use crate::{
+    api::Authentication,
+    app::config::Config,
+    cluster::{Cluster, Reviewer},
+    server::Tls,
+};
+
+pub fn authentication(
+    config: &Config,
+    cluster: Option<&Arc<Cluster>>,
+) -> Option<Arc<Authentication>> {
+    let callers = &config.callers;
+    authenticates(config).then(|| {
+        let reviewer = cluster.map(|cluster| Reviewer::new(cluster, callers.auth_ttl));
+        Arc::new(Authentication { reviewer, token_audience: callers.token_audience.clone() })
+    })
+}
+
+pub fn authenticates(config: &Config) -> bool {
+    config.callers.token_audience.is_some() || config.callers.client_ca_file.is_some()
+}
+
+pub fn tls(config: &Config, has_cluster: bool, problems: &mut Problems) -> Option<Tls> {
+    let flags = &config.callers;
+    for address in config
+        .listeners
+        .listen
+        .iter()
+        .filter(|address| address.is_beyond_loopback() && !authenticates(config))
+    {
+        problems.0.push(format!(
+            "--listen {address}: beyond loopback, any caller could use any namespace's pull secrets; \
+             turn on caller authentication with --tls-cert-file and --token-audience or --client-ca-file"
+        ));
+    }
+    if flags.token_audience.is_some() && !has_cluster {
+        problems.0.push(
+            "--token-audience: tokens are reviewed by the API server, and there is no cluster"
+                .to_owned(),
+        );
+    }
+    let (certificate, key) = flags.tls_cert_file.clone().zip(flags.tls_key_file.clone())?;
+    problems.note(
+        "--tls-cert-file, --tls-key-file or --client-ca-file",
+        Tls::follow(certificate, key, flags.client_ca_file.clone()),
+    )
+}

@@ -1,0 +1,26 @@
+//! The flags of TLS and caller authentication.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::Args;
+
+use super::values::duration;
+
+#[derive(Args, Debug)]
+pub struct Callers {
+    /// Certificate chain for every TCP listener
+    #[arg(long, value_name = "FILE", requires = "tls_key_file")]
+    pub tls_cert_file: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
+    pub tls_key_file: Option<PathBuf>,
+    /// Accept ServiceAccount tokens for this audience
+    #[arg(long, value_name = "AUDIENCE", requires = "tls_cert_file", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub token_audience: Option<String>,
+    /// Accept client certificates from this CA
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
+    pub client_ca_file: Option<PathBuf>,
+    /// How long a review of a caller is reused
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "10s")]
+    pub auth_ttl: Duration,
+}

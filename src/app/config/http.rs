@@ -1,0 +1,6 @@
+//! The flags of `--http-listen` and what it serves.
+
+use clap::Args;
+
+#[derive(Args, Debug)]
+pub struct Http {}

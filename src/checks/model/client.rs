@@ -1,0 +1,19 @@
+//! The real registry client, on the simulated network.
+
+use std::sync::Arc;
+
+use super::{registries::Network, settings::*, world::SharedWorld};
+use crate::{
+    model::Endpoint,
+    registry::{self, Client, Hosts},
+    support::budget::Budget,
+};
+
+pub fn client(world: &SharedWorld, has_mirror: bool, budget: Arc<Budget>) -> Arc<Client> {
+    let mirror = Endpoint { authority: Some(MIRROR.into()), ..Endpoint::default() };
+    let declared = has_mirror.then(|| (BEARER.into(), vec![mirror, Endpoint::default()]));
+    let hosts = Hosts::new(declared.into_iter().collect(), Vec::new(), Vec::new());
+    let settings =
+        registry::Settings { timeout: REGISTRY_TIMEOUT, max_token_age: TTL, loopback_http: false };
+    Client::new(settings, hosts, Network(world.clone()), budget)
+}

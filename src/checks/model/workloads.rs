@@ -1,0 +1,27 @@
+//! The real watches and warmer.
+
+use std::sync::Arc;
+
+use super::settings::*;
+use crate::{
+    api::Workloads,
+    cache::Cache,
+    cluster::Cluster,
+    credentials::{Authority, Keyrings},
+    resolver::Resolver,
+    workloads::{self, Warmer},
+};
+
+pub fn start(
+    authority: Authority,
+    cluster: Arc<Cluster>,
+    keyrings: Arc<Keyrings>,
+    resolver: Arc<Resolver>,
+    cache: Arc<Cache>,
+) -> Workloads {
+    let settings = workloads::Settings { ttl: TTL, rate: 20 };
+    let warmer = Warmer::new(settings, authority, cluster.clone(), resolver, cache);
+    tokio::spawn(cluster.clone().watch(keyrings));
+    tokio::spawn(warmer.clone().run());
+    Workloads { cluster, warmer }
+}

@@ -1,0 +1,3 @@
+//! Admission and push events.
+
+pub(super) fn start() {}

@@ -1,0 +1,43 @@
+//! Watches, bindings and warming.
+
+use std::time::SystemTime;
+
+use metrics::{counter, gauge};
+
+use super::RESULTS;
+use crate::model::proto::CacheStatus;
+
+declare! {
+    describe_gauge WATCH_UP = "imgmeta_watch_up" "1 while every watch of a kind is listed and connected.";
+    describe_counter WATCH_ERRORS = "imgmeta_watch_errors_total" "Failed lists and watches.";
+    describe_gauge WATCH_SUCCESS = "imgmeta_watch_last_success_timestamp_seconds" "When a kind's watch was last up.";
+    describe_gauge BINDINGS = "imgmeta_bindings" "Containers being warmed.";
+    describe_counter WARM = "imgmeta_warm_total" "Warming look-ups.";
+}
+
+pub(super) fn start() {
+    describe();
+    for result in RESULTS {
+        counter!(WARM, "result" => result).increment(0);
+    }
+}
+
+pub fn warmed(result: Option<CacheStatus>) {
+    counter!(WARM, "result" => RESULTS[result.unwrap_or_default() as usize]).increment(1);
+}
+
+pub fn watch_state(kind: &'static str, up: bool) {
+    gauge!(WATCH_UP, "kind" => kind).set(u8::from(up));
+    let last_success = gauge!(WATCH_SUCCESS, "kind" => kind);
+    if up {
+        last_success.set(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+    }
+}
+
+pub fn watch_error(kind: &'static str, reason: &'static str) {
+    counter!(WATCH_ERRORS, "kind" => kind, "reason" => reason).increment(1);
+}
+
+pub fn bindings(state: &'static str, count: usize) {
+    gauge!(BINDINGS, "state" => state).set(count as f64);
+}

@@ -1,0 +1,273 @@
+//! The one memory budget. Bytes are reserved before they are read or copied.
+//!
+//! A tenant may hold at most four times what it leaves free. So the heaviest is refused first, one
+//! tenant alone can use four fifths, and there is always room for a light one.
+
+use std::{
+    collections::HashMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::timeout};
+
+const HELD_PER_FREE: u64 = 4;
+/// Short, since a request that waits unread takes up its connection's window.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// Code, stacks, small caches and the allocator's own slack.
+const UNCOUNTED: u64 = 40 << 20;
+
+/// Who shares in memory and cache space: a namespace, or a class of callers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tenant(u64);
+
+impl Tenant {
+    pub fn of(name: impl Hash) -> Self {
+        let mut hasher = DefaultHasher::new();
+        name.hash(&mut hasher);
+        Self(hasher.finish())
+    }
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the daemon is short of memory (--memory-limit), and serves lighter work first")]
+pub struct Exhausted;
+
+#[derive(Debug)]
+pub struct Budget {
+    limit: u64,
+    ledger: Mutex<Ledger>,
+    freed: Notify,
+}
+
+#[derive(Debug, Default)]
+struct Ledger {
+    standing: HashMap<&'static str, u64>,
+    standing_total: u64,
+    held: HashMap<Tenant, u64>,
+    held_total: u64,
+    refusals: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub limit: Option<u64>,
+    pub standing: u64,
+    pub in_flight: u64,
+    pub refusals: u64,
+}
+
+/// Bytes that are given back on drop.
+#[derive(Debug)]
+pub struct Reservation {
+    budget: Arc<Budget>,
+    tenant: Tenant,
+    bytes: u64,
+}
+
+impl Budget {
+    pub fn new(limit: Option<u64>) -> Arc<Self> {
+        let limit = limit.unwrap_or(u64::MAX);
+        Arc::new(Self { limit, ledger: Mutex::default(), freed: Notify::new() })
+    }
+
+    /// Holds nothing until it grows.
+    pub fn account(self: &Arc<Self>, tenant: Tenant) -> Reservation {
+        Reservation { budget: self.clone(), tenant, bytes: 0 }
+    }
+
+    pub async fn reserve(
+        self: &Arc<Self>,
+        tenant: Tenant,
+        bytes: usize,
+    ) -> Result<Reservation, Exhausted> {
+        let mut reservation = self.account(tenant);
+        reservation.grow(bytes).await.map(|()| reservation)
+    }
+
+    /// Says what a long-lived part, such as the cache, holds now. Work in flight gets the rest.
+    pub fn set_standing(&self, part: &'static str, bytes: u64) {
+        let mut ledger = self.ledger.lock();
+        let before = ledger.standing.insert(part, bytes).unwrap_or(0);
+        ledger.standing_total = ledger.standing_total - before + bytes;
+    }
+
+    pub fn usage(&self) -> Usage {
+        let Ledger { standing_total: standing, held_total: in_flight, refusals, .. } =
+            *self.ledger.lock();
+        Usage {
+            limit: (self.limit != u64::MAX).then_some(self.limit),
+            standing,
+            in_flight,
+            refusals,
+        }
+    }
+
+    fn try_take(&self, tenant: Tenant, bytes: u64) -> bool {
+        let mut ledger = self.ledger.lock();
+        let fixed = UNCOUNTED.min(self.limit / 4) + ledger.standing_total;
+        // However much stands, calls must still be answered.
+        let pool = self.limit.saturating_sub(fixed).max(self.limit / 16);
+        let left = pool.saturating_sub(ledger.held_total).saturating_sub(bytes);
+        let held = ledger.held.get(&tenant).copied().unwrap_or(0).saturating_add(bytes);
+        let fits = held.div_ceil(HELD_PER_FREE) <= left;
+        if fits {
+            ledger.add(tenant, bytes);
+        }
+        fits
+    }
+}
+
+impl Ledger {
+    fn add(&mut self, tenant: Tenant, bytes: u64) {
+        *self.held.entry(tenant).or_default() += bytes;
+        self.held_total += bytes;
+    }
+
+    fn remove(&mut self, tenant: Tenant, bytes: u64) {
+        self.held_total -= bytes;
+        if let Some(held) = self.held.get_mut(&tenant) {
+            *held -= bytes;
+            if *held == 0 {
+                self.held.remove(&tenant);
+            }
+        }
+    }
+}
+
+impl Reservation {
+    pub fn tenant(&self) -> Tenant {
+        self.tenant
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes as usize
+    }
+
+    /// Waits briefly for room.
+    pub async fn grow(&mut self, bytes: usize) -> Result<(), Exhausted> {
+        let (budget, tenant, bytes) = (&self.budget, self.tenant, bytes as u64);
+        if bytes > 0 && !budget.try_take(tenant, bytes) {
+            let room = async {
+                loop {
+                    let freed = budget.freed.notified();
+                    if budget.try_take(tenant, bytes) {
+                        return;
+                    }
+                    freed.await;
+                }
+            };
+            // Boxed, so that a call that never waits does not carry a timer.
+            Box::pin(timeout(PATIENCE, room)).await.map_err(|_| self.refuse())?;
+        }
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    pub fn try_grow(&mut self, bytes: usize) -> Result<(), Exhausted> {
+        if bytes > 0 && !self.budget.try_take(self.tenant, bytes as u64) {
+            return Err(self.refuse());
+        }
+        self.bytes += bytes as u64;
+        Ok(())
+    }
+
+    /// Counts bytes that exist already. The tenant's next reservation pays for any excess.
+    pub fn record(&mut self, bytes: usize) {
+        if bytes > 0 {
+            self.budget.ledger.lock().add(self.tenant, bytes as u64);
+            self.bytes += bytes as u64;
+        }
+    }
+
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let excess = self.bytes.saturating_sub(bytes as u64);
+        if excess > 0 {
+            self.budget.ledger.lock().remove(self.tenant, excess);
+            self.bytes -= excess;
+            self.budget.freed.notify_waiters();
+        }
+    }
+
+    /// Moves to the tenant that the work turned out to be for, if that one has room.
+    pub fn charge_to(&mut self, tenant: Tenant) -> Result<(), Exhausted> {
+        let bytes = self.bytes();
+        if tenant == self.tenant {
+            return Ok(());
+        }
+        self.shrink_to(0);
+        self.tenant = tenant;
+        self.try_grow(bytes)
+    }
+
+    /// Lasts until the last copy of `bytes` is dropped.
+    pub fn attach(self, bytes: Bytes) -> Bytes {
+        struct Reserved(Bytes, #[allow(dead_code, reason = "held for its drop")] Reservation);
+        impl AsRef<[u8]> for Reserved {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        Bytes::from_owner(Reserved(bytes, self))
+    }
+
+    /// Takes up to `bytes` of this into a reservation of their own.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        let bytes = self.bytes.min(bytes as u64);
+        self.bytes -= bytes;
+        Self { budget: self.budget.clone(), tenant: self.tenant, bytes }
+    }
+
+    fn refuse(&self) -> Exhausted {
+        self.budget.ledger.lock().refusals += 1;
+        Exhausted
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.shrink_to(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    /// With 100 MiB for work in flight.
+    fn budget() -> Arc<Budget> {
+        let budget = Budget::new(Some(256 << 20));
+        budget.set_standing("cache", 116 << 20);
+        budget
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_heaviest_tenant_is_refused_while_a_light_one_is_served() {
+        let (budget, heavy, light) = (budget(), Tenant::of("heavy"), Tenant::of("light"));
+        let _held = budget.reserve(heavy, 80 * MIB).await.unwrap();
+        assert!(budget.reserve(heavy, 1).await.is_err());
+        let mut other = budget.reserve(light, 16 * MIB).await.unwrap();
+        assert!(other.charge_to(heavy).is_err());
+        assert_eq!((budget.usage().refusals, budget.usage().in_flight), (2, 80 << 20));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_waiter_gets_what_the_last_copy_of_some_bytes_gives_back() {
+        let (budget, tenant) = (budget(), Tenant::of("a"));
+        let bytes = budget.reserve(tenant, 60 * MIB).await.unwrap().attach("body".into());
+        let copy = bytes.slice(1..);
+        drop(bytes);
+        assert!(budget.reserve(tenant, 60 * MIB).await.is_err());
+        tokio::spawn(async move {
+            tokio::time::sleep(PATIENCE / 2).await;
+            drop(copy);
+        });
+        assert!(budget.reserve(tenant, 60 * MIB).await.is_ok());
+        assert_eq!(budget.usage().in_flight, 0);
+    }
+}

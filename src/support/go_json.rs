@@ -1,0 +1,1 @@
+//! JSON, as Go decodes it.

@@ -1,0 +1,1 @@
+//! Certificates, as Go's clients accept them.

@@ -1,0 +1,1 @@
+//! Each workload's own identity.

@@ -1,0 +1,1 @@
+//! The command line, as kubectl users use it.

@@ -1,0 +1,1 @@
+//! Warming and the inventory.

@@ -1,0 +1,1 @@
+//! Answers as a node gives them.
