@@ -79,3 +79,7 @@ pub fn describe(error: &kube::Error) -> String {
         other => root_cause(other),
     }
 }
+
+/// What all single requests to the API server share.
+#[derive(Default)]
+pub struct Reads {}
