@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"log/slog"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
+	corev1 "k8s.io/api/core/v1"
 
 	"imgmeta.example/client/imgmetav1"
 )
@@ -27,6 +29,25 @@ const (
 	maxMessageSize = 32 << 20
 	readyInterval  = 100 * time.Millisecond
 )
+
+// Interface is what a [*Client] does, for code that takes one as a dependency. It may gain methods,
+// so embed it in a fake of your own, or use the package imgmetatest.
+type Interface interface {
+	ResolvePod(ctx context.Context, pod *corev1.Pod) ([]Container, error)
+	InspectPod(ctx context.Context, pod *corev1.Pod, options ...PodOption) (*Pod, error)
+	InspectObject(ctx context.Context, namespace string, object []byte, options ...PodOption) (*Pod, error)
+	ResolveContainer(ctx context.Context, namespace string, container *corev1.Container, podSpec *corev1.PodSpec, options ...PodOption) (Container, error)
+	GetImageConfig(ctx context.Context, namespace string, container *corev1.Container, podSpec *corev1.PodSpec) (*imgmetav1.ImageConfig, error)
+	ListBindings(ctx context.Context, namespace string, filter *imgmetav1.BindingFilter) (*imgmetav1.ListBindingsResponse, error)
+	WatchBindings(ctx context.Context, namespace string) iter.Seq2[*imgmetav1.WatchBindingsResponse, error]
+	WatchMatchingBindings(ctx context.Context, namespace string, filter *imgmetav1.BindingFilter) iter.Seq2[*imgmetav1.WatchBindingsResponse, error]
+	WatchImage(ctx context.Context, request *imgmetav1.WatchImageRequest) iter.Seq2[*imgmetav1.WatchImageResponse, error]
+	API() imgmetav1.ImageMetadataServiceClient
+	WaitReady(ctx context.Context) error
+	Close() error
+}
+
+var _ Interface = (*Client)(nil)
 
 // Client is a connection to the daemon. It is safe for concurrent use.
 type Client struct {

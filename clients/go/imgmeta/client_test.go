@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"os"
@@ -37,12 +38,17 @@ type scripted struct {
 	resolve  func(context.Context) error
 	images   []turn[pb.WatchImageResponse]
 	bindings []turn[pb.WatchBindingsResponse]
+	pages    map[string]*pb.ListBindingsResponse
 	streams  atomic.Int32
 	hungUp   chan struct{}
 }
 
 func (s *scripted) ResolveDigest(ctx context.Context, _ *pb.ResolveDigestRequest) (*pb.ResolveDigestResponse, error) {
 	return &pb.ResolveDigestResponse{}, s.resolve(ctx)
+}
+
+func (s *scripted) ListBindings(_ context.Context, request *pb.ListBindingsRequest) (*pb.ListBindingsResponse, error) {
+	return s.pages[request.PageToken], nil
 }
 
 func (s *scripted) WatchImage(_ *pb.WatchImageRequest, stream grpc.ServerStreamingServer[pb.WatchImageResponse]) error {
@@ -85,7 +91,7 @@ func serve(t *testing.T, script *scripted) *imgmeta.Client {
 
 func connect(t *testing.T, address string) *imgmeta.Client {
 	t.Helper()
-	client, err := imgmeta.New(address, imgmeta.WithLogger(slog.New(slog.DiscardHandler)))
+	client, err := imgmeta.New(address, imgmeta.WithLogger(slog.New(slog.NewTextHandler(io.Discard, nil))))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -122,7 +128,7 @@ func TestErrorsKeepTheirReasonAndCode(t *testing.T) {
 		{status.Error(codes.Canceled, "gone"), context.Canceled, false, 0},
 	} {
 		client := serve(t, &scripted{resolve: func(context.Context) error { return c.sent }})
-		_, err := client.API().ResolveDigest(t.Context(), &pb.ResolveDigestRequest{})
+		_, err := client.API().ResolveDigest(context.Background(), &pb.ResolveDigestRequest{})
 		err = fmt.Errorf("wrapped: %w", err)
 
 		var typed *imgmeta.Error
@@ -142,10 +148,10 @@ func TestEveryCallCarriesADeadlineAndTheCallersWins(t *testing.T) {
 		left <- time.Until(deadline)
 		return nil
 	}})
-	patient, cancel := context.WithTimeout(t.Context(), time.Hour)
+	patient, cancel := context.WithTimeout(context.Background(), time.Hour)
 	defer cancel()
 
-	for ctx, most := range map[context.Context]time.Duration{t.Context(): 8 * time.Second, patient: time.Hour} {
+	for ctx, most := range map[context.Context]time.Duration{context.Background(): 8 * time.Second, patient: time.Hour} {
 		if _, err := client.API().ResolveDigest(ctx, &pb.ResolveDigestRequest{}); err != nil {
 			t.Fatal(err)
 		}
@@ -157,10 +163,10 @@ func TestEveryCallCarriesADeadlineAndTheCallersWins(t *testing.T) {
 
 func TestWaitReadySaysWhyItGaveUp(t *testing.T) {
 	client := connect(t, "unix:"+filepath.Join(t.TempDir(), "absent.sock"))
-	if _, err := client.API().Explain(t.Context(), &pb.ExplainRequest{}); !errors.Is(err, imgmeta.ErrDaemonUnreachable) {
+	if _, err := client.API().Explain(context.Background(), &pb.ExplainRequest{}); !errors.Is(err, imgmeta.ErrDaemonUnreachable) {
 		t.Fatalf("got %v", err)
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	if err := client.WaitReady(ctx); !errors.Is(err, context.DeadlineExceeded) || !errors.Is(err, imgmeta.ErrDaemonUnreachable) {
 		t.Fatalf("got %v", err)
@@ -204,7 +210,7 @@ func TestWatchImageOutlivesInterruptionsButNotARefusal(t *testing.T) {
 	var got []string
 	var ending error
 	began := time.Now()
-	for update, err := range client.WatchImage(t.Context(), &pb.WatchImageRequest{}) {
+	for update, err := range client.WatchImage(context.Background(), &pb.WatchImageRequest{}) {
 		if ending = err; err == nil {
 			got = append(got, update.Digest)
 		}
@@ -221,7 +227,7 @@ func TestLeavingAWatchClosesItsStream(t *testing.T) {
 	for _, how := range []string{"break", "cancel", "close"} {
 		script := &scripted{images: []turn[pb.WatchImageResponse]{{digests("a"), errStayOpen}}}
 		client := serve(t, script)
-		ctx, cancel := context.WithCancel(t.Context())
+		ctx, cancel := context.WithCancel(context.Background())
 		defer cancel()
 		var ending error
 	watch:
@@ -262,7 +268,7 @@ func TestWatchBindingsSquaresANewStreamWithTheOld(t *testing.T) {
 	}})
 
 	var got []string
-	for e, err := range client.WatchBindings(t.Context(), "") {
+	for e, err := range client.WatchBindings(context.Background(), "") {
 		if err == nil {
 			got = append(got, fmt.Sprint(e.Event, " ", e.Binding.GetWorkload().GetName(), " ", e.NewDigest))
 		}
@@ -275,5 +281,58 @@ func TestWatchBindingsSquaresANewStreamWithTheOld(t *testing.T) {
 	}
 	if !slices.Equal(got, want) {
 		t.Fatalf("got\n%s", strings.Join(got, "\n"))
+	}
+}
+
+func TestWatchBindingsNeverCallsADigestNewThatTheDaemonDoesNot(t *testing.T) {
+	type event = pb.WatchBindingsResponse
+	set := func(name, digest string, isNew bool, running ...string) *event {
+		binding := &pb.Binding{Workload: &pb.WorkloadRef{Name: name}, Digest: digest}
+		for _, digest := range running {
+			binding.Running = append(binding.Running, &pb.RunningImage{Digest: digest, Count: 1})
+		}
+		return &event{Event: pb.WatchBindingsResponse_EVENT_SET, Binding: binding, NewDigest: isNew, NewRunningDigests: running}
+	}
+	client := serve(t, &scripted{bindings: []turn[event]{
+		{[]*event{set("web", "a", true, "old")}, draining},
+		{[]*event{
+			// A cold daemon, and then an outage.
+			set("web", "", false, "old"), set("web", "a", true, "old", "older"), set("web", "", false), set("web", "a", false),
+			// The digest only moves to another workload.
+			set("web", "b", true), set("job", "a", false),
+		}, refused},
+	}})
+
+	var got []string
+	for e, err := range client.WatchBindings(context.Background(), "") {
+		if err == nil {
+			if e.NewDigest {
+				got = append(got, e.Binding.Digest)
+			}
+			got = append(got, e.NewRunningDigests...)
+		}
+	}
+	if want := []string{"a", "old", "older", "b"}; !slices.Equal(got, want) {
+		t.Fatalf("got %v, want %v", got, want)
+	}
+}
+
+func TestListBindingsJoinsPages(t *testing.T) {
+	const blind = "RBAC forbids cronjobs"
+	client := serve(t, &scripted{pages: map[string]*pb.ListBindingsResponse{
+		"":     {Bindings: []*pb.Binding{{Image: "a"}}, NextPageToken: "none", Warnings: []string{blind}},
+		"none": {NextPageToken: "last", Warnings: []string{blind}},
+		"last": {Bindings: []*pb.Binding{{Image: "b"}}},
+	}})
+	all, err := client.ListBindings(context.Background(), "", nil)
+	if err != nil || len(all.Bindings) != 2 || all.Bindings[1].Image != "b" || !slices.Equal(all.Warnings, []string{blind}) {
+		t.Fatalf("got %v, %v", all, err)
+	}
+}
+
+func TestAFailureWithoutACodeIsNotOK(t *testing.T) {
+	err := imgmeta.FromFailure(&pb.Failure{Reason: "IMAGE_NOT_FOUND"})
+	if !errors.Is(err, imgmeta.ErrImageNotFound) || status.Code(err) != codes.Unknown || imgmeta.FromFailure(nil) != nil {
+		t.Fatalf("got %v, code %s", err, status.Code(err))
 	}
 }

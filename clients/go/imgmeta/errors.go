@@ -8,6 +8,8 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"imgmeta.example/client/imgmetav1"
 )
 
 // Reason is the stable cause of a failure, and a target for [errors.Is]. A newer daemon may give
@@ -35,6 +37,8 @@ const (
 	ErrTLSFailed            Reason = "TLS_FAILED"
 	ErrTooLarge             Reason = "TOO_LARGE"
 	ErrDigestMismatch       Reason = "DIGEST_MISMATCH"
+	// ErrUncertain is the client's own reason: see [Container.Certain].
+	ErrUncertain Reason = "UNCERTAIN"
 )
 
 // Failures that may pass: see [Retryable].
@@ -83,8 +87,8 @@ func (e *Error) Unwrap() error {
 	return nil
 }
 
-// GRPCStatus lets [status.Code] see the call's code. A container's failure has none, and gives
-// [codes.Unknown].
+// GRPCStatus lets [status.Code] see the call's code or, for a container's failure, the code that a
+// call of its own would have had.
 func (e *Error) GRPCStatus() *status.Status {
 	if e.status == nil {
 		return status.New(codes.Unknown, e.Message)
@@ -105,6 +109,23 @@ func Retryable(err error) bool {
 	}
 	code := failure.status.Code()
 	return code == codes.Unavailable || code == codes.DeadlineExceeded
+}
+
+// FromFailure makes an [*Error] of a failure inside a reply, such as a binding's. Nil stays nil.
+func FromFailure(failure *imgmetav1.Failure) error {
+	if failure == nil {
+		return nil
+	}
+	err := &Error{
+		Reason:     Reason(failure.GetReason()),
+		Message:    failure.GetMessage(),
+		RetryAfter: failure.GetRetryDelay().AsDuration(),
+	}
+	// An older daemon sends no code, which must not read as OK.
+	if code := codes.Code(failure.GetCode()); code != codes.OK {
+		err.status = status.New(code, err.Message)
+	}
+	return err
 }
 
 // fromStatus leaves alone what is no gRPC status: nil, and io.EOF at the end of a stream.

@@ -4,111 +4,132 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"time"
 
-	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"google.golang.org/protobuf/types/known/durationpb"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"imgmeta.example/client/imgmetav1"
 )
 
-// Container is what one container of a pod will run.
-type Container struct {
-	Name string
-	// Err is this container's own failure, of type [*Error]. The fields below are then empty.
-	Err error
-	// PinnedReference is "registry/repository[:tag]@digest".
-	PinnedReference string
-	// Command is the whole command line by Kubernetes' rules, escaped so that it can be written
-	// into the container's command as it is. Clear the container's args when doing so.
-	Command []string
-	// PlatformsAgree is false when the platforms that the pod may land on run different commands.
-	PlatformsAgree bool
-	Config         *imgmetav1.ImageConfig
-	Provenance     *imgmetav1.Provenance
+// Pod is what a pod will run.
+type Pod struct {
+	// Containers are the init, regular and ephemeral ones, in that order. Check each one's Err.
+	Containers []Container
+	// Volumes are the image volumes, each under the volume's name.
+	Volumes []Container
+	// Platforms are those that the pod may land on, and on which every container that was read can run.
+	Platforms []string
+	// NoCommonPlatform is true when the pod's images share no such platform.
+	NoCommonPlatform bool
 }
 
-// ResolvePod answers for a pod's init, regular and ephemeral containers, in that order. The error
-// is the call's; check each container's Err too.
+// PodOption changes what is looked up for a pod.
+type PodOption func(*imgmetav1.ResolvePodRequest)
+
+// SkipWithCommand looks nothing up for a container that sets its own command.
+func SkipWithCommand() PodOption {
+	return func(r *imgmetav1.ResolvePodRequest) { r.SkipWithCommand = true }
+}
+
+// DigestsOnly resolves digests without fetching a config.
+func DigestsOnly() PodOption {
+	return func(r *imgmetav1.ResolvePodRequest) { r.DigestsOnly = true }
+}
+
+// AllPlatforms fills each container's AllConfigs, for every platform that the pod may land on.
+func AllPlatforms() PodOption {
+	return func(r *imgmetav1.ResolvePodRequest) { r.AllPlatforms = true }
+}
+
+// MaxAge limits the age of a cached answer. Zero asks the registry again.
+func MaxAge(age time.Duration) PodOption {
+	return func(r *imgmetav1.ResolvePodRequest) {
+		r.Freshness = &imgmetav1.Freshness{MaxAge: durationpb.New(age), MaxStale: r.Freshness.GetMaxStale()}
+	}
+}
+
+// MaxStale limits the age of an answer while the registry is unavailable. Zero accepts none.
+func MaxStale(age time.Duration) PodOption {
+	return func(r *imgmetav1.ResolvePodRequest) {
+		r.Freshness = &imgmetav1.Freshness{MaxAge: r.Freshness.GetMaxAge(), MaxStale: durationpb.New(age)}
+	}
+}
+
+// InspectPod answers for a pod's containers and image volumes. The error is the call's; check each
+// container's Err too.
 //
 // In an admission webhook, set pod.Namespace from the AdmissionRequest first.
-func (c *Client) ResolvePod(ctx context.Context, pod *corev1.Pod) ([]Container, error) {
-	podJSON, err := json.Marshal(corev1.Pod{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Pod"}, Spec: pod.Spec})
+func (c *Client) InspectPod(ctx context.Context, pod *corev1.Pod, options ...PodOption) (*Pod, error) {
+	object, err := json.Marshal(corev1.Pod{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Pod"}, Spec: pod.Spec})
 	if err != nil {
 		return nil, fmt.Errorf("imgmeta: encoding the pod: %w", err)
 	}
-	reply, err := c.api.ResolvePod(ctx, &imgmetav1.ResolvePodRequest{Namespace: pod.Namespace, PodJson: podJSON})
+	return c.InspectObject(ctx, pod.Namespace, object, options...)
+}
+
+// InspectObject is [Client.InspectPod] for a Pod or workload as JSON, such as an AdmissionRequest's
+// object. It sees fields that are newer than the caller's k8s.io/api.
+func (c *Client) InspectObject(ctx context.Context, namespace string, object []byte, options ...PodOption) (*Pod, error) {
+	request := &imgmetav1.ResolvePodRequest{Namespace: namespace, PodJson: object}
+	for _, option := range options {
+		option(request)
+	}
+	reply, err := c.api.ResolvePod(ctx, request)
 	if err != nil {
 		return nil, err
 	}
-	containers := make([]Container, len(reply.GetContainers()))
-	for i, resolved := range reply.GetContainers() {
-		if failure := resolved.GetFailure(); failure != nil {
-			err := &Error{Reason: Reason(failure.GetReason()), Message: failure.GetMessage()}
-			containers[i] = Container{Name: resolved.GetName(), Err: err}
-			continue
-		}
-		containers[i] = Container{
-			Name:            resolved.GetName(),
-			PinnedReference: resolved.GetPinnedReference(),
-			Command:         resolved.GetCommand(),
-			PlatformsAgree:  resolved.GetPlatformsAgree(),
-			Config:          resolved.GetConfig(),
-			Provenance:      resolved.GetProvenance(),
-		}
-	}
-	return containers, nil
+	return &Pod{
+		Containers:       containersOf(reply.GetContainers()),
+		Volumes:          containersOf(reply.GetVolumes()),
+		Platforms:        reply.GetPlatforms(),
+		NoCommonPlatform: reply.GetNoCommonPlatform(),
+	}, nil
 }
 
-// GetImageConfig returns the configuration of one container's image. It follows the pod's pull
-// secrets, service account, node selector and affinity, and the container's pull policy.
-func (c *Client) GetImageConfig(ctx context.Context, namespace string, container *corev1.Container, podSpec *corev1.PodSpec) (*imgmetav1.ImageConfig, error) {
+// ResolvePod returns the Containers of [Client.InspectPod].
+func (c *Client) ResolvePod(ctx context.Context, pod *corev1.Pod) ([]Container, error) {
+	inspected, err := c.InspectPod(ctx, pod)
+	if err != nil {
+		return nil, err
+	}
+	return inspected.Containers, nil
+}
+
+// ResolveContainer answers for one container. It follows the pod's pull secrets, service account,
+// node selector and affinity. The error is the call's or the container's.
+func (c *Client) ResolveContainer(ctx context.Context, namespace string, container *corev1.Container, podSpec *corev1.PodSpec, options ...PodOption) (Container, error) {
 	// Asking about a pod of one container leaves all of those rules to the daemon.
 	pod := corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: namespace}}
 	if podSpec != nil {
 		pod.Spec = *podSpec
 	}
-	pod.Spec.InitContainers, pod.Spec.EphemeralContainers = nil, nil
-	pod.Spec.Containers = []corev1.Container{{
+	pod.Spec.InitContainers, pod.Spec.EphemeralContainers, pod.Spec.Volumes = nil, nil, nil
+	pod.Spec.Containers = []corev1.Container{*container}
+	inspected, err := c.InspectPod(ctx, &pod, options...)
+	if err != nil {
+		return Container{Name: container.Name, Err: err}, err
+	}
+	if count := len(inspected.Containers); count != 1 {
+		err := fmt.Errorf("imgmeta: asked about one container and was told of %d", count)
+		return Container{Name: container.Name, Err: err}, err
+	}
+	return inspected.Containers[0], inspected.Containers[0].Err
+}
+
+// GetImageConfig returns the configuration of one container's image, for the first platform that
+// the pod may land on.
+//
+// Another platform's may differ. Before writing any of it into a pod, use [Client.ResolveContainer]
+// and [Container.Certain] instead.
+func (c *Client) GetImageConfig(ctx context.Context, namespace string, container *corev1.Container, podSpec *corev1.PodSpec) (*imgmetav1.ImageConfig, error) {
+	resolved, err := c.ResolveContainer(ctx, namespace, &corev1.Container{
 		Name:            container.Name,
 		Image:           container.Image,
 		ImagePullPolicy: container.ImagePullPolicy,
 		// An image without a command of its own still has a configuration.
 		Command: []string{"unused"},
-	}}
-	containers, err := c.ResolvePod(ctx, &pod)
-	if err != nil {
-		return nil, err
-	}
-	if len(containers) != 1 {
-		return nil, fmt.Errorf("imgmeta: asked about one container and was told of %d", len(containers))
-	}
-	return containers[0].Config, containers[0].Err
-}
-
-// V1Config converts to go-containerregistry's type. It fills the fields of the OCI image
-// specification that describe a container; Docker's own, such as Healthcheck, stay empty.
-func V1Config(config *imgmetav1.ImageConfig) *v1.Config {
-	return &v1.Config{
-		Entrypoint:   config.GetEntrypoint(),
-		Cmd:          config.GetCmd(),
-		Env:          config.GetEnv(),
-		User:         config.GetUser(),
-		WorkingDir:   config.GetWorkingDir(),
-		Labels:       config.GetLabels(),
-		ExposedPorts: setOf(config.GetExposedPorts()),
-		Volumes:      setOf(config.GetVolumes()),
-		StopSignal:   config.GetStopSignal(),
-	}
-}
-
-func setOf(members []string) map[string]struct{} {
-	if len(members) == 0 {
-		return nil
-	}
-	set := make(map[string]struct{}, len(members))
-	for _, member := range members {
-		set[member] = struct{}{}
-	}
-	return set
+	}, podSpec)
+	return resolved.Config, err
 }
