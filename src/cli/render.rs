@@ -143,7 +143,7 @@ pub fn provenance_warnings(provenance: Option<&proto::Provenance>) {
 
 fn read_with(source: Option<&proto::CredentialSource>, mirror: &str) -> String {
     let proto::CredentialSource { kind, secret, key, .. } = source.cloned().unwrap_or_default();
-    let origin = Origin { kind, secret, key };
+    let origin = Origin { secret, key, ..Origin::of_kind(&kind) };
     if mirror.is_empty() { origin.to_string() } else { format!("{origin} at mirror {mirror}") }
 }
 
