@@ -43,6 +43,13 @@ enum Value {
     Hint(Digest),
 }
 
+/// Names a grant and its content without opening either.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Receipt {
+    grant: Key,
+    content: Option<Key>,
+}
+
 pub struct Cache {
     values: moka::sync::Cache<Key, Value>,
     refusals: moka::sync::Cache<Key, Entry>,
@@ -97,6 +104,17 @@ impl Cache {
         since: Instant,
     ) -> bool {
         self.invalidations.voids(ANY, repository, subject, since)
+    }
+
+    pub fn receipt(&self, access: &Access) -> Option<Receipt> {
+        let content =
+            self.last_grant(access)?.digest().map(|digest| access.content_key(digest, false));
+        Some(Receipt { grant: access.grant_key(), content })
+    }
+
+    /// Whether both are still in memory, of any age. It does not count as reading them.
+    pub fn holds(&self, receipt: &Receipt) -> bool {
+        receipt.content.iter().chain([&receipt.grant]).all(|key| self.values.contains_key(key))
     }
 
     /// Whether warming this would only push out another entry that its tenant needs.

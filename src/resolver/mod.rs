@@ -26,7 +26,7 @@ use tokio::time::Instant;
 pub use watch::{Watch, Watched};
 
 use crate::{
-    cache::{Cache, Floor},
+    cache::{Cache, Floor, Receipt},
     credentials::{Authorized, Keyrings, Reading, Scope, Subject, is_namespace_name},
     model::{
         Content, Digest, Failure, ImageRef, InvalidReference, Name, Platform, Reason, Repository,
@@ -158,6 +158,14 @@ impl Resolver {
             found.iter_mut().for_each(|found| found.provenance.status = CacheStatus::Stale);
         }
         Ok(found)
+    }
+
+    /// For the first of this scope's candidates that has a grant.
+    pub async fn receipt(&self, request: &Request, image: &ImageRef) -> Option<Receipt> {
+        let subject = manifest_of(image);
+        let candidates =
+            self.candidates(request, image.repository(), &subject, Reading::Reuse).await.ok()?;
+        candidates.iter().find_map(|access| self.cache.receipt(access))
     }
 
     /// Changes whenever the credentials that this scope would try for `image` do.

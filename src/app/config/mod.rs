@@ -104,7 +104,7 @@ pub struct Cache {
 #[derive(Args, Debug)]
 pub struct Load {
     /// Fetches under way per registry
-    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "64")]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "128")]
     pub registry_concurrency: u32,
     /// The share of those that one namespace may hold
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "16")]
