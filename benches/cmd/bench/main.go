@@ -32,27 +32,35 @@ var byDefault = []entry{
 	{"requests", scenario.Requests},
 	{"latency", scenario.Latency},
 	{"hit-cpu", scenario.HitCPU},
+	{"json", scenario.JSON},
 	{"rollout", scenario.Rollout},
+	{"shared", scenario.Shared},
 	{"warming", scenario.Warming},
-	{"idle", scenario.Idle},
-	{"workloads", scenario.Workloads},
-	{"grants", scenario.Grants},
+	{"largest", scenario.Largest},
+	{"cluster", scenario.Cluster},
+	{"growth", scenario.Growth},
 	{"tags", scenario.Tags},
-	{"secrets", scenario.Secrets},
 }
 
-var known = append(slices.Clone(byDefault), entry{"soak", soak.Run})
+var known = append(slices.Clone(byDefault), entry{"previous", scenario.Previous}, entry{"soak", soak.Run})
 
 func main() {
 	log.SetFlags(0)
-	small := flag.Bool("small", false, "shrink every scenario, to try the harness out")
+	r := &bench.Run{Binary: os.Getenv("IMGMETA_BIN"), Previous: os.Getenv("IMGMETA_PREVIOUS_BIN")}
+	flag.Float64Var(&r.Scale, "scale", 1, "multiply every size by this")
+	flag.BoolFunc("small", "the same as -scale 0.1, to try the harness out", func(string) error { r.Scale = 0.1; return nil })
+	flag.DurationVar(&r.Soak, "soak", 10*time.Minute, "how long soak runs")
+	flag.DurationVar(&r.Hold, "hold", 0, "how long largest is left alone before its rollout")
+	flag.IntVar(&r.Rounds, "rounds", 3, "how often warming is repeated")
+	flag.Func("flag", "add a `flag` to every daemon's; may be repeated", func(value string) error { r.Flags = append(r.Flags, value); return nil })
 	flag.Usage = func() {
 		var names []string
 		for _, e := range known {
 			names = append(names, e.name)
 		}
-		log.Printf("usage: benches/run [-small] [SCENARIO...]\nscenarios: %s\nWith none named, all but soak run.",
+		log.Printf("usage: benches/run [OPTION...] [SCENARIO...]\nscenarios: %s\nWith none named, all but previous and soak run.",
 			strings.Join(names, " "))
+		flag.PrintDefaults()
 	}
 	flag.Parse()
 
@@ -69,15 +77,18 @@ func main() {
 	if chosen == nil {
 		chosen = byDefault
 	}
-	if err := run(chosen, *small); err != nil {
+	if r.Scale <= 0 || r.Rounds < 1 {
+		log.Fatal("-scale and -rounds must be above zero")
+	}
+	if err := run(r, chosen); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(chosen []entry, small bool) (err error) {
+func run(r *bench.Run, chosen []entry) (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	r := &bench.Run{Ctx: ctx, Binary: os.Getenv("IMGMETA_BIN"), Small: small}
+	r.Ctx = ctx
 	binary, err := os.ReadFile(r.Binary)
 	if err != nil {
 		return fmt.Errorf("IMGMETA_BIN: %w", err)
@@ -89,18 +100,24 @@ func run(chosen []entry, small bool) (err error) {
 		return err
 	}
 
-	fmt.Printf("# imgmeta benchmarks\n\n- Hardware: %s.\n", r.Cores.Describe())
+	fmt.Printf("- Hardware: %s.\n", r.Cores.Describe())
 	fmt.Printf("- Binary: %s, SHA-256 %.6x. Peers: %s.\n",
 		report.Size(float64(len(binary))), sha256.Sum256(binary), runtime.Version())
-	if small {
-		fmt.Println("- **A small run: the targets are meant for full size.**")
+	if r.Scale != 1 {
+		fmt.Printf("- **Sizes are multiplied by %g. The targets are meant for full size.**\n", r.Scale)
 	}
-	var failed []string
+	if r.Flags != nil {
+		fmt.Printf("- **Every daemon also has `%s`.**\n", strings.Join(r.Flags, " "))
+	}
+	fmt.Print("\n", report.Header)
+	var failed, notes []string
+	defer func() { fmt.Print("\n", strings.Join(notes, "")) }()
 	for _, e := range chosen {
 		start := time.Now()
 		table, err := r.Scenario(e.run)
 		if len(table.Rows) > 0 {
-			fmt.Printf("\n%s", table)
+			fmt.Print(table.Markdown(e.name))
+			notes = append(notes, fmt.Sprintf("- `%s`: %s\n", e.name, table.Note))
 		}
 		if ctx.Err() != nil {
 			return errors.Join(errors.New("interrupted"), os.RemoveAll(r.Dir))

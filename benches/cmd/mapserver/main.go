@@ -1,22 +1,23 @@
-// Command mapserver is peer (b): a grpc-go server that answers GetImageConfig from a map keyed by
-// image and credential hash. It fills the map from a running imgmeta, so both send the same replies.
+// Command mapserver is peer (b): a grpc-go server that answers GetImageConfig and ResolvePod from
+// maps. It fills them from a running imgmeta, so both send the same replies.
 package main
 
 import (
 	"context"
 	"crypto/sha256"
+	"encoding/json"
 	"flag"
 	"fmt"
 	"log"
 	"net"
-	"runtime/debug"
+	"slices"
 	"sync"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/protobuf/proto"
 	pb "imgmeta.example/client/imgmetav1"
+	corev1 "k8s.io/api/core/v1"
 )
 
 const lifetime = 5 * time.Minute
@@ -26,55 +27,81 @@ type key struct {
 	credential [sha256.Size]byte
 }
 
-type entry struct {
-	reply   *pb.GetImageConfigResponse
+type containerKey struct{ namespace, secret, image, name string }
+
+type entry[V any] struct {
+	value   *V
 	expires time.Time
+}
+
+type cache[K comparable, V any] struct {
+	mu      sync.RWMutex
+	entries map[K]entry[V]
+}
+
+func (c *cache[K, V]) get(k K) *V {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if found := c.entries[k]; time.Now().Before(found.expires) {
+		return found.value
+	}
+	return nil
+}
+
+func (c *cache[K, V]) put(k K, value *V) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.entries == nil {
+		c.entries = map[K]entry[V]{}
+	}
+	c.entries[k] = entry[V]{value, time.Now().Add(lifetime)}
 }
 
 type server struct {
 	pb.UnimplementedImageMetadataServiceServer
-	upstream  pb.ImageMetadataServiceClient
-	preEncode bool
-
-	mu      sync.RWMutex
-	entries map[key]entry
+	upstream   pb.ImageMetadataServiceClient
+	configs    cache[key, pb.GetImageConfigResponse]
+	containers cache[containerKey, pb.ResolvedContainer]
 }
 
 func (s *server) GetImageConfig(ctx context.Context, request *pb.GetImageConfigRequest) (*pb.GetImageConfigResponse, error) {
 	k := key{request.GetImage(), sha256.Sum256(request.GetIdentity().GetDockerConfig())}
-	s.mu.RLock()
-	found := s.entries[k]
-	s.mu.RUnlock()
-	if time.Now().Before(found.expires) {
-		return found.reply, nil
+	if reply := s.configs.get(k); reply != nil {
+		return reply, nil
 	}
-
 	reply, err := s.upstream.GetImageConfig(ctx, request)
-	if err != nil {
+	if err == nil {
+		s.configs.put(k, reply)
+	}
+	return reply, err
+}
+
+func (s *server) ResolvePod(ctx context.Context, request *pb.ResolvePodRequest) (*pb.ResolvePodResponse, error) {
+	var pod corev1.Pod
+	if err := json.Unmarshal(request.GetPodJson(), &pod); err != nil {
 		return nil, err
 	}
-	if s.preEncode {
-		encoded, err := proto.Marshal(reply)
-		if err != nil {
-			return nil, err
-		}
-		// Unknown fields are copied to the wire as they are.
-		reply = &pb.GetImageConfigResponse{}
-		reply.ProtoReflect().SetUnknown(encoded)
+	keyOf := func(i int) containerKey {
+		container := &pod.Spec.Containers[i]
+		return containerKey{request.GetNamespace(), pod.Spec.ImagePullSecrets[0].Name, container.Image, container.Name}
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.entries[k] = entry{reply, time.Now().Add(lifetime)}
-	return reply, nil
+	answers := make([]*pb.ResolvedContainer, len(pod.Spec.Containers))
+	for i := range answers {
+		answers[i] = s.containers.get(keyOf(i))
+	}
+	if !slices.Contains(answers, nil) {
+		return &pb.ResolvePodResponse{Containers: answers}, nil
+	}
+	reply, err := s.upstream.ResolvePod(ctx, request)
+	for i, answer := range reply.GetContainers() {
+		s.containers.put(keyOf(i), answer)
+	}
+	return reply, err
 }
 
 func main() {
 	upstream := flag.String("upstream", "", "address of the imgmeta that answers misses")
-	tuned := flag.Bool("tuned", false, "store encoded replies, and spend memory to collect garbage less often")
 	flag.Parse()
-	if *tuned {
-		debug.SetGCPercent(400)
-	}
 
 	conn, err := grpc.NewClient("passthrough:///"+*upstream, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
@@ -86,11 +113,7 @@ func main() {
 	}
 	// Workers spare each call a new goroutine and the growth of its stack.
 	grpcServer := grpc.NewServer(grpc.NumStreamWorkers(128))
-	pb.RegisterImageMetadataServiceServer(grpcServer, &server{
-		upstream:  pb.NewImageMetadataServiceClient(conn),
-		preEncode: *tuned,
-		entries:   map[key]entry{},
-	})
+	pb.RegisterImageMetadataServiceServer(grpcServer, &server{upstream: pb.NewImageMetadataServiceClient(conn)})
 	fmt.Println(listener.Addr())
 	log.Fatal(grpcServer.Serve(listener))
 }

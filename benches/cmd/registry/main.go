@@ -3,20 +3,22 @@
 package main
 
 import (
+	"flag"
 	"fmt"
 	"log"
-	"os"
 	"strings"
 
 	"imgmeta.example/rig/registry"
 )
 
 func main() {
-	server, err := registry.Start(registry.Options{})
+	delay := flag.Duration("delay", 0, "added to every request")
+	flag.Parse()
+	server, err := registry.Start(registry.Options{Delay: *delay})
 	if err != nil {
 		log.Fatal(err)
 	}
-	for _, name := range os.Args[1:] {
+	for _, name := range flag.Args() {
 		repository, tag, _ := strings.Cut(name, ":")
 		server.Push(registry.Build(repository, tag, 0))
 	}

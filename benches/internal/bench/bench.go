@@ -4,9 +4,12 @@ package bench
 
 import (
 	"context"
+	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	pb "imgmeta.example/client/imgmetav1"
 
@@ -18,16 +21,30 @@ import (
 	"imgmeta.example/rig/registry"
 )
 
+// MemoryLimitMiB is the charts' limit.
+const MemoryLimitMiB = 256
+
 // Run is the setting of the scenarios.
 type Run struct {
 	Ctx   context.Context
 	Cores proc.Machine
-	// Binary is the path of imgmeta, and Dir a folder for logs and data.
-	Binary, Dir string
-	// Small shrinks every scenario, to try the harness out.
-	Small bool
+	// Binary is the path of imgmeta, Previous that of an earlier release, and Dir a folder for logs and data.
+	Binary, Previous, Dir string
+	// Scale multiplies each scenario's sizes.
+	Scale float64
+	// Soak, Hold and Rounds are the options of those names.
+	Soak, Hold time.Duration
+	Rounds     int
+	// Flags are added to those of every daemon.
+	Flags []string
 
-	cleanups []func()
+	templates *cluster.Templates
+	cleanups  []func()
+}
+
+// Control is an API server, real or scripted.
+type Control interface {
+	Kubeconfig() string
 }
 
 type failure struct{ err error }
@@ -68,12 +85,22 @@ func (r *Run) Scenario(scenario func(*Run, *report.Table)) (table report.Table, 
 // Cleanup runs stop when the scenario ends.
 func (r *Run) Cleanup(stop func()) { r.cleanups = append(r.cleanups, stop) }
 
-// Size returns a scenario's full size, or a tenth of it in a small run.
-func (r *Run) Size(full int) int {
-	if r.Small {
-		return max(1, full/10)
+// Size scales a scenario's full size.
+func (r *Run) Size(full int) int { return max(1, int(math.Round(float64(full)*r.Scale))) }
+
+// Confined returns the flags of a daemon with the charts' memory limit and an empty cache folder.
+func (r *Run) Confined() []string {
+	return []string{fmt.Sprintf("--memory-limit=%dMiB", MemoryLimitMiB), "--cache-dir=" + Must(os.MkdirTemp(r.Dir, "cache-"))}
+}
+
+// Templates are captured on first use, from a control plane that is started for that alone.
+func (r *Run) Templates() *cluster.Templates {
+	if r.templates == nil {
+		control := Must(cluster.Start(r.Ctx, r.Dir, r.Cores.All))
+		defer control.Stop()
+		r.templates = Must(control.Capture(r.Ctx))
 	}
-	return full
+	return r.templates
 }
 
 // Registry starts a registry in this process.
@@ -91,13 +118,18 @@ func (r *Run) Cluster() *cluster.Cluster {
 }
 
 // Daemon starts imgmeta for the registry at host. The cluster may be nil.
-func (r *Run) Daemon(cores proc.Cores, host string, control *cluster.Cluster, flags ...string) *daemon.Daemon {
+func (r *Run) Daemon(cores proc.Cores, host string, control Control, flags ...string) *daemon.Daemon {
+	return r.DaemonOf(r.Binary, cores, host, control, flags...)
+}
+
+// DaemonOf is Daemon for another binary.
+func (r *Run) DaemonOf(binary string, cores proc.Cores, host string, control Control, flags ...string) *daemon.Daemon {
 	attach := "--no-cluster"
 	if control != nil {
 		attach = "--kubeconfig=" + control.Kubeconfig()
 	}
-	flags = slices.Concat([]string{attach, "--plain-http=" + host, "--allow-registry=" + host}, flags)
-	d := Must(daemon.Start(r.Ctx, r.Binary, r.Dir, cores, flags...))
+	flags = slices.Concat([]string{attach, "--plain-http=" + host, "--allow-registry=" + host}, flags, r.Flags)
+	d := Must(daemon.Start(r.Ctx, binary, r.Dir, cores, flags...))
 	r.Cleanup(d.Stop)
 	return d
 }
@@ -113,8 +145,8 @@ func (r *Run) Server(name string, cores proc.Cores, argv ...string) (*proc.Proce
 func Sibling(name string) string { return filepath.Join(filepath.Dir(Must(os.Executable())), name) }
 
 // Generator connects a load generator.
-func (r *Run) Generator(address, method string) *load.Generator {
-	generator := Must(load.Dial(address, method))
+func (r *Run) Generator(target load.Target) *load.Generator {
+	generator := Must(load.Dial(target))
 	r.Cleanup(generator.Close)
 	return generator
 }

@@ -48,13 +48,6 @@ func (c *Cluster) RotateSecret(ctx context.Context, namespace string, dockerConf
 	return err
 }
 
-// AddOpaqueSecret creates a Secret that has nothing to do with images.
-func (c *Cluster) AddOpaqueSecret(ctx context.Context, namespace, name string, size int) error {
-	secret := &corev1.Secret{ObjectMeta: named(name), Data: map[string][]byte{"release": make([]byte, size)}}
-	_, err := c.Client.CoreV1().Secrets(namespace).Create(ctx, secret, metav1.CreateOptions{})
-	return err
-}
-
 func named(name string) metav1.ObjectMeta { return metav1.ObjectMeta{Name: name} }
 
 func pullSecret(dockerConfig []byte) *corev1.Secret {
@@ -70,6 +63,8 @@ type Workload struct {
 	Namespace, Name string
 	// Images has one entry per container.
 	Images []string
+	// ImageIDs are what a kubelet reports for those. Only a scripted cluster needs them.
+	ImageIDs []string
 
 	replicaSet *appsv1.ReplicaSet
 }
@@ -97,13 +92,9 @@ func (c *Cluster) AddWorkload(ctx context.Context, w *Workload) error {
 	return err
 }
 
-// AddPod creates one replica of an added workload, with a further container for each injected image.
-func (c *Cluster) AddPod(ctx context.Context, w *Workload, replica int, injected ...string) error {
-	pod := w.Pod(replica)
-	for i, image := range injected {
-		pod.Spec.Containers = append(pod.Spec.Containers, container(fmt.Sprintf("injected-%d", i), image))
-	}
-	_, err := c.Client.CoreV1().Pods(w.Namespace).Create(ctx, pod, metav1.CreateOptions{})
+// AddPod creates one replica of an added workload.
+func (c *Cluster) AddPod(ctx context.Context, w *Workload, replica int) error {
+	_, err := c.Client.CoreV1().Pods(w.Namespace).Create(ctx, w.Pod(replica), metav1.CreateOptions{})
 	return err
 }
 
@@ -158,14 +149,17 @@ func (w *Workload) template() corev1.PodTemplateSpec {
 func container(name, image string) corev1.Container {
 	size := corev1.ResourceList{"cpu": resource.MustParse("100m"), "memory": resource.MustParse("128Mi")}
 	return corev1.Container{
-		Name:      name,
-		Image:     image,
-		Resources: corev1.ResourceRequirements{Requests: size, Limits: size},
+		Name:            name,
+		Image:           image,
+		ImagePullPolicy: corev1.PullIfNotPresent,
+		Ports:           []corev1.ContainerPort{{Name: name, ContainerPort: 8080}},
+		Resources:       corev1.ResourceRequirements{Requests: size, Limits: size},
 		Env: []corev1.EnvVar{
 			{Name: "LOG_LEVEL", Value: "info"},
 			{Name: "DATABASE_URL", Value: "postgres://database.example.com:5432/orders?sslmode=verify-full"},
 			{Name: "OTEL_EXPORTER_OTLP_ENDPOINT", Value: "https://collector.example.com:4317"},
 		},
+		SecurityContext: &corev1.SecurityContext{AllowPrivilegeEscalation: new(false), RunAsNonRoot: new(true)},
 		ReadinessProbe: &corev1.Probe{ProbeHandler: corev1.ProbeHandler{
 			HTTPGet: &corev1.HTTPGetAction{Path: "/readyz", Port: intstr.FromInt32(8080)},
 		}},

@@ -92,7 +92,8 @@ func encodeHeaders(address, method string) (first, later []byte) {
 	return blocks.Bytes()[:firstSize], blocks.Bytes()[firstSize:]
 }
 
-// run keeps up to depth calls in flight until next returns nil and every reply has been checked.
+func (c *conn) Close() error { return c.socket.Close() }
+
 func (c *conn) run(depth int, next func() *Call) error {
 	if err := c.socket.SetDeadline(time.Now().Add(3 * time.Minute)); err != nil {
 		return err

@@ -1,4 +1,4 @@
-// Package load sends pre-encoded gRPC calls as raw HTTP/2 frames and checks every reply.
+// Package load sends pre-encoded calls, as raw HTTP/2 frames or HTTP/1.1, and checks every reply.
 // It costs far less per call than a server does, so one core of it can saturate one of theirs.
 package load
 
@@ -12,11 +12,26 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// The shape of a load: Connections, each with Depth calls in flight.
-const (
-	Connections = 8
-	Depth       = 16
-)
+// Target is one method of one server, and the shape of the load on it.
+type Target struct {
+	// Method is a path, such as "/grpc.health.v1.Health/Check".
+	Address, Method string
+	// JSON chooses HTTP/1.1 in place of gRPC.
+	JSON bool
+	// Each of the Connections has Depth calls in flight.
+	Connections, Depth int
+}
+
+// Pipelined is enough gRPC load to keep a server's core busy.
+func Pipelined(address, method string) Target {
+	return Target{Address: address, Method: method, Connections: 8, Depth: 16}
+}
+
+type connection interface {
+	// run keeps up to depth calls in flight until next returns nil and every reply has been checked.
+	run(depth int, next func() *Call) error
+	Close() error
+}
 
 // Call is an encoded request, and the test that its reply must pass.
 type Call struct {
@@ -37,16 +52,23 @@ func NewCall(request proto.Message, check func(reply []byte) error) *Call {
 // Generator calls one method of one server. It answers keepalive pings only while it is calling,
 // so it must not be left idle for a minute.
 type Generator struct {
-	conns []*conn
+	conns []connection
+	depth int
 	// sent carries on from one burst to the next, so that short bursts still visit every call.
 	sent atomic.Int64
 }
 
-// Dial connects to a server. The method is a path, such as "/grpc.health.v1.Health/Check".
-func Dial(address, method string) (*Generator, error) {
-	g := &Generator{}
-	for range Connections {
-		c, err := dial(address, method)
+// Dial connects to a server.
+func Dial(target Target) (*Generator, error) {
+	g := &Generator{depth: target.Depth}
+	for range target.Connections {
+		var c connection
+		var err error
+		if target.JSON {
+			c, err = dialHTTP1(target.Address)
+		} else {
+			c, err = dial(target.Address, target.Method)
+		}
 		if err != nil {
 			g.Close()
 			return nil, err
@@ -59,7 +81,7 @@ func Dial(address, method string) (*Generator, error) {
 // Close drops the connections.
 func (g *Generator) Close() {
 	for _, c := range g.conns {
-		_ = c.socket.Close()
+		_ = c.Close()
 	}
 }
 
@@ -90,16 +112,11 @@ func (g *Generator) Burst(ctx context.Context, calls []*Call, length time.Durati
 
 // Sample makes one call per interval until ctx ends, and returns the latencies. A slow reply also
 // counts for the calls that it held up, or a long stall would weigh as little as a short one.
-func (g *Generator) Sample(ctx context.Context, calls []*Call, interval time.Duration) ([]time.Duration, error) {
+func Sample(ctx context.Context, interval time.Duration, call func() error) ([]time.Duration, error) {
 	var latencies []time.Duration
-	for ctx.Err() == nil {
-		pending := g.cycle(calls)
+	for ctx.Err() == nil || latencies == nil {
 		start := time.Now()
-		err := g.conns[0].run(1, func() (call *Call) {
-			call, pending = pending, nil
-			return call
-		})
-		if err != nil {
+		if err := call(); err != nil {
 			return nil, err
 		}
 		took := time.Since(start)
@@ -120,7 +137,7 @@ func (g *Generator) run(ctx context.Context, next func() *Call) error {
 	defer context.AfterFunc(ctx, g.Close)()
 	var group errgroup.Group
 	for _, c := range g.conns {
-		group.Go(func() error { return c.run(Depth, next) })
+		group.Go(func() error { return c.run(g.depth, next) })
 	}
 	return group.Wait()
 }

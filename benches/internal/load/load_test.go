@@ -26,7 +26,7 @@ func dialHealth(t *testing.T) *Generator {
 	healthpb.RegisterHealthServer(server, checker)
 	go server.Serve(listener)
 	t.Cleanup(server.Stop)
-	generator, err := Dial(listener.Addr().String(), healthpb.Health_Check_FullMethodName)
+	generator, err := Dial(Pipelined(listener.Addr().String(), healthpb.Health_Check_FullMethodName))
 	if err != nil {
 		t.Fatal(err)
 	}

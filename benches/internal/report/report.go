@@ -12,7 +12,6 @@ import (
 
 // Table is the outcome of one scenario.
 type Table struct {
-	Title string
 	// Note says what a reader needs in order to judge the figures.
 	Note string
 	Rows []Row
@@ -59,20 +58,13 @@ func (t Table) Missed() int {
 	return missed
 }
 
-func (t Table) String() string {
-	hasPeer := slices.ContainsFunc(t.Rows, func(row Row) bool { return row.Peer != "" })
-	var out strings.Builder
-	line := func(measure, target, measured, peer, result string) {
-		cells := []string{measure, target, measured, peer, result}
-		if !hasPeer {
-			cells = slices.Delete(cells, 3, 4)
-		}
-		fmt.Fprintf(&out, "| %s |\n", strings.Join(cells, " | "))
-	}
+// Header begins the one Markdown table that the rows of all scenarios go into.
+const Header = "| Scenario | Measure | Target | imgmeta | Peer | Result |\n|---|---|---|---|---|---|\n"
 
-	fmt.Fprintf(&out, "## %s\n\n%s\n\n", t.Title, t.Note)
-	line("Measure", "Target", "imgmeta", "Peer", "Result")
-	line("---", "---", "---", "---", "---")
+// Markdown returns the rows, with the scenario's name in the first.
+func (t Table) Markdown(scenario string) string {
+	var out strings.Builder
+	scenario = "`" + scenario + "`"
 	for _, row := range t.Rows {
 		result := ""
 		if row.Target.met {
@@ -80,7 +72,8 @@ func (t Table) String() string {
 		} else if row.Target.text != "" {
 			result = "**missed**"
 		}
-		line(row.Measure, row.Target.text, row.Measured, row.Peer, result)
+		fmt.Fprintf(&out, "| %s |\n", strings.Join([]string{scenario, row.Measure, row.Target.text, row.Measured, row.Peer, result}, " | "))
+		scenario = ""
 	}
 	return out.String()
 }

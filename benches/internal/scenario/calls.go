@@ -1,11 +1,9 @@
 package scenario
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
-	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 	pb "imgmeta.example/client/imgmetav1"
@@ -14,18 +12,14 @@ import (
 	"imgmeta.example/rig/registry"
 )
 
-const (
-	getImageConfig = pb.ImageMetadataService_GetImageConfig_FullMethodName
-	healthCheck    = grpc_health_v1.Health_Check_FullMethodName
-)
+const getImageConfig = pb.ImageMetadataService_GetImageConfig_FullMethodName
 
-// Field numbers of GetImageConfigResponse, Provenance and HealthCheckResponse.
+// Field numbers of GetImageConfigResponse and Provenance.
 const (
 	digestField     = 1
 	configField     = 3
 	provenanceField = 6
 	cacheField      = 1
-	statusField     = 1
 )
 
 // key is one image as one identity asks for it.
@@ -63,8 +57,12 @@ func (k key) verifyHit(reply []byte) error {
 	if string(field(reply, digestField)) != k.image.Digest || len(field(reply, configField)) == 0 {
 		return fmt.Errorf("wrong answer for %s", k.request.Image)
 	}
-	if cache, _ := protowire.ConsumeVarint(field(field(reply, provenanceField), cacheField)); cache != uint64(pb.CacheStatus_CACHE_STATUS_HIT) {
-		return fmt.Errorf("%s was %v, not a hit", k.request.Image, pb.CacheStatus(cache))
+	return isHit(field(reply, provenanceField), k.request.Image)
+}
+
+func isHit(provenance []byte, image string) error {
+	if cache, _ := protowire.ConsumeVarint(field(provenance, cacheField)); cache != uint64(pb.CacheStatus_CACHE_STATUS_HIT) {
+		return fmt.Errorf("%s was %v, not a hit", image, pb.CacheStatus(cache))
 	}
 	return nil
 }
@@ -104,13 +102,4 @@ func hitCalls(keys []key) []*load.Call {
 		calls[i] = load.NewCall(keys[j].request, keys[j].verifyHit)
 	}
 	return calls
-}
-
-func healthCalls() []*load.Call {
-	return []*load.Call{load.NewCall(&grpc_health_v1.HealthCheckRequest{}, func(reply []byte) error {
-		if status, _ := protowire.ConsumeVarint(field(reply, statusField)); status != uint64(grpc_health_v1.HealthCheckResponse_SERVING) {
-			return errors.New("the health check does not say SERVING")
-		}
-		return nil
-	})}
 }

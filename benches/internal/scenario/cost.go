@@ -15,33 +15,35 @@ const (
 	burstRounds = 11
 )
 
-// contender is one kind of call to one server, whose CPU cost is wanted.
+// endpoint is one kind of call to one server.
+type endpoint struct {
+	server *proc.Process
+	load.Target
+}
+
+// contender is an endpoint whose CPU cost is wanted.
 type contender struct {
-	server          *proc.Process
-	address, method string
-	calls           []*load.Call
+	endpoint
+	calls []*load.Call
 
 	// One entry per round: CPU time per call, and the share of a core that the server used.
 	costs []time.Duration
 	busy  []float64
 }
 
-func newContender(server *proc.Process, address, method string, calls []*load.Call) *contender {
-	return &contender{server: server, address: address, method: method, calls: calls}
-}
-
-// each makes some calls once, over new connections.
-func (c *contender) each(r *bench.Run, calls []*load.Call) error {
-	generator := r.Generator(c.address, c.method)
+// filled makes each of the calls in fill once. Those in hits are for compete.
+func filled(r *bench.Run, at endpoint, fill, hits []*load.Call) *contender {
+	generator := r.Generator(at.Target)
 	defer generator.Close()
-	return generator.Each(r.Ctx, calls)
+	bench.Check(generator.Each(r.Ctx, fill))
+	return &contender{endpoint: at, calls: hits}
 }
 
 // compete gives each contender a burst in turn, round after round.
 func compete(r *bench.Run, contenders ...*contender) {
 	var generators []*load.Generator
 	for _, c := range contenders {
-		generators = append(generators, r.Generator(c.address, c.method))
+		generators = append(generators, r.Generator(c.Target))
 	}
 	for range r.Size(burstRounds) {
 		for i, c := range contenders {
@@ -58,10 +60,6 @@ func compete(r *bench.Run, contenders ...*contender) {
 }
 
 func (c *contender) cost() string { return report.Time(report.Median(c.costs)) }
-
-func (c *contender) perCoreSecond() string {
-	return report.Count(int64(time.Second / report.Median(c.costs)))
-}
 
 // costOver returns how many times the other's cost this one's is.
 func (c *contender) costOver(other *contender) float64 { return report.Ratio(c.costs, other.costs) }

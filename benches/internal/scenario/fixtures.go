@@ -51,22 +51,27 @@ func clusterWithTenants(r *bench.Run, host string, count int) *cluster.Cluster {
 	return control
 }
 
-// deal makes a workload of every perWorkload images, and deals those out among the tenants.
-func deal(host string, images []*registry.Image, perWorkload, tenants int) []*cluster.Workload {
-	workloads := make([]*cluster.Workload, len(images)/perWorkload)
-	for i := range workloads {
-		workloads[i] = &cluster.Workload{Namespace: tenant(i % tenants), Name: fmt.Sprintf("service-%04d", i)}
-		for _, image := range images[i*perWorkload:][:perWorkload] {
-			workloads[i].Images = append(workloads[i].Images, image.Reference(host))
-		}
+// scripted starts a scripted API server whose namespaces each hold their own login for host.
+func scripted(r *bench.Run, host string, tenants int, apps []app, replicas int) *cluster.Scripted {
+	contents := cluster.Contents{Logins: map[string][]byte{}, Replicas: replicas}
+	for i := range tenants {
+		contents.Logins[tenant(i)] = registry.DockerConfig(host, tenant(i))
 	}
-	return workloads
+	for _, a := range apps {
+		contents.Workloads = append(contents.Workloads, a.Workload)
+	}
+	server := bench.Must(cluster.StartScripted(r.Dir, r.Templates(), contents))
+	r.Cleanup(server.Stop)
+	return server
 }
 
-func addWorkloads(r *bench.Run, control *cluster.Cluster, workloads []*cluster.Workload) {
-	bench.Check(cluster.Each(r.Ctx, len(workloads), func(ctx context.Context, i int) error {
-		return control.AddWorkload(ctx, workloads[i])
-	}))
+// deal makes an app of every perApp images, and deals those out among the tenants.
+func deal(host string, images []*registry.Image, perApp, tenants int) []app {
+	apps := make([]app, len(images)/perApp)
+	for i := range apps {
+		apps[i] = newApp(host, tenant(i%tenants), fmt.Sprintf("service-%04d", i), images[i*perApp:][:perApp]...)
+	}
+	return apps
 }
 
 // scattered returns the numbers below count, in the same random order every time.

@@ -8,56 +8,60 @@ import (
 	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/load"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/rig/proc"
+	"imgmeta.example/rig/daemon"
 	"imgmeta.example/rig/registry"
 )
 
-// HitCPU compares the cost of a hit with that of a health check, and with peer (b).
-func HitCPU(r *bench.Run, table *report.Table) {
+// hitLoad is a daemon on its own core, and a pod of three containers for every three images.
+type hitLoad struct {
+	daemon *daemon.Daemon
+	// start gives another binary the same core, registry, cluster and flags.
+	start func(binary string) *daemon.Daemon
+	apps  []app
+	keys  []key
+}
+
+func newHitLoad(r *bench.Run, images int, flags ...string) hitLoad {
 	const tenants = 20
 	server := r.Registry(registry.Options{})
-	images := pushImages(server, r.Size(10_000))
-	var inlineKeys, podKeys []key
-	for i, image := range images {
-		owner := tenant(i / 10 % tenants)
-		inlineKeys = append(inlineKeys, newKey(server.Host, image, bench.Inline(server.Host, owner)))
-		podKeys = append(podKeys, newKey(server.Host, image, bench.Pod(owner)))
+	l := hitLoad{apps: deal(server.Host, pushImages(server, images), 3, tenants)}
+	for _, a := range l.apps {
+		for _, image := range a.images {
+			l.keys = append(l.keys, newKey(server.Host, image, bench.Inline(server.Host, a.Namespace)))
+		}
 	}
+	// With no workloads nothing is warmed, so all of the daemon's CPU time goes to the calls.
+	control := scripted(r, server.Host, tenants, nil, 0)
+	l.start = func(binary string) *daemon.Daemon {
+		return r.DaemonOf(binary, r.Cores.Server, server.Host, control, append(flags, roomyCache)...)
+	}
+	l.daemon = l.start(r.Binary)
+	return l
+}
 
-	control := clusterWithTenants(r, server.Host, tenants)
-	bench.Check(control.Pin(r.Cores.Rest))
-	d := r.Daemon(r.Cores.Server, server.Host, control, roomyCache)
-	filled := func(process *proc.Process, address string, keys []key) *contender {
-		c := newContender(process, address, getImageConfig, hitCalls(keys))
-		bench.Check(c.each(r, fillCalls(keys)))
-		return c
+// HitCPU compares the cost of a hit with that of peer (b).
+func HitCPU(r *bench.Run, table *report.Table) {
+	l := newHitLoad(r, r.Size(6000))
+	d := l.daemon
+	ours := func(method string) endpoint { return endpoint{d.Process, load.Pipelined(d.Address, method)} }
+	peer := func(method, gogc string) endpoint {
+		process, address := r.Server("mapserver", r.Cores.Server, "env", "GOGC="+gogc, bench.Sibling("mapserver"), "-upstream", d.Address)
+		return endpoint{process, load.Pipelined(address, method)}
 	}
-	peer := func(flags ...string) *contender {
-		argv := append([]string{bench.Sibling("mapserver"), "-upstream", d.Address}, flags...)
-		process, address := r.Server("mapserver", r.Cores.Server, argv...)
-		return filled(process, address, inlineKeys)
-	}
-	inline, pod := filled(d.Process, d.Address, inlineKeys), filled(d.Process, d.Address, podKeys)
-	plain, tuned := peer(), peer("-tuned")
-	health := newContender(d.Process, d.Address, healthCheck, healthCalls())
-	compete(r, pod, health, inline, plain, tuned)
+	podFill, podHits := podCalls(r.Templates(), l.apps)
+	pod, podPeer := filled(r, ours(resolvePod), podFill, podHits), filled(r, peer(resolvePod, "400"), podFill, podHits)
+	fill, hits := fillCalls(l.keys), hitCalls(l.keys)
+	config, configPeer := filled(r, ours(getImageConfig), fill, hits), filled(r, peer(getImageConfig, "100"), fill, hits)
+	compete(r, pod, podPeer, config, configPeer)
 
-	reply := bench.Must(d.Client.GetImageConfig(r.Ctx, inlineKeys[0].request))
-	table.Title = "CPU per hit"
-	table.Note = fmt.Sprintf("%s keys, replies of %s bytes, metrics on, %d connections with %d calls in flight on each. "+
-		"The peer is (b). The servers' core was %.0f%% busy with imgmeta's hits and %.0f%% with the peer's.",
-		report.Count(len(images)), report.Count(proto.Size(reply)), load.Connections, load.Depth,
-		100*report.Median(inline.busy), 100*report.Median(plain.busy))
+	request := l.apps[0].admission(r.Templates())
+	table.Note = fmt.Sprintf("%s pods of 3 containers and %s bytes, with replies of %s bytes. Metrics on, %d connections with %d calls "+
+		"in flight on each. The peer is (b). The servers' core was %.0f%% busy with imgmeta's pods and %.0f%% with the peer's.",
+		report.Count(len(l.apps)), report.Count(len(request.PodJson)), report.Count(proto.Size(bench.Must(d.Client.ResolvePod(r.Ctx, request)))),
+		pod.Connections, pod.Depth, 100*report.Median(pod.busy), 100*report.Median(podPeer.busy))
 	table.Add(
-		report.Row{Measure: "Health check", Measured: health.cost()},
-		report.Row{Measure: "Hit, inline identity", Measured: inline.cost(), Peer: plain.cost()},
-		report.Row{Measure: "Hit, pod identity", Measured: pod.cost()},
-		ratioAtMost("Inline hit ÷ health check", inline.costOver(health), 2),
-		ratioAtMost("Pod hit ÷ health check", pod.costOver(health), 2),
-		report.Row{Measure: "Hits per core and second", Measured: inline.perCoreSecond(), Peer: plain.perCoreSecond()},
-		report.Row{Measure: "Hits per core ÷ the peer's", Measured: report.Times(plain.costOver(inline)),
-			Target: report.AtLeast(plain.costOver(inline), 1.5, "×")},
-		report.Row{Measure: "The same, if the peer stores encoded replies and has GOGC=400",
-			Measured: report.Times(tuned.costOver(inline)), Peer: tuned.perCoreSecond()},
+		report.Row{Measure: "`ResolvePod`; the peer has `GOGC=400`", Measured: pod.cost(), Peer: podPeer.cost()},
+		ratioAtLeast("The peer's cost ÷ imgmeta's", podPeer.costOver(pod), 6),
+		report.Row{Measure: "`GetImageConfig`, inline identity", Measured: config.cost(), Peer: configPeer.cost()},
 	)
 }

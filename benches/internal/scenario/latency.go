@@ -15,7 +15,6 @@ import (
 // Latency times one look-up as a Go webhook sees it.
 func Latency(r *bench.Run, table *report.Table) {
 	rounds, hitsPerRound := r.Size(30), 500
-	table.Title = "Latency"
 	table.Note = fmt.Sprintf("One call at a time with a pod identity, at %s per registry request. "+
 		"The peer is (a). %s hits, and %d misses and peer look-ups.",
 		registryDelay, report.Count(rounds*hitsPerRound), rounds)
@@ -56,11 +55,8 @@ func Latency(r *bench.Run, table *report.Table) {
 	}
 
 	hit, peerRead := report.Median(hits), report.Median(peerReads)
-	lower := float64(peerRead) / float64(hit)
 	table.Add(
 		report.Row{Measure: "Hit, median", Measured: report.Time(hit), Peer: report.Time(peerRead)},
-		report.Row{Measure: "Times lower than the peer, at the median", Measured: report.Times(lower),
-			Target: report.AtLeast(lower, 500, "×")},
 		report.Row{Measure: "Hit, p99", Measured: report.Time(report.Quantile(hits, 0.99)),
 			Peer: report.Time(report.Quantile(peerReads, 0.99))},
 		report.Row{Measure: "Miss on a new repository, median", Measured: report.Time(report.Median(misses)),

@@ -1,6 +1,7 @@
 package scenario
 
 import (
+	"context"
 	"fmt"
 	"slices"
 
@@ -15,7 +16,6 @@ import (
 
 // Requests counts what each kind of look-up asks of the registry.
 func Requests(r *bench.Run, table *report.Table) {
-	table.Title = "Registry requests"
 	table.Note = "A two-platform image behind token authentication. The peer is (a)."
 
 	server := r.Registry(registry.Options{})
@@ -48,8 +48,7 @@ func Requests(r *bench.Run, table *report.Table) {
 			bench.Check(k.verify(bench.Must(d.Client.GetImageConfig(r.Ctx, k.request))))
 		})
 		theirs := trafficDuring(server, func() {
-			keychain := bench.Must(direct.InlineKeychain(r.Ctx, registry.DockerConfig(server.Host, step.user)))
-			bench.Check(sameEntrypoint(step.image, bench.Must(peer.Entrypoint(r.Ctx, keychain, k.request.Image))))
+			bench.Check(readDirectly(r.Ctx, peer, server.Host, step.user, step.image))
 		})
 
 		table.Add(report.Row{Measure: "Requests: " + step.name, Target: report.Exactly(ours.Requests, step.requests),
@@ -66,6 +65,19 @@ func trafficDuring(server *registry.Registry, work func()) registry.Traffic {
 	before := server.Traffic()
 	work()
 	return server.Traffic().Since(before)
+}
+
+// readDirectly has peer (a) read an image with a user's login.
+func readDirectly(ctx context.Context, reader *direct.Reader, host, user string, image *registry.Image) error {
+	keychain, err := direct.InlineKeychain(ctx, registry.DockerConfig(host, user))
+	if err != nil {
+		return err
+	}
+	entrypoint, err := reader.Entrypoint(ctx, keychain, image.Reference(host))
+	if err != nil {
+		return err
+	}
+	return sameEntrypoint(image, entrypoint)
 }
 
 func sameEntrypoint(image *registry.Image, got []string) error {

@@ -46,7 +46,6 @@ type admissions struct {
 func Rollout(r *bench.Run, table *report.Table) {
 	namespaces := r.Size(20)
 	pods := namespaces * rolloutDeployments * rolloutReplicas
-	table.Title = "Rollout"
 	table.Note = fmt.Sprintf("%d pods of %d containers in %d namespaces, at %s per registry request, with default settings. "+
 		"The peer is (a), first as it treats `latest` and `Always`, then with its in-process map, "+
 		"which is keyed by image alone and so is shared between tenants.", pods, rolloutContainers, namespaces, registryDelay)

@@ -11,6 +11,10 @@ func ratioAtMost(measure string, ratio, bound float64) report.Row {
 	return report.Row{Measure: measure, Measured: report.Times(ratio), Target: report.AtMost(ratio, bound, "×")}
 }
 
+func ratioAtLeast(measure string, ratio, bound float64) report.Row {
+	return report.Row{Measure: measure, Measured: report.Times(ratio), Target: report.AtLeast(ratio, bound, "×")}
+}
+
 func memoryAtMost(measure string, bytes, mebibytes float64) report.Row {
 	row := memory(measure, bytes)
 	row.Target = report.AtMost(bytes/proc.MiB, mebibytes, " MiB")

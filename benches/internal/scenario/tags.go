@@ -27,7 +27,6 @@ type listing struct {
 
 // Tags measures ListTags at two sizes.
 func Tags(r *bench.Run, table *report.Table) {
-	table.Title = "Tag lists"
 	table.Note = "Pages of 1,000 tags from a registry with no added delay, read by a new daemon each time. The peer is (a)."
 
 	server := r.Registry(registry.Options{})

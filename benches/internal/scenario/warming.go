@@ -2,11 +2,17 @@ package scenario
 
 import (
 	"context"
-	"errors"
+	"encoding/json"
 	"fmt"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+	"imgmeta.example/client/imgmeta"
+	pb "imgmeta.example/client/imgmetav1"
+	corev1 "k8s.io/api/core/v1"
+
 	"imgmeta.example/benches/internal/bench"
+	"imgmeta.example/benches/internal/direct"
 	"imgmeta.example/benches/internal/load"
 	"imgmeta.example/benches/internal/report"
 	"imgmeta.example/rig/daemon"
@@ -14,94 +20,118 @@ import (
 )
 
 const (
-	sampleInterval = time.Millisecond
-	// raisedWarmRate warms every image within a few seconds, and is the harder test.
-	raisedWarmRate = 400
+	sampleInterval = 2 * time.Millisecond
+	// warmingLimit ends a round that is far too slow to meet the target.
+	warmingLimit = 40 * time.Second
+	quietWindow  = 4 * time.Second
+	// peerConcurrency is imgmeta's default --registry-concurrency.
+	peerConcurrency = 64
 )
 
-// Warming samples the latency of hits while images warm, and when nothing does.
+// Warming times a cluster's first warming, and the latency of hits meanwhile and afterwards.
 func Warming(r *bench.Run, table *report.Table) {
-	const tenants, probes = 20, 100
-	count, window := r.Size(2000), time.Duration(r.Size(3000))*time.Millisecond
-	table.Title = "Hits during warming"
-	table.Note = fmt.Sprintf("%s images to warm from a registry with no added delay, and one hit every %s. "+
-		"The default rate is sampled for its first %s, and the raised one until all are warm.",
-		report.Count(count), sampleInterval, window)
+	const tenants, probeImages = 50, 60
+	count, rounds := r.Size(5000), r.Rounds
+	table.Note = fmt.Sprintf("%s images in %d namespaces from a scripted API server, at %s per registry request, with default flags and one core. "+
+		"The Go client calls `ResolvePod` every %s, for pods of 3 containers. The peer is (a), reading one platform of %d images at a time. "+
+		"Rounds: %d.", report.Count(count), tenants, registryDelay, sampleInterval, peerConcurrency, rounds)
 
-	// The registry shares the generator's core, so it runs only when the generator has nothing to do.
-	argv := []string{"chrt", "--idle", "0", bench.Sibling("registry")}
-	images := make([]*registry.Image, probes+count)
+	// The registry shares the client's core, so it runs only when the client has nothing to do.
+	argv := []string{"chrt", "--idle", "0", bench.Sibling("registry"), "-delay", registryDelay.String()}
+	images := make([]*registry.Image, probeImages+count)
 	for i := range images {
 		images[i] = build(i)
 		argv = append(argv, images[i].Repository+":"+images[i].Tag)
 	}
 	_, host := r.Server("registry", r.Cores.Rest, argv...)
-	control := clusterWithTenants(r, host, tenants)
-	addWorkloads(r, control, deal(host, images[probes:], 4, tenants))
-	bench.Check(control.Pin(r.Cores.Rest))
-	var keys []key
-	for _, image := range images[:probes] {
-		keys = append(keys, newKey(host, image, bench.Pod(tenant(0))))
-	}
-	hits := hitCalls(keys)
+	probes := deal(host, images[:probeImages], 3, tenants)
+	control := scripted(r, host, tenants, deal(host, images[probeImages:], imagesPerDeployment, tenants), 1)
 
-	start := func(flags ...string) (*daemon.Daemon, *load.Generator) {
-		d := r.Daemon(r.Cores.Server, host, control, flags...)
-		generator := r.Generator(d.Address, getImageConfig)
-		bench.Check(generator.Each(r.Ctx, fillCalls(keys)))
-		bench.Check(d.AwaitWatches(r.Ctx))
-		return d, generator
-	}
-	// Every phase scrapes the metrics alike, since a scrape delays hits too.
-	p99Until := func(d *daemon.Daemon, generator *load.Generator, done func(daemon.Metrics) bool) time.Duration {
-		ctx, finish := context.WithCancel(r.Ctx)
-		waited := make(chan error, 1)
-		go func() {
-			defer finish()
-			time.Sleep(100 * time.Millisecond)
-			waited <- d.Await(r.Ctx, 500*time.Millisecond, func() error {
-				if metrics, err := d.Metrics(); err != nil || done(metrics) {
-					return err
+	var busy, quiet []time.Duration
+	var rates, laterRates []float64
+	for range rounds {
+		began := time.Now()
+		d := r.Daemon(r.Cores.Server, host, control)
+		admit := admitter(r, d, probes)
+		var ready, half int
+		var halfway, ended time.Time
+		busy = append(busy, p99During(r, admit, func() {
+			follow(r, d, warmingLimit, func(now int) bool {
+				if ready, ended = now, time.Now(); now <= count/2 || halfway.IsZero() {
+					half, halfway = now, ended
 				}
-				return errors.New("the phase has not ended")
+				return now >= count
 			})
-		}()
-		latencies := bench.Must(generator.Sample(ctx, hits, sampleInterval))
-		bench.Check(<-waited)
-		return report.Quantile(latencies, 0.99)
-	}
-	afterWindow := func() func(daemon.Metrics) bool {
-		end := time.Now().Add(window)
-		return func(daemon.Metrics) bool { return time.Now().After(end) }
-	}
-	ready := func(d *daemon.Daemon) int { return bench.Must(d.Metrics()).Bindings("ready") }
-
-	var atDefault, atRaised, quiet []time.Duration
-	var raisedRates []float64
-	for range r.Size(7) {
-		d, generator := start()
-		atDefault = append(atDefault, p99Until(d, generator, afterWindow()))
-		if warm := ready(d); warm == 0 || warm >= count {
-			bench.Check(fmt.Errorf("%d of %d images are warm, so the samples are not of warming", warm, count))
+		}))
+		rates = append(rates, float64(ready)/ended.Sub(began).Seconds())
+		laterRates = append(laterRates, float64(ready-half)/max(ended.Sub(halfway), time.Millisecond).Seconds())
+		if ready < count {
+			// This one would not be quiet.
+			d.Stop()
+			d = r.Daemon(r.Cores.Server, host, control, "--no-warm")
+			admit = admitter(r, d, probes)
 		}
-		d.Stop()
-
-		d, generator = start(fmt.Sprintf("--warm-rate=%d", r.Size(raisedWarmRate)))
-		left := count - ready(d)
-		if left < count/2 {
-			bench.Check(fmt.Errorf("only %d of %d images were left to warm when sampling began", left, count))
-		}
-		took := timed(func() {
-			atRaised = append(atRaised, p99Until(d, generator, func(m daemon.Metrics) bool { return m.Bindings("ready") >= count }))
-		})
-		raisedRates = append(raisedRates, float64(left)/took.Seconds())
-		quiet = append(quiet, p99Until(d, generator, afterWindow()))
+		// Both phases scrape the metrics alike, since a scrape delays hits too.
+		quiet = append(quiet, p99During(r, admit, func() { fewestReady(r, d, quietWindow) }))
 		d.Stop()
 	}
 
+	var group errgroup.Group
+	group.SetLimit(peerConcurrency)
+	reader, some := direct.NewReader(host), images[:len(images)/5]
+	peerTook := timed(func() {
+		for _, image := range some {
+			group.Go(func() error { return readDirectly(r.Ctx, reader, host, tenant(0), image) })
+		}
+		bench.Check(group.Wait())
+	})
+	rate := report.Median(rates)
 	table.Add(
-		timeGrowth("p99, quiet to warming at the default rate", quiet, atDefault, 2),
-		timeGrowth(fmt.Sprintf("p99, quiet to warming at `--warm-rate %d`", r.Size(raisedWarmRate)), quiet, atRaised, 2),
-		report.Row{Measure: "Images warmed per second at that rate", Measured: fmt.Sprintf("%.0f", report.Median(raisedRates))},
+		report.Row{Measure: "Images a second, from the daemon's start", Measured: fmt.Sprintf("%.0f", rate),
+			Peer: fmt.Sprintf("%.0f", float64(len(some))/peerTook.Seconds()), Target: report.AtLeast(rate, 200, "")},
+		report.Row{Measure: "The same, over the second half", Measured: fmt.Sprintf("%.0f", report.Median(laterRates))},
+		timeGrowth("p99 of a hit, quiet to warming", quiet, busy, 2),
 	)
+}
+
+// admitter has the daemon read some pods. It returns a call by the Go client that must be a hit on the next of them.
+func admitter(r *bench.Run, d *daemon.Daemon, apps []app) func() error {
+	client := bench.Must(imgmeta.New(d.Address))
+	r.Cleanup(func() { client.Close() })
+	fill, _ := podCalls(r.Templates(), apps)
+	filled(r, endpoint{d.Process, load.Pipelined(d.Address, resolvePod)}, fill, nil)
+	bench.Check(client.WaitReady(r.Ctx))
+	pods := make([]corev1.Pod, len(apps))
+	for i, a := range apps {
+		bench.Check(json.Unmarshal(a.admission(r.Templates()).PodJson, &pods[i]))
+	}
+	next := 0
+	return func() error {
+		next = (next + 1) % len(apps)
+		containers, err := client.ResolvePod(r.Ctx, &pods[next])
+		if err != nil {
+			return err
+		}
+		for i, pinned := range apps[next].pinned {
+			if i >= len(containers) || containers[i].PinnedReference != pinned || containers[i].Provenance.GetCache() != pb.CacheStatus_CACHE_STATUS_HIT {
+				return fmt.Errorf("not a hit on %s: %v", pinned, containers)
+			}
+		}
+		return nil
+	}
+}
+
+func p99During(r *bench.Run, call func() error, phase func()) time.Duration {
+	ctx, finish := context.WithCancel(r.Ctx)
+	defer finish()
+	var latencies []time.Duration
+	var group errgroup.Group
+	group.Go(func() (err error) {
+		latencies, err = load.Sample(ctx, sampleInterval, call)
+		return err
+	})
+	phase()
+	finish()
+	bench.Check(group.Wait())
+	return report.Quantile(latencies, 0.99)
 }

@@ -32,12 +32,13 @@ const (
 // callers put load on the daemon and have every answer judged.
 type callers struct {
 	*world
-	client pb.ImageMetadataServiceClient
 
 	mu sync.Mutex
 	// outcomes counts cache statuses and failure reasons.
 	outcomes map[string]int
 	wrong    []error
+	// refusals are those of known images.
+	refusals []error
 }
 
 // run returns when ctx has ended and the last call has been judged.
@@ -117,7 +118,7 @@ func (c *callers) split(image string) (repository, tag string) {
 }
 
 func (c *callers) getImageConfig(ctx context.Context, q question, identity *pb.Identity) {
-	reply, err := c.client.GetImageConfig(ctx, &pb.GetImageConfigRequest{Image: c.imageOf(q), Identity: identity})
+	reply, err := c.client().GetImageConfig(ctx, &pb.GetImageConfigRequest{Image: c.imageOf(q), Identity: identity})
 	c.judge("GetImageConfig", q, failureOf(err), reply.GetProvenance(), func(e registry.Event) bool {
 		return resolved(e, q.tag, reply.GetDigest()) && configured(e, reply.GetConfig())
 	})
@@ -125,7 +126,7 @@ func (c *callers) getImageConfig(ctx context.Context, q question, identity *pb.I
 
 func (c *callers) revalidate(ctx context.Context, q question, identity *pb.Identity) {
 	q.maxAge = 0
-	reply, err := c.client.ResolveDigest(ctx, &pb.ResolveDigestRequest{
+	reply, err := c.client().ResolveDigest(ctx, &pb.ResolveDigestRequest{
 		Image: c.imageOf(q), Identity: identity, Freshness: &pb.Freshness{MaxAge: durationpb.New(0)},
 	})
 	c.judge("ResolveDigest", q, failureOf(err), reply.GetProvenance(), func(e registry.Event) bool {
@@ -136,7 +137,7 @@ func (c *callers) revalidate(ctx context.Context, q question, identity *pb.Ident
 func (c *callers) resolvePod(ctx context.Context, t *tenant) {
 	pod, _ := json.Marshal(t.steady.Pod(0)) // A Pod always encodes.
 	q := question{namespace: t.namespace, maxAge: ttl, start: time.Now()}
-	reply, err := c.client.ResolvePod(ctx, &pb.ResolvePodRequest{Namespace: t.namespace, PodJson: pod})
+	reply, err := c.client().ResolvePod(ctx, &pb.ResolvePodRequest{Namespace: t.namespace, PodJson: pod})
 	for i, image := range t.steady.Images {
 		q.repository, q.tag = c.split(image)
 		// A container that is left out has no digest, and so is judged wrong.
@@ -154,7 +155,7 @@ func (c *callers) resolvePod(ctx context.Context, t *tenant) {
 func (c *callers) listTags(ctx context.Context, q question, identity *pb.Identity) {
 	var tags []string
 	var provenance *pb.Provenance
-	stream, err := c.client.ListTags(ctx, &pb.ListTagsRequest{Repository: c.repositoryOf(q), Identity: identity})
+	stream, err := c.client().ListTags(ctx, &pb.ListTagsRequest{Repository: c.repositoryOf(q), Identity: identity})
 	for err == nil {
 		var batch *pb.ListTagsResponse
 		if batch, err = stream.Recv(); err == nil {
@@ -167,7 +168,7 @@ func (c *callers) listTags(ctx context.Context, q question, identity *pb.Identit
 }
 
 func (c *callers) selectTag(ctx context.Context, q question, identity *pb.Identity) {
-	reply, err := c.client.SelectTag(ctx, &pb.SelectTagRequest{
+	reply, err := c.client().SelectTag(ctx, &pb.SelectTagRequest{
 		Repository: c.repositoryOf(q), Identity: identity,
 		Policy: &pb.TagPolicy{Rule: &pb.TagPolicy_Semver{Semver: "<=" + strings.TrimPrefix(q.tag, "v")}},
 	})
@@ -187,7 +188,7 @@ func (c *callers) watchImage(ctx context.Context, t *tenant) {
 	ctx, cancel := forAWhile(ctx)
 	defer cancel()
 	q := question{namespace: t.namespace, repository: t.repository(), tag: tag(rand.IntN(tagCount)), maxAge: ttl}
-	stream, err := c.client.WatchImage(ctx, &pb.WatchImageRequest{
+	stream, err := c.client().WatchImage(ctx, &pb.WatchImageRequest{
 		Image: c.imageOf(q), Identity: bench.Pod(t.namespace), Interval: durationpb.New(2 * time.Second),
 	})
 	for ctx.Err() == nil {
@@ -209,14 +210,14 @@ func (c *callers) watchImage(ctx context.Context, t *tenant) {
 func (c *callers) watchBindings(ctx context.Context) {
 	ctx, cancel := forAWhile(ctx)
 	defer cancel()
-	stream, err := c.client.WatchBindings(ctx, &pb.WatchBindingsRequest{})
+	stream, err := c.client().WatchBindings(ctx, &pb.WatchBindingsRequest{})
 	for err == nil {
 		var change *pb.WatchBindingsResponse
 		if change, err = stream.Recv(); change.GetBinding().GetDigest() != "" {
 			c.record("binding", c.judgeBinding(change.Binding))
 		}
 	}
-	if ctx.Err() == nil {
+	if now := time.Now(); ctx.Err() == nil && !c.ledger.cutOff(question{start: now, end: now}, failureOf(err).GetReason()) {
 		c.record("binding", fmt.Errorf("WatchBindings ended: %w", err))
 	}
 }
@@ -256,15 +257,30 @@ func (c *callers) judge(rpc string, q question, failure *pb.Failure, provenance 
 	q.end = time.Now()
 	var outcome string
 	var verdict error
-	if failure != nil {
+	describe := func(verdict error) error {
+		return fmt.Errorf("%s: %s of %s:%s by %s%s gave %s (%s%v): %w", q.end.Format(time.TimeOnly), rpc,
+			q.repository, q.tag, q.namespace, q.user, outcome, failure.GetMessage(), provenance.GetWarnings(), verdict)
+	}
+	givesConfig := rpc == "GetImageConfig" || rpc == "ResolvePod"
+	switch {
+	case c.ledger.cutOff(q, failure.GetReason()):
+		outcome = "cut off by a restart"
+	case failure != nil:
 		outcome, verdict = failure.Reason, c.ledger.judgeFailure(q, failure.Reason)
-	} else {
+		if (givesConfig || rpc == "ResolveDigest") && c.ledger.isKnown(q) {
+			c.mu.Lock()
+			c.refusals = append(c.refusals, describe(errors.New("the image is known")))
+			c.mu.Unlock()
+		}
+	default:
+		if givesConfig {
+			c.ledger.noteConfig(q, provenance.GetValidatedAt().AsTime())
+		}
 		outcome = strings.ToLower(strings.TrimPrefix(provenance.GetCache().String(), "CACHE_STATUS_"))
 		verdict = c.ledger.judgeAnswer(q, provenance, same)
 	}
 	if verdict != nil {
-		verdict = fmt.Errorf("%s: %s of %s:%s by %s%s gave %s (%s%v): %w", q.end.Format(time.TimeOnly), rpc,
-			q.repository, q.tag, q.namespace, q.user, outcome, failure.GetMessage(), provenance.GetWarnings(), verdict)
+		verdict = describe(verdict)
 	}
 	c.record(outcome, verdict)
 }

@@ -31,10 +31,15 @@ const (
 type ledger struct {
 	mu sync.Mutex
 	// logins holds the history of each namespace's pull secret.
-	logins  map[string][]login
-	events  map[subject][]event
-	faults  []time.Time
-	outages []span
+	logins map[string][]login
+	events map[subject][]event
+	faults []time.Time
+	// outages are the API server's, and restarts the daemon's.
+	outages, restarts []span
+	// proofs holds when the registry last confirmed each config that the daemon gave out.
+	proofs map[proof]time.Time
+	// pushes holds when each repository:tag last moved.
+	pushes map[string]time.Time
 }
 
 // span has a zero until while it lasts.
@@ -66,7 +71,7 @@ type question struct {
 }
 
 func newLedger() *ledger {
-	return &ledger{logins: map[string][]login{}, events: map[subject][]event{}}
+	return &ledger{logins: map[string][]login{}, events: map[subject][]event{}, proofs: map[proof]time.Time{}, pushes: map[string]time.Time{}}
 }
 
 func (l *ledger) noteEvent(e registry.Event, at time.Time) {
@@ -98,15 +103,16 @@ func (l *ledger) beginLogin(namespace, user string, at time.Time) (written func(
 	}
 }
 
-func (l *ledger) beginOutage(at time.Time) (ended func(at time.Time)) {
+// begin adds a span to one of the ledger's own lists.
+func (l *ledger) begin(spans *[]span, at time.Time) (ended func(at time.Time)) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	i := len(l.outages)
-	l.outages = append(l.outages, span{from: at})
+	i := len(*spans)
+	*spans = append(*spans, span{from: at})
 	return func(at time.Time) {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.outages[i].until = at
+		(*spans)[i].until = at
 	}
 }
 
@@ -166,9 +172,8 @@ func (l *ledger) everTold(namespace, repository, digest string) bool {
 	})
 }
 
-// happened looks for an event at most age old, under a login that was held at most secretAge ago.
-func (l *ledger) happened(q question, secretAge, age time.Duration, matches func(registry.Event) bool) bool {
-	var users []string
+// usersOf returns the logins that the caller held at most secretAge ago.
+func (l *ledger) usersOf(q question, secretAge time.Duration) (users []string) {
 	if q.user != "" {
 		users = append(users, q.user)
 	}
@@ -177,7 +182,12 @@ func (l *ledger) happened(q question, secretAge, age time.Duration, matches func
 			users = append(users, held.user)
 		}
 	}
-	for _, user := range users {
+	return users
+}
+
+// happened looks for an event at most age old, under a login that was held at most secretAge ago.
+func (l *ledger) happened(q question, secretAge, age time.Duration, matches func(registry.Event) bool) bool {
+	for _, user := range l.usersOf(q, secretAge) {
 		for _, e := range slices.Backward(l.events[subject{user, q.repository}]) {
 			if e.at.Before(q.start.Add(-age - slack)) {
 				break
@@ -188,6 +198,14 @@ func (l *ledger) happened(q question, secretAge, age time.Duration, matches func
 		}
 	}
 	return false
+}
+
+// cutOff reports whether a call failed only because the daemon was restarting.
+func (l *ledger) cutOff(q question, reason string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Contains([]string{"SHUTTING_DOWN", "Unavailable", "Canceled"}, reason) &&
+		slices.ContainsFunc(l.restarts, func(restart span) bool { return restart.overlaps(q.start.Add(-slack), q.end) })
 }
 
 func (l *ledger) registryFailed(q question) bool {

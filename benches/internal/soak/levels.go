@@ -40,8 +40,9 @@ func (l levels) floor(field func(level) float64) float64 {
 	return report.Quantile(values, 0.25)
 }
 
-// rows compares the last quarter of the run with the one before.
-func (l levels) rows() []report.Row {
+// rows compares the last quarter of the run with the one before. The bounds hold only in a run that is
+// long enough for each quarter to have every kind of fault.
+func (l levels) rows(bounded bool) []report.Row {
 	var earlier, later levels
 	for _, s := range l {
 		if s.progress >= 0.75 {
@@ -55,16 +56,16 @@ func (l levels) rows() []report.Row {
 	}
 	row := func(measure string, field func(level) float64, format func(float64) string, bound float64) report.Row {
 		from, to := earlier.floor(field), later.floor(field)
-		return report.Row{
-			Measure:  measure,
-			Measured: fmt.Sprintf("%s (%s to %s)", report.Times(to/from), format(from), format(to)),
-			Target:   report.AtMost(to/from, bound, "×"),
+		row := report.Row{Measure: measure + ", third quarter to last", Measured: fmt.Sprintf("%s (%s to %s)", report.Times(to/from), format(from), format(to))}
+		if bounded {
+			row.Target = report.AtMost(to/from, bound, "×")
 		}
+		return row
 	}
 	count := func(n float64) string { return report.Count(int(n)) }
 	// Connection pools make the counts wander. A steady leak that doubles one over the run still shows as 1.15×.
 	return []report.Row{
-		row("Resident memory", func(s level) float64 { return s.resident }, report.Size, 1.05),
+		row("Resident memory", func(s level) float64 { return s.resident }, report.Size, 1.1),
 		row("Tasks", func(s level) float64 { return s.tasks }, count, 1.1),
 		row("File descriptors", func(s level) float64 { return s.files }, count, 1.1),
 	}

@@ -1,4 +1,5 @@
-// Package soak runs mixed load through churn and faults. It fails on a wrong answer or on a leak.
+// Package soak runs mixed load through churn, faults and restarts, beside a hostile tenant. It fails
+// on a wrong answer, a refusal of a known image, memory past the limit, or a leak.
 package soak
 
 import (
@@ -20,79 +21,79 @@ import (
 	"imgmeta.example/benches/internal/cluster"
 	"imgmeta.example/benches/internal/report"
 	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/proc"
 )
 
-const (
-	step = 500 * time.Millisecond
-	// The cache fills within the first minutes, so that it cannot be mistaken for a leak.
-	cacheSize = "2MiB"
-)
+const step = 500 * time.Millisecond
+
+// A run that never met one of these has not tested it.
+var expected = []string{"hit", "miss", "revalidated", "stale", "binding", "CREDENTIALS_REJECTED", "REGISTRY_UNAVAILABLE", hostileServed, hostileRefused}
 
 // Run is the soak.
 func Run(r *bench.Run, table *report.Table) {
-	length := time.Duration(r.Size(10)) * time.Minute
-	table.Title = "Soak"
-	table.Note = fmt.Sprintf("%.0f s of up to %d calls a second from %d tenants, with a cache of %s and a grant lifetime of %s. "+
-		"Levels are lower quartiles, of the third quarter of the run and then the last.", length.Seconds(), callsPerSecond, tenantCount, cacheSize, ttl)
-
 	w := newWorld(r)
-	d := r.Daemon(r.Cores.All, w.registry.Host, w.cluster, "--cache-size="+cacheSize,
-		"--ttl="+ttl.String(), "--max-stale="+maxStale.String(), "--secret-ttl="+secretTTL.String(),
-		"--negative-ttl="+negativeTTL.String(), "--registry-timeout="+registryTimeout.String())
-	bench.Check(d.AwaitWatches(r.Ctx))
+	c := &callers{world: w, outcomes: map[string]int{}}
+	h := newHostile(c)
+	w.startDaemon()
+	table.Note = fmt.Sprintf("%.0f s of up to %d calls a second from %d tenants, beside a hostile one, with `%s`, `--cache-dir` "+
+		"and a grant lifetime of %s.", r.Soak.Seconds(), callsPerSecond, tenantCount, w.flags[0], ttl)
 
-	c := &callers{world: w, client: d.Client, outcomes: map[string]int{}}
 	ctx, stop := context.WithCancel(r.Ctx)
 	var running sync.WaitGroup
 	r.Cleanup(func() { stop(); running.Wait() })
 	running.Go(func() { c.run(ctx) })
-	levels := w.stir(d, length)
+	running.Go(func() { h.run(ctx) })
+	levels := w.stir(r.Soak)
 	stop()
 	running.Wait()
-	settled := d.Await(r.Ctx, time.Second, func() error { return w.compareBindings(d) })
+	d := w.daemon.Load()
+	settled := d.Await(r.Ctx, time.Second, func() error { return w.compareBindings(d, h.workloads) })
+	w.notePeak()
 
 	var outcomes []string
-	judged, missing := 0, 0
+	judged := 0
 	for _, outcome := range slices.Sorted(maps.Keys(c.outcomes)) {
 		judged += c.outcomes[outcome]
 		outcomes = append(outcomes, report.Count(c.outcomes[outcome])+" "+outcome)
 	}
-	// A run that never met one of these has not tested it.
-	for _, outcome := range []string{"hit", "miss", "revalidated", "stale", "binding", "CREDENTIALS_REJECTED", "REGISTRY_UNAVAILABLE"} {
-		if c.outcomes[outcome] == 0 {
-			missing++
-		}
+	table.Note += " Outcomes: " + strings.Join(outcomes, ", ") + "."
+	missing := slices.DeleteFunc(slices.Clone(expected), func(outcome string) bool { return c.outcomes[outcome] > 0 })
+	none := func(measure string, count int) report.Row {
+		return report.Row{Measure: measure, Measured: report.Count(count), Target: report.Exactly(int64(count), 0)}
 	}
 	table.Add(
-		report.Row{Measure: "Answers judged", Measured: report.Count(judged) + ": " + strings.Join(outcomes, ", ")},
-		report.Row{Measure: "Wrong answers", Measured: report.Count(len(c.wrong)), Target: report.Exactly(int64(len(c.wrong)), 0)},
-		report.Row{Measure: "Expected kinds of answer never seen", Measured: report.Count(missing), Target: report.Exactly(int64(missing), 0)},
+		none("Wrong answers, of "+report.Count(judged), len(c.wrong)),
+		none("Refusals of a known image", len(c.refusals)),
+		none("Expected kinds of answer never seen", len(missing)),
+		report.Row{Measure: "Peak memory", Measured: report.Size(w.peak), Target: report.AtMost(w.peak/proc.MiB, bench.MemoryLimitMiB, " MiB")},
 	)
-	table.Add(levels.rows()...)
-	if c.wrong != nil {
-		bench.Check(os.WriteFile(filepath.Join(r.Dir, "wrong-answers.log"), fmt.Appendln(nil, errors.Join(c.wrong...)), 0o600))
+	table.Add(levels.rows(r.Soak >= 4*faultKinds*faultPeriod)...)
+	if faults := slices.Concat(c.wrong, c.refusals); faults != nil {
+		bench.Check(os.WriteFile(filepath.Join(r.Dir, "wrong-answers.log"), fmt.Appendln(nil, errors.Join(faults...)), 0o600))
+		bench.Check(errors.Join(faults[:min(len(faults), 10)]...))
 	}
-	bench.Check(errors.Join(append(c.wrong[:min(len(c.wrong), 10)], settled)...))
+	bench.Check(settled)
 	if table.Missed() > 0 {
 		bench.Check(errors.New("a target was missed"))
 	}
 }
 
 // stir changes the world for the length of the run, and samples the daemon as it goes.
-func (w *world) stir(d *daemon.Daemon, length time.Duration) levels {
+func (w *world) stir(length time.Duration) levels {
 	start := time.Now()
 	w.faultsFrom.Store(&start)
 	defer w.faultsFrom.Store(nil)
 	var samples levels
-	restarted := false
+	// These fall in the first half, so that one process gives all the levels that are compared.
+	upsets, done := []func(){w.restartDaemon, w.restartAPIServer, w.killDaemonInAnOutage}, 0
 	next := pick(w.tenants)
 	ticks := time.Tick(step)
-	for i := 0; time.Since(start) < length; i++ {
+	for i := 0; (time.Since(start) < length || done < len(upsets)) && w.r.Ctx.Err() == nil; i++ {
 		<-ticks
 		w.churn()
 		if i%2 == 0 {
 			w.repush()
-			samples = append(samples, sample(d, float64(time.Since(start))/float64(length)))
+			samples = append(samples, sample(w.daemon.Load(), float64(time.Since(start))/float64(length)))
 		}
 		if i%10 == 0 {
 			w.rotate(next)
@@ -100,11 +101,11 @@ func (w *world) stir(d *daemon.Daemon, length time.Duration) levels {
 				w.revoke(next)
 			}
 		}
-		if !restarted && time.Since(start) > length/4 {
-			w.restartAPIServer()
-			restarted = true
+		if done < len(upsets) && time.Since(start) > length*time.Duration(done+1)/8 {
+			upsets[done]()
+			done++
 		}
-		if i%120 == 0 {
+		if i%60 == 0 {
 			log.Printf("soak: %3.0f s: %s", time.Since(start).Seconds(), samples[len(samples)-1])
 		}
 	}
@@ -112,8 +113,8 @@ func (w *world) stir(d *daemon.Daemon, length time.Duration) levels {
 }
 
 // compareBindings fails if the daemon has lost a container of a live workload, or kept a dead one.
-func (w *world) compareBindings(d *daemon.Daemon) error {
-	workloads := slices.Clone(w.churning)
+func (w *world) compareBindings(d *daemon.Daemon, others []*cluster.Workload) error {
+	workloads := slices.Concat(w.churning, others)
 	for _, t := range w.tenants {
 		workloads = append(workloads, t.steady)
 	}

@@ -21,7 +21,7 @@ func history() (*ledger, *registry.Image) {
 	l.noteEvent(registry.Event{User: "alice", Repository: "a/app", Image: image}, at(0))
 	l.noteEvent(registry.Event{User: "bob", Repository: "a/app", Refused: true}, at(0))
 	l.beginLogin("a", "carol", at(5))(at(5))
-	l.beginOutage(at(12))(at(16))
+	l.begin(&l.outages, at(12))(at(16))
 	l.noteFault(at(40))
 	l.noteFault(at(90))
 	return l, image
@@ -82,6 +82,31 @@ func TestFailuresMustHaveACause(t *testing.T) {
 	}
 }
 
+func TestAnImageIsKnownUntilItsProofLapses(t *testing.T) {
+	refuse := func(l *ledger) { l.noteEvent(registry.Event{User: "alice", Repository: "a/app", Refused: true}, at(2)) }
+	for name, c := range map[string]struct {
+		then  func(*ledger)
+		q     question
+		known bool
+	}{
+		"in an outage":         {func(*ledger) {}, ask("", "alice", 41), true},
+		"too old":              {func(*ledger) {}, ask("", "alice", 91), false},
+		"another login":        {func(*ledger) {}, ask("", "bob", 41), false},
+		"rotated Secret":       {func(*ledger) {}, ask("a", "", 41), false},
+		"refused since":        {refuse, ask("", "alice", 41), false},
+		"pushed since":         {func(l *ledger) { l.notePush("a/app", "v1", at(2)) }, ask("", "alice", 41), false},
+		"killed at once":       {func(l *ledger) { l.noteKill(at(1)) }, ask("", "alice", 41), false},
+		"killed a while after": {func(l *ledger) { l.noteKill(at(20)) }, ask("", "alice", 41), true},
+	} {
+		l, _ := history()
+		l.noteConfig(ask("a", "", 0), at(0))
+		c.then(l)
+		if got := l.isKnown(c.q); got != c.known {
+			t.Errorf("%s: known is %v", name, got)
+		}
+	}
+}
+
 func TestSteadyGrowthIsALeakAndEarlyGrowthIsNot(t *testing.T) {
 	var leaking, filling levels
 	for i := range 100 {
@@ -90,10 +115,10 @@ func TestSteadyGrowthIsALeakAndEarlyGrowthIsNot(t *testing.T) {
 		leaking = append(leaking, level{progress, grown, grown, grown})
 		filling = append(filling, level{progress, filled, filled, filled})
 	}
-	if missed := (report.Table{Rows: leaking.rows()}).Missed(); missed != 3 {
+	if missed := (report.Table{Rows: leaking.rows(true)}).Missed(); missed != 3 {
 		t.Errorf("%d of 3 leaks were found", missed)
 	}
-	if missed := (report.Table{Rows: filling.rows()}).Missed(); missed != 0 {
+	if missed := (report.Table{Rows: filling.rows(true)}).Missed(); missed != 0 {
 		t.Errorf("%d levels were taken for leaks", missed)
 	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
+	"imgmeta.example/rig/daemon"
 	"imgmeta.example/rig/registry"
 )
 
@@ -25,6 +26,7 @@ const (
 	// run then has every kind of fault once, which makes the quarters' levels comparable.
 	faultPeriod = 30 * time.Second
 	faultLength = 6 * time.Second
+	faultKinds  = 5
 )
 
 // world is the registry and cluster around the daemon, and everything that changes in them.
@@ -42,6 +44,13 @@ type world struct {
 	owners sync.Map
 	// faultsFrom is nil while the registry is to behave.
 	faultsFrom atomic.Pointer[time.Time]
+	// down makes the registry answer 503, whatever the time.
+	down atomic.Bool
+	// daemon changes at each restart.
+	daemon atomic.Pointer[daemon.Daemon]
+	flags  []string
+	// peak is the most memory that any of the daemons has held.
+	peak float64
 }
 
 type tenant struct {
@@ -91,6 +100,7 @@ func (w *world) allow(user, repository string) bool {
 
 func (w *world) push(repository, tag string) string {
 	w.serial++
+	w.ledger.notePush(repository, tag, time.Now())
 	return w.registry.Push(registry.Build(repository, tag, w.serial)).Reference(w.registry.Host)
 }
 
@@ -136,13 +146,21 @@ func (w *world) rotate(t *tenant) {
 
 // restartAPIServer keeps it down for longer than a read of a Secret is reused.
 func (w *world) restartAPIServer() {
-	ended := w.ledger.beginOutage(time.Now())
+	ended := w.ledger.begin(&w.ledger.outages, time.Now())
 	bench.Check(w.cluster.Restart(w.r.Ctx, 2*secretTTL))
 	ended(time.Now())
 }
 
 // misbehave answers in the registry's place during a fault. The kinds of fault take turns.
 func (w *world) misbehave(reply http.ResponseWriter, request *http.Request) bool {
+	if w.down.Load() {
+		w.ledger.noteFault(time.Now())
+		reply.WriteHeader(http.StatusServiceUnavailable)
+		return true
+	}
+	if strings.HasPrefix(request.URL.Path, "/v2/"+slowRepository) {
+		time.Sleep(slowness)
+	}
 	from := w.faultsFrom.Load()
 	if from == nil {
 		return false
@@ -151,7 +169,7 @@ func (w *world) misbehave(reply http.ResponseWriter, request *http.Request) bool
 	if elapsed%faultPeriod < faultPeriod-faultLength {
 		return false
 	}
-	kind := elapsed / faultPeriod % 5
+	kind := elapsed / faultPeriod % faultKinds
 	if kind == 4 && !strings.Contains(request.URL.Path, "/blobs/") {
 		return false
 	}

@@ -27,11 +27,14 @@ func DockerConfig(host, user string) []byte {
 // issueToken gives anyone a token, as Docker Hub does. Access is decided when it is used.
 func (r *Registry) issueToken(w http.ResponseWriter, request *http.Request) {
 	user, given, hasLogin := request.BasicAuth()
+	if request.Method == http.MethodPost {
+		user, given, hasLogin = request.PostFormValue("username"), request.PostFormValue("password"), true
+	}
 	if hasLogin && given != password(user) {
 		fail(w, http.StatusUnauthorized, "UNAUTHORIZED")
 		return
 	}
-	scope := request.URL.Query().Get("scope")
+	scope := request.FormValue("scope")
 	repository := strings.TrimSuffix(strings.TrimPrefix(scope, "repository:"), ":pull")
 	raw := make([]byte, base64.RawURLEncoding.DecodedLen(tokenSize))
 	_, _ = rand.Read(raw) // Never fails.
@@ -41,7 +44,7 @@ func (r *Registry) issueToken(w http.ResponseWriter, request *http.Request) {
 	r.sessions[token] = session{user, repository}
 	r.mu.Unlock()
 	w.Header().Set("Content-Type", "application/json")
-	fmt.Fprintf(w, `{"token":%q,"expires_in":300}`, token)
+	fmt.Fprintf(w, `{"token":%q,"access_token":%[1]q,"expires_in":300}`, token)
 }
 
 // authenticate returns the user behind a token for this repository, or sends a challenge.

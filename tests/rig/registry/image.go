@@ -37,6 +37,11 @@ type fields = map[string]any
 
 // Build makes an image. The same arguments always give the same digests.
 func Build(repository, tag string, revision int) *Image {
+	return BuildWithLabels(repository, tag, revision, 0)
+}
+
+// BuildWithLabels is Build with further labels, each of which adds 86 bytes to both configs.
+func BuildWithLabels(repository, tag string, revision, labels int) *Image {
 	name := fmt.Sprintf("%s:%s#%d", repository, tag, revision)
 	random := noise{rand.NewChaCha8(sha256.Sum256([]byte(name)))}
 	image := &Image{
@@ -47,7 +52,7 @@ func Build(repository, tag string, revision int) *Image {
 	}
 	var manifests []fields
 	for _, architecture := range []string{"amd64", "arm64"} {
-		config := image.add(configType, image.config(architecture, random))
+		config := image.add(configType, image.config(architecture, labels, random))
 		if architecture == "amd64" {
 			image.ConfigDigest = config["digest"].(string)
 		}
@@ -66,6 +71,26 @@ func Build(repository, tag string, revision int) *Image {
 	return image
 }
 
+// BuildArtifact makes an artifact with one layer of about this size.
+func BuildArtifact(repository, tag string, size int) *Image {
+	const sbomType = "application/spdx+json"
+	random := noise{rand.NewChaCha8(sha256.Sum256([]byte(repository + ":" + tag)))}
+	artifact := &Image{Repository: repository, Tag: tag, objects: map[string]object{}}
+	manifest := artifact.add(manifestType, fields{
+		"schemaVersion": 2, "mediaType": manifestType, "artifactType": sbomType,
+		"config": artifact.add("application/vnd.oci.empty.v1+json", fields{}),
+		"layers": []fields{artifact.add(sbomType, fields{"comment": random.hex(size / 2)})},
+	})
+	artifact.Digest = manifest["digest"].(string)
+	return artifact
+}
+
+// In returns the same content under another repository's name.
+func (i Image) In(repository string) *Image {
+	i.Repository = repository
+	return &i
+}
+
 // add stores a document and returns its descriptor.
 func (i *Image) add(mediaType string, document fields) fields {
 	body, err := json.Marshal(document)
@@ -78,7 +103,7 @@ func (i *Image) add(mediaType string, document fields) fields {
 }
 
 // config is sized so that a GetImageConfig reply is about 2 KB.
-func (i *Image) config(architecture string, random noise) fields {
+func (i *Image) config(architecture string, moreLabels int, random noise) fields {
 	const created = "2025-06-01T12:00:00Z"
 	env := []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"}
 	for _, part := range []string{"RUNTIME", "LIBRARY", "ASSETS", "PLUGINS"} {
@@ -99,6 +124,15 @@ func (i *Image) config(architecture string, random noise) fields {
 	for _, variable := range env {
 		history = append(history, fields{"created": created, "created_by": "ENV " + variable, "empty_layer": true})
 	}
+	labels := fields{
+		"org.opencontainers.image.source":   "https://git.example.com/" + i.Repository,
+		"org.opencontainers.image.version":  strings.TrimPrefix(i.Tag, "v"),
+		"org.opencontainers.image.revision": random.hex(20),
+		"org.opencontainers.image.licenses": "Apache-2.0",
+	}
+	for range moreLabels {
+		labels[random.hex(8)] = random.hex(32)
+	}
 	return fields{
 		"architecture": architecture,
 		"os":           "linux",
@@ -112,12 +146,7 @@ func (i *Image) config(architecture string, random noise) fields {
 			"Cmd":          []string{"--config", "/etc/server/config.yaml"},
 			"Env":          env,
 			"ExposedPorts": fields{"8080/tcp": fields{}, "9090/tcp": fields{}},
-			"Labels": fields{
-				"org.opencontainers.image.source":   "https://git.example.com/" + i.Repository,
-				"org.opencontainers.image.version":  strings.TrimPrefix(i.Tag, "v"),
-				"org.opencontainers.image.revision": random.hex(20),
-				"org.opencontainers.image.licenses": "Apache-2.0",
-			},
+			"Labels":       labels,
 		},
 	}
 }

@@ -45,20 +45,22 @@ type Traffic struct {
 	Requests int64
 	// Pulls are the manifest GETs that were served, which hosted registries meter.
 	Pulls int64
+	// Blobs are the configs that were served.
+	Blobs int64
 }
 
 // Since returns the traffic after an earlier count.
 func (t Traffic) Since(earlier Traffic) Traffic {
-	return Traffic{t.Requests - earlier.Requests, t.Pulls - earlier.Pulls}
+	return Traffic{t.Requests - earlier.Requests, t.Pulls - earlier.Pulls, t.Blobs - earlier.Blobs}
 }
 
 // Registry is a running registry.
 type Registry struct {
 	Host string
 
-	options         Options
-	server          *http.Server
-	requests, pulls atomic.Int64
+	options                Options
+	server                 *http.Server
+	requests, pulls, blobs atomic.Int64
 
 	mu           sync.Mutex
 	repositories map[string]*repository
@@ -93,7 +95,9 @@ func Start(options Options) (*Registry, error) {
 func (r *Registry) Stop() { _ = r.server.Close() }
 
 // Traffic returns the counts so far.
-func (r *Registry) Traffic() Traffic { return Traffic{r.requests.Load(), r.pulls.Load()} }
+func (r *Registry) Traffic() Traffic {
+	return Traffic{r.requests.Load(), r.pulls.Load(), r.blobs.Load()}
+}
 
 // Reference returns the name of an image on the registry at host.
 func (i *Image) Reference(host string) string { return host + "/" + i.Repository + ":" + i.Tag }
@@ -171,7 +175,9 @@ func (r *Registry) serveObject(w http.ResponseWriter, request *http.Request, eve
 	if event.Image != nil {
 		r.observe(event)
 	}
-	if request.Method == http.MethodGet && found.mediaType != configType {
+	if request.Method == http.MethodGet && found.mediaType == configType {
+		r.blobs.Add(1)
+	} else if request.Method == http.MethodGet {
 		r.pulls.Add(1)
 	}
 	w.Header().Set("Content-Type", found.mediaType)
