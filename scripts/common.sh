@@ -35,6 +35,9 @@ find_daemon() {
   export IMGMETA_BIN
 }
 
+# rust_target amd64|arm64: what a release is built for.
+rust_target() { [[ $1 == amd64 ]] && echo x86_64-unknown-linux-musl || echo aarch64-unknown-linux-musl; }
+
 # What follows is for scripts/test and release-check. A step NAME is the function step_NAME.
 
 # begin_steps [NAME...]: chooses those of the array `steps`, or all, and arranges for the summary.
