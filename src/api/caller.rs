@@ -95,6 +95,10 @@ impl Caller {
 }
 
 impl Authentication {
+    pub fn new(reviewer: Option<Reviewer>, token_audiences: Vec<String>) -> Arc<Self> {
+        Arc::new(Self { reviewer, token_audience: token_audiences.into_iter().next() })
+    }
+
     async fn user(&self, proof: &Proof) -> Result<Arc<User>, Failure> {
         match (proof, &self.reviewer, &self.token_audience) {
             (Proof::Token(token), Some(reviewer), Some(audience)) => reviewer.authenticate(token, audience).await,

@@ -17,7 +17,7 @@ pub fn authentication(
     let callers = &config.callers;
     authenticates(config).then(|| {
         let reviewer = cluster.map(|cluster| Reviewer::new(cluster, callers.auth_ttl));
-        Arc::new(Authentication { reviewer, token_audience: callers.token_audience.clone() })
+        Authentication::new(reviewer, Vec::from_iter(callers.token_audience.clone()))
     })
 }
 
