@@ -15,6 +15,8 @@ tls:
 auth:
   # The audience of callers' ServiceAccount tokens.
   audience: imgmeta
+  # Others to accept, such as kyverno-svc.kyverno.io.
+  extraAudiences: []
   # A Secret whose ca.crt signs client certificates, to accept those too.
   clientCASecret: ""
 
@@ -25,6 +27,39 @@ auth:
 #     invalidate: false
 callers: []
 
+# The API as JSON, for policy engines. Each of the three features below turns this listener on too.
+http:
+  enabled: false
+  port: 8443
+
+# The built-in webhook.
+admission:
+  enabled: false
+  # Any of pin, platforms and pullable.
+  admit: [pin]
+  # For an unknown image while its registry is down: allow, with a warning, or deny.
+  onOutage: allow
+  # Empty means the namespaces labelled imgmeta/admit=enabled. kube-system and the release's own never take part.
+  namespaceSelector: {}
+  # The PEM roots that vouch for tls.secret.
+  caBundle: ""
+  # The API server proves itself by this secret in the webhook's path. Empty generates one, once.
+  token: ""
+  # Or by a credential from its own AdmissionConfiguration, as this user.
+  user: ""
+  # While no replica answers, Ignore admits pods unchanged. Fail blocks them, and needs `user`.
+  failurePolicy: Ignore
+
+gatekeeper:
+  # A Secret whose ca.crt signs Gatekeeper's certificate. Turns the external data provider on.
+  caSecret: ""
+  # The namespaces that it may ask about.
+  namespaces: ["*"]
+
+push:
+  # A Secret whose `token` registries send with their events. Turns push events on.
+  tokenSecret: ""
+
 # Lists of NetworkPolicy peers. An empty list admits nobody.
 networkPolicy:
   enabled: true
@@ -32,6 +67,8 @@ networkPolicy:
     - namespaceSelector: {}
   metricsFrom:
     - namespaceSelector: {}
+  # Unset, the HTTP port admits any source, since no selector can name the API server or an outside registry.
+  # httpFrom: []
   # Egress rules. Empty restricts nothing, as registries may be anywhere.
   egress: []
 
@@ -39,6 +76,8 @@ serviceAccountAnnotations: {}
 podAnnotations: {}
 podLabels: {}
 imagePullSecrets: []
+# Such as {fsGroup: 65532}, which lets the daemon write to a claim given as imgmeta.diskCache.volume.
+podSecurityContext: {}
 
 # Empty creates a class that ranks above ordinary workloads.
 priorityClassName: ""

@@ -31,6 +31,30 @@ registries:
   hosts: {}
   # A Secret of type kubernetes.io/dockerconfigjson, tried after each pod's own pull secrets.
   pullSecret: ""
+  # Which login a mirror is sent.
+  #   host:  the one for the mirror's own host
+  #   image: the one for the image's registry, as on a node
+  mirrorCredentials: host
+
+# Paths on the node, mounted read-only. The baseline and restricted Pod Security profiles forbid that.
+node:
+  # containerd's config_path, such as /etc/containerd/certs.d. In place of registries.hosts.
+  certsDir: ""
+  # The kubelet's --image-credential-provider-bin-dir, and its --image-credential-provider-config as a file or a folder.
+  plugins:
+    binDir: ""
+    configFile: ""
+    configDir: ""
+
+# Pull as each workload's own ServiceAccount. The right to mint an account's tokens is the right to act as it.
+serviceAccountTokens:
+  enabled: false
+  # Whose tokens it may mint.
+  #   - namespace: shop   # "*" means every namespace served
+  #     names: [web]      # left out, every account there
+  accounts: []
+  # Has the API server refuse the daemon a token for any other audience, its own included.
+  audiences: []
 
 proxy:
   https: ""
@@ -38,7 +62,7 @@ proxy:
   noProxy: []
 
 # A cloud is off until `registries` names the hosts that may be sent its token.
-# `namespaces` limits whose look-ups may use it; empty means all.
+# `namespaces` limits whose look-ups may use it. Empty means all, or with serviceAccountTokens none; ["*"] means all.
 aws:
   registries: []
   namespaces: []
@@ -70,6 +94,14 @@ valkey:
   # PEM roots for the server's certificate.
   ca: ""
 
+# Keeps answers on disk, so that a restarted daemon pulls nothing again.
+diskCache:
+  enabled: true
+  size: 256MiB
+  # A volume's source, such as {hostPath: {path: /var/cache/imgmeta}}, which serves one daemon at a time.
+  # Empty means an emptyDir, which outlasts the container but not the pod.
+  volume: {}
+
 # Where probes and metrics are served. Use "[::]" in an IPv6 cluster.
 bindAddress: 0.0.0.0
 adminPort: 9464
@@ -86,7 +118,14 @@ monitoring:
     enabled: false
     labels:
       grafana_dashboard: "1"
+  # Series for each container, which the alerts on drift and on images that will not pull need.
+  # They name workloads and images to whoever can reach the admin port.
+  workloads:
+    enabled: false
+    maxSeries: 20000
 
+# The daemon keeps within the container's memory limit. This sets a lower one, such as 200MiB.
+memoryLimit: ""
 resources:
   requests:
     cpu: 50m

@@ -41,6 +41,17 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 		"tls.secret=a,tls.issuer.name=b":           "only one",
 		"imgmeta.azure.registries={a.example},imgmeta.azure.clientId=c": "tenantId",
 		"imgmeta.registries.hosts.a.b=-----BEGIN PRIVATE KEY-----":      "hosts",
+		"admission.admit={pins}":                                        "admit",
+		"admission.enabled=true,admission.failurePolicy=Fail":           "admission.user",
+		"admission.enabled=true,tls.secret=a":                           "admission.caBundle",
+		"http.enabled=true,http.port=9464":                              "http.port",
+		"imgmeta.diskCache.size=plenty":                                 "size",
+		"imgmeta.diskCache.volume.persistentVolumeClaim.claimName=a":    "replicas",
+		"imgmeta.node.certsDir=certs.d":                                 "certsDir",
+		"imgmeta.node.certsDir=/a,imgmeta.registries.hosts.a.b=c":       "only one",
+		"imgmeta.node.plugins.binDir=/a":                                "configFile",
+		"imgmeta.access=read,imgmeta.monitoring.workloads.enabled=true": "watch",
+		"imgmeta.serviceAccountTokens.enabled=true":                     "accounts",
 		"callers[0].namespace=a,callers[0].serviceAccount=b":            "namespaces",
 	} {
 		_, err := rig.Helm(t, nil, "template", rig.ServiceChart, "--set", settings)
@@ -48,6 +59,19 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 			t.Errorf("%s: got %v, want %q", settings, err, want)
 		}
 	}
+}
+
+// `helm upgrade --reuse-values` renders without the defaults of values that the old chart did not have.
+func TestValuesWithNoDefaultRenderAsWithIt(t *testing.T) {
+	const given = "tls.issuer.name=a,admission.enabled=true,admission.user=b,gatekeeper.caSecret=c"
+	const absent = ",http=null,push=null,podSecurityContext=null,auth.extraAudiences=null,gatekeeper.namespaces=null," +
+		"admission.admit=null,admission.onOutage=null,admission.failurePolicy=null,admission.namespaceSelector=null"
+	render := func(settings string) string {
+		manifests, err := rig.Helm(t, nil, "template", rig.ServiceChart, "--set", settings)
+		succeeds(t, err)
+		return manifests
+	}
+	equal(t, render(given+absent), render(given))
 }
 
 func TestServiceInstallsUpgradesAndUninstalls(t *testing.T) {
@@ -148,12 +172,41 @@ func TestAnEmptyPeerListAdmitsNobody(t *testing.T) {
 	equal(t, ingress[0].Ports[0].Port.StrVal, "grpc")
 }
 
+func TestTheHTTPPortAdmitsAnySourceUntilNarrowed(t *testing.T) {
+	n := newNamespace(t)
+	http := Map{"enabled": true}
+	release := n.Install(rig.ServiceChart, Map{"http": http})
+	rules := func() []networkingv1.NetworkPolicyIngressRule {
+		return rig.Get[networkingv1.NetworkPolicy](n, "networking.k8s.io/v1/networkpolicies/"+release.Name).Spec.Ingress[2:]
+	}
+	equal(t, rules()[0].Ports[0].Port.StrVal, release.Admit().Spec.Containers[0].Ports[1].Name)
+	equal(t, rules()[0].From, nil)
+	release.Upgrade(Map{"http": http, "networkPolicy": Map{"httpFrom": []Map{{"ipBlock": Map{"cidr": "192.0.2.0/24"}}}}})
+	equal(t, rules()[0].From[0].IPBlock.CIDR, "192.0.2.0/24")
+	release.Upgrade(Map{"http": http, "networkPolicy": Map{"httpFrom": []Map{}}})
+	equal(t, len(rules()), 0)
+}
+
+func TestAFolderThatOutlastsItsPodIsHandedOver(t *testing.T) {
+	n := newNamespace(t)
+	release := n.Install(rig.ServiceChart, nil)
+	equal(t, release.Deployment().Spec.Strategy.RollingUpdate.MaxSurge.IntVal, 1)
+	release.Upgrade(Map{
+		"replicas": 1, "podSecurityContext": Map{"fsGroup": 65532},
+		"imgmeta": Map{"diskCache": Map{"volume": Map{"persistentVolumeClaim": Map{"claimName": "cache"}}}},
+	})
+	pod := release.Admit().Spec
+	equal(t, release.Deployment().Spec.Strategy.RollingUpdate.MaxSurge.IntVal, 0)
+	equal(t, pod.Volumes[len(pod.Volumes)-1].PersistentVolumeClaim.ClaimName, "cache")
+	equal(t, *pod.SecurityContext.FSGroup, 65532)
+}
+
 // cert-manager itself is not run. This checks that what it is asked for is what the pods mount.
 func TestCertManagerIsAskedForTheMountedSecret(t *testing.T) {
 	n := newNamespace(t)
 	n.DefineKinds(t, "cert-manager.io", "Certificate", "Issuer")
 	service := n.Install(rig.ServiceChart, nil)
-	service.Upgrade(Map{"tls": Map{"issuer": Map{"kind": "ClusterIssuer", "name": "internal"}}})
+	service.Upgrade(Map{"tls": Map{"issuer": Map{"kind": "ClusterIssuer", "name": "internal"}}, "admission": Map{"enabled": true}})
 	webhook := n.Install(rig.WebhookChart, nil)
 
 	for release, mounted := range map[*rig.Release]string{
@@ -164,6 +217,6 @@ func TestCertManagerIsAskedForTheMountedSecret(t *testing.T) {
 		equal(t, spec["secretName"], any(mounted))
 		equal(t, spec["dnsNames"].([]any)[0], any(release.Name+"."+n.Name+".svc"))
 		failsSaying(t, n.Do("GET", n.Path("secrets/"+mounted), nil, nil), "not found")
+		equal(t, webhookConfiguration(t, release).Annotations["cert-manager.io/inject-ca-from"], n.Name+"/"+release.Name)
 	}
-	equal(t, webhookConfiguration(t, webhook).Annotations["cert-manager.io/inject-ca-from"], n.Name+"/"+webhook.Name)
 }

@@ -125,7 +125,7 @@ func (p *Pod) Localize(container, text string) string {
 	return strings.NewReplacer(pairs...).Replace(text)
 }
 
-var tcpListener = regexp.MustCompile(`^(--(?:admin-)?listen=).*:\d+$`)
+var tcpListener = regexp.MustCompile(`^(--(?:admin-|http-)?listen=).*:\d+$`)
 
 func (p *Pod) env(container string) []string {
 	host, port, _ := net.SplitHostPort(p.namespace.Address)

@@ -6,3 +6,21 @@
 {{- define "imgmeta.service.host" -}}
 {{ include "imgmeta.internal.fullname" . }}.{{ .Release.Namespace }}.svc
 {{- end -}}
+
+{{/*
+The values of the HTTP listener and its features, as JSON. The defaults of values.yaml are repeated,
+since `helm upgrade --reuse-values` sees only those of the chart that it replaces.
+*/}}
+{{- define "imgmeta.service.http" -}}
+{{- $values := merge (pick .Values "http" "admission" "gatekeeper" "push" | deepCopy) (dict
+  "http" (dict "port" 8443)
+  "admission" (dict "admit" (list "pin") "onOutage" "allow" "failurePolicy" "Ignore")
+  "gatekeeper" (dict "namespaces" (list "*"))
+  "push" dict) }}
+{{- $wanted := or $values.http.enabled $values.admission.enabled $values.gatekeeper.caSecret $values.push.tokenSecret }}
+{{- if and $wanted (has (int $values.http.port) (list (int .Values.port) (int .Values.imgmeta.adminPort))) }}
+  {{- fail "http.port must differ from port and imgmeta.adminPort" }}
+{{- end }}
+{{- $_ := set $values.http "enabled" (not (empty $wanted)) }}
+{{- toJson $values }}
+{{- end -}}

@@ -1,3 +1,8 @@
+{{- $callers := .Values.callers | default list }}
+{{- with include "imgmeta.service.http" . | fromJson }}
+  {{- if .gatekeeper.caSecret }}{{ $callers = append $callers (dict "user" "imgmeta:gatekeeper" "namespaces" .gatekeeper.namespaces) }}{{ end }}
+  {{- if and .admission.enabled .admission.user }}{{ $callers = append $callers (dict "user" .admission.user "namespaces" (list "*")) }}{{ end }}
+{{- end }}
 {{- $roles := dict
   "caller" (dict "images" (list "get") "bindings" (list "list" "watch"))
   "invalidator" (dict "images" (list "invalidate")) }}
@@ -15,11 +20,11 @@ rules:
   {{- end }}
 
 {{- $accounts := dict }}
-{{- range $caller := $.Values.callers }}
+{{- range $caller := $callers }}
   {{- if or (eq $role "caller") $caller.invalidate }}
     {{- range $caller.namespaces }}
       {{- $namespace := replace "*" "-" . }}
-      {{- $account := dict "name" $caller.serviceAccount "namespace" $caller.namespace }}
+      {{- $account := dict "name" $caller.serviceAccount "namespace" $caller.namespace "user" $caller.user }}
       {{- $_ := set $accounts $namespace (append (get $accounts $namespace | default list) $account) }}
     {{- end }}
   {{- end }}

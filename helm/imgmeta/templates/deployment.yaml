@@ -1,28 +1,43 @@
 {{- $name := include "imgmeta.internal.fullname" . }}
+{{- $dir := "/etc/imgmeta-tls" }}
 {{- $args := list
   (printf "--listen=%s:%d" .Values.imgmeta.bindAddress (int .Values.port))
-  "--tls-cert-file=/etc/imgmeta-tls/tls.crt"
-  "--tls-key-file=/etc/imgmeta-tls/tls.key"
+  (printf "--tls-cert-file=%s/tls.crt" $dir)
+  (printf "--tls-key-file=%s/tls.key" $dir)
   (printf "--token-audience=%s" .Values.auth.audience)
   "--shutdown-delay=5s" }}
-{{- if .Values.auth.clientCASecret }}
-  {{- $args = append $args "--client-ca-file=/etc/imgmeta-tls/client-ca.crt" }}
+{{- range .Values.auth.extraAudiences }}{{ $args = append $args (printf "--token-audience=%s" .) }}{{ end }}
+{{- $ports := list (dict "name" "grpc" "containerPort" .Values.port) }}
+
+{{- /* What callers prove themselves against, as flag: [Secret, key, file]. */}}
+{{- $proofs := dict }}
+{{- with .Values.auth.clientCASecret }}{{ $_ := set $proofs "client-ca-file" (list . "ca.crt" "client-ca.crt") }}{{ end }}
+{{- with include "imgmeta.service.http" . | fromJson }}
+  {{- if .http.enabled }}
+    {{- $args = append $args (printf "--http-listen=%s:%d" $.Values.imgmeta.bindAddress (int .http.port)) }}
+    {{- $ports = append $ports (dict "name" "https" "containerPort" (int .http.port)) }}
+  {{- end }}
+  {{- with .admission }}{{ if .enabled }}
+    {{- $args = concat $args (list (printf "--admit=%s" (join "," .admit)) (printf "--admit-on-outage=%s" .onOutage)) }}
+    {{- if not .user }}{{ $_ := set $proofs "admit-token-file" (list (printf "%s-admission" $name) "token" "admit-token") }}{{ end }}
+  {{- end }}{{ end }}
+  {{- with .gatekeeper.caSecret }}{{ $_ := set $proofs "gatekeeper-ca-file" (list . "ca.crt" "gatekeeper-ca.crt") }}{{ end }}
+  {{- with .push.tokenSecret }}{{ $_ := set $proofs "push-token-file" (list . "token" "push-token") }}{{ end }}
 {{- end }}
-{{- $mounts := list (dict "name" "tls" "mountPath" "/etc/imgmeta-tls" "readOnly" true) }}
-{{- $ports := list (dict "name" "grpc" "containerPort" .Values.port) -}}
+{{- range $flag, $proof := $proofs }}{{ $args = append $args (printf "--%s=%s/%s" $flag $dir (last $proof)) }}{{ end }}
+{{- $mounts := list (dict "name" "tls" "mountPath" $dir "readOnly" true) -}}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "imgmeta.internal.metadata" (dict "root" .) }}
 spec:
   replicas: {{ .Values.replicas }}
-  strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  strategy: {{- include "imgmeta.internal.strategy" . | nindent 4 }}
   selector:
     matchLabels: {{- include "imgmeta.internal.selector" . | nindent 6 }}
   template:
     metadata:
       labels: {{- merge (include "imgmeta.internal.selector" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+      {{- with merge (deepCopy .Values.podAnnotations) (include "imgmeta.internal.podAnnotations" . | fromYaml) }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
@@ -32,6 +47,9 @@ spec:
       enableServiceLinks: false
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.podSecurityContext }}
+      securityContext: {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- include "imgmeta.internal.placement" . | nindent 6 }}
       containers:
@@ -45,11 +63,11 @@ spec:
                   items:
                     - {key: tls.crt, path: tls.crt}
                     - {key: tls.key, path: tls.key}
-              {{- with .Values.auth.clientCASecret }}
+              {{- range $proofs }}
               - secret:
-                  name: {{ quote . }}
+                  name: {{ first . | quote }}
                   items:
-                    - {key: ca.crt, path: client-ca.crt}
+                    - {key: {{ index . 1 }}, path: {{ last . }}}
               {{- end }}
         {{- include "imgmeta.volumes" . | nindent 8 }}
 {{ include "imgmeta.internal.availability" . }}

@@ -3,6 +3,11 @@
 {{- $ingress := list }}
 {{- range $port, $from := dict "grpc" .grpcFrom "imgmeta-admin" .metricsFrom }}
   {{- if $from }}{{ $ingress = append $ingress (dict "from" $from "ports" (list (dict "port" $port))) }}{{ end }}
+{{- end }}
+{{- if (include "imgmeta.service.http" $ | fromJson).http.enabled }}
+  {{- $rule := dict "ports" (list (dict "port" "https")) }}
+  {{- with .httpFrom }}{{ $_ := set $rule "from" . }}{{ end }}
+  {{- if or .httpFrom (not (hasKey . "httpFrom")) }}{{ $ingress = append $ingress $rule }}{{ end }}
 {{- end -}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

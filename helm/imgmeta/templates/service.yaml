@@ -8,3 +8,8 @@ spec:
     - name: tls
       port: {{ .Values.port }}
       targetPort: grpc
+    {{- with (include "imgmeta.service.http" . | fromJson).http }}{{ if .enabled }}
+    - name: https
+      port: {{ int .port }}
+      targetPort: https
+    {{- end }}{{ end }}

@@ -1,6 +1,7 @@
 {{- $secret := include "imgmeta.service.tlsSecret" . }}
 {{- $host := include "imgmeta.service.host" . }}
 {{- $names := list $host (trimSuffix ".svc" $host) (printf "%s.cluster.local" $host) }}
+{{- $generatedCA := "" }}
 
 {{- if and .Values.tls.secret .Values.tls.issuer }}
 {{- fail "set only one of tls.secret and tls.issuer" }}
@@ -22,6 +23,7 @@ spec:
   {{- $cert := genSignedCertWithKey "imgmeta" nil $names 3650 $ca (genPrivateKey "ecdsa") }}
   {{- $data = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
 {{- end }}
+{{- $generatedCA = get $data "ca.crt" | b64dec }}
 apiVersion: v1
 kind: Secret
 {{ include "imgmeta.internal.metadata" (dict "root" . "name" $secret) }}
@@ -37,6 +39,9 @@ apiVersion: v1
 kind: ConfigMap
 {{ include "imgmeta.internal.metadata" (dict "root" $ "name" (printf "%s.ca" (include "imgmeta.internal.globalName" $)) "namespace" .) }}
 data:
-  ca.crt: {{ get $data "ca.crt" | b64dec | quote }}
+  ca.crt: {{ quote $generatedCA }}
 {{- end }}
 {{- end }}
+
+{{- /* Here, because no other file can see what this one has just generated. */}}
+{{ include "imgmeta.service.admission" (dict "root" . "generatedCA" $generatedCA) }}

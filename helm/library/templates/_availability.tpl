@@ -1,7 +1,40 @@
 {{/*
-What keeps a Deployment answering when a node dies or drains. Both read the parent's top-level values:
-priorityClassName, controlPlane, nodeSelector, tolerations and affinity.
+What keeps a Deployment answering when a node dies or drains. These read the parent's top-level values:
+replicas, priorityClassName, controlPlane, nodeSelector, tolerations and affinity.
 */}}
+
+{{/* A folder that outlasts its pod serves one daemon at a time, so the old pod has to go first. */}}
+{{- define "imgmeta.internal.strategy" -}}
+{{- $volume := .Values.imgmeta.diskCache.enabled | ternary .Values.imgmeta.diskCache.volume dict }}
+{{- if and $volume.persistentVolumeClaim (gt (int .Values.replicas) 1) }}
+  {{- fail "replicas cannot share the claim in imgmeta.diskCache.volume: set replicas to 1, or use a hostPath or Valkey" }}
+{{- end }}
+{{- if or $volume.persistentVolumeClaim $volume.hostPath -}}
+rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+{{- else -}}
+rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+{{- end }}
+{{- end -}}
+
+{{/* The cluster autoscaler keeps any node whose pods have local data, unless told that it is disposable. */}}
+{{- define "imgmeta.internal.podAnnotations" -}}
+{{- $local := list }}
+{{- range (include "imgmeta.internal.settings" . | fromJson).volumes }}
+  {{- if has .name (list "imgmeta-cache" "imgmeta-certs" "imgmeta-plugins" "imgmeta-plugin-config") }}{{ $local = append $local .name }}{{ end }}
+{{- end }}
+{{- with $local -}}
+cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: {{ join "," . }}
+{{- end }}
+{{- end -}}
+
+{{/* A webhook's match condition. While the webhook is down, labels and finalizers can still change. */}}
+{{- define "imgmeta.internal.imagesChange" -}}
+- name: images-change
+  expression: >-
+    request.operation != "UPDATE" || request.?subResource.orValue("") != "" ||
+    object.spec.containers.map(c, c.?image.orValue("")) != oldObject.spec.containers.map(c, c.image) ||
+    object.spec.?initContainers.orValue([]).map(c, c.?image.orValue("")) != oldObject.spec.?initContainers.orValue([]).map(c, c.image)
+{{- end -}}
 
 {{/* Fields of the pod's spec. */}}
 {{- define "imgmeta.internal.placement" -}}

@@ -38,7 +38,10 @@ rules: {{- include "imgmeta.internal.rules" $values | nindent 2 }}
 {{- end }}
 {{- end -}}
 
-{{/* Takes a dict of root, the role's kind and name, namespace ("-" for the whole cluster) and accounts. */}}
+{{/*
+Takes a dict of root, the role's kind and name, namespace ("-" for the whole cluster) and accounts, each
+with a name and a namespace, or with a user.
+*/}}
 {{- define "imgmeta.internal.binding" -}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -50,8 +53,14 @@ roleRef:
   name: {{ .name | quote }}
 subjects:
   {{- range .accounts }}
+  {{- if .user }}
+  - apiGroup: rbac.authorization.k8s.io
+    kind: User
+    name: {{ .user | quote }}
+  {{- else }}
   - kind: ServiceAccount
     name: {{ .name | quote }}
     namespace: {{ .namespace | quote }}
+  {{- end }}
   {{- end }}
 {{- end -}}

@@ -7,6 +7,7 @@ the pod's ServiceAccount.
 {{- $values := $root.Values.imgmeta }}
 {{- $name := include "imgmeta.internal.name" $root }}
 {{- include "imgmeta.internal.rbac" . }}
+{{- include "imgmeta.internal.tokens" . }}
 
 {{- with (include "imgmeta.internal.settings" $root | fromJson).data }}
 ---

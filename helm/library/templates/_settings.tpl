@@ -11,6 +11,8 @@ the file that it names are decided side by side, so they cannot drift apart.
 {{- $sources := list }}
 {{- $files := dict }}
 {{- $env := dict }}
+{{- /* Other volumes, as name: [mount path, source]. */}}
+{{- $others := dict }}
 {{- $args := list (printf "--admin-listen=%s:%d" $values.bindAddress (int $values.adminPort)) "--log-format=json" }}
 
 {{- if eq $values.access "none" }}
@@ -23,6 +25,25 @@ the file that it names are decided side by side, so they cannot drift apart.
   {{- if eq $values.access "read" }}{{ $args = append $args "--no-watch" }}{{ end }}
   {{- if $values.watchSecrets }}{{ $args = append $args "--watch-secrets" }}{{ end }}
 {{- end }}
+
+{{- if $values.serviceAccountTokens.enabled }}
+  {{- if eq $values.access "none" }}{{ fail "imgmeta.serviceAccountTokens needs imgmeta.access to be read or watch" }}{{ end }}
+  {{- $args = append $args "--service-account-tokens" }}
+{{- end }}
+
+{{- if $values.monitoring.workloads.enabled }}
+  {{- if ne $values.access "watch" }}{{ fail "imgmeta.monitoring.workloads needs imgmeta.access to be watch" }}{{ end }}
+  {{- $args = concat $args (list "--workload-metrics" (printf "--workload-metrics-max-series=%d" (int $values.monitoring.workloads.maxSeries))) }}
+{{- end }}
+
+{{- with $values.memoryLimit }}{{ $args = append $args (printf "--memory-limit=%s" .) }}{{ end }}
+
+{{- with $values.diskCache }}{{ if .enabled }}
+  {{- /* No sizeLimit: the daemon bounds the folder itself, while the kubelet would evict the pod. */}}
+  {{- $_ := set $others "imgmeta-cache" (list "/var/cache/imgmeta" (.volume | default (dict "emptyDir" dict))) }}
+  {{- /* Variables, since these are on by default and an older image, if pinned, would refuse the flags. */}}
+  {{- $env = merge $env (dict "IMGMETA_CACHE_DIR" "/var/cache/imgmeta" "IMGMETA_CACHE_DIR_SIZE" .size) }}
+{{- end }}{{ end }}
 
 {{- $lists := dict "namespace" (uniq $values.namespaces) "platforms" $values.platforms "allow-registry" $values.registries.allow "plain-http" $values.registries.plainHTTP }}
 {{- $lent := list }}
@@ -57,7 +78,25 @@ the file that it names are decided side by side, so they cannot drift apart.
     {{- $_ := set $secrets "docker-config.json" (list .pullSecret ".dockerconfigjson") }}
     {{- $args = append $args (printf "--docker-config=%s/docker-config.json" $dir) }}
   {{- end }}
+  {{- if eq .mirrorCredentials "image" }}{{ $args = append $args "--mirror-credentials=image" }}{{ end }}
 {{- end }}
+
+{{- with $values.node.certsDir }}
+  {{- if $values.registries.hosts }}{{ fail "set only one of imgmeta.node.certsDir and imgmeta.registries.hosts" }}{{ end }}
+  {{- /* At the node's own path, as a hosts.toml may name its certificates by that. */}}
+  {{- $_ := set $others "imgmeta-certs" (list . (dict "hostPath" (dict "path" . "type" "Directory"))) }}
+  {{- $args = append $args (printf "--hosts-dir=%s" .) }}
+{{- end }}
+
+{{- with $values.node.plugins }}{{ if or .binDir .configFile .configDir }}
+  {{- if or (not .binDir) (eq (empty .configFile) (empty .configDir)) }}
+    {{- fail "imgmeta.node.plugins needs binDir, and one of configFile and configDir" }}
+  {{- end }}
+  {{- $config := dict "path" (.configFile | default .configDir) "type" (empty .configFile | ternary "Directory" "File") }}
+  {{- $_ := set $others "imgmeta-plugin-config" (list "/node/plugin-config" (dict "hostPath" $config)) }}
+  {{- $_ := set $others "imgmeta-plugins" (list "/node/plugins" (dict "hostPath" (dict "path" .binDir "type" "Directory"))) }}
+  {{- $args = concat $args (list "--image-credential-provider-config=/node/plugin-config" "--image-credential-provider-bin-dir=/node/plugins") }}
+{{- end }}{{ end }}
 
 {{- with $values.proxy }}
   {{- $env = merge $env (dict "HTTPS_PROXY" .https "HTTP_PROXY" .http "NO_PROXY" (join "," .noProxy)) }}
@@ -134,6 +173,10 @@ the file that it names are decided side by side, so they cannot drift apart.
 {{- end }}
 {{- $volumes := $values.extraVolumes }}
 {{- $mounts := $values.extraVolumeMounts }}
+{{- range $volume, $other := $others }}
+  {{- $volumes = append $volumes (set (deepCopy (last $other)) "name" $volume) }}
+  {{- $mounts = append $mounts (dict "name" $volume "mountPath" (first $other) "readOnly" (ne $volume "imgmeta-cache")) }}
+{{- end }}
 {{- if $sources }}
   {{- $volumes = prepend $volumes (dict "name" "imgmeta-files" "projected" (dict "sources" $sources)) }}
   {{- $mounts = prepend $mounts (dict "name" "imgmeta-files" "mountPath" $dir "readOnly" true) }}

@@ -1,0 +1,68 @@
+{{/* The built-in webhook. Takes a dict of root, and generatedCA: PEM, if the chart made the certificate. */}}
+{{- define "imgmeta.service.admission" -}}
+{{- $root := .root }}
+{{- $values := include "imgmeta.service.http" $root | fromJson }}
+{{- $admission := $values.admission }}
+{{- $name := include "imgmeta.internal.fullname" $root }}
+{{- if $admission.enabled }}
+
+{{- $path := "/admission" }}
+{{- if and $admission.user $admission.token }}
+  {{- fail "set only one of admission.user and admission.token" }}
+{{- else if not $admission.user }}
+  {{- if eq $admission.failurePolicy "Fail" }}
+    {{- fail "admission.failurePolicy Fail needs admission.user: a failed call would show the pod's author the webhook's path, and the token in it" }}
+  {{- end }}
+  {{- $secret := printf "%s-admission" $name }}
+  {{- $kept := lookup "v1" "Secret" $root.Release.Namespace $secret | dig "data" "token" "" | b64dec }}
+  {{- $token := $admission.token | default $kept | default (randAlphaNum 48 | lower) }}
+  {{- $path = printf "/admission/%s" $token }}
+---
+apiVersion: v1
+kind: Secret
+{{ include "imgmeta.internal.metadata" (dict "root" $root "name" $secret) }}
+data:
+  token: {{ b64enc $token }}
+{{- end }}
+
+{{- $annotations := dict }}
+{{- if and $root.Values.tls.secret (not $admission.caBundle) }}
+  {{- fail "with tls.secret, set admission.caBundle to the PEM roots that vouch for it" }}
+{{- else if and .generatedCA $admission.caBundle }}
+  {{- fail "admission.caBundle is for a certificate from tls.secret or tls.issuer" }}
+{{- else if and $root.Values.tls.issuer (not $admission.caBundle) }}
+  {{- $_ := set $annotations "cert-manager.io/inject-ca-from" (printf "%s/%s" $root.Release.Namespace $name) }}
+{{- end }}
+
+{{- $selector := $admission.namespaceSelector | default (dict "matchLabels" (dict "imgmeta/admit" "enabled")) }}
+{{- /* Otherwise the webhook could block its own replacement. */}}
+{{- $exempt := dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" (list "kube-system" $root.Release.Namespace | uniq) }}
+{{- $_ := set $selector "matchExpressions" (append ($selector.matchExpressions | default list) $exempt) }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+{{ include "imgmeta.internal.metadata" (dict "root" $root "name" (include "imgmeta.internal.globalName" $root) "namespace" "-" "annotations" $annotations) }}
+webhooks:
+  - name: {{ include "imgmeta.service.host" $root }}
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: {{ $admission.failurePolicy }}
+    timeoutSeconds: 10
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service:
+        name: {{ quote $name }}
+        namespace: {{ quote $root.Release.Namespace }}
+        port: {{ int $values.http.port }}
+        path: {{ $path }}
+      {{- with $admission.caBundle | default .generatedCA }}
+      caBundle: {{ b64enc . }}
+      {{- end }}
+    # Pods only. Pinning a template would set its controller against the webhook.
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
+    namespaceSelector: {{- toYaml $selector | nindent 6 }}
+    matchConditions: {{- include "imgmeta.internal.imagesChange" $root | nindent 6 }}
+{{- end }}
+{{- end -}}
