@@ -1,5 +1,5 @@
 // Command webhook is a small secret injector. Like the large ones, it puts its own program in front
-// of each container's command, and so has to know what that command is.
+// of a container's command, and so has to know what that command is.
 //
 //	webhook serve          answer the API server
 //	webhook install PATH   as an init container: copy this program into the pod
@@ -74,7 +74,9 @@ func serve(args []string) error {
 	}
 
 	routes := http.NewServeMux()
-	routes.Handle("POST /mutate", &mutator{images: client, wrapperImage: *image})
+	in := &injector{images: client, wrapperImage: *image}
+	routes.Handle("POST /mutate", reviewer(in.mutate))
+	routes.Handle("POST /validate", reviewer(in.validate))
 	routes.HandleFunc("GET /healthz", func(http.ResponseWriter, *http.Request) {})
 	server := &http.Server{
 		Handler:     routes,

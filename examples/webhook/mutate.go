@@ -2,17 +2,12 @@ package main
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"log/slog"
-	"net/http"
 	"slices"
+	"strings"
 
-	admissionv1 "k8s.io/api/admission/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"imgmeta.example/client/imgmeta"
 )
@@ -22,149 +17,115 @@ const (
 	wrapperName = "example-wrapper"
 	wrapperDir  = "/example-wrapper"
 	wrapperPath = wrapperDir + "/run"
-
-	// The API server accepts objects of up to 3 MiB.
-	maxReviewSize = 4 << 20
+	// The USER of the wrapper's image.
+	wrapperUser int64 = 65532
 )
 
-type mutator struct {
-	images       *imgmeta.Client
+type injector struct {
+	images       imgmeta.Interface
 	wrapperImage string
 }
 
-func (m *mutator) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	var review admissionv1.AdmissionReview
-	var pod corev1.Pod
-	err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxReviewSize)).Decode(&review)
-	if err != nil || review.Request == nil || json.Unmarshal(review.Request.Object.Raw, &pod) != nil {
-		http.Error(w, "expected an AdmissionReview of a Pod", http.StatusBadRequest)
-		return
+// mutate wraps each container that asks for a secret. It sees a pod again when a later webhook has
+// changed it, so each step looks at what is already there.
+func (in *injector) mutate(ctx context.Context, pod, _ *corev1.Pod) (admission, error) {
+	if !slices.ContainsFunc(containersOf(pod), wantsSecrets) {
+		return admission{}, nil
 	}
-	pod.Namespace = review.Request.Namespace
-
-	response := &admissionv1.AdmissionResponse{UID: review.Request.UID}
-	patch, err := m.mutate(r.Context(), &pod)
-	switch {
-	case imgmeta.Retryable(err):
-		// An outage is no verdict on the pod. Failing the call leaves that to the failurePolicy.
-		// The API server passes on the text of a 502, and drops that of a 503.
-		slog.Warn("cannot resolve a pod", "namespace", pod.Namespace, "error", err)
-		http.Error(w, err.Error(), http.StatusBadGateway)
-		return
-	case err != nil:
-		response.Result = &metav1.Status{Code: http.StatusForbidden, Message: err.Error()}
-	case len(patch) == 0:
-		response.Allowed = true
-	default:
-		response.Allowed, response.PatchType = true, new(admissionv1.PatchTypeJSONPatch)
-		if response.Patch, err = json.Marshal(patch); err != nil {
-			http.Error(w, err.Error(), http.StatusInternalServerError)
-			return
-		}
+	if os := pod.Spec.OS; os != nil && os.Name == corev1.Windows || pod.Spec.NodeSelector[corev1.LabelOSStable] == "windows" {
+		return admission{}, errWindows
 	}
-	w.Header().Set("Content-Type", "application/json")
-	json.NewEncoder(w).Encode(admissionv1.AdmissionReview{TypeMeta: review.TypeMeta, Response: response})
-}
-
-// mutate wraps and pins each container that is not wrapped yet. It may see a pod twice, when a later
-// webhook adds a container.
-func (m *mutator) mutate(ctx context.Context, pod *corev1.Pod) (jsonPatch, error) {
-	// Only those containers are asked about, so that the pod need not be able to read ours.
-	asked := *pod
-	asked.Spec.InitContainers = slices.DeleteFunc(slices.Clone(pod.Spec.InitContainers), wrapped)
-	asked.Spec.Containers = slices.DeleteFunc(slices.Clone(pod.Spec.Containers), wrapped)
-	if len(asked.Spec.InitContainers)+len(asked.Spec.Containers) == 0 {
-		return nil, nil
-	}
-	resolved, err := m.images.ResolvePod(ctx, &asked)
+	resolved, err := in.readCommands(ctx, pod, slices.DeleteFunc(containersOf(pod), func(c corev1.Container) bool {
+		return !needsWrapping(c) || len(c.Command) > 0
+	}))
 	if err != nil {
-		return nil, err
+		return admission{}, err
 	}
 
 	var patch jsonPatch
-	for _, container := range resolved {
-		if err := refusal(container); err != nil {
-			return nil, fmt.Errorf("container %q: %w", container.Name, err)
+	for list, containers := range map[string][]corev1.Container{"initContainers": pod.Spec.InitContainers, "containers": pod.Spec.Containers} {
+		for i, container := range containers {
+			if needsWrapping(container) {
+				patch.wrap(fmt.Sprintf("/spec/%s/%d", list, i), container, resolved[container.Name])
+			}
 		}
-		patch.wrap("/spec/initContainers", pod.Spec.InitContainers, container)
-		patch.wrap("/spec/containers", pod.Spec.Containers, container)
 	}
 	// Last, because it shifts the indexes above.
-	if !slices.ContainsFunc(pod.Spec.InitContainers, installsWrapper) {
-		volume := corev1.Volume{Name: wrapperName, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}}
-		patch.prepend("/spec/volumes", len(pod.Spec.Volumes), volume)
-		patch.prepend("/spec/initContainers", len(pod.Spec.InitContainers), m.installer())
-	}
-	return patch, nil
+	in.install(&patch, &pod.Spec)
+	return admission{patch: patch}, nil
 }
 
-// refusal tells the pod's owner what to change.
-func refusal(container imgmeta.Container) error {
-	switch {
-	case errors.Is(container.Err, imgmeta.ErrCredentialsRejected):
-		return fmt.Errorf("%w; add a Secret that can pull it to imagePullSecrets, on the pod or its ServiceAccount", container.Err)
-	case container.Err != nil:
-		return container.Err
-	case !container.PlatformsAgree:
-		return errors.New("its image runs a different command on each platform; set command, or a nodeSelector on kubernetes.io/arch")
-	case len(container.Command) == 0:
-		return errors.New("its image has no command; set one")
-	}
-	return nil
+func containersOf(pod *corev1.Pod) []corev1.Container {
+	return slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
 }
 
-func installsWrapper(container corev1.Container) bool {
-	return container.Name == wrapperName
+// Wrapping only these leaves another injector's containers alone. Two that wrapped each other's
+// installers would each wait for the other.
+func wantsSecrets(container corev1.Container) bool {
+	return container.Name != wrapperName &&
+		slices.ContainsFunc(container.Env, func(v corev1.EnvVar) bool { return strings.HasPrefix(v.Value, secretPrefix) })
 }
 
+// Another injector may have put its own program first, and moved ours into the args.
 func wrapped(container corev1.Container) bool {
-	return installsWrapper(container) || slices.Contains(container.Command, wrapperPath)
+	return slices.Contains(container.Command, wrapperPath) || slices.Contains(container.Args, wrapperPath)
+}
+
+func needsWrapping(container corev1.Container) bool {
+	return wantsSecrets(container) && !wrapped(container)
+}
+
+func (p *jsonPatch) wrap(path string, container corev1.Container, resolved imgmeta.Container) {
+	command := slices.Concat(container.Command, container.Args)
+	if len(container.Command) == 0 {
+		command = resolved.Command
+		p.insert(path+"/env", len(container.Env), 0, reading{container.Args, command}.variable())
+	}
+	p.add(path+"/command", []string{wrapperPath, "exec"})
+	p.add(path+"/args", command)
+	// Some injectors give their sidecar a copy of the application's mounts.
+	if !slices.ContainsFunc(container.VolumeMounts, func(m corev1.VolumeMount) bool { return m.MountPath == wrapperDir }) {
+		p.insert(path+"/volumeMounts", len(container.VolumeMounts), 0, corev1.VolumeMount{Name: wrapperName, MountPath: wrapperDir, ReadOnly: true})
+	}
+}
+
+// install has the wrapper copied into the pod just before it is first needed. Any earlier, and the
+// installer could precede that of another injector which wraps it.
+func (in *injector) install(patch *jsonPatch, spec *corev1.PodSpec) {
+	const list = "/spec/initContainers"
+	needed := slices.IndexFunc(spec.InitContainers, wantsSecrets)
+	if needed < 0 {
+		needed = len(spec.InitContainers)
+	}
+	switch installed := slices.IndexFunc(spec.InitContainers, func(c corev1.Container) bool { return c.Name == wrapperName }); {
+	case installed < 0:
+		volume := corev1.Volume{Name: wrapperName, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}}
+		patch.insert("/spec/volumes", len(spec.Volumes), 0, volume)
+		patch.insert(list, len(spec.InitContainers), needed, in.installer(spec))
+	case installed > needed:
+		patch.move(fmt.Sprint(list, "/", installed), fmt.Sprint(list, "/", needed))
+	}
 }
 
 // installer fits the restricted Pod Security profile and any ResourceQuota that demands limits.
-func (m *mutator) installer() corev1.Container {
+func (in *injector) installer(spec *corev1.PodSpec) corev1.Container {
 	size := corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("50m"), corev1.ResourceMemory: resource.MustParse("64Mi")}
+	security := &corev1.SecurityContext{
+		RunAsNonRoot:             new(true),
+		AllowPrivilegeEscalation: new(false),
+		ReadOnlyRootFilesystem:   new(true),
+		Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
+		SeccompProfile:           &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
+	}
+	if pod := spec.SecurityContext; pod != nil && pod.RunAsUser != nil && *pod.RunAsUser == 0 {
+		security.RunAsUser = new(wrapperUser)
+	}
 	return corev1.Container{
-		Name:         wrapperName,
-		Image:        m.wrapperImage,
-		Args:         []string{"install", wrapperPath},
-		VolumeMounts: []corev1.VolumeMount{{Name: wrapperName, MountPath: wrapperDir}},
-		Resources:    corev1.ResourceRequirements{Requests: size, Limits: size},
-		SecurityContext: &corev1.SecurityContext{
-			RunAsNonRoot:             new(true),
-			AllowPrivilegeEscalation: new(false),
-			ReadOnlyRootFilesystem:   new(true),
-			Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
-			SeccompProfile:           &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
-		},
-	}
-}
-
-// jsonPatch touches single fields, so that those newer than our Kubernetes types survive.
-type jsonPatch []map[string]any
-
-func (p *jsonPatch) wrap(list string, containers []corev1.Container, resolved imgmeta.Container) {
-	i := slices.IndexFunc(containers, func(c corev1.Container) bool { return c.Name == resolved.Name })
-	if i < 0 {
-		return
-	}
-	path := fmt.Sprintf("%s/%d", list, i)
-	// The pin makes the node run the very image that this command was read from.
-	p.add(path+"/image", resolved.PinnedReference)
-	p.add(path+"/command", []string{wrapperPath, "exec"})
-	p.add(path+"/args", resolved.Command)
-	mount := corev1.VolumeMount{Name: wrapperName, MountPath: wrapperDir, ReadOnly: true}
-	p.prepend(path+"/volumeMounts", len(containers[i].VolumeMounts), mount)
-}
-
-func (p *jsonPatch) add(path string, value any) {
-	*p = append(*p, map[string]any{"op": "add", "path": path, "value": value})
-}
-
-func (p *jsonPatch) prepend(list string, length int, item any) {
-	if length == 0 {
-		p.add(list, []any{item})
-	} else {
-		p.add(list+"/0", item)
+		Name:            wrapperName,
+		Image:           in.wrapperImage,
+		Args:            []string{"install", wrapperPath},
+		VolumeMounts:    []corev1.VolumeMount{{Name: wrapperName, MountPath: wrapperDir}},
+		Resources:       corev1.ResourceRequirements{Requests: size, Limits: size},
+		SecurityContext: security,
 	}
 }

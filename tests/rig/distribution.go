@@ -70,14 +70,19 @@ type Image struct{ Reference, Digest string }
 // Pinned is "reference@digest".
 func (i Image) Pinned() string { return i.Reference + "@" + i.Digest }
 
-// Push stores "repository:tag" as an index, given the `config` object for each architecture.
+// Push stores "repository:tag" as an index, given the `config` object for each architecture,
+// or "os/architecture" where that is not Linux.
 func (r *Registry) Push(name string, configs map[string]Map) Image {
 	r.t.Helper()
 	repository, tag, _ := strings.Cut(name, ":")
 	base := "https://" + r.Host + "/v2/" + repository
 	var manifests []Map
-	for architecture, config := range configs {
-		blob := JSON(Map{"os": "linux", "architecture": architecture, "config": config, "rootfs": Map{"type": "layers", "diff_ids": []string{}}})
+	for platform, config := range configs {
+		os, architecture, named := strings.Cut(platform, "/")
+		if !named {
+			os, architecture = "linux", platform
+		}
+		blob := JSON(Map{"os": os, "architecture": architecture, "config": config, "rootfs": Map{"type": "layers", "diff_ids": []string{}}})
 		upload := r.send("POST", base+"/blobs/uploads/", "", "").Header.Get("Location")
 		r.send("PUT", upload+"&digest="+digest(blob), "application/octet-stream", blob)
 
@@ -85,7 +90,7 @@ func (r *Registry) Push(name string, configs map[string]Map) Image {
 			"config": descriptor("application/vnd.oci.image.config.v1+json", blob)})
 		r.send("PUT", base+"/manifests/"+digest(manifest), manifestType, manifest)
 		entry := descriptor(manifestType, manifest)
-		entry["platform"] = Map{"os": "linux", "architecture": architecture}
+		entry["platform"] = Map{"os": os, "architecture": architecture}
 		manifests = append(manifests, entry)
 	}
 	index := JSON(Map{"schemaVersion": 2, "mediaType": indexType, "manifests": manifests})

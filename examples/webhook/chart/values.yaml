@@ -1,7 +1,7 @@
 # The sidecar: see the library chart's values.yaml.
 imgmeta: {}
 
-# Every mutated pod pulls this image too, for its wrapper.
+# Every wrapped pod pulls this image too, for its wrapper.
 image:
   repository: imgmeta-webhook
   tag: ""

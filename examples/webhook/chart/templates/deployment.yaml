@@ -5,13 +5,15 @@ kind: Deployment
 {{ include "imgmeta.internal.metadata" (dict "root" .) }}
 spec:
   replicas: {{ .Values.replicas }}
-  strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  strategy: {{- include "imgmeta.internal.strategy" . | nindent 4 }}
   selector:
     matchLabels: {{- include "imgmeta.internal.selector" . | nindent 6 }}
   template:
     metadata:
       labels: {{- include "imgmeta.internal.selector" . | nindent 8 }}
+      {{- with include "imgmeta.internal.podAnnotations" . | fromYaml }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ $name }}
       # The sidecar mounts a token of its own, so the webhook's container cannot read Secrets.

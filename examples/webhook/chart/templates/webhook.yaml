@@ -19,32 +19,41 @@ spec:
   dnsNames: [{{ $name }}.{{ .Release.Namespace }}.svc]
   issuerRef: {kind: Issuer, name: {{ $name }}}
 {{- end }}
+
+{{- range $kind, $step := dict "Mutating" "mutate" "Validating" "validate" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
-kind: MutatingWebhookConfiguration
-{{ include "imgmeta.internal.metadata" (dict "root" . "name" (printf "%s.%s" $name .Release.Namespace) "namespace" "-" "annotations" $annotations) }}
+kind: {{ $kind }}WebhookConfiguration
+{{ include "imgmeta.internal.metadata" (dict "root" $ "name" (printf "%s.%s" $name $.Release.Namespace) "namespace" "-" "annotations" $annotations) }}
 webhooks:
   - name: wrap.imgmeta.example
     admissionReviewVersions: [v1]
     sideEffects: None
-    failurePolicy: {{ .Values.failurePolicy }}
+    failurePolicy: {{ $.Values.failurePolicy }}
     # Longer than the client's own deadline, so that a slow registry ends in a message.
     timeoutSeconds: 10
-    reinvocationPolicy: IfNeeded
     clientConfig:
-      service: {name: {{ $name }}, namespace: {{ quote .Release.Namespace }}, path: /mutate}
-      {{- with .Values.tls.caBundle }}
+      service: {name: {{ $name }}, namespace: {{ quote $.Release.Namespace }}, path: /{{ $step }}}
+      {{- with $.Values.tls.caBundle }}
       caBundle: {{ b64enc . }}
       {{- end }}
+    {{- if eq $step "mutate" }}
+    reinvocationPolicy: IfNeeded
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
-    namespaceSelector: {{- toYaml .Values.namespaceSelector | nindent 6 }}
-    # Otherwise a dead webhook would block its own replacement. An exemption by label would be
-    # open to any pod that copied the label.
+    {{- else }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, UPDATE]}
+    {{- end }}
+    namespaceSelector: {{- toYaml $.Values.namespaceSelector | nindent 6 }}
     matchConditions:
+      # Otherwise a dead webhook would block its own replacement. An exemption by label would be
+      # open to any pod that copied the label.
       - name: not-kube-system
         expression: request.namespace != "kube-system"
       - name: not-own-pods
         expression: >-
-          request.namespace != {{ quote .Release.Namespace }} ||
+          request.namespace != {{ quote $.Release.Namespace }} ||
           object.spec.?serviceAccountName.orValue("") != {{ quote $name }}
+      {{- include "imgmeta.internal.imagesChange" $ | nindent 6 }}
+{{- end }}
