@@ -12,7 +12,7 @@ mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-pub use connect::Location;
+pub use connect::*;
 pub use index::{Binding, Revision};
 use index::{Index, Item};
 pub use kind::Kind;
@@ -44,6 +44,7 @@ pub struct Settings {
 pub struct Cluster {
     client: kube::Client,
     read_slots: Semaphore,
+    reads: store::Reads,
     /// Those of one kind are adjacent.
     watches: Vec<Watch>,
     /// Of each of `watches`.
@@ -58,6 +59,7 @@ impl Cluster {
         Arc::new(Self {
             client,
             read_slots: Semaphore::new(READ_CONCURRENCY),
+            reads: store::Reads::default(),
             health: channel::Sender::new(vec![Health::NeverListed; watches.len()]),
             watches,
             index: RwLock::default(),
@@ -117,6 +119,16 @@ impl Cluster {
 
     pub fn changes(&self) -> channel::Receiver<()> {
         self.changes.subscribe()
+    }
+
+    /// An object as its watch last reported it, while that watch is up.
+    fn watched_item(&self, namespace: &str, kind: Kind, name: &str) -> Option<Item> {
+        let (stamp, item) = self.index.read().get(namespace, kind, name)?.clone();
+        (self.health.borrow()[stamp.watch as usize] == Health::Up).then_some(item)
+    }
+
+    fn is_watch_up(&self, namespace: &str, kind: Kind) -> bool {
+        self.health_of(namespace, kind) == Some(Health::Up)
     }
 
     fn health_of(&self, namespace: &str, kind: Kind) -> Option<Health> {

@@ -19,7 +19,8 @@ pub fn location(config: &Config) -> Option<Location> {
     let flags = &config.cluster;
     let in_cluster =
         || Location::in_cluster(&flags.service_account_dir).filter(|_| !flags.no_cluster);
-    flags.kubeconfig.clone().map(Location::Kubeconfig).or_else(in_cluster)
+    let kubeconfig = || flags.kubeconfig.clone().map(Location::Kubeconfig);
+    flags.location.clone().or_else(kubeconfig).or_else(in_cluster)
 }
 
 pub async fn connect(

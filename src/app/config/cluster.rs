@@ -39,4 +39,10 @@ pub struct Cluster {
     /// Images warmed or renewed per second and registry
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "20")]
     pub warm_rate: u32,
+    /// Set by the other commands, which follow kubectl's rules.
+    #[arg(skip)]
+    pub location: Option<crate::cluster::Location>,
+    /// Set by a command that lists the workloads once, and watches none.
+    #[arg(skip)]
+    pub one_shot: bool,
 }
