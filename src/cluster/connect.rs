@@ -1,27 +1,37 @@
 //! Finding the API server.
 
+mod context;
+
 use std::{
-    env,
+    env, fs,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use kube::{
-    Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+pub use context::Context;
+use kube::{Client, Config};
 
 use super::watch::WATCH_SECONDS;
-use crate::support::root_cause;
+use crate::{credentials::Claims, support::root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A watch is renewed each `WATCH_SECONDS`, so a longer silence is a dead connection.
 const READ_TIMEOUT: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 10);
+const USUAL_AUDIENCES: [&str; 3] = [
+    "https://kubernetes.default.svc.cluster.local",
+    "https://kubernetes.default.svc",
+    "kubernetes.default.svc",
+];
 
 #[derive(Clone, Debug)]
 pub enum Location {
     Kubeconfig(PathBuf),
-    InCluster { url: String, service_account_dir: PathBuf },
+    /// A user's, reached as kubectl would reach it.
+    Context(Box<Context>),
+    InCluster {
+        url: String,
+        service_account_dir: PathBuf,
+    },
 }
 
 impl Location {
@@ -39,35 +49,51 @@ impl Location {
 
     /// Contacts nothing, so the daemon can start while the API server is down.
     pub async fn client(&self) -> Result<Client, String> {
-        let (mut config, name) = match self {
+        let (config, name) = match self {
             Self::Kubeconfig(path) => {
                 (from_kubeconfig(path).await, format!("--kubeconfig {}", path.display()))
+            }
+            Self::Context(context) => {
+                (context.config().await, format!("context {}", context.name()))
             }
             Self::InCluster { url, service_account_dir: dir } => {
                 (from_mount(url, dir), dir.display().to_string())
             }
         };
-        if let Ok(config) = &mut config {
-            (config.connect_timeout, config.read_timeout) =
-                (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
-            config.default_retry = false;
-        }
-        let client =
-            config.and_then(|config| Client::try_from(config).map_err(|error| root_cause(&error)));
-        client.map_err(|error| format!("{name}: {error}"))
+        config.and_then(client).map_err(|error| format!("{name}: {error}"))
+    }
+
+    /// Audiences that the API server accepts: the usual ones, and those of the daemon's own token.
+    pub fn audiences(&self) -> Vec<String> {
+        let token = match self {
+            Self::Kubeconfig(path) => Context::current(path).ok().and_then(|own| own.token()),
+            Self::Context(context) => context.token(),
+            Self::InCluster { service_account_dir: dir, .. } => {
+                fs::read_to_string(dir.join("token")).ok()
+            }
+        };
+        let claims = token.and_then(|token| Claims::of(token.as_bytes()));
+        claims.iter().flat_map(Claims::audiences).chain(USUAL_AUDIENCES.map(String::from)).collect()
     }
 }
 
+fn client(mut config: Config) -> Result<Client, String> {
+    (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
+    config.default_retry = false;
+    Client::try_from(config).map_err(|error| match error {
+        // Its own message has the URL, which may hold a password.
+        kube::Error::ProxyProtocolUnsupported { .. } => {
+            "the proxy's scheme must be http, https or socks5".to_owned()
+        }
+        error => root_cause(&error),
+    })
+}
+
 async fn from_kubeconfig(path: &Path) -> Result<Config, String> {
-    let kubeconfig = Kubeconfig::read_from(path).map_err(|error| match error {
-        kube::config::KubeconfigError::ReadConfig(cause, _) => cause.to_string(),
-        // The parser's own message quotes the lines around the fault, which may hold a token.
-        _ => "it is not a valid kubeconfig".to_owned(),
-    })?;
-    let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
-    let mut config = config.map_err(|error| root_cause(&error))?;
-    // HTTPS_PROXY is set for registries, and must not divert the API server's traffic.
-    config.proxy_url = None;
+    let context = Context::current(path)?;
+    // The daemon's HTTPS_PROXY is set for registries, and must not divert the API server's traffic.
+    let mut config = context.config().await?;
+    config.proxy_url = context.proxy()?;
     Ok(config)
 }
 

@@ -1,27 +1,25 @@
-//! Who a caller is and what it may do, by the API server's word. Any doubt is a refusal.
+//! Who a caller is and what it may do, by the API server's word. In an outage its last yes stands.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, slice, sync::Arc, time::Duration};
 
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
-use kube::{Api, Client, api::PostParams};
-use moka::sync::Cache;
-use tokio::{sync::Semaphore, time::Instant};
+use kube::{Client, Resource};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::Semaphore;
 
-use super::{Cluster, store::describe};
+use super::{Cluster, store::Reads};
 use crate::{
+    credentials::{Claims, Lifetimes, Patience, ReadCache, StoreError},
     model::{Failure, Reason},
-    support::{Key, Secret, SingleFlight, bounded_cache, excerpt},
+    support::{Key, Secret, excerpt},
 };
 
 const API_GROUP: &str = "imgmeta";
 const CAPACITY: u64 = 4 << 20;
-const TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENCY: usize = 32;
-/// How long after its answer has lapsed that a caller still counts as known.
-const MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default)]
 pub struct User {
@@ -45,51 +43,54 @@ impl Permission {
 }
 
 pub struct Reviewer {
-    client: Client,
-    users: Arc<Reviews<Option<Arc<User>>>>,
-    decisions: Arc<Reviews<bool>>,
+    users: Reviews<Arc<User>>,
+    decisions: Reviews<()>,
 }
 
 impl Reviewer {
+    /// Answers are reused for `ttl`.
     pub fn new(cluster: &Cluster, ttl: Duration) -> Self {
+        Self::on(&cluster.client, &cluster.reads, Lifetimes { ttl, max_stale: Duration::ZERO })
+    }
+
+    /// How long a yes stands while the API server gives no answer.
+    pub fn with_max_stale(self, max_stale: Duration) -> Self {
+        let Reviews { client, reads, ttl, .. } = &self.users;
+        Self::on(client, reads, Lifetimes { ttl: *ttl, max_stale })
+    }
+
+    fn on(client: &Client, reads: &Reads, lifetimes: Lifetimes) -> Self {
         Self {
-            client: cluster.client.clone(),
-            users: Reviews::new("tokenreviews", ttl, Option::is_some),
-            decisions: Reviews::new("subjectaccessreviews", ttl, |allowed| *allowed),
+            users: Reviews::new(client, reads, lifetimes),
+            decisions: Reviews::new(client, reads, lifetimes),
         }
     }
 
     pub async fn authenticate(&self, token: &Secret, audience: &str) -> Result<Arc<User>, Failure> {
+        self.authenticate_any(token, slice::from_ref(&audience.to_owned())).await
+    }
+
+    /// The token must be for one of `audiences`.
+    pub async fn authenticate_any(
+        &self,
+        token: &Secret,
+        audiences: &[String],
+    ) -> Result<Arc<User>, Failure> {
         let review = || {
-            let (api, audience) =
-                (Api::<TokenReview>::all(self.client.clone()), audience.to_owned());
             let token = String::from_utf8_lossy(token.expose()).into_owned();
-            let spec =
-                TokenReviewSpec { audiences: Some(vec![audience.clone()]), token: token.into() };
-            async move {
-                let status = api
-                    .create(&PostParams::default(), &TokenReview { spec, ..Default::default() })
-                    .await?
-                    .status;
-                // An authenticator that knows nothing of audiences accepts the token and lists none.
-                let status = status.filter(|status| {
-                    status.authenticated == Some(true)
-                        && status.audiences.iter().flatten().any(|a| *a == audience)
-                });
-                Ok(status.and_then(|status| status.user).and_then(|user| {
-                    Some(Arc::new(User {
-                        name: user.username?,
-                        groups: user.groups.unwrap_or_default(),
-                        uid: user.uid,
-                        extra: user.extra,
-                    }))
-                }))
-            }
+            let spec = TokenReviewSpec { audiences: Some(audiences.to_vec()), token: token.into() };
+            let wanted = audiences.to_vec();
+            (TokenReview { spec, ..Default::default() }, move |done| user_of(done, &wanted))
         };
-        let user = self.users.get(Key::of(&[token.expose(), audience.as_bytes()]), review).await?;
-        user.ok_or_else(|| {
+        let parts = [token.expose()].into_iter().chain(audiences.iter().map(String::as_bytes));
+        let answer = self.users.get(Key::of(&Vec::from_iter(parts)), review).await?;
+        let has_expired = || {
+            Claims::of(token.expose()).and_then(|claims| claims.time_left()) == Some(Duration::ZERO)
+        };
+        answer.filter(|yes| !(yes.is_old && has_expired())).map(|yes| yes.value).ok_or_else(|| {
             Reason::CallerUnknown.because(format!(
-                "the token is invalid, expired or not for the audience {audience}"
+                "the token is invalid, expired or not for the audience {}",
+                audiences.join(" or ")
             ))
         })
     }
@@ -103,7 +104,6 @@ impl Reviewer {
     ) -> Result<(), Failure> {
         let Permission { verb, resource } = permission;
         let review = || {
-            let api = Api::<SubjectAccessReview>::all(self.client.clone());
             let spec = SubjectAccessReviewSpec {
                 user: Some(user.name.clone()),
                 groups: Some(user.groups.clone()),
@@ -118,18 +118,11 @@ impl Reviewer {
                 }),
                 ..Default::default()
             };
-            async move {
-                let review = api
-                    .create(
-                        &PostParams::default(),
-                        &SubjectAccessReview { spec, ..Default::default() },
-                    )
-                    .await?;
-                Ok(review.status.is_some_and(|status| status.allowed))
-            }
+            let allows = |done: SubjectAccessReview| done.status?.allowed.then_some(());
+            (SubjectAccessReview { spec, ..Default::default() }, allows)
         };
         let key = Key::of(&[format!("{user:?}{permission:?}{namespace:?}").as_bytes()]);
-        if self.decisions.get(key, review).await? {
+        if self.decisions.get(key, review).await?.is_some() {
             return Ok(());
         }
         let place = namespace.map_or("across the cluster".to_owned(), |namespace| {
@@ -142,75 +135,81 @@ impl Reviewer {
     }
 }
 
-/// Answers are reused for `ttl`. Failures never are, and no answer outlives `ttl` in an outage.
+fn user_of(review: TokenReview, audiences: &[String]) -> Option<Arc<User>> {
+    // An authenticator that knows nothing of audiences accepts the token and lists none.
+    let status = review.status.filter(|status| {
+        status.authenticated == Some(true)
+            && status.audiences.iter().flatten().any(|audience| audiences.contains(audience))
+    });
+    let user = status?.user?;
+    Some(Arc::new(User {
+        name: user.username?,
+        groups: user.groups.unwrap_or_default(),
+        uid: user.uid,
+        extra: user.extra,
+    }))
+}
+
 struct Reviews<T> {
-    resource: &'static str,
+    client: Client,
+    reads: Reads,
     ttl: Duration,
-    answers: Cache<Key, (Instant, T)>,
-    flights: SingleFlight<Key, Result<T, Failure>>,
-    is_yes: fn(&T) -> bool,
+    /// A no is an absent value.
+    answers: Arc<ReadCache<Key, T>>,
     /// Renewing a yes has slots of its own, so that a flood of bad tokens shuts out no known caller.
-    renewal_slots: Semaphore,
-    other_slots: Semaphore,
+    renewal_slots: Arc<Semaphore>,
+    other_slots: Arc<Semaphore>,
+}
+
+struct Yes<T> {
+    value: T,
+    /// It has lapsed, and stands only because the API server gives no answer.
+    is_old: bool,
 }
 
 impl<T: Clone + Send + Sync + 'static> Reviews<T> {
-    fn new(resource: &'static str, ttl: Duration, is_yes: fn(&T) -> bool) -> Arc<Self> {
-        let answers = bounded_cache(CAPACITY, |_| 256).time_to_live(ttl + MEMORY).build();
-        Arc::new(Self {
-            resource,
-            ttl,
-            answers,
-            flights: SingleFlight::default(),
-            is_yes,
-            renewal_slots: Semaphore::new(CONCURRENCY),
-            other_slots: Semaphore::new(CONCURRENCY),
-        })
-    }
-
-    async fn get<F>(self: &Arc<Self>, key: Key, review: impl FnOnce() -> F) -> Result<T, Failure>
-    where
-        F: Future<Output = kube::Result<T>> + Send + 'static,
-    {
-        if let Some(answer) = self.current(&key) {
-            return Ok(answer);
+    fn new(client: &Client, reads: &Reads, lifetimes: Lifetimes) -> Self {
+        Self {
+            client: client.clone(),
+            reads: reads.clone(),
+            ttl: lifetimes.ttl,
+            answers: ReadCache::new(lifetimes, reads.silence.clone(), CAPACITY, |_| 256),
+            renewal_slots: Arc::new(Semaphore::new(CONCURRENCY)),
+            other_slots: Arc::new(Semaphore::new(CONCURRENCY)),
         }
-        let mut ticket = self.flights.join(key, || self.clone().run(key, review()));
-        ticket.wait().await.unwrap_or_else(|| Err(Failure::stopping()))
     }
 
-    fn current(&self, key: &Key) -> Option<T> {
-        let (asked_at, answer) = self.answers.get(key)?;
-        (asked_at.elapsed() < self.ttl).then_some(answer)
-    }
-
-    async fn run(
-        self: Arc<Self>,
+    /// `review` gives the object to create, and the way to read the answer.
+    async fn get<R, J>(
+        &self,
         key: Key,
-        review: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, Failure> {
-        // Another review may have landed between the caller's look and this task's start.
-        if let Some(answer) = self.current(&key) {
-            return Ok(answer);
-        }
-        let asked_at = Instant::now();
-        let in_slot = async {
-            let is_renewal =
-                self.answers.get(&key).is_some_and(|(_, answer)| (self.is_yes)(&answer));
-            let _slot =
-                if is_renewal { &self.renewal_slots } else { &self.other_slots }.acquire().await;
-            review.await
+        review: impl Fn() -> (R, J),
+    ) -> Result<Option<Yes<T>>, Failure>
+    where
+        R: Resource<DynamicType = ()> + Serialize + DeserializeOwned + Send + Sync + 'static,
+        J: FnOnce(R) -> Option<T> + Send + 'static,
+    {
+        let ask = |last: Option<T>| {
+            let slots =
+                if last.is_some() { &self.renewal_slots } else { &self.other_slots }.clone();
+            let (client, reads, (object, judge)) =
+                (self.client.clone(), self.reads.clone(), review());
+            async move {
+                let _slot = slots.acquire().await;
+                let done = reads.create(&client, &R::url_path(&(), None), &object).await?;
+                done.map(judge).ok_or_else(|| StoreError::Unavailable("it answered 404".to_owned()))
+            }
         };
-        let cause = match tokio::time::timeout(TIMEOUT, in_slot).await {
-            Ok(Ok(answer)) => {
-                self.answers.insert(key, (asked_at, answer.clone()));
-                return Ok(answer);
-            }
-            Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
-                format!("the daemon's RBAC needs the verb create on {}", self.resource)
-            }
-            Ok(Err(error)) => describe(&error),
-            Err(_) => format!("no answer within {TIMEOUT:?}"),
+        // A 403 is about the daemon and not the caller, so it is not remembered for long.
+        let is_forbidden = self.answers.last(&key).is_some_and(|last| last.value.is_err());
+        let max_age = if is_forbidden { self.ttl.min(Duration::from_secs(1)) } else { self.ttl };
+        let read = self.answers.get(key, max_age, Patience::Short, ask).await;
+        let cause = match (read.value, read.doubt) {
+            (Ok(Some(value)), doubt) => return Ok(Some(Yes { value, is_old: doubt.is_some() })),
+            (Ok(None), None) => return Ok(None),
+            (_, Some(StoreError::Unavailable(cause)))
+            | (Err(StoreError::Unavailable(cause)), _) => cause,
+            _ => format!("the daemon's RBAC needs the verb create on {}", R::plural(&())),
         };
         Err(Reason::ClusterUnavailable
             .because(format!("the API server could not review the caller: {cause}")))

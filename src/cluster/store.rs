@@ -1,71 +1,116 @@
-//! Secrets and ServiceAccounts: from a watch that is up, else by name.
+//! Secrets and ServiceAccounts: from a watch that is up, else by name. And the accounts' tokens.
 
-use kube::Api;
+mod reads;
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{
+    authentication::v1::{TokenRequest, TokenRequestSpec},
+    core::v1::ServiceAccount,
+};
+pub use reads::Reads;
+use serde::de::DeserializeOwned;
 
 use super::{
     Cluster, Kind,
     index::Item,
     object::{ControllerSpec, Object},
-    watch::Health,
 };
 use crate::{
-    credentials::{SecretStore, StoreError, Stored, StoredSecret},
+    credentials::{SecretStore, Silence, StoreError, Stored, StoredAccount, StoredSecret},
     metrics,
-    support::root_cause,
+    support::{Secret, root_cause},
 };
+
+/// The least that the API server grants.
+const TOKEN_SECONDS: i64 = 600;
 
 impl SecretStore for Cluster {
     fn secret<'a>(&'a self, namespace: &'a str, name: &'a str) -> Stored<'a, StoredSecret> {
         Box::pin(async move {
-            match self.watched(namespace, Kind::Secret, name) {
-                Some(Item::Secret(secret)) => Ok(Some(*secret)),
-                _ => {
-                    Ok(self.get(namespace, Kind::Secret, name).await?.map(|object| object.secret()))
-                }
+            if let Some(Item::Secret(secret)) = self.watched_item(namespace, Kind::Secret, name) {
+                return Ok(Some(*secret));
+            }
+            let secret = self.read::<Object<ControllerSpec>>(namespace, Kind::Secret, name).await?;
+            Ok(secret.map(|object| object.secret()))
+        })
+    }
+
+    fn service_account<'a>(
+        &'a self,
+        namespace: &'a str,
+        name: &'a str,
+    ) -> Stored<'a, StoredAccount> {
+        Box::pin(async move {
+            match self.watched_item(namespace, Kind::ServiceAccount, name) {
+                Some(Item::ServiceAccount(account)) => Ok(Some(account.into())),
+                _ => Ok(self.read(namespace, Kind::ServiceAccount, name).await?.map(stored)),
             }
         })
     }
 
-    fn service_account<'a>(&'a self, namespace: &'a str, name: &'a str) -> Stored<'a, Vec<String>> {
+    fn token<'a>(
+        &'a self,
+        namespace: &'a str,
+        name: &'a str,
+        audience: &'a str,
+    ) -> Stored<'a, Secret> {
         Box::pin(async move {
-            match self.watched(namespace, Kind::ServiceAccount, name) {
-                Some(Item::ServiceAccount(names)) => Ok(Some(names)),
-                _ => Ok(self
-                    .get(namespace, Kind::ServiceAccount, name)
-                    .await?
-                    .map(|object| object.pull_secrets())),
-            }
+            let spec = TokenRequestSpec {
+                audiences: vec![audience.to_owned()],
+                expiration_seconds: Some(TOKEN_SECONDS),
+                // At admission there is no pod to bind it to.
+                bound_object_ref: None,
+            };
+            let path = path(namespace, Kind::ServiceAccount, name) + "/token";
+            let request = TokenRequest { spec, ..Default::default() };
+            let issued = self.reads.create(&self.client, &path, &request).await;
+            metrics::token_request(label(&issued));
+            Ok(issued?.and_then(|issued| Some(Secret::new(issued.status?.token))))
         })
+    }
+
+    fn silence(&self) -> Arc<Silence> {
+        self.reads.silence.clone()
     }
 }
 
 impl Cluster {
-    fn watched(&self, namespace: &str, kind: Kind, name: &str) -> Option<Item> {
-        let (stamp, item) = self.index.read().get(namespace, kind, name)?.clone();
-        (self.health.borrow()[stamp.watch as usize] == Health::Up).then_some(item)
-    }
-
     /// Also asked for what a watch lacks: it may lag, and it never sees a Secret of the wrong type.
-    async fn get(
+    async fn read<T: DeserializeOwned>(
         &self,
         namespace: &str,
         kind: Kind,
         name: &str,
-    ) -> Result<Option<Object<ControllerSpec>>, StoreError> {
-        let _slot = self.read_slots.acquire().await;
-        let api = Api::namespaced_with(self.client.clone(), namespace, &kind.resource());
-        let (result, label) = match api.get_opt(name).await {
-            Ok(Some(object)) => (Ok(Some(object)), "ok"),
-            Ok(None) => (Ok(None), "missing"),
-            Err(kube::Error::Api(status)) if status.code == 403 => {
-                let is_watched =
-                    self.health_of(namespace, kind).is_some_and(|health| health == Health::Up);
-                (if is_watched { Ok(None) } else { Err(StoreError::Forbidden) }, "forbidden")
-            }
-            Err(error) => (Err(StoreError::Unavailable(describe(&error))), "error"),
-        };
-        metrics::secret_read(kind.name(), label);
-        result
+    ) -> Result<Option<T>, StoreError> {
+        let object = self.reads.get(&self.client, &path(namespace, kind, name)).await;
+        metrics::secret_read(kind.name(), label(&object));
+        match object {
+            Err(StoreError::Forbidden) if self.is_watch_up(namespace, kind) => Ok(None),
+            object => object,
+        }
+    }
+}
+
+fn path(namespace: &str, kind: Kind, name: &str) -> String {
+    format!("/api/v1/namespaces/{namespace}/{}/{name}", kind.resource().plural)
+}
+
+fn label<T>(answer: &Result<Option<T>, StoreError>) -> &'static str {
+    match answer {
+        Ok(Some(_)) => "ok",
+        Ok(None) => "missing",
+        Err(StoreError::Forbidden) => "forbidden",
+        Err(StoreError::Unavailable(_)) => "error",
+    }
+}
+
+fn stored(account: ServiceAccount) -> StoredAccount {
+    let pull_secrets = account.image_pull_secrets.into_iter().flatten();
+    StoredAccount {
+        uid: account.metadata.uid.unwrap_or_default(),
+        pull_secrets: pull_secrets.map(|secret| secret.name).collect(),
+        annotations: account.metadata.annotations.unwrap_or_default(),
     }
 }
 
@@ -79,7 +124,3 @@ pub fn describe(error: &kube::Error) -> String {
         other => root_cause(other),
     }
 }
-
-/// What all single requests to the API server share.
-#[derive(Default)]
-pub struct Reads {}

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use aws_lc_rs::hmac;
 
-use super::{Login, minter::Minter};
+use super::{Account, Login, minter::Minter};
 use crate::support::{Key, Secret, excerpt};
 
 /// Stands for a credential in cache keys. Keyed, so that it cannot be used to guess a password.
@@ -36,6 +36,8 @@ pub struct Origin {
     pub secret: String,
     /// The Docker config key.
     pub key: String,
+    /// `namespace/name`, where a provider acts as a ServiceAccount.
+    pub service_account: String,
 }
 
 impl Origin {
@@ -49,6 +51,9 @@ impl fmt::Display for Origin {
         f.write_str(&self.kind)?;
         if !self.secret.is_empty() {
             write!(f, " {}", self.secret)?;
+        }
+        if !self.service_account.is_empty() {
+            write!(f, " as ServiceAccount {}", self.service_account)?;
         }
         if !self.key.is_empty() {
             write!(f, " (key {})", excerpt(&self.key))?;
@@ -77,19 +82,29 @@ impl Credential {
     /// Fingerprinted by the identity behind its tokens, so that their rotation keeps the cache.
     pub(super) fn minted(minter: Minter, fingerprinter: &Fingerprinter) -> Arc<Self> {
         let provider = minter.provider();
-        Arc::new(Self {
-            origin: Arc::new(Origin::of_kind(provider.name())),
-            fingerprint: fingerprinter.of([
-                b"provider",
-                provider.name().as_bytes(),
-                provider.identity(),
-            ]),
-            material: Material::Minted(Arc::new(minter)),
-        })
+        let (mut origin, name) = (Origin::of_kind(provider.name()), provider.name().as_bytes());
+        let fingerprint = match minter.account() {
+            None => fingerprinter.of([b"provider", name, provider.identity()]),
+            Some(account) => {
+                origin.service_account = format!("{}/{}", account.namespace, account.name);
+                let terms = provider.for_accounts().map(|acting| &acting.terms().identity[..]);
+                let identity = Key::of(&[terms.unwrap_or_default(), &account.key().0]);
+                fingerprinter.of([b"account", name, &identity.0])
+            }
+        };
+        let material = Material::Minted(Arc::new(minter));
+        Arc::new(Self { origin: Arc::new(origin), fingerprint, material })
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
         self.fingerprint
+    }
+
+    pub(super) fn account(&self) -> Option<&Account> {
+        match &self.material {
+            Material::Held(_) => None,
+            Material::Minted(minter) => minter.account(),
+        }
     }
 
     pub fn material(&self) -> &Material {

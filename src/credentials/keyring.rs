@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Authorized, Credential, DockerConfig, Pattern, Scope, Sources, pattern::matching};
+use super::{
+    Authorized, Credential, DockerConfig, Pattern, Scope, Sources, StoredAccount, pattern::matching,
+};
 use crate::model::{DOCKER_HUB, Failure, Repository, split_port};
 
 const MAX_HINTS: usize = 16;
@@ -16,6 +18,8 @@ pub struct Keyring {
     sources: Arc<Sources>,
     /// In the pod's order.
     pub(super) configs: SmallVec<[Arc<DockerConfig>; 2]>,
+    /// The pod's, where a provider may act as it.
+    pub(super) account: Option<Arc<StoredAccount>>,
     /// What was passed over.
     pub warnings: Vec<String>,
     /// A Secret or ServiceAccount that the kubelet could read and the daemon could not.
@@ -25,7 +29,8 @@ pub struct Keyring {
 impl Keyring {
     pub(super) fn new(owner: &Authorized<Scope>, sources: &Arc<Sources>) -> Self {
         let (owner, sources) = (owner.clone(), sources.clone());
-        Self { owner, sources, configs: SmallVec::new(), warnings: Vec::new(), gap: None }
+        let (configs, warnings) = Default::default();
+        Self { owner, sources, configs, account: None, warnings, gap: None }
     }
 
     pub(super) fn owner(&self) -> &Authorized<Scope> {
@@ -40,11 +45,16 @@ impl Keyring {
     pub(super) fn credentials(&self, name: &str) -> SmallVec<[Arc<Credential>; 2]> {
         let own = matching(self.entries(), name).into_iter();
         let mut credentials = own.map(|(_, credential)| credential.clone()).collect();
-        self.sources.offer(name, &self.owner, &mut credentials);
+        self.sources.offer(name, &self.owner, self.account.as_deref(), &mut credentials);
         credentials
     }
 
-    /// Entries that look meant for `repository` but do not match it, each with the reason.
+    /// Providers that cover `repository` but do not serve this scope, each with the reason.
+    pub(super) fn passed_over(&self, repository: &Repository) -> Vec<String> {
+        self.sources.passed_over(repository.as_str(), &self.owner, self.account.as_deref())
+    }
+
+    /// Entries that look meant for `repository` but do not match it, and where else a node may differ.
     pub fn near_misses(&self, repository: &Repository) -> Vec<String> {
         let tried = matching(self.entries(), repository.as_str());
         let untried =
@@ -52,7 +62,16 @@ impl Keyring {
         let hints = untried.filter_map(|(pattern, credential)| {
             Some(format!("{} is not tried: {}", credential.origin, near_miss(pattern, repository)?))
         });
-        hints.take(MAX_HINTS).collect()
+        let as_accounts = self.credentials(repository.as_str()).into_iter();
+        let as_accounts =
+            as_accounts.filter(|credential| !credential.origin.service_account.is_empty());
+        let unbound = as_accounts.map(|credential| {
+            format!(
+                "{} gets a token that is bound to no pod: a trust policy that tests pod claims refuses it",
+                credential.origin
+            )
+        });
+        hints.take(MAX_HINTS).chain(unbound).collect()
     }
 
     fn entries(&self) -> impl Iterator<Item = &(Pattern, Arc<Credential>)> + Clone {

@@ -5,24 +5,29 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use moka::sync::Cache;
 use smallvec::SmallVec;
+use tokio::time::timeout;
+use tracing::Instrument;
 
 use super::{
-    Authorities, Authorized, Dialect, DockerConfig, Fingerprinter, Keyring, Origin,
-    PULL_SECRET_TYPES, PodScope, Scope, SecretStore, Sources, StoreError, StoredSecret,
-    docker_config::{MAX_CONFIG_BYTES, MalformedConfig},
+    Authorities, Authorized, Dialect, DockerConfig, Fingerprinter, Keyring, Lifetimes, Origin,
+    PodScope, Principal, Scope, SecretStore, Sources, StoreError, StoredAccount,
+    docker_config::MAX_CONFIG_BYTES,
     is_object_name,
-    secret_cache::{Read, SecretCache},
+    pattern::matching,
+    pull_secret::{PullSecret, SecretContent},
+    read_cache::Read,
+    secret_cache::{Need, SecretCache, qualified},
+    turns::Turns,
 };
 use crate::{
-    model::{Failure, Reason},
+    model::{Failure, Reason, Repository},
     support::{Key, bounded_cache, excerpt},
 };
 
 const MAX_PULL_SECRETS: usize = 64;
 const INLINE_CAPACITY: u64 = 16 << 20;
 const INLINE_LIFETIME: Duration = Duration::from_secs(600);
-/// A look-up that is about to fail reads its Secrets again, but no more often than this.
-const REREAD_INTERVAL: Duration = Duration::from_secs(1);
+const HINT_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -38,24 +43,11 @@ pub enum Reading {
 
 pub struct Keyrings {
     store: Option<Arc<dyn SecretStore>>,
-    secret_ttl: Duration,
-    secrets: Arc<SecretCache<Arc<PullSecret>>>,
-    service_accounts: Arc<SecretCache<Arc<[String]>>>,
+    secrets: SecretCache<Arc<PullSecret>>,
+    service_accounts: SecretCache<Arc<StoredAccount>>,
     inline: Cache<Key, Arc<DockerConfig>>,
     sources: Arc<Sources>,
     fingerprinter: Fingerprinter,
-}
-
-struct PullSecret {
-    /// Of its type and data, so that an unchanged Secret is not parsed again.
-    version: Key,
-    content: SecretContent,
-}
-
-enum SecretContent {
-    Config(Arc<DockerConfig>),
-    Malformed(MalformedConfig),
-    Ignored(String),
 }
 
 impl Keyrings {
@@ -65,16 +57,17 @@ impl Keyrings {
         sources: Sources,
         fingerprinter: Fingerprinter,
     ) -> (Arc<Self>, Authorities) {
-        let Settings { secret_ttl, max_stale } = settings;
+        let lifetimes = Lifetimes { ttl: settings.secret_ttl, max_stale: settings.max_stale };
+        let silence = store.as_ref().map(|store| store.silence()).unwrap_or_default();
+        let turns = Arc::new(Turns::new());
         let keyrings = Self {
             store,
-            secret_ttl,
-            secrets: SecretCache::new(secret_ttl, max_stale, |secret| match &secret.content {
-                SecretContent::Config(config) => config.weight,
-                SecretContent::Malformed(_) | SecretContent::Ignored(_) => 512,
+            secrets: SecretCache::new(lifetimes, silence.clone(), turns.clone(), |secret| {
+                secret.weight()
             }),
-            service_accounts: SecretCache::new(secret_ttl, max_stale, |names| {
-                names.iter().map(|name| 48 + name.len()).sum()
+            service_accounts: SecretCache::new(lifetimes, silence, turns, |account| {
+                let texts = account.pull_secrets.iter().chain(account.annotations.values());
+                128 + texts.map(|text| 96 + text.len()).sum::<usize>()
             }),
             inline: bounded_cache(INLINE_CAPACITY, |config: &Arc<DockerConfig>| config.weight)
                 .time_to_live(INLINE_LIFETIME)
@@ -106,11 +99,22 @@ impl Keyrings {
     }
 
     pub fn forget_secret(&self, namespace: &str, name: &str) {
-        self.secrets.forget(&qualified(namespace, name));
+        self.secrets.forget(namespace, name);
     }
 
     pub fn forget_service_account(&self, namespace: &str, name: &str) {
-        self.service_accounts.forget(&qualified(namespace, name));
+        self.service_accounts.forget(namespace, name);
+    }
+
+    /// Whether a provider reads this annotation of ServiceAccounts.
+    pub fn reads_annotation(&self, key: &str) -> bool {
+        self.sources.reads_annotation(key)
+    }
+
+    /// What else could have opened `repository` for a keyring that failed to, and why it was not tried.
+    pub async fn hints(&self, keyring: &Keyring, repository: &Repository) -> Vec<String> {
+        let hidden = timeout(HINT_PATIENCE, self.hidden_secret(keyring, repository)).await;
+        hidden.ok().flatten().into_iter().chain(keyring.passed_over(repository)).collect()
     }
 
     pub fn sources(&self) -> &Sources {
@@ -153,18 +157,28 @@ impl Keyrings {
             Reason::NoCluster
                 .because("a pod identity needs a cluster: run in one or set --kubeconfig")
         })?;
-        let max_age = match reading {
-            Reading::Reuse => self.secret_ttl,
-            Reading::Again => self.secret_ttl.min(REREAD_INTERVAL),
+        let need = match (reading, keyring.owner().principal()) {
+            (Reading::Reuse, _) => Need::Routine,
+            (Reading::Again, Principal::Warmer) => Need::Background,
+            (Reading::Again, _) => Need::Urgent,
         };
 
         // The ServiceAccount admission plugin copies the account's list only into a pod that has none.
-        let inherited;
-        let names = if pod.pull_secrets.is_empty() {
-            inherited = self.service_account(store, pod, max_age, &mut keyring).await;
-            inherited.as_deref().unwrap_or_default()
-        } else {
-            &pod.pull_secrets[..]
+        let (inherits, is_identity) = (pod.pull_secrets.is_empty(), self.sources.act_as_accounts());
+        let mut account = None;
+        if inherits || is_identity {
+            let (namespace, name) = (&pod.namespace, &pod.service_account);
+            let read = match self.service_accounts.at_hand(namespace, name, need) {
+                None => Box::pin(self.service_account(store, pod, need)).await,
+                read => read,
+            };
+            account =
+                ObjectName { kind: "ServiceAccount", namespace, name }.accept(read, &mut keyring);
+            keyring.account = account.clone().filter(|_| is_identity);
+        }
+        let names = match &account {
+            Some(account) if inherits => &account.pull_secrets,
+            _ => &pod.pull_secrets,
         };
         if names.len() > MAX_PULL_SECRETS {
             let message = format!(
@@ -173,14 +187,13 @@ impl Keyrings {
             return Err(Reason::TooLarge.because(message));
         }
         let names = names.iter().filter(|name| !name.is_empty());
-        let at_hand = names
-            .clone()
-            .map(|name| self.secrets.current(&qualified(&pod.namespace, name), max_age).map(Some));
+        let at_hand =
+            names.clone().map(|name| self.secrets.at_hand(&pod.namespace, name, need).map(Some));
         let reads: SmallVec<[_; 2]> = match at_hand.collect() {
             Some(reads) => reads,
             // All at once, so that a slow API server is waited for only once.
             None => {
-                let read = |name| self.secret(store, &pod.namespace, name, max_age);
+                let read = |name| self.secret(store, &pod.namespace, name, need);
                 Box::pin(join_all(names.clone().map(String::as_str).map(read))).await.into()
             }
         };
@@ -205,25 +218,57 @@ impl Keyrings {
         Ok(keyring)
     }
 
+    /// A Secret of the ServiceAccount that matches, where the pod's own list takes its place.
+    async fn hidden_secret(&self, keyring: &Keyring, repository: &Repository) -> Option<String> {
+        let (Scope::Pod(pod), Some(store)) = (keyring.owner().scope(), &self.store) else {
+            return None;
+        };
+        if pod.pull_secrets.is_empty() {
+            return None;
+        }
+        let account = self.service_account(store, pod, Need::Routine).await?.value.ok()??;
+        let hidden = account.pull_secrets.iter().filter(|name| !pod.pull_secrets.contains(name));
+        for name in hidden.take(MAX_PULL_SECRETS) {
+            let read = self.secret(store, &pod.namespace, name, Need::Routine).await;
+            if let Some(secret) = read.and_then(|read| read.value.ok()?)
+                && let SecretContent::Config(config) = &secret.content
+                && !matching(config.entries.iter(), repository.as_str()).is_empty()
+            {
+                let PodScope { namespace, service_account, .. } = &**pod;
+                return Some(format!(
+                    "Secret {namespace}/{name} of ServiceAccount {service_account} matches but is not \
+                     tried, because the pod's own imagePullSecrets replace the account's: list it there too"
+                ));
+            }
+        }
+        None
+    }
+
+    /// `None` for a name that no ServiceAccount can have.
     async fn service_account(
         &self,
         store: &Arc<dyn SecretStore>,
         pod: &PodScope,
-        max_age: Duration,
-        keyring: &mut Keyring,
-    ) -> Option<Arc<[String]>> {
+        need: Need,
+    ) -> Option<Read<Arc<StoredAccount>>> {
         let (namespace, name) = (&pod.namespace, &pod.service_account);
-        let read = |_| {
-            let (store, namespace, name) = (store.clone(), namespace.clone(), name.clone());
-            async move { Ok(store.service_account(&namespace, &name).await?.map(Arc::from)) }
+        if !is_object_name(name) {
+            return None;
+        }
+        let parts = (store.clone(), self.sources.clone(), namespace.clone(), name.clone());
+        let read = move |_| {
+            let (store, sources, namespace, name) = parts.clone();
+            let span = tracing::debug_span!("secret", name = qualified(&namespace, &name));
+            let read = async move {
+                let account = store.service_account(&namespace, &name).await?;
+                Ok(account.map(|mut account| {
+                    account.annotations.retain(|key, _| sources.reads_annotation(key));
+                    Arc::new(account)
+                }))
+            };
+            read.instrument(span)
         };
-        let read = match is_object_name(name) {
-            true => {
-                Some(self.service_accounts.get(qualified(namespace, name), max_age, read).await)
-            }
-            false => None,
-        };
-        ObjectName { kind: "ServiceAccount", namespace, name }.accept(read, keyring)
+        Some(self.service_accounts.get(namespace, name, need, read).await)
     }
 
     /// `None` for a name that no Secret can have.
@@ -232,44 +277,24 @@ impl Keyrings {
         store: &Arc<dyn SecretStore>,
         namespace: &str,
         name: &str,
-        max_age: Duration,
+        need: Need,
     ) -> Option<Read<Arc<PullSecret>>> {
-        let read = |last: Option<Arc<PullSecret>>| {
-            let (store, fingerprinter) = (store.clone(), self.fingerprinter.clone());
-            let (namespace, name) = (namespace.to_owned(), name.to_owned());
-            async move {
-                let Some(stored) = store.secret(&namespace, &name).await? else { return Ok(None) };
-                let version = Key::of(&[stored.type_name.as_bytes(), stored.data.expose()]);
-                Ok(Some(last.filter(|last| last.version == version).unwrap_or_else(|| {
-                    let content =
-                        SecretContent::parse(&stored, qualified(&namespace, &name), &fingerprinter);
-                    Arc::new(PullSecret { version, content })
-                })))
-            }
-        };
         if !is_object_name(name) {
             return None;
         }
-        Some(self.secrets.get(qualified(namespace, name), max_age, read).await)
-    }
-}
-
-impl SecretContent {
-    fn parse(stored: &StoredSecret, name: String, fingerprinter: &Fingerprinter) -> Self {
-        let Some((_, key, dialect)) =
-            PULL_SECRET_TYPES.iter().find(|(name, ..)| *name == stored.type_name)
-        else {
-            let (found, wanted) = (excerpt(&stored.type_name), PULL_SECRET_TYPES[0].0);
-            return Self::Ignored(format!("its type is {found}, not {wanted}"));
+        let parts =
+            (store.clone(), self.fingerprinter.clone(), namespace.to_owned(), name.to_owned());
+        let read = move |last| {
+            let (store, fingerprinter, namespace, name) = parts.clone();
+            let full_name = qualified(&namespace, &name);
+            let span = tracing::debug_span!("secret", name = full_name);
+            let read = async move {
+                let stored = store.secret(&namespace, &name).await?;
+                Ok(stored.map(|stored| PullSecret::new(&stored, full_name, last, &fingerprinter)))
+            };
+            read.instrument(span)
         };
-        if stored.data.expose().is_empty() {
-            return Self::Ignored(format!("it has nothing under {key}"));
-        }
-        let origin = Origin { secret: name, ..Origin::of_kind("secret") };
-        match DockerConfig::parse(stored.data.expose(), *dialect, &origin, fingerprinter) {
-            Ok(config) => Self::Config(Arc::new(config)),
-            Err(error) => Self::Malformed(error),
-        }
+        Some(self.secrets.get(namespace, name, need, read).await)
     }
 }
 
@@ -288,7 +313,7 @@ impl ObjectName<'_> {
         };
         let gap = match read.value {
             Ok(value) => {
-                if read.failed_at.is_some() {
+                if read.doubt.is_some() {
                     let age = read.read_at.elapsed().as_secs();
                     keyring.warnings.push(format!(
                         "the API server is unavailable; using {self} as read {age}s ago"
@@ -317,8 +342,4 @@ impl std::fmt::Display for ObjectName<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} {}/{}", self.kind, self.namespace, excerpt(self.name))
     }
-}
-
-fn qualified(namespace: &str, name: &str) -> String {
-    [namespace, "/", name].concat()
 }

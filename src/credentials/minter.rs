@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
-use super::{Login, Pattern, Provider, ProviderError, Reuse, pattern::matching};
+use super::{Account, Login, Minted, Pattern, Provider, ProviderError, Reuse, pattern::matching};
 use crate::{
     metrics,
-    support::{SingleFlight, Ticket, bounded_cache},
+    support::{Key, SingleFlight, Ticket, bounded_cache},
 };
 
-const CAPACITY: u64 = 4 << 20;
+const CAPACITY: u64 = 16 << 20;
 /// The share of a token's life after which a new one is minted behind the caller's back.
 const RENEW_AT: f64 = 0.75;
 /// The share after which it is no longer presented: it could lapse on the way.
@@ -21,11 +21,21 @@ const RETIRE_AT: f64 = 0.9;
 /// Any tenant can provoke a refusal, so refusals may not force a new token more often than this.
 const FORCED_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Minter {
-    provider: Arc<dyn Provider>,
+/// One provider, and the leases of all whom it acts for.
+pub struct Mint {
+    pub provider: Arc<dyn Provider>,
     timeout: Duration,
-    leases: Cache<String, Arc<Lease>>,
-    flights: SingleFlight<String, Result<Arc<Lease>, ProviderError>>,
+    leases: Cache<LeaseKey, Arc<Lease>>,
+    flights: SingleFlight<LeaseKey, Result<Arc<Lease>, ProviderError>>,
+}
+
+/// The account, if any, and the scope.
+type LeaseKey = (Option<Key>, String);
+
+/// A provider as one identity: an account's, or the daemon's own.
+pub struct Minter {
+    mint: Arc<Mint>,
+    account: Option<Account>,
     last_forced: Mutex<Option<Instant>>,
 }
 
@@ -53,29 +63,33 @@ impl Lease {
     }
 }
 
-impl Minter {
-    pub fn new(provider: Arc<dyn Provider>, timeout: Duration) -> Self {
+impl Mint {
+    pub fn new(provider: Arc<dyn Provider>, timeout: Duration) -> Arc<Self> {
         let weigh = |lease: &Arc<Lease>| {
             lease.logins.iter().flat_map(|(_, login)| login.parts()).map(<[u8]>::len).sum()
         };
         let leases = bounded_cache(CAPACITY, weigh).build();
-        Self {
-            provider,
-            timeout,
-            leases,
-            flights: SingleFlight::default(),
-            last_forced: Mutex::default(),
-        }
+        Arc::new(Self { provider, timeout, leases, flights: SingleFlight::default() })
+    }
+}
+
+impl Minter {
+    pub fn new(mint: Arc<Mint>, account: Option<Account>) -> Self {
+        Self { mint, account, last_forced: Mutex::default() }
     }
 
     pub fn provider(&self) -> &dyn Provider {
-        &*self.provider
+        &*self.mint.provider
+    }
+
+    pub fn account(&self) -> Option<&Account> {
+        self.account.as_ref()
     }
 
     pub async fn lease(self: &Arc<Self>, repository: &str) -> Result<Arc<Lease>, ProviderError> {
         let mut cached = [Reuse::Repository, Reuse::Registry, Reuse::Global]
             .into_iter()
-            .filter_map(|reuse| self.leases.get(scope(reuse, repository)));
+            .filter_map(|reuse| self.mint.leases.get(&self.key(scope(reuse, repository))));
         let registry = scope(Reuse::Registry, repository);
         if let Some(lease) = cached.find(|lease| !lease.is_past(RETIRE_AT)) {
             if lease.is_past(RENEW_AT) {
@@ -100,7 +114,8 @@ impl Minter {
         if lease.is_single_use() {
             return false;
         }
-        if !self.leases.get(&lease.scope).is_some_and(|current| Arc::ptr_eq(&current, lease)) {
+        let key = self.key(&lease.scope);
+        if !self.mint.leases.get(&key).is_some_and(|current| Arc::ptr_eq(&current, lease)) {
             return true;
         }
         let mut last_forced = self.last_forced.lock();
@@ -108,8 +123,12 @@ impl Minter {
             return false;
         }
         *last_forced = Some(Instant::now());
-        self.leases.invalidate(&lease.scope);
+        self.mint.leases.invalidate(&key);
         true
+    }
+
+    fn key(&self, scope: &str) -> LeaseKey {
+        (self.account().map(Account::key), scope.to_owned())
     }
 
     fn start(
@@ -117,25 +136,36 @@ impl Minter {
         flight: &str,
         repository: &str,
     ) -> Ticket<Result<Arc<Lease>, ProviderError>> {
-        self.flights.join(flight.to_owned(), || self.clone().mint(repository.to_owned()))
+        self.mint.flights.join(self.key(flight), || self.clone().mint(repository.to_owned()))
+    }
+
+    async fn run(&self, repository: &str) -> Result<Minted, ProviderError> {
+        match (self.account(), self.provider().for_accounts()) {
+            (None, _) => self.provider().mint(repository).await,
+            (Some(account), Some(provider)) => provider.mint_as(account, repository).await,
+            (Some(account), None) => {
+                Err(ProviderError::Failed(format!("it cannot act as {account}")))
+            }
+        }
     }
 
     async fn mint(self: Arc<Self>, repository: String) -> Result<Arc<Lease>, ProviderError> {
-        let minted_at = Instant::now();
+        let (minted_at, provider) = (Instant::now(), self.provider().name());
         let timed_out = |_| {
             Err(ProviderError::Unavailable(format!(
                 "timed out after {:?} (--provider-timeout)",
-                self.timeout
+                self.mint.timeout
             )))
         };
-        let span = tracing::debug_span!("provider", name = self.provider.name());
-        let minted = timeout(self.timeout, self.provider.mint(&repository))
+        let span = tracing::debug_span!("provider", name = provider);
+        let minted = timeout(self.mint.timeout, self.run(&repository))
             .instrument(span)
             .await
             .unwrap_or_else(timed_out);
-        metrics::provider_request(self.provider.name(), minted.is_ok());
+        metrics::provider_request(provider, minted.is_ok());
         let minted = minted.inspect_err(|error| {
-            tracing::warn!(provider = self.provider.name(), %error, "credential provider failed");
+            let account = self.account().map(tracing::field::display);
+            tracing::warn!(provider, account, %error, "credential provider failed");
         })?;
         let logins = minted
             .logins
@@ -149,7 +179,7 @@ impl Minter {
             lifetime: minted.lifetime,
         });
         if !lease.is_single_use() {
-            self.leases.insert(lease.scope.clone(), lease.clone());
+            self.mint.leases.insert(self.key(&lease.scope), lease.clone());
         }
         Ok(lease)
     }

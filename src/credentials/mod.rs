@@ -1,8 +1,10 @@
 //! Which credentials a look-up may try, and in what order.
 
 mod access;
+mod account;
 mod authorized;
 mod candidates;
+mod claims;
 mod credential;
 mod docker_config;
 mod keyring;
@@ -12,23 +14,33 @@ mod minter;
 mod pattern;
 mod provider;
 pub mod providers;
+mod pull_secret;
+mod read_cache;
 mod scope;
 mod secret_cache;
 mod sources;
 mod store;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 pub use access::{Access, Subject};
+pub use account::{Account, TokenError, TokenIssuer};
 pub use authorized::{Authorities, Authority, Authorized, Principal};
 pub use candidates::Candidates;
+pub use claims::Claims;
 pub use credential::{Credential, Fingerprinter, Material, Origin};
 pub use docker_config::{Dialect, DockerConfig};
 pub use keyring::Keyring;
 pub use keyrings::{Keyrings, Reading, Settings};
 pub use login::Login;
 pub use pattern::{Pattern, host_matches};
-pub use provider::{Minted, Provider, ProviderError, Reuse};
+pub use provider::{
+    AccountProvider, AccountTerms, Minted, OwnIdentity, Provider, ProviderError, Reuse,
+};
+pub use read_cache::{Lifetimes, Patience, ReadCache};
 pub use scope::{PodScope, Scope, is_namespace_name, is_object_name};
-pub use sources::{DOCKER_CONFIG_SOURCE, Sources};
-pub use store::{PULL_SECRET_TYPES, SecretStore, StoreError, Stored, StoredSecret};
+pub use sources::{DOCKER_CONFIG_SOURCE, EVERY_NAMESPACE, Sources};
+pub use store::{
+    PULL_SECRET_TYPES, SecretStore, Silence, StoreError, Stored, StoredAccount, StoredSecret,
+};

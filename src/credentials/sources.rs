@@ -2,23 +2,40 @@
 
 use std::{collections::HashMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
+use moka::sync::Cache;
 use parking_lot::RwLock;
 use smallvec::SmallVec;
 
 use super::{
-    Authorized, Credential, Dialect, DockerConfig, Fingerprinter, Login, Material, Origin,
-    Provider, Scope, minter::Minter, pattern::matching,
+    Account, AccountProvider, Authorized, Credential, Dialect, DockerConfig, Fingerprinter, Login,
+    Origin, OwnIdentity, Provider, Scope, StoredAccount, TokenIssuer,
+    minter::{Mint, Minter},
+    pattern::matching,
 };
-use crate::support::reload;
+use crate::support::{Key, bounded_cache, reload};
 
 pub const DOCKER_CONFIG_SOURCE: &str = "docker-config";
+pub const EVERY_NAMESPACE: &str = "*";
+const ACCOUNTS_CAPACITY: u64 = 16 << 20;
+/// An account's names and its token.
+const ACCOUNT_WEIGHT: usize = 2048;
 
 pub struct Sources {
     pub(super) anonymous: Arc<Credential>,
     docker_config: Option<Arc<RwLock<DockerConfig>>>,
-    providers: Vec<Arc<Credential>>,
+    /// Each with the credential that it has as the daemon.
+    providers: Vec<(Arc<Mint>, Arc<Credential>)>,
+    /// `Some` with `--service-account-tokens`.
+    accounts: Option<Accounts>,
+    fingerprinter: Fingerprinter,
     /// Sources that are lent only to the listed namespaces.
     limits: HashMap<String, Vec<String>>,
+}
+
+struct Accounts {
+    issuer: Arc<TokenIssuer>,
+    /// By provider and account. Kept for their tokens' sake.
+    credentials: Cache<(usize, Key), Arc<Credential>>,
 }
 
 impl Sources {
@@ -28,11 +45,39 @@ impl Sources {
         limits: HashMap<String, Vec<String>>,
         fingerprinter: &Fingerprinter,
     ) -> Self {
-        let minted = |provider| Credential::minted(Minter::new(provider, timeout), fingerprinter);
+        let minted = |provider| {
+            let mint = Mint::new(provider, timeout);
+            (mint.clone(), Credential::minted(Minter::new(mint, None), fingerprinter))
+        };
         let providers = providers.into_iter().map(minted).collect();
         let anonymous =
             Credential::held(Login::Anonymous, Origin::of_kind("anonymous"), fingerprinter);
-        Self { anonymous, docker_config: None, providers, limits }
+        let fingerprinter = fingerprinter.clone();
+        Self { anonymous, docker_config: None, providers, accounts: None, fingerprinter, limits }
+    }
+
+    /// Lets providers act as each pod's ServiceAccount.
+    pub fn use_account_tokens(&mut self, issuer: TokenIssuer) {
+        let weigh = |credential: &Arc<Credential>| {
+            let annotations = credential.account().into_iter().flat_map(|one| &one.annotations);
+            ACCOUNT_WEIGHT + annotations.map(|(key, value)| key.len() + value.len()).sum::<usize>()
+        };
+        let credentials = bounded_cache(ACCOUNTS_CAPACITY, weigh).build();
+        self.accounts = Some(Accounts { issuer: Arc::new(issuer), credentials });
+    }
+
+    pub(super) fn act_as_accounts(&self) -> bool {
+        self.account_providers().next().is_some()
+    }
+
+    pub(super) fn reads_annotation(&self, key: &str) -> bool {
+        let mut keys = self.account_providers().flat_map(|one| &one.terms().annotation_keys);
+        keys.any(|wanted| wanted == key)
+    }
+
+    fn account_providers(&self) -> impl Iterator<Item = &dyn AccountProvider> {
+        let providers = self.providers.iter().filter(|_| self.accounts.is_some());
+        providers.filter_map(|(mint, _)| mint.provider.for_accounts())
     }
 
     /// Adds a Docker config file, and follows its changes. Removing the file withdraws its logins.
@@ -56,7 +101,9 @@ impl Sources {
 
     pub fn lends(&self, source: &str, borrower: &Authorized<Scope>) -> bool {
         let names_it = |allowed: &Vec<String>| {
-            allowed.iter().any(|name| Some(&**name) == borrower.scope().namespace())
+            allowed.iter().any(|name| {
+                name == EVERY_NAMESPACE || Some(&**name) == borrower.scope().namespace()
+            })
         };
         !borrower.is_stranger() && self.limits.get(source).is_none_or(names_it)
     }
@@ -66,6 +113,7 @@ impl Sources {
         &self,
         repository: &str,
         borrower: &Authorized<Scope>,
+        account: Option<&StoredAccount>,
         to: &mut SmallVec<[Arc<Credential>; 2]>,
     ) {
         if let Some(config) =
@@ -78,11 +126,88 @@ impl Sources {
                     .map(|(_, held)| held.clone()),
             );
         }
-        let covers = |credential: &&Arc<Credential>| {
-            matches!(credential.material(), Material::Minted(minter) if minter.provider().covers(repository))
-                && self.lends(&credential.origin.kind, borrower)
+        for (position, (mint, own)) in self.providers.iter().enumerate() {
+            if mint.provider.covers(repository) {
+                to.extend(self.as_account(position, borrower, account));
+                to.extend(self.lends_own(&*mint.provider, borrower).then(|| own.clone()));
+            }
+        }
+    }
+
+    /// Why each provider that covers `repository` and could act as an account offers nothing.
+    pub(super) fn passed_over(
+        &self,
+        repository: &str,
+        borrower: &Authorized<Scope>,
+        account: Option<&StoredAccount>,
+    ) -> Vec<String> {
+        let providers = self.providers.iter().map(|(mint, _)| &*mint.provider);
+        let unlent =
+            providers.filter(|one| one.covers(repository) && !self.lends_own(*one, borrower));
+        let reason = |provider: &dyn Provider| {
+            let (name, acting) = (provider.name(), provider.for_accounts()?);
+            let is_cloud = acting.terms().own_identity == OwnIdentity::WhenLent;
+            let why = match (borrower.scope(), account) {
+                _ if self.accounts.is_none() && is_cloud => return None,
+                _ if borrower.is_stranger() || !(is_cloud || self.lends(name, borrower)) => {
+                    return None;
+                }
+                _ if self.accounts.is_none() => {
+                    "it has tokenAttributes, and --service-account-tokens is not set".to_owned()
+                }
+                (Scope::Pod(pod), Some(account)) => {
+                    let objection = acting.objection(&account.annotations)?;
+                    format!("ServiceAccount {}/{} {objection}", pod.namespace, pod.service_account)
+                }
+                (Scope::Pod(_), None) => "the pod's ServiceAccount is not to be had".to_owned(),
+                _ => "the call names no ServiceAccount".to_owned(),
+            };
+            let unlent = ", and --source-namespace does not lend the daemon's own identity";
+            Some(format!("{name} is not tried: {why}{}", if is_cloud { unlent } else { "" }))
         };
-        to.extend(self.providers.iter().filter(covers).cloned());
+        unlent.filter_map(reason).collect()
+    }
+
+    fn lends_own(&self, provider: &dyn Provider, borrower: &Authorized<Scope>) -> bool {
+        let has_tokens = self.accounts.is_some();
+        let may_be_lent = match provider.for_accounts().map(|one| one.terms().own_identity) {
+            None => true,
+            Some(OwnIdentity::Never) => false,
+            Some(OwnIdentity::WithoutPod) => has_tokens && borrower.scope().namespace().is_none(),
+            Some(OwnIdentity::WhenLent) => !has_tokens || self.limits.contains_key(provider.name()),
+        };
+        may_be_lent && self.lends(provider.name(), borrower)
+    }
+
+    /// The credential of the provider at `position` as the borrower's own ServiceAccount.
+    fn as_account(
+        &self,
+        position: usize,
+        borrower: &Authorized<Scope>,
+        stored: Option<&StoredAccount>,
+    ) -> Option<Arc<Credential>> {
+        let (accounts, stored, (mint, _)) =
+            (self.accounts.as_ref()?, stored?, &self.providers[position]);
+        let (Scope::Pod(pod), acting) = (borrower.scope(), mint.provider.for_accounts()?) else {
+            return None;
+        };
+        // For a cloud, `--source-namespace` lends the daemon's identity. For a plugin it lends the plugin.
+        let terms = acting.terms();
+        let is_open = terms.own_identity == OwnIdentity::WhenLent
+            || self.lends(mint.provider.name(), borrower);
+        if !is_open || acting.objection(&stored.annotations).is_some() {
+            return None;
+        }
+        let passed =
+            stored.annotations.iter().filter(|(key, _)| terms.annotation_keys.contains(key));
+        let account = Account::new(
+            accounts.issuer.clone(),
+            [&pod.namespace, &pod.service_account, &stored.uid],
+            passed.map(|(key, value)| (key.clone(), value.clone())).collect(),
+        );
+        Some(accounts.credentials.get_with((position, account.key()), || {
+            Credential::minted(Minter::new(mint.clone(), Some(account)), &self.fingerprinter)
+        }))
     }
 }
 

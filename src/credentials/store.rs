@@ -1,6 +1,10 @@
-//! Where Secrets and ServiceAccounts come from.
+//! Where Secrets, ServiceAccounts and their tokens come from.
+
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::Dialect;
 use crate::support::Secret;
@@ -17,8 +21,21 @@ pub type Stored<'a, T> = BoxFuture<'a, Result<Option<T>, StoreError>>;
 pub trait SecretStore: Send + Sync + 'static {
     fn secret<'a>(&'a self, namespace: &'a str, name: &'a str) -> Stored<'a, StoredSecret>;
 
-    /// The names in the account's `imagePullSecrets`.
-    fn service_account<'a>(&'a self, namespace: &'a str, name: &'a str) -> Stored<'a, Vec<String>>;
+    fn service_account<'a>(
+        &'a self,
+        namespace: &'a str,
+        name: &'a str,
+    ) -> Stored<'a, StoredAccount>;
+
+    /// A new, short-lived token of a ServiceAccount, good for `audience` alone.
+    fn token<'a>(
+        &'a self,
+        namespace: &'a str,
+        name: &'a str,
+        audience: &'a str,
+    ) -> Stored<'a, Secret>;
+
+    fn silence(&self) -> Arc<Silence>;
 }
 
 #[derive(Clone, Debug)]
@@ -28,10 +45,51 @@ pub struct StoredSecret {
     pub data: Secret,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StoredAccount {
+    pub uid: String,
+    pub pull_secrets: Vec<String>,
+    /// Those that no provider reads may be left out.
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl From<Vec<String>> for StoredAccount {
+    fn from(pull_secrets: Vec<String>) -> Self {
+        Self { pull_secrets, ..Self::default() }
+    }
+}
+
+impl From<Box<StoredAccount>> for StoredAccount {
+    fn from(account: Box<StoredAccount>) -> Self {
+        *account
+    }
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("forbidden")]
     Forbidden,
     #[error("{0}")]
     Unavailable(String),
+}
+
+/// Whether the API server has stopped answering. One call finds that out for all the others.
+#[derive(Default)]
+pub struct Silence {
+    presumed_until: Mutex<Option<Instant>>,
+}
+
+impl Silence {
+    pub(super) fn presume_until(&self, time: Instant) {
+        *self.presumed_until.lock() = Some(time);
+    }
+
+    pub(super) fn is_presumed(&self) -> bool {
+        self.presumed_until.lock().is_some_and(|time| Instant::now() < time)
+    }
+
+    /// To be called whenever the API server answers anything.
+    pub fn end(&self) {
+        *self.presumed_until.lock() = None;
+    }
 }

@@ -32,8 +32,17 @@ impl SecretStore for Store {
         Box::pin(async { read })
     }
 
-    fn service_account<'a>(&'a self, _: &'a str, _: &'a str) -> Stored<'a, Vec<String>> {
-        Box::pin(async { Ok(Some(vec!["inherited".to_owned()])) })
+    fn service_account<'a>(&'a self, _: &'a str, _: &'a str) -> Stored<'a, StoredAccount> {
+        let pull_secrets = vec!["inherited".to_owned()];
+        Box::pin(async { Ok(Some(StoredAccount { pull_secrets, ..Default::default() })) })
+    }
+
+    fn token<'a>(&'a self, _: &'a str, _: &'a str, _: &'a str) -> Stored<'a, Secret> {
+        Box::pin(async { Err(StoreError::Forbidden) })
+    }
+
+    fn silence(&self) -> Arc<Silence> {
+        Arc::default()
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::Problems;
+use super::{Problems, cluster::location};
 use crate::{
     app::config::Config,
     cluster::Cluster,
     credentials::{
         self, Authorities, DOCKER_CONFIG_SOURCE, Fingerprinter, Keyrings, Provider, SecretStore,
-        Sources, providers,
+        Sources, TokenIssuer, providers,
     },
     registry::Roots,
     resolver::STATIC_SOURCE,
@@ -24,9 +24,10 @@ pub fn keyrings(
     problems: &mut Problems,
 ) -> Option<(Arc<Keyrings>, Authorities)> {
     let fingerprinter = Fingerprinter::new(key);
-    let sources = sources(config, roots, helpers, &fingerprinter, problems)?;
-    let (secret_ttl, max_stale) = (config.cluster.secret_ttl, config.cache.max_stale);
     let store = cluster.map(|cluster| cluster.clone() as Arc<dyn SecretStore>);
+    let issuer = token_issuer(config, store.clone(), problems);
+    let sources = sources(config, roots, helpers, issuer, &fingerprinter, problems)?;
+    let (secret_ttl, max_stale) = (config.cluster.secret_ttl, config.cache.max_stale);
     Some(Keyrings::new(
         credentials::Settings { secret_ttl, max_stale },
         store,
@@ -35,17 +36,34 @@ pub fn keyrings(
     ))
 }
 
+fn token_issuer(
+    config: &Config,
+    store: Option<Arc<dyn SecretStore>>,
+    problems: &mut Problems,
+) -> Option<TokenIssuer> {
+    if !config.sources.providers.service_account_tokens {
+        return None;
+    }
+    let location =
+        location(config).ok_or("tokens come from the API server, and there is no cluster");
+    let api_audiences = problems.note("--service-account-tokens", location)?.audiences();
+    Some(TokenIssuer { store: store?, api_audiences })
+}
+
 fn sources(
     config: &Config,
     roots: &Roots,
     helpers: Vec<Arc<dyn Provider>>,
+    issuer: Option<TokenIssuer>,
     fingerprinter: &Fingerprinter,
     problems: &mut Problems,
 ) -> Option<Sources> {
     let flags = &config.sources;
     let http =
         problems.note("--ca-file", roots.client().build().map_err(|error| root_cause(&error)))?;
-    let built = providers::build(&flags.providers, &http).map_err(|found| problems.0.extend(found));
+    let api_audiences = issuer.as_ref().map_or(&[][..], |issuer| &issuer.api_audiences);
+    let built = providers::build(&flags.providers, &http, api_audiences)
+        .map_err(|found| problems.0.extend(found));
     let are_all_known = built.is_ok();
     let providers = [built.unwrap_or_default(), helpers].concat();
     let mut limits: HashMap<String, Vec<String>> = HashMap::new();
@@ -62,6 +80,9 @@ fn sources(
         limits.entry(source.clone()).or_default().push(namespace.clone());
     }
     let mut sources = Sources::new(providers, flags.provider_timeout, limits, fingerprinter);
+    if let Some(issuer) = issuer {
+        sources.use_account_tokens(issuer);
+    }
     if let Some(path) = &flags.docker_config {
         problems.note(
             "--docker-config",

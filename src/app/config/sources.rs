@@ -5,14 +5,14 @@ use std::{path::PathBuf, time::Duration};
 use clap::Args;
 
 use super::values::{namespace, positive_duration};
-use crate::credentials::providers;
+use crate::credentials::{EVERY_NAMESPACE, providers};
 
 #[derive(Args, Debug)]
 pub struct Sources {
     /// A Docker config to try after the pod's pull secrets
     #[arg(long, value_name = "FILE")]
     pub docker_config: Option<PathBuf>,
-    /// Lend a source only to the namespaces so named
+    /// Lend a source only to the namespaces so named, or with SOURCE=* to all
     #[arg(long, value_name = "SOURCE=NAMESPACE", value_delimiter = ',', value_parser = source_namespace)]
     pub source_namespace: Vec<(String, String)>,
     /// How long a plugin or cloud may take to give a token
@@ -25,5 +25,6 @@ pub struct Sources {
 fn source_namespace(text: &str) -> Result<(String, String), &'static str> {
     let (source, name) =
         text.split_once('=').ok_or("expected SOURCE=NAMESPACE, such as aws=payments")?;
-    Ok((source.to_owned(), namespace(name)?))
+    let name = if name == EVERY_NAMESPACE { name.to_owned() } else { namespace(name)? };
+    Ok((source.to_owned(), name))
 }

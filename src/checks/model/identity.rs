@@ -28,14 +28,14 @@ pub fn keyrings(cluster: &Arc<Cluster>, key: &Secret) -> (Arc<Keyrings>, Authori
 
 pub fn authentication(cluster: &Arc<Cluster>) -> Arc<Authentication> {
     let reviewer = Some(Reviewer::new(cluster, AUTH_TTL));
-    Arc::new(Authentication { reviewer, token_audience: Some("imgmeta".into()) })
+    Authentication::new(reviewer, vec!["imgmeta".into()])
 }
 
 pub fn cluster(world: &SharedWorld) -> Arc<Cluster> {
     let (server, world) = (world.lock().cluster.server.clone(), world.clone());
     let client = server.client(move |path, request| {
         let mut world = world.lock();
-        let (now, latency) = (Instant::now(), latency(&mut world.luck_of(path)));
+        let (now, latency) = (Instant::now(), latency(&mut world.luck_of(path)) / 2);
         let cluster = &mut world.cluster;
         if cluster.down_until.is_some_and(|end| now < end) {
             cluster.last_outage = Some(now + latency).max(cluster.last_outage);

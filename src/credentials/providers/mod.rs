@@ -1,4 +1,4 @@
-//! The daemon's own identities: kubelet plugins and clouds, and the command line's helpers.
+//! What mints logins: kubelet plugins and clouds, and the command line's helpers.
 
 #[cfg(any(feature = "aws", feature = "azure", feature = "google"))]
 mod cloud;
@@ -15,22 +15,25 @@ use super::Provider;
 #[derive(clap::Args, Debug, Default)]
 #[group(id = "providers")]
 pub struct Settings {
+    /// Let plugins and clouds act as each pod's own ServiceAccount, with tokens that the daemon requests
+    #[arg(long)]
+    pub service_account_tokens: bool,
     /// The kubelet's CredentialProviderConfig: a file, or a folder of them
     #[arg(long, value_name = "PATH")]
     image_credential_provider_config: Option<PathBuf>,
     /// The folder that holds the kubelet's credential plugins
     #[arg(long, value_name = "DIR")]
     image_credential_provider_bin_dir: Option<PathBuf>,
-    /// Use the daemon's AWS identity for the ECR images that match, such as 123456789012.dkr.ecr.*.amazonaws.com
+    /// Use an AWS identity for the ECR images that match, such as 123456789012.dkr.ecr.*.amazonaws.com
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     aws_registry: Vec<String>,
-    /// Use the daemon's Azure identity for the images that match, such as acme.azurecr.io
+    /// Use an Azure identity for the images that match, such as acme.azurecr.io
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     azure_registry: Vec<String>,
     /// The node's azure.json
     #[arg(long, value_name = "FILE")]
     azure_config: Option<PathBuf>,
-    /// Use the daemon's Google identity for the images that match, such as *-docker.pkg.dev/acme/
+    /// Use a Google identity for the images that match, such as *-docker.pkg.dev/acme/
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     google_registry: Vec<String>,
 }
@@ -39,12 +42,16 @@ pub struct Settings {
 pub fn build(
     settings: &Settings,
     http: &reqwest::Client,
+    api_audiences: &[String],
 ) -> Result<Vec<Arc<dyn Provider>>, Vec<String>> {
     let mut problems = Vec::new();
     let plugins =
         (&settings.image_credential_provider_config, &settings.image_credential_provider_bin_dir);
     let mut providers = match plugins {
-        (Some(config), Some(bin_dir)) => plugin::load(config, bin_dir, &mut problems),
+        (Some(config), Some(bin_dir)) => {
+            let api_audiences = settings.service_account_tokens.then_some(api_audiences);
+            plugin::load(config, bin_dir, api_audiences, &mut problems)
+        }
         (None, None) => Vec::new(),
         _ => {
             let flags =

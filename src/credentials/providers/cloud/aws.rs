@@ -1,6 +1,6 @@
 //! Amazon ECR, private and public, with credentials from the standard AWS chain.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use reqsign_aws_v4::{
@@ -13,14 +13,14 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Cloud, Transport,
-    ecr::{self, Api},
+    Cloud, Transport, checked,
+    ecr::{self, Api, Variant},
     env,
     reqsign::Attempt,
     until,
 };
 use crate::{
-    credentials::{Login, ProviderError},
+    credentials::{Account, Login, ProviderError},
     support::Secret,
 };
 
@@ -28,10 +28,15 @@ use crate::{
 const PROFILE_KEYS: [&str; 5] =
     ["region", "aws_access_key_id", "role_arn", "credential_process", "sso_account_id"];
 
+const ROLE: &str = "eks.amazonaws.com/role-arn";
+const AUDIENCE: &str = "sts.amazonaws.com";
+const MAX_SESSION_NAME: usize = 64;
+
 pub struct Aws;
 
 impl Cloud for Aws {
     const NAME: &str = "aws";
+    const ANNOTATIONS: &[&str] = &[ROLE];
 
     fn principal(&self) -> Option<String> {
         let key = env("AWS_SECRET_ACCESS_KEY").and(env("AWS_ACCESS_KEY_ID"));
@@ -51,20 +56,114 @@ impl Cloud for Aws {
         transport: &Transport,
         registry: &str,
     ) -> Result<(Login, Duration), ProviderError> {
-        let failed = |message: &str| ProviderError::Failed(message.into());
-        let api = Api::of(registry).ok_or_else(|| failed("not an ECR registry"))?;
-        let attempt = Attempt::new(transport);
-        let credential = credential(&attempt, api.region).await?.ok_or_else(|| {
+        let session = Session::new(transport, registry).await?;
+        let credential = credential(&session).await?.ok_or_else(|| {
             failed("no AWS credentials: set up IRSA, Pod Identity or an instance role")
         })?;
-        let body = transport.send(Ok(token_request(&attempt, &api, &credential).await?)).await?;
+        session.login(transport, &credential).await
+    }
+
+    async fn login_as(
+        &self,
+        transport: &Transport,
+        registry: &str,
+        account: &Account,
+    ) -> Result<(Login, Duration), ProviderError> {
+        let role = checked(account, ROLE, "the ARN of an IAM role", is_role)?.unwrap_or_default();
+        let session = Session::new(transport, registry).await?;
+        let token = account.token(AUDIENCE).await?;
+        let mut name = format!("imgmeta.{}.{}", account.namespace, account.name);
+        name.truncate(MAX_SESSION_NAME);
+        let source =
+            session.web_identity(name).with_role_arn(role).with_subject_token(token.text());
+        let credential = session.attempt.ask("web identity", source).await?;
+        session.login(transport, &credential.ok_or_else(|| failed("STS gave no keys"))?).await
+    }
+}
+
+fn failed(message: &str) -> ProviderError {
+    ProviderError::Failed(message.into())
+}
+
+fn is_role(arn: &str) -> bool {
+    let ["arn", partition, "iam", "", account, role] = arn.splitn(6, ':').collect::<Vec<_>>()[..]
+    else {
+        return false;
+    };
+    partition.starts_with("aws")
+        && account.len() == 12
+        && account.bytes().all(|b| b.is_ascii_digit())
+        && role.strip_prefix("role/").is_some_and(|name| !name.is_empty())
+        && arn.bytes().all(|b| b.is_ascii_graphic())
+}
+
+/// The endpoints for one registry's token.
+struct Session<'a> {
+    api: Api<'a>,
+    attempt: Attempt,
+    variant: Variant,
+    sts_region: String,
+}
+
+impl<'a> Session<'a> {
+    async fn new(transport: &Transport, registry: &'a str) -> Result<Self, ProviderError> {
+        let api = Api::of(registry).ok_or_else(|| failed("not an ECR registry"))?;
+        let attempt = Attempt::new(transport, HashMap::new());
+        // A malformed file is reported only where the credentials are to come from it.
+        let profile = SharedConfig::new().load(&attempt.context).await.ok();
+        let in_profile = |key: &str| profile.as_ref()?.get(key).map(str::to_owned);
+        let setting = |key: &str| {
+            env(&format!("AWS_{}", key.to_ascii_uppercase())).or_else(|| in_profile(key))
+        };
+        let is_on = |key| setting(key).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let variant = Variant {
+            fips: is_on("use_fips_endpoint"),
+            dual_stack: is_on("use_dualstack_endpoint"),
+        };
+        // A private cluster reaches STS only in its own region.
+        let own_region = env("AWS_REGION").or_else(|| env("AWS_DEFAULT_REGION"));
+        let has_endpoint = !is_on("ignore_configured_endpoint_urls")
+            && ["endpoint_url_sts", "endpoint_url", "services"]
+                .into_iter()
+                .any(|key| setting(key).is_some());
+        if variant == Variant::default() || has_endpoint {
+            let sts_region = own_region.unwrap_or_else(|| api.region.into());
+            return Ok(Self { api, attempt, variant, sts_region });
+        }
+        // reqsign knows neither setting, but each of its sources obeys these variables.
+        let sts_region =
+            own_region.or_else(|| in_profile("region")).unwrap_or_else(|| api.region.into());
+        let variables = [
+            ("AWS_ENDPOINT_URL_STS", format!("https://{}", variant.sts_host(&sts_region))),
+            ("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "false".to_owned()),
+            ("AWS_REGION", sts_region.clone()),
+        ];
+        let attempt =
+            Attempt::new(transport, variables.map(|(name, value)| (name.to_owned(), value)).into());
+        Ok(Self { api, attempt, variant, sts_region })
+    }
+
+    fn web_identity(&self, session_name: String) -> WebIdentity {
+        WebIdentity::new()
+            .with_region(self.sts_region.clone())
+            .with_regional_sts_endpoint()
+            .with_role_session_name(session_name)
+    }
+
+    async fn login(
+        &self,
+        transport: &Transport,
+        credential: &Credential,
+    ) -> Result<(Login, Duration), ProviderError> {
+        let body = transport.send(Ok(token_request(self, credential).await?)).await?;
         decode(&body).ok_or_else(|| failed("ECR's answer holds no authorization token"))
     }
 }
 
 /// The first source that is configured decides. reqsign's own chain moves on after a failure, which
 /// would hide the cause and put the node's role in place of the pod's.
-async fn credential(attempt: &Attempt, region: &str) -> Result<Option<Credential>, ProviderError> {
+async fn credential(session: &Session<'_>) -> Result<Option<Credential>, ProviderError> {
+    let attempt = &session.attempt;
     macro_rules! offer {
         ($label:literal, $source:expr) => {
             if let Some(credential) = attempt.ask($label, $source).await? {
@@ -72,15 +171,11 @@ async fn credential(attempt: &Attempt, region: &str) -> Result<Option<Credential
             }
         };
     }
-    // A private cluster reaches STS only in its own region.
-    let own_region = env("AWS_REGION").or_else(|| env("AWS_DEFAULT_REGION"));
-    let web_identity = WebIdentity::new()
-        .with_region(own_region.unwrap_or_else(|| region.into()))
-        .with_regional_sts_endpoint()
-        .with_role_session_name(env("AWS_ROLE_SESSION_NAME").unwrap_or_else(|| "imgmeta".into()));
+    let web_identity =
+        session.web_identity(env("AWS_ROLE_SESSION_NAME").unwrap_or_else(|| "imgmeta".into()));
     offer!("environment", EnvCredentialProvider::new());
     offer!("web identity", web_identity.clone());
-    let failed = |message: &str| Err(ProviderError::Failed(message.into()));
+    let failed = |message| Err(failed(message));
     if env("AWS_WEB_IDENTITY_TOKEN_FILE").is_some() {
         return failed("web identity: AWS_ROLE_ARN is not set");
     }
@@ -105,16 +200,16 @@ async fn credential(attempt: &Attempt, region: &str) -> Result<Option<Credential
 }
 
 async fn token_request(
-    attempt: &Attempt,
-    api: &Api<'_>,
+    Session { api, attempt, variant, .. }: &Session<'_>,
     credential: &Credential,
 ) -> Result<http::Request<Vec<u8>>, ProviderError> {
     let body = b"{}";
     let is_ignored = env("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS")
         .is_some_and(|value| value.eq_ignore_ascii_case("true"));
     let configured = env(api.service.endpoint_variable).or_else(|| env("AWS_ENDPOINT_URL"));
-    let url =
-        configured.filter(|_| !is_ignored).unwrap_or_else(|| format!("https://{}/", api.host));
+    let url = configured
+        .filter(|_| !is_ignored)
+        .unwrap_or_else(|| format!("https://{}/", api.host(*variant)));
     let (mut head, ()) = http::Request::post(url)
         .header("content-type", "application/x-amz-json-1.1")
         .header("x-amz-target", api.service.target)

@@ -1,19 +1,21 @@
 //! Azure Container Registry: an Entra token, exchanged at the registry for a refresh token.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use http::Request;
 use serde_json::Value;
 use url::form_urlencoded::Serializer;
 
 use super::{
     Cloud, Transport,
-    azure_identity::{Application, Identity, Proof},
-    env, until,
+    azure_identity::{Application, Directory, Identity, Proof},
+    checked, env,
 };
 use crate::{
-    credentials::{Login, ProviderError},
+    credentials::{Account, Claims, Login, ProviderError, is_object_name},
     support::Secret,
 };
 
@@ -24,6 +26,11 @@ const METADATA_API_VERSION: &str = "2018-02-01";
 const USERNAME: &str = "00000000-0000-0000-0000-000000000000";
 /// For a refresh token that states no expiry. ACR's last three hours.
 const ASSUMED_LIFETIME: Duration = Duration::from_secs(3600);
+/// The metadata service answers 404 or 410 while it is updated, and asks to be tried again.
+const METADATA_PAUSES: [u64; 4] = [250, 500, 1000, 2000];
+const CLIENT_ID: &str = "azure.workload.identity/client-id";
+const TENANT_ID: &str = "azure.workload.identity/tenant-id";
+const TOKEN_AUDIENCE: &str = "api://AzureADTokenExchange";
 
 pub struct Azure {
     /// Read for each token, so that a rotated secret is picked up.
@@ -40,16 +47,19 @@ impl Azure {
         Ok(Self { config, principal })
     }
 
-    async fn identity(&self) -> Result<Identity, String> {
+    async fn read<T: Send + 'static>(
+        &self,
+        discover: fn(Option<&Path>) -> Result<T, String>,
+    ) -> Result<T, ProviderError> {
         let config = self.config.clone();
-        tokio::task::spawn_blocking(move || Identity::discover(config.as_deref(), env))
-            .await
-            .map_err(|error| error.to_string())?
+        let read = tokio::task::spawn_blocking(move || discover(config.as_deref())).await;
+        read.unwrap_or_else(|error| Err(error.to_string())).map_err(ProviderError::Failed)
     }
 }
 
 impl Cloud for Azure {
     const NAME: &str = "azure";
+    const ANNOTATIONS: &[&str] = &[CLIENT_ID, TENANT_ID];
 
     fn principal(&self) -> Option<String> {
         self.principal.clone()
@@ -60,26 +70,76 @@ impl Cloud for Azure {
         transport: &Transport,
         registry: &str,
     ) -> Result<(Login, Duration), ProviderError> {
-        let identity = self.identity().await.map_err(ProviderError::Failed)?;
-        let (request, tenant) = match &identity {
-            Identity::Managed(id) => (metadata_request(id.as_deref()), None),
-            Identity::Application(app) => {
-                let proof = proof(&app.proof).await?;
-                (entra_request(app, registry, &proof), Some(app.tenant.as_str()))
+        match self.read(|config| Identity::discover(config, env)).await? {
+            Identity::Managed(id) => {
+                exchange(transport, registry, None, &ask_metadata(transport, id.as_deref()).await?)
+                    .await
             }
-        };
-        let access_token = token(&transport.send(request).await?, "access_token")?;
+            Identity::Application(app) => sign_in(transport, registry, &app).await,
+        }
+    }
 
-        let mut form = vec![
-            ("grant_type", "access_token"),
-            ("service", registry),
-            ("access_token", &access_token),
-        ];
-        form.extend(tenant.map(|tenant| ("tenant", tenant)));
-        let exchange = post(format!("https://{registry}/oauth2/exchange"), &form);
-        let refresh_token = token(&transport.send(exchange).await?, "refresh_token")?;
-        let lifetime = expiry(&refresh_token).map_or(ASSUMED_LIFETIME, until);
-        Ok((Login::basic(USERNAME, Secret::new(refresh_token)), lifetime))
+    async fn login_as(
+        &self,
+        transport: &Transport,
+        registry: &str,
+        account: &Account,
+    ) -> Result<(Login, Duration), ProviderError> {
+        let is_id = |id: &str| is_object_name(&id.to_ascii_lowercase());
+        let client =
+            checked(account, CLIENT_ID, "a client ID", is_id)?.unwrap_or_default().to_owned();
+        let tenant = checked(account, TENANT_ID, "a tenant ID", is_id)?.map(str::to_owned);
+        let directory = self.read(|config| Directory::discover(config, env)).await?;
+        let tenant = tenant.or(directory.tenant).ok_or_else(|| {
+            ProviderError::Failed(format!(
+                "set the annotation {TENANT_ID}, or the daemon's AZURE_TENANT_ID"
+            ))
+        })?;
+        let proof = Proof::Token(account.token(TOKEN_AUDIENCE).await?.text().into_owned());
+        let app = Application { authority: directory.authority, tenant, client, proof };
+        sign_in(transport, registry, &app).await
+    }
+}
+
+async fn sign_in(
+    transport: &Transport,
+    registry: &str,
+    app: &Application,
+) -> Result<(Login, Duration), ProviderError> {
+    let answer = transport.send(entra_request(app, registry, &proof(&app.proof).await?)).await?;
+    exchange(transport, registry, Some(&app.tenant), &answer).await
+}
+
+/// Trades the Entra token in `answer` for the registry's own.
+async fn exchange(
+    transport: &Transport,
+    registry: &str,
+    tenant: Option<&str>,
+    answer: &[u8],
+) -> Result<(Login, Duration), ProviderError> {
+    let access_token = token(answer, "access_token")?;
+    let mut form = vec![
+        ("grant_type", "access_token"),
+        ("service", registry),
+        ("access_token", &access_token),
+    ];
+    form.extend(tenant.map(|tenant| ("tenant", tenant)));
+    let exchange = post(format!("https://{registry}/oauth2/exchange"), &form);
+    let refresh_token = token(&transport.send(exchange).await?, "refresh_token")?;
+    let lifetime = Claims::of(refresh_token.as_bytes()).and_then(|claims| claims.time_left());
+    Ok((Login::basic(USERNAME, Secret::new(refresh_token)), lifetime.unwrap_or(ASSUMED_LIFETIME)))
+}
+
+async fn ask_metadata(transport: &Transport, id: Option<&str>) -> Result<Vec<u8>, ProviderError> {
+    let mut pauses = METADATA_PAUSES.into_iter().map(Duration::from_millis);
+    loop {
+        let cause = match transport.exchange(metadata_request(id)).await? {
+            Ok(answer) => return Ok(answer),
+            Err((status, cause)) if matches!(status.as_u16(), 404 | 410 | 429 | 500..) => cause,
+            Err((_, refusal)) => return Err(refusal),
+        };
+        let pause = pauses.next().ok_or_else(|| ProviderError::Unavailable(cause.to_string()))?;
+        tokio::time::sleep(pause).await;
     }
 }
 
@@ -98,7 +158,7 @@ fn metadata_request(id: Option<&str>) -> http::Result<Request<Vec<u8>>> {
 
 async fn proof(proof: &Proof) -> Result<String, ProviderError> {
     match proof {
-        Proof::Secret(secret) => Ok(secret.clone()),
+        Proof::Secret(secret) | Proof::Token(secret) => Ok(secret.clone()),
         Proof::TokenFile(path) => match tokio::fs::read_to_string(path).await {
             Ok(token) => Ok(token.trim().to_owned()),
             Err(error) => {
@@ -114,7 +174,7 @@ fn entra_request(app: &Application, registry: &str, proof: &str) -> http::Result
         vec![("grant_type", "client_credentials"), ("client_id", &app.client), ("scope", &scope)];
     match app.proof {
         Proof::Secret(_) => form.push(("client_secret", proof)),
-        Proof::TokenFile(_) => form.extend([
+        Proof::Token(_) | Proof::TokenFile(_) => form.extend([
             ("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"),
             ("client_assertion", proof),
         ]),
@@ -136,10 +196,4 @@ fn token(body: &[u8], field: &str) -> Result<String, ProviderError> {
     let answer: Value = serde_json::from_slice(body).unwrap_or_default();
     let token = answer[field].as_str().filter(|token| !token.is_empty()).map(Into::into);
     token.ok_or_else(|| ProviderError::Failed(format!("Azure's answer holds no {field}")))
-}
-
-/// The `exp` claim of a JWT. It only times the renewal, so the signature does not matter.
-fn expiry(jwt: &str) -> Option<f64> {
-    let claims = URL_SAFE_NO_PAD.decode(jwt.split('.').nth(1)?).ok()?;
-    serde_json::from_slice::<Value>(&claims).ok()?["exp"].as_f64()
 }

@@ -21,7 +21,15 @@ pub struct Application {
     pub proof: Proof,
 }
 
+/// Where ServiceAccounts sign in.
+pub struct Directory {
+    pub authority: Option<String>,
+    /// For an account that names none.
+    pub tenant: Option<String>,
+}
+
 pub enum Proof {
+    Token(String),
     TokenFile(PathBuf),
     Secret(String),
 }
@@ -43,12 +51,25 @@ struct File {
     user_assigned_identity_id: Option<String>,
 }
 
+impl Directory {
+    pub fn discover(
+        config: Option<&Path>,
+        env: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, String> {
+        let file: File = config.map(read).transpose()?.unwrap_or_default();
+        Ok(Self {
+            authority: authority(file.cloud.as_deref().unwrap_or_default(), &env)?,
+            tenant: env("AZURE_TENANT_ID").or(file.tenant_id.filter(|id| !id.is_empty())),
+        })
+    }
+}
+
 impl Identity {
     pub fn discover(
         config: Option<&Path>,
         env: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, String> {
-        let file: File = config.map(read_json).transpose()?.unwrap_or_default();
+        let file: File = config.map(read).transpose()?.unwrap_or_default();
         let setting = |name, value: Option<String>| env(name).or(value.filter(|v| !v.is_empty()));
         let token_file = file
             .aad_federated_token_file
@@ -105,7 +126,7 @@ fn authority(cloud: &str, env: impl Fn(&str) -> Option<String>) -> Result<Option
     let authority = match (env("AZURE_AUTHORITY_HOST"), env("AZURE_ENVIRONMENT_FILEPATH")) {
         (Some(host), _) if host.contains("://") => host,
         (Some(host), _) => format!("https://{host}"),
-        (_, Some(path)) => read_json::<Environment>(path.as_ref())?.active_directory_endpoint,
+        (_, Some(path)) => read::<Environment>(path.as_ref())?.active_directory_endpoint,
         _ => match cloud.to_ascii_lowercase().as_str() {
             "" => return Ok(None),
             "azurepubliccloud" | "azurecloud" => PUBLIC.into(),
@@ -120,12 +141,14 @@ fn authority(cloud: &str, env: impl Fn(&str) -> Option<String>) -> Result<Option
     Ok(Some(authority))
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
+/// YAML or JSON, as the kubelet's plugin takes it.
+fn read<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
     let name = path.display();
     let bytes = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
     // Serde's own message could quote the secret.
-    serde_json::from_slice(without_bom(&bytes)).map_err(|error| {
-        format!("{name} is malformed at line {}, column {}", error.line(), error.column())
+    serde_saphyr::from_slice(without_bom(&bytes)).map_err(|error| match error.location() {
+        Some(at) => format!("{name} is malformed at line {}, column {}", at.line(), at.column()),
+        None => format!("{name} is malformed"),
     })
 }
 
@@ -159,6 +182,16 @@ mod tests {
             };
             assert_eq!(app.token_url(registry), format!("{expected}/t/oauth2/v2.0/token"));
         }
+    }
+
+    #[test]
+    fn the_file_may_be_yaml() {
+        let yaml =
+            "\u{feff}# the node's\r\ntenantId: t\r\naadClientId: c\r\naadClientSecret: 0123\r\n";
+        let Ok(Identity::Application(app)) = discover(yaml, &[]) else { panic!("{yaml}") };
+        assert!(matches!(app.proof, Proof::Secret(secret) if secret == "0123"));
+        let error = discover("tenantId: t\naadClientSecret: [hunter2\n", &[]).err().unwrap();
+        assert!(error.contains("malformed at line") && !error.contains("hunter2"), "{error}");
     }
 
     #[test]

@@ -1,24 +1,42 @@
-//! ECR's host names, and the API endpoint that issues tokens for each.
+//! ECR's host names, and the endpoints of its API and of STS.
 
 use crate::model::split_port;
 
-const PUBLIC_HOSTS: [(&str, &str); 2] = [
-    ("public.ecr.aws", "api.ecr-public.us-east-1.amazonaws.com"),
-    ("ecr-public.aws.com", "ecr-public.us-east-1.api.aws"),
-];
+/// Each with whether it is dual-stack.
+const PUBLIC_HOSTS: [(&str, bool); 2] = [("public.ecr.aws", false), ("ecr-public.aws.com", true)];
+const DUAL_STACK_DOMAINS: [&str; 2] = ["on.aws", "on.amazonwebservices.com.cn"];
 
-/// Each partition's registry domain, and for a dual-stack one the different domain of its API.
-const DOMAINS: [(&str, Option<&str>); 9] = [
-    ("amazonaws.com", None),
-    ("amazonaws.com.cn", None),
-    ("amazonaws.eu", None),
-    ("c2s.ic.gov", None),
-    ("sc2s.sgov.gov", None),
-    ("cloud.adc-e.uk", None),
-    ("csp.hci.ic.gov", None),
-    ("on.aws", Some("api.aws")),
-    ("on.amazonwebservices.com.cn", Some("api.amazonwebservices.com.cn")),
+/// How each partition's regions begin, its domain, and the domain of its dual-stack APIs.
+const PARTITIONS: [[&str; 3]; 6] = [
+    ["cn-", "amazonaws.com.cn", "api.amazonwebservices.com.cn"],
+    ["eusc-", "amazonaws.eu", "api.amazonwebservices.eu"],
+    ["us-iso-", "c2s.ic.gov", "api.aws.ic.gov"],
+    ["us-isob-", "sc2s.sgov.gov", "api.aws.scloud"],
+    ["eu-isoe-", "cloud.adc-e.uk", "api.cloud-aws.adc-e.uk"],
+    ["us-isof-", "csp.hci.ic.gov", "api.aws.hci.ic.gov"],
 ];
+const STANDARD_PARTITION: [&str; 3] = ["", "amazonaws.com", "api.aws"];
+
+/// Which of a service's four endpoints to use.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Variant {
+    pub fips: bool,
+    pub dual_stack: bool,
+}
+
+impl Variant {
+    pub fn sts_host(self, region: &str) -> String {
+        // GovCloud's ordinary endpoint is its FIPS one.
+        let is_plain = !self.fips || (region.starts_with("us-gov-") && !self.dual_stack);
+        format!("{}.{region}.{}", if is_plain { "sts" } else { "sts-fips" }, self.domain(region))
+    }
+
+    fn domain(self, region: &str) -> &'static str {
+        let partition = PARTITIONS.iter().find(|[prefix, ..]| region.starts_with(prefix));
+        let [_, plain, dual_stack] = *partition.unwrap_or(&STANDARD_PARTITION);
+        if self.dual_stack { dual_stack } else { plain }
+    }
+}
 
 pub struct Service {
     pub signing_name: &'static str,
@@ -41,7 +59,8 @@ const PUBLIC: Service = Service {
 pub struct Api<'a> {
     pub service: Service,
     pub region: &'a str,
-    pub host: String,
+    /// What the registry's own name implies.
+    variant: Variant,
 }
 
 impl<'a> Api<'a> {
@@ -49,31 +68,50 @@ impl<'a> Api<'a> {
     /// names such as `123456789012.dkr.ecr.s3.amazonaws.com`, which is a bucket.
     pub fn of(registry: &'a str) -> Option<Self> {
         let (host, _) = split_port(registry);
-        if let Some((_, api)) = PUBLIC_HOSTS.iter().find(|(public, _)| *public == host) {
-            return Some(Self { service: PUBLIC, region: "us-east-1", host: (*api).into() });
+        if let Some(&(_, dual_stack)) = PUBLIC_HOSTS.iter().find(|(public, _)| *public == host) {
+            let variant = Variant { fips: false, dual_stack };
+            return Some(Self { service: PUBLIC, region: "us-east-1", variant });
         }
         let (account, rest) = host.split_once('.')?;
         let rest = rest.strip_prefix("dkr.").or_else(|| rest.strip_prefix("dkr-"))?;
         let (service, rest) = rest.split_once('.')?;
         let (region, domain) = rest.split_once('.')?;
-        let (_, dual_stack) = DOMAINS.iter().find(|(known, _)| *known == domain)?;
+        registry_domains().find(|known| *known == domain)?;
         let is_account = account.len() == 12 && account.bytes().all(|b| b.is_ascii_digit());
         if !is_account || !matches!(service, "ecr" | "ecr-fips") || !is_region(region) {
             return None;
         }
-        let host = match dual_stack {
-            Some(domain) => format!("{service}.{region}.{domain}"),
-            None => format!("api.{service}.{region}.{domain}"),
+        let variant = Variant {
+            fips: service == "ecr-fips",
+            dual_stack: DUAL_STACK_DOMAINS.contains(&domain),
         };
-        Some(Self { service: PRIVATE, region, host })
+        Some(Self { service: PRIVATE, region, variant })
     }
+
+    /// FIPS and dual-stack each apply if the settings or the registry's name ask for it.
+    pub fn host(&self, wanted: Variant) -> String {
+        let variant = Variant {
+            fips: wanted.fips || self.variant.fips,
+            dual_stack: wanted.dual_stack || self.variant.dual_stack,
+        };
+        let (name, region) = (self.service.signing_name, self.region);
+        let has_prefix = !variant.dual_stack || (variant.fips && name == PUBLIC.signing_name);
+        let (prefix, suffix) =
+            (if has_prefix { "api." } else { "" }, if variant.fips { "-fips" } else { "" });
+        format!("{prefix}{name}{suffix}.{region}.{}", variant.domain(region))
+    }
+}
+
+fn registry_domains() -> impl Iterator<Item = &'static str> {
+    let partitions = PARTITIONS.into_iter().chain([STANDARD_PARTITION]);
+    partitions.map(|[_, domain, _]| domain).chain(DUAL_STACK_DOMAINS)
 }
 
 /// Whether `glob` lies in a domain that has ECR registries.
 pub fn is_ecr_domain(glob: &str) -> bool {
     let (glob, _) = split_port(glob);
     PUBLIC_HOSTS.iter().any(|(public, _)| crate::credentials::host_matches(glob, public))
-        || DOMAINS.iter().any(|(domain, _)| glob.ends_with(&format!(".{domain}")))
+        || registry_domains().any(|domain| glob.ends_with(&format!(".{domain}")))
 }
 
 /// Two words or more and a number, the first word short: `us-east-1`, `eusc-de-east-1`.
@@ -113,9 +151,50 @@ mod tests {
             ),
         ] {
             let registry = format!("123456789012.{registry}");
-            assert_eq!(Api::of(&registry).unwrap().host, expected);
+            assert_eq!(Api::of(&registry).unwrap().host(Variant::default()), expected);
             assert!(is_ecr_domain(&registry), "{registry}");
         }
+    }
+
+    /// The expected names are those of the endpoint rules in botocore 1.43.
+    #[test]
+    fn settings_choose_the_fips_and_dual_stack_endpoints() {
+        let variants = [(true, false), (false, true), (true, true)];
+        let variants = variants.map(|(fips, dual_stack)| Variant { fips, dual_stack });
+        let ecr = |registry| variants.map(|variant| Api::of(registry).unwrap().host(variant));
+        let sts = |region| variants.map(|variant| variant.sts_host(region));
+        assert_eq!(
+            ecr("123456789012.dkr.ecr.us-east-1.amazonaws.com"),
+            [
+                "api.ecr-fips.us-east-1.amazonaws.com",
+                "ecr.us-east-1.api.aws",
+                "ecr-fips.us-east-1.api.aws"
+            ]
+        );
+        assert_eq!(
+            ecr("public.ecr.aws"),
+            [
+                "api.ecr-public-fips.us-east-1.amazonaws.com",
+                "ecr-public.us-east-1.api.aws",
+                "api.ecr-public-fips.us-east-1.api.aws"
+            ]
+        );
+        assert_eq!(
+            sts("us-gov-west-1"),
+            [
+                "sts.us-gov-west-1.amazonaws.com",
+                "sts.us-gov-west-1.api.aws",
+                "sts-fips.us-gov-west-1.api.aws"
+            ]
+        );
+        assert_eq!(
+            sts("us-isob-east-1"),
+            [
+                "sts-fips.us-isob-east-1.sc2s.sgov.gov",
+                "sts.us-isob-east-1.api.aws.scloud",
+                "sts-fips.us-isob-east-1.api.aws.scloud"
+            ]
+        );
     }
 
     #[test]

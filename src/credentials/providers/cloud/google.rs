@@ -12,9 +12,14 @@ use reqsign_google::{
 };
 use serde::Deserialize;
 
-use super::{Cloud, Transport, env, reqsign::Attempt, until};
+use super::{
+    Annotations, Cloud, Transport, env,
+    google_accounts::{self, Federation},
+    reqsign::Attempt,
+    until,
+};
 use crate::{
-    credentials::{Login, ProviderError},
+    credentials::{Account, Login, ProviderError},
     support::{Secret, without_bom},
 };
 
@@ -24,6 +29,7 @@ pub struct Google {
     /// Read for each token, so that a rotated key is picked up. `None` means the metadata server.
     file: Option<PathBuf>,
     principal: Option<String>,
+    federation: Federation,
 }
 
 /// The fields of a credentials file that reqsign leaves to its caller.
@@ -54,7 +60,7 @@ impl Google {
             let (outline, _) = outline(path, std::fs::read(path))?;
             principal = outline.service_account_impersonation_url.or(outline.client_email);
         }
-        Ok(Self { file, principal })
+        Ok(Self { file, principal, federation: Federation::default() })
     }
 
     async fn credential(&self, attempt: &Attempt) -> Result<Option<Credential>, ProviderError> {
@@ -81,6 +87,11 @@ impl Google {
 
 impl Cloud for Google {
     const NAME: &str = "google";
+    const ANNOTATIONS: &[&str] = &google_accounts::ANNOTATIONS;
+
+    fn knows(annotations: &Annotations) -> bool {
+        google_accounts::takes_part(annotations)
+    }
 
     fn principal(&self) -> Option<String> {
         self.principal.clone()
@@ -91,12 +102,22 @@ impl Cloud for Google {
         transport: &Transport,
         _registry: &str,
     ) -> Result<(Login, Duration), ProviderError> {
-        let credential = self.credential(&Attempt::new(transport)).await?;
+        let credential = self.credential(&Attempt::new(transport, Default::default())).await?;
         let token = credential
             .and_then(|credential| credential.token)
             .filter(|token| !token.access_token.is_empty())
             .ok_or_else(|| ProviderError::Failed("Google gave no access token".into()))?;
         let lifetime = token.expires_at.map(|time| until(time.as_second() as f64));
         Ok((Login::basic(USERNAME, Secret::new(token.access_token)), lifetime.unwrap_or_default()))
+    }
+
+    async fn login_as(
+        &self,
+        transport: &Transport,
+        _registry: &str,
+        account: &Account,
+    ) -> Result<(Login, Duration), ProviderError> {
+        let (token, lifetime) = self.federation.access_token(transport, account).await?;
+        Ok((Login::basic(USERNAME, token), lifetime))
     }
 }

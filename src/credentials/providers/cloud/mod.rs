@@ -1,4 +1,4 @@
-//! The daemon's own identity in a cloud, lent only to the registries that the operator names.
+//! A cloud identity, the daemon's or a ServiceAccount's, for the registries that the operator names.
 
 #[cfg(feature = "aws")]
 mod aws;
@@ -10,26 +10,39 @@ mod azure_identity;
 mod ecr;
 #[cfg(feature = "google")]
 mod google;
+#[cfg(feature = "google")]
+mod google_accounts;
 #[cfg(any(feature = "aws", feature = "google"))]
 mod reqsign;
 mod transport;
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use transport::Transport;
 
 use super::{Settings, registry_of, unnamed_identity};
-use crate::credentials::{Login, Minted, Pattern, Provider, ProviderError, Reuse};
+use crate::credentials::{
+    Account, AccountProvider, AccountTerms, Login, Minted, OwnIdentity, Pattern, Provider,
+    ProviderError, Reuse,
+};
 
 /// No cloud issues a registry token for longer.
 const MAX_LIFETIME: Duration = Duration::from_secs(12 * 3600);
+/// So that a change to a role's trust policy takes effect, however long its token would last.
+const MAX_ACCOUNT_LIFETIME: Duration = Duration::from_secs(3600);
+
+type Annotations = BTreeMap<String, String>;
 
 trait Cloud: Send + Sync + 'static {
     const NAME: &str;
+    /// Those of a ServiceAccount that are read.
+    const ANNOTATIONS: &[&str];
+
+    /// Whether a ServiceAccount has an identity in this cloud. The first annotation is the usual sign.
+    fn knows(annotations: &Annotations) -> bool {
+        annotation(annotations, Self::ANNOTATIONS[0]).is_some()
+    }
 
     /// The role or account, where the settings name one.
     fn principal(&self) -> Option<String>;
@@ -48,6 +61,14 @@ trait Cloud: Send + Sync + 'static {
         &self,
         transport: &Transport,
         registry: &str,
+    ) -> impl Future<Output = Result<(Login, Duration), ProviderError>> + Send;
+
+    /// The same as `account`, with nothing of the daemon's own identity.
+    fn login_as(
+        &self,
+        transport: &Transport,
+        registry: &str,
+        account: &Account,
     ) -> impl Future<Output = Result<(Login, Duration), ProviderError>> + Send;
 }
 
@@ -84,7 +105,12 @@ fn enable<C: Cloud>(
     let cloud = cloud().map_err(&mut report).ok()?;
     let transport = Transport::new(http.clone()).map_err(&mut report).ok()?;
     let identity = cloud.principal().map_or_else(unnamed_identity, String::into_bytes);
-    Some(Arc::new(Scoped { cloud, patterns, identity, transport }))
+    let terms = AccountTerms {
+        annotation_keys: C::ANNOTATIONS.iter().map(|key| (*key).to_owned()).collect(),
+        identity: Vec::new(),
+        own_identity: OwnIdentity::WhenLent,
+    };
+    Some(Arc::new(Scoped { cloud, patterns, identity, terms, transport }))
 }
 
 fn pattern<C: Cloud>(text: &str) -> Result<Pattern, String> {
@@ -105,6 +131,7 @@ struct Scoped<C> {
     cloud: C,
     patterns: Vec<Pattern>,
     identity: Vec<u8>,
+    terms: AccountTerms,
     transport: Transport,
 }
 
@@ -126,12 +153,58 @@ impl<C: Cloud> Provider for Scoped<C> {
         Box::pin(async move {
             let registry = registry_of(repository);
             let (login, lifetime) = self.cloud.login(&self.transport, registry).await?;
-            Ok(Minted {
-                logins: vec![(registry.to_owned(), login)],
-                reuse: Reuse::Registry,
-                lifetime: lifetime.min(MAX_LIFETIME),
-            })
+            Ok(minted(registry, login, lifetime.min(MAX_LIFETIME)))
         })
+    }
+
+    fn for_accounts(&self) -> Option<&dyn AccountProvider> {
+        Some(self)
+    }
+}
+
+impl<C: Cloud> AccountProvider for Scoped<C> {
+    fn terms(&self) -> &AccountTerms {
+        &self.terms
+    }
+
+    fn objection(&self, annotations: &Annotations) -> Option<String> {
+        (!C::knows(annotations)).then(|| format!("has no annotation {}", C::ANNOTATIONS[0]))
+    }
+
+    fn mint_as<'a>(
+        &'a self,
+        account: &'a Account,
+        repository: &'a str,
+    ) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+        Box::pin(async move {
+            let registry = registry_of(repository);
+            let (login, lifetime) = self.cloud.login_as(&self.transport, registry, account).await?;
+            Ok(minted(registry, login, lifetime.min(MAX_ACCOUNT_LIFETIME)))
+        })
+    }
+}
+
+fn minted(registry: &str, login: Login, lifetime: Duration) -> Minted {
+    Minted { logins: vec![(registry.to_owned(), login)], reuse: Reuse::Registry, lifetime }
+}
+
+/// An empty value counts as unset, since charts often render one.
+fn annotation<'a>(annotations: &'a Annotations, key: &str) -> Option<&'a str> {
+    annotations.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
+}
+
+/// Tenants write annotations, so each is held to its `form` before it enters a request.
+fn checked<'a>(
+    account: &'a Account,
+    key: &str,
+    form: &str,
+    is_valid: impl Fn(&str) -> bool,
+) -> Result<Option<&'a str>, ProviderError> {
+    match annotation(&account.annotations, key) {
+        Some(value) if value.len() > 2048 || !is_valid(value) => {
+            Err(ProviderError::Failed(format!("the annotation {key} is not {form}")))
+        }
+        value => Ok(value),
     }
 }
 
@@ -141,7 +214,8 @@ fn env(name: &str) -> Option<String> {
 }
 
 /// The time left until `unix_seconds`.
+#[cfg(any(feature = "aws", feature = "google"))]
 fn until(unix_seconds: f64) -> Duration {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     Duration::try_from_secs_f64(unix_seconds).unwrap_or_default().saturating_sub(now)
 }

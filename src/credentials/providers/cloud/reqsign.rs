@@ -25,8 +25,9 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub fn new(transport: &Transport) -> Self {
-        let io = Io { transport: transport.clone(), failure: Arc::default() };
+    /// reqsign sees `variables` in place of the environment's.
+    pub fn new(transport: &Transport, variables: HashMap<String, String>) -> Self {
+        let io = Io { transport: transport.clone(), variables, failure: Arc::default() };
         let context = Context::new()
             .with_env(io.clone())
             .with_file_read(io.clone())
@@ -71,6 +72,7 @@ fn describe(error: &Error) -> String {
 #[derive(Clone, Debug)]
 struct Io {
     transport: Transport,
+    variables: HashMap<String, String>,
     /// Why the last request or program failed. reqsign rewords or drops such errors.
     failure: Arc<Mutex<Option<ProviderError>>>,
 }
@@ -108,12 +110,15 @@ impl FileRead for Io {
 
 impl Env for Io {
     fn var(&self, name: &str) -> Option<String> {
-        env(name)
+        self.variables.get(name).cloned().or_else(|| env(name))
     }
 
     fn vars(&self) -> HashMap<String, String> {
         let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        names.filter_map(|name| env(&name).map(|value| (name, value))).collect()
+        names
+            .filter_map(|name| env(&name).map(|value| (name, value)))
+            .chain(self.variables.clone())
+            .collect()
     }
 
     fn home_dir(&self) -> Option<PathBuf> {

@@ -37,6 +37,14 @@ impl Transport {
         &self,
         request: http::Result<http::Request<Vec<u8>>>,
     ) -> Result<Vec<u8>, ProviderError> {
+        self.exchange(request).await?.map_err(|(_, refusal)| refusal)
+    }
+
+    /// The same, with an unsuccessful answer and its status told from no answer.
+    pub async fn exchange(
+        &self,
+        request: http::Result<http::Request<Vec<u8>>>,
+    ) -> Result<Result<Vec<u8>, (StatusCode, ProviderError)>, ProviderError> {
         let invalid = |cause| ProviderError::Failed(format!("invalid token request: {cause}"));
         let request = request.map_err(|error| invalid(root_cause(&error)))?;
         let secrets = secrets(&request);
@@ -54,11 +62,11 @@ impl Transport {
             body.extend_from_slice(&chunk);
         }
         if response.status().is_success() {
-            return Ok(body);
+            return Ok(Ok(body));
         }
         let cause = stated_cause(&String::from_utf8_lossy(&body));
         let cause = secrets.iter().fold(cause, |cause, secret| cause.replace(secret, "[redacted]"));
-        Err(refusal(&host, response.status(), &excerpt(&cause)))
+        Ok(Err((response.status(), refusal(&host, response.status(), &excerpt(&cause)))))
     }
 }
 

@@ -11,10 +11,10 @@ use std::{
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 
-use super::{MAX_RUNS, Plugin, cache_duration};
+use super::{MAX_RUNS, Plugin, TokenPlugin, cache_duration, tokens::TokenAttributes};
 use crate::{
-    credentials::{Pattern, Provider, providers::unnamed_identity},
-    support::{excerpt, without_bom},
+    credentials::{AccountTerms, OwnIdentity, Pattern, Provider, providers::unnamed_identity},
+    support::{WeakMap, excerpt, without_bom},
 };
 
 /// What `--source-namespace` calls the other sources.
@@ -46,13 +46,13 @@ struct Variable {
     value: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct TokenAttributes {
-    require_service_account: bool,
-}
-
-pub fn load(config: &Path, bin_dir: &Path, problems: &mut Vec<String>) -> Vec<Arc<dyn Provider>> {
+/// `api_audiences` is `None` without `--service-account-tokens`.
+pub fn load(
+    config: &Path,
+    bin_dir: &Path,
+    api_audiences: Option<&[String]>,
+    problems: &mut Vec<String>,
+) -> Vec<Arc<dyn Provider>> {
     let mut report = |path: &Path, problem: String| {
         problems.push(format!("--image-credential-provider-config: {}: {problem}", path.display()));
     };
@@ -64,15 +64,9 @@ pub fn load(config: &Path, bin_dir: &Path, problems: &mut Vec<String>) -> Vec<Ar
             let name = excerpt(&entry.name);
             if !names.insert(entry.name.clone()) {
                 report(&path, format!("provider {name} is listed twice"));
-            } else if entry.token_attributes.as_ref().is_some_and(|t| t.require_service_account) {
-                tracing::warn!(
-                    plugin = name,
-                    "skipping a credential plugin that requires a service account token, \
-                     which only the kubelet can get for a pod"
-                );
             } else {
-                match entry.into_plugin(bin_dir) {
-                    Ok(plugin) => plugins.push(Arc::new(plugin) as _),
+                match entry.into_plugin(bin_dir, api_audiences) {
+                    Ok(plugin) => plugins.push(plugin),
                     Err(problem) => report(&path, format!("provider {name}: {problem}")),
                 }
             }
@@ -122,7 +116,11 @@ fn is_version_of(group: &str, api_version: &str) -> bool {
 }
 
 impl Entry {
-    fn into_plugin(self, bin_dir: &Path) -> Result<Plugin, String> {
+    fn into_plugin(
+        self,
+        bin_dir: &Path,
+        api_audiences: Option<&[String]>,
+    ) -> Result<Arc<dyn Provider>, String> {
         if matches!(self.name.as_str(), "" | "." | "..") || self.name.contains(['/', ' ']) {
             return Err("the name must be a file name without spaces".into());
         }
@@ -138,19 +136,48 @@ impl Entry {
         let parse = |text: &String| {
             Pattern::parse(text).ok_or_else(|| format!("matchImages: {text:?} is not a pattern"))
         };
+        let mut program = bin_dir.join(&self.name);
+        match (&self.token_attributes, api_audiences) {
+            // It never runs, so it need not be installed.
+            (Some(_), None) => tracing::warn!(
+                plugin = excerpt(&self.name),
+                "skipping a credential plugin that has tokenAttributes: set --service-account-tokens \
+                 to run it as each pod's ServiceAccount, or remove that block to run it as the daemon"
+            ),
+            (Some(attributes), Some(api_audiences)) => {
+                attributes.check(&self.api_version, api_audiences)?;
+                program = executable(program)?;
+            }
+            (None, _) => program = executable(program)?,
+        }
         let env = self.env.into_iter().flatten();
-        Ok(Plugin {
+        let plugin = Plugin {
             match_images: self.match_images.iter().map(parse).collect::<Result<_, _>>()?,
             default_cache_duration: cache_duration(&self.default_cache_duration)
                 .ok_or("defaultCacheDuration is not a duration of zero or more")?,
-            program: executable(bin_dir.join(&self.name))?,
+            program,
             identity: unnamed_identity(),
             name: self.name,
             args: self.args.unwrap_or_default(),
             env: env.map(|variable| (variable.name, variable.value.unwrap_or_default())).collect(),
             api_version: self.api_version,
             runs: Semaphore::new(MAX_RUNS),
-        })
+        };
+        let Some(attributes) = self.token_attributes else { return Ok(Arc::new(plugin)) };
+        let (terms, shares) = (terms(&attributes), WeakMap::default());
+        Ok(Arc::new(TokenPlugin { plugin, attributes, terms, shares }))
+    }
+}
+
+fn terms(attributes: &TokenAttributes) -> AccountTerms {
+    AccountTerms {
+        annotation_keys: attributes.keys().cloned().collect(),
+        // A plugin may ignore the token, and use the identity of its machine.
+        identity: unnamed_identity(),
+        own_identity: match attributes.require_service_account {
+            true => OwnIdentity::Never,
+            false => OwnIdentity::WithoutPod,
+        },
     }
 }
 

@@ -1,18 +1,24 @@
 //! The kubelet's exec credential plugins.
 
 mod config;
+mod tokens;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 pub use config::load;
 use futures::future::BoxFuture;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use tokens::TokenAttributes;
 use tokio::{process::Command, sync::Semaphore};
+use zeroize::Zeroizing;
 
 use super::exec;
 use crate::{
-    credentials::{Login, Minted, Pattern, Provider, ProviderError, Reuse},
-    support::Secret,
+    credentials::{
+        Account, AccountProvider, AccountTerms, Login, Minted, Pattern, Provider, ProviderError,
+        Reuse,
+    },
+    support::{Secret, WeakMap},
 };
 
 /// Plugins share the daemon's memory limit, so a burst of new images must not start one each.
@@ -29,6 +35,27 @@ struct Plugin {
     match_images: Vec<Pattern>,
     default_cache_duration: Duration,
     runs: Semaphore,
+}
+
+/// A plugin that acts as each pod's ServiceAccount.
+struct TokenPlugin {
+    plugin: Plugin,
+    attributes: TokenAttributes,
+    terms: AccountTerms,
+    /// Each namespace's part of the runs, so that one whose runs hang holds up no other.
+    shares: WeakMap<String, Semaphore>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Request<'a> {
+    api_version: &'a str,
+    kind: &'static str,
+    image: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    service_account_token: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    service_account_annotations: Option<&'a BTreeMap<String, String>>,
 }
 
 #[derive(Deserialize)]
@@ -50,16 +77,25 @@ struct Auth {
 }
 
 impl Plugin {
-    async fn run(&self, repository: &str) -> Result<Minted, ProviderError> {
-        let request = serde_json::json!({
-            "apiVersion": self.api_version,
-            "kind": "CredentialProviderRequest",
-            "image": repository,
-        });
+    fn request<'a>(&'a self, image: &'a str) -> Request<'a> {
+        Request {
+            api_version: &self.api_version,
+            kind: "CredentialProviderRequest",
+            image,
+            service_account_token: None,
+            service_account_annotations: None,
+        }
+    }
+
+    async fn run(&self, request: Request<'_>) -> Result<Minted, ProviderError> {
+        let input = serde_json::to_vec(&request)
+            .map_err(|error| ProviderError::Failed(error.to_string()))?;
+        let mut input = Zeroizing::new(input);
+        input.push(b'\n');
         let mut command = Command::new(&self.program);
         command.args(&self.args).envs(self.env.iter().cloned()).process_group(0);
         let _permit = self.runs.acquire().await;
-        let output = exec::run(&mut command, format!("{request}\n").as_bytes()).await?;
+        let output = exec::run(&mut command, &input).await?;
         let response = output.succeeded()?.json("a CredentialProviderResponse")?;
         self.accept(response).map_err(ProviderError::Failed)
     }
@@ -115,7 +151,71 @@ impl Provider for Plugin {
     }
 
     fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
-        Box::pin(self.run(repository))
+        Box::pin(self.run(self.request(repository)))
+    }
+}
+
+impl Provider for TokenPlugin {
+    fn name(&self) -> &str {
+        self.plugin.name()
+    }
+
+    fn identity(&self) -> &[u8] {
+        self.plugin.identity()
+    }
+
+    fn covers(&self, repository: &str) -> bool {
+        self.plugin.covers(repository)
+    }
+
+    fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+        self.plugin.mint(repository)
+    }
+
+    fn for_accounts(&self) -> Option<&dyn AccountProvider> {
+        Some(self)
+    }
+}
+
+impl AccountProvider for TokenPlugin {
+    fn terms(&self) -> &AccountTerms {
+        &self.terms
+    }
+
+    fn objection(&self, annotations: &BTreeMap<String, String>) -> Option<String> {
+        let absent = self.attributes.required_keys().find(|key| !annotations.contains_key(*key))?;
+        Some(format!("has no annotation {absent}"))
+    }
+
+    fn mint_as<'a>(
+        &'a self,
+        account: &'a Account,
+        repository: &'a str,
+    ) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+        Box::pin(async move {
+            let share = self.shares.get(account.namespace.clone(), || Semaphore::new(MAX_RUNS / 2));
+            let _permit = share.acquire().await;
+            let token = account.token(&self.attributes.audience).await?;
+            let text = token.text();
+            let request = Request {
+                service_account_token: Some(&text),
+                service_account_annotations: Some(&account.annotations)
+                    .filter(|all| !all.is_empty()),
+                ..self.plugin.request(repository)
+            };
+            let mut minted = self.plugin.run(request).await?;
+            if self.attributes.is_cached_by_token() {
+                minted.lifetime = minted.lifetime.min(token.time_left());
+            } else if minted
+                .logins
+                .iter()
+                .any(|(_, login)| login.parts()[2] == token.value.expose())
+            {
+                let problem = "it gave the token as a password, which needs cacheType: Token";
+                return Err(ProviderError::Failed(problem.to_owned()));
+            }
+            Ok(minted)
+        })
     }
 }
 

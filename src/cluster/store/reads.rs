@@ -1,0 +1,128 @@
+//! Single requests to the API server: reads by name, reviews and tokens.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Request, StatusCode, header};
+use http_body_util::{BodyExt, Limited};
+use kube::{Client, core::Status};
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep_until},
+};
+
+use crate::{
+    credentials::{Silence, StoreError},
+    support::{excerpt, root_cause},
+};
+
+const CONCURRENCY: usize = 64;
+/// etcd stores no larger object.
+const MAX_BODY: usize = 4 << 20;
+/// A request gives up rather than wait for longer, so that its error still names the cause.
+const PATIENCE: Duration = Duration::from_secs(4);
+const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+
+/// What all such requests share.
+#[derive(Clone)]
+pub struct Reads {
+    slots: Arc<Semaphore>,
+    /// The API server sheds load by user, so its `Retry-After` holds for every request.
+    paused_until: Arc<Mutex<Instant>>,
+    pub silence: Arc<Silence>,
+}
+
+impl Default for Reads {
+    fn default() -> Self {
+        Self {
+            slots: Arc::new(Semaphore::new(CONCURRENCY)),
+            paused_until: Arc::new(Mutex::new(Instant::now())),
+            silence: Arc::default(),
+        }
+    }
+}
+
+impl Reads {
+    /// `None` if there is no such object.
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        client: &Client,
+        path: &str,
+    ) -> Result<Option<T>, StoreError> {
+        let _slot = self.slots.acquire().await;
+        self.send(client, Request::get(path).body(Vec::new())).await
+    }
+
+    /// Its callers limit their own number.
+    pub async fn create<T: Serialize + DeserializeOwned>(
+        &self,
+        client: &Client,
+        path: &str,
+        object: &T,
+    ) -> Result<Option<T>, StoreError> {
+        let body = serde_json::to_vec(object).map_err(|error| unavailable(&error))?;
+        let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
+        self.send(client, request.body(body)).await
+    }
+
+    async fn send<T: DeserializeOwned>(
+        &self,
+        client: &Client,
+        request: http::Result<Request<Vec<u8>>>,
+    ) -> Result<Option<T>, StoreError> {
+        let request = request.map_err(|error| unavailable(&error))?;
+        let give_up_at = Instant::now() + PATIENCE;
+        loop {
+            let paused_until = *self.paused_until.lock();
+            if paused_until > give_up_at {
+                let cause = "it is overloaded, and asked the daemon to wait (Retry-After)";
+                return Err(StoreError::Unavailable(cause.to_owned()));
+            }
+            if paused_until > Instant::now() {
+                sleep_until(paused_until).await;
+            }
+            let response = client.send(request.clone().map(Into::into)).await;
+            let (head, body) = response.map_err(|error| unavailable(&error))?.into_parts();
+            let body = Limited::new(body, MAX_BODY).collect().await;
+            let body = body.map_err(|error| unavailable(&*error))?.to_bytes();
+            let Some(pause) = pause(&head) else {
+                self.silence.end();
+                return decode(head.status, &body);
+            };
+            let mut paused_until = self.paused_until.lock();
+            *paused_until = (Instant::now() + pause).max(*paused_until);
+        }
+    }
+}
+
+/// As client-go, which also obeys the header on a server error.
+fn pause(head: &http::response::Parts) -> Option<Duration> {
+    let asked = head.headers.get(header::RETRY_AFTER);
+    let asked = asked.and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+    let is_told = head.status == StatusCode::TOO_MANY_REQUESTS
+        || (head.status.is_server_error() && asked.is_some());
+    is_told.then(|| Duration::from_secs(asked.unwrap_or(0)).clamp(PAUSES.0, PAUSES.1))
+}
+
+/// Only the API server's own 403 or 404 is an answer. A proxy's page is an outage.
+fn decode<T: DeserializeOwned>(code: StatusCode, body: &[u8]) -> Result<Option<T>, StoreError> {
+    if code.is_success() {
+        // The decoder's message may quote a Secret.
+        let undecodable = |_| StoreError::Unavailable("its reply could not be decoded".to_owned());
+        return serde_json::from_slice(body).map(Some).map_err(undecodable);
+    }
+    let status = serde_json::from_slice::<Status>(body).unwrap_or_default();
+    match (code.as_u16(), status.code) {
+        (404, 404) => Ok(None),
+        (403, 403) => Err(StoreError::Forbidden),
+        (code, _) => {
+            let cause = format!("it answered {code} {}", excerpt(&status.reason));
+            Err(StoreError::Unavailable(cause.trim_end().to_owned()))
+        }
+    }
+}
+
+fn unavailable(error: &dyn std::error::Error) -> StoreError {
+    StoreError::Unavailable(root_cause(error))
+}

@@ -1,0 +1,62 @@
+//! A Secret as the kubelet reads it.
+
+use std::sync::Arc;
+
+use super::{
+    DockerConfig, Fingerprinter, Origin, PULL_SECRET_TYPES, StoredSecret,
+    docker_config::MalformedConfig,
+};
+use crate::support::{Key, excerpt};
+
+pub struct PullSecret {
+    /// Of its type and data, so that an unchanged Secret is not parsed again.
+    version: Key,
+    pub content: SecretContent,
+}
+
+pub enum SecretContent {
+    Config(Arc<DockerConfig>),
+    Malformed(MalformedConfig),
+    Ignored(String),
+}
+
+impl PullSecret {
+    /// `name` is `namespace/name`, and `last` what was read under it before.
+    pub fn new(
+        stored: &StoredSecret,
+        name: String,
+        last: Option<Arc<Self>>,
+        fingerprinter: &Fingerprinter,
+    ) -> Arc<Self> {
+        let version = Key::of(&[stored.type_name.as_bytes(), stored.data.expose()]);
+        last.filter(|last| last.version == version).unwrap_or_else(|| {
+            Arc::new(Self { version, content: SecretContent::parse(stored, name, fingerprinter) })
+        })
+    }
+
+    pub fn weight(&self) -> usize {
+        match &self.content {
+            SecretContent::Config(config) => config.weight,
+            SecretContent::Malformed(_) | SecretContent::Ignored(_) => 512,
+        }
+    }
+}
+
+impl SecretContent {
+    fn parse(stored: &StoredSecret, name: String, fingerprinter: &Fingerprinter) -> Self {
+        let Some((_, key, dialect)) =
+            PULL_SECRET_TYPES.iter().find(|(name, ..)| *name == stored.type_name)
+        else {
+            let (found, wanted) = (excerpt(&stored.type_name), PULL_SECRET_TYPES[0].0);
+            return Self::Ignored(format!("its type is {found}, not {wanted}"));
+        };
+        if stored.data.expose().is_empty() {
+            return Self::Ignored(format!("it has nothing under {key}"));
+        }
+        let origin = Origin { secret: name, ..Origin::of_kind("secret") };
+        match DockerConfig::parse(stored.data.expose(), *dialect, &origin, fingerprinter) {
+            Ok(config) => Self::Config(Arc::new(config)),
+            Err(error) => Self::Malformed(error),
+        }
+    }
+}
