@@ -19,6 +19,13 @@ pub struct Limits {
     pub max_pending: usize,
 }
 
+impl Limits {
+    /// A quarter of a registry's places is always kept for callers.
+    pub fn warming_concurrency(&self) -> usize {
+        (self.registry_concurrency * 3 / 4).max(1)
+    }
+}
+
 pub struct Limiter {
     waiting: Pools,
     waiting_for_tenant: Pools,

@@ -19,7 +19,7 @@ use std::{sync::Arc, time::Duration};
 pub use config::{Configs, Others, Pick, WhichConfig};
 pub use limits::Limits;
 use query::WhichDigest;
-pub use request::{Answered, Provenance, Request};
+pub use request::{Answered, Effort, Provenance, Request};
 pub use statics::{STATIC_SOURCE, StaticImages};
 pub use tags::Selected;
 use tokio::time::Instant;
@@ -95,15 +95,12 @@ impl Resolver {
             max_stale,
             deadline: None,
             progress: None,
+            effort: None,
         }
     }
 
     pub fn for_preferred_node(&self) -> WhichConfig {
-        WhichConfig {
-            platforms: self.settings.platforms.clone(),
-            is_required: false,
-            others: Others::None,
-        }
+        WhichConfig::any_of(self.settings.platforms.clone())
     }
 
     pub async fn config(
@@ -228,6 +225,11 @@ impl Resolver {
 
     pub fn is_static(&self, request: &Request, image: &ImageRef) -> bool {
         self.static_image(request, image).is_some()
+    }
+
+    /// The most fetches that warming may have under way at one registry.
+    pub fn warming_concurrency(&self) -> usize {
+        self.settings.limits.warming_concurrency()
     }
 
     pub fn has_callers_waiting(&self, registry: &str) -> bool {

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
@@ -21,6 +22,17 @@ pub struct Request {
     /// When to settle for a stale answer or an error. The fetch goes on regardless.
     pub deadline: Option<Instant>,
     pub progress: Option<Progress>,
+    /// Filled in as the look-up goes, for whoever paces itself by it.
+    pub effort: Option<Arc<Mutex<Effort>>>,
+}
+
+/// What a look-up has cost at registries.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Effort {
+    pub exchanges: u32,
+    pub took: Duration,
+    /// Whether any candidate was asked to slow down, even if the look-up was answered.
+    pub was_throttled: bool,
 }
 
 impl Request {
