@@ -140,19 +140,19 @@ func (w *Workload) template() corev1.PodTemplateSpec {
 		Spec: corev1.PodSpec{ImagePullSecrets: []corev1.LocalObjectReference{{Name: PullSecret}}},
 	}
 	for i, image := range w.Images {
-		template.Spec.Containers = append(template.Spec.Containers, container(fmt.Sprintf("app-%d", i), image))
+		template.Spec.Containers = append(template.Spec.Containers, container(fmt.Sprintf("app-%d", i), image, 8080+int32(i)))
 	}
 	return template
 }
 
 // container has the bulk of an ordinary one, which the daemon must read and throw away.
-func container(name, image string) corev1.Container {
+func container(name, image string, port int32) corev1.Container {
 	size := corev1.ResourceList{"cpu": resource.MustParse("100m"), "memory": resource.MustParse("128Mi")}
 	return corev1.Container{
 		Name:            name,
 		Image:           image,
 		ImagePullPolicy: corev1.PullIfNotPresent,
-		Ports:           []corev1.ContainerPort{{Name: name, ContainerPort: 8080}},
+		Ports:           []corev1.ContainerPort{{Name: name, ContainerPort: port}},
 		Resources:       corev1.ResourceRequirements{Requests: size, Limits: size},
 		Env: []corev1.EnvVar{
 			{Name: "LOG_LEVEL", Value: "info"},
@@ -161,7 +161,7 @@ func container(name, image string) corev1.Container {
 		},
 		SecurityContext: &corev1.SecurityContext{AllowPrivilegeEscalation: new(false), RunAsNonRoot: new(true)},
 		ReadinessProbe: &corev1.Probe{ProbeHandler: corev1.ProbeHandler{
-			HTTPGet: &corev1.HTTPGetAction{Path: "/readyz", Port: intstr.FromInt32(8080)},
+			HTTPGet: &corev1.HTTPGetAction{Path: "/readyz", Port: intstr.FromInt32(port)},
 		}},
 	}
 }

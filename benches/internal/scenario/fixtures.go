@@ -20,10 +20,10 @@ const (
 	// roomyCache rules out eviction, which would turn hits into misses and flatter memory figures.
 	roomyCache = "--cache-size=1GiB"
 
-	// Ten times the size may cost ten times as much, and a flat cost may not grow at all.
-	// Both bounds leave a fifth for noise.
-	linear = 12
-	flat   = 1.2
+	// Ten times the size may cost ten times as much.
+	linear = 10
+	// noise is allowed for where the ideal is the bound itself, as for a cost that must not grow.
+	noise = 1.2
 )
 
 // tenant names a namespace, and the registry user whose login it holds.

@@ -57,7 +57,7 @@ func Growth(r *bench.Run, table *report.Table) {
 		table.Add(
 			growth(name+": time", report.Time, base.cpu, f.cpu, float64(f.cpu)/float64(base.cpu), linear),
 			memoryGrowth(name+": memory", base.peak-empty.peak, f.peak-empty.peak, linear),
-			timeGrowth(name+": CPU per hit", base.hits.costs, f.hits.costs, flat),
+			timeGrowth(name+": CPU per hit", base.hits.costs, f.hits.costs, noise),
 		)
 	}
 	table.Add(memory("Peak memory with no workloads", empty.peak))

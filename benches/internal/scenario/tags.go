@@ -44,8 +44,8 @@ func Tags(r *bench.Run, table *report.Table) {
 		)
 	}
 	table.Add(
-		timeGrowth("Ten times the tags: time", short.cold, long.cold, linear),
-		memoryGrowth("Ten times the tags: peak memory added", report.Median(short.added), report.Median(long.added), linear),
+		timeGrowth("Ten times the tags: time", short.cold, long.cold, linear*noise),
+		memoryGrowth("Ten times the tags: peak memory added", report.Median(short.added), report.Median(long.added), linear*noise),
 	)
 }
 
