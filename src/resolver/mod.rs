@@ -18,7 +18,7 @@ use std::{sync::Arc, time::Duration};
 
 pub use config::{Configs, Others, Pick, WhichConfig};
 pub use limits::Limits;
-use query::WhichDigest;
+use query::{Query, WhichDigest};
 pub use request::{Answered, Effort, Provenance, Request};
 pub use statics::{STATIC_SOURCE, StaticImages};
 pub use tags::Selected;
@@ -137,7 +137,7 @@ impl Resolver {
 
     /// The digest that this scope's present credentials hold a grant for. Asks no registry.
     pub async fn peek(
-        &self,
+        self: &Arc<Self>,
         request: &Request,
         image: &ImageRef,
         is_in_outage: bool,
@@ -145,13 +145,38 @@ impl Resolver {
         if let Some(known) = self.static_digest(request, image) {
             return Ok(Some(known));
         }
+        self.peek_at(request, image, &WhichDigest, is_in_outage).await
+    }
+
+    /// What `config` would answer from memory with this scope's present credentials.
+    pub async fn peek_config(
+        self: &Arc<Self>,
+        request: &Request,
+        image: &ImageRef,
+        query: &WhichConfig,
+        is_in_outage: bool,
+    ) -> Result<Option<Answered<Configs>>, Failure> {
+        if let Some(known) = self.static_image(request, image) {
+            return known.configs(query).map(statics::marked).map(Some);
+        }
+        self.peek_at(request, image, query, is_in_outage).await
+    }
+
+    /// Asks no registry.
+    async fn peek_at<Q: Query>(
+        self: &Arc<Self>,
+        request: &Request,
+        image: &ImageRef,
+        query: &Q,
+        is_in_outage: bool,
+    ) -> Result<Option<Answered<Q::Answer>>, Failure> {
         let candidates = self
             .candidates(request, image.repository(), &manifest_of(image), Reading::Reuse)
             .await?;
-        let mut found = self.recall(request, &candidates, &WhichDigest).transpose()?;
+        let mut found = self.recall(request, &candidates, query).transpose()?;
         if found.is_none() && is_in_outage {
             let lenient = Request { max_age: request.max_stale, ..request.clone() };
-            found = self.recall(&lenient, &candidates, &WhichDigest).transpose()?;
+            found = self.recall(&lenient, &candidates, query).transpose()?;
             found.iter_mut().for_each(|found| found.provenance.status = CacheStatus::Stale);
         }
         Ok(found)

@@ -138,7 +138,8 @@ impl Oracle<'_> {
         let Some(token) = self.terms.token else { return true };
         let Caller::Pod { namespace, .. } = self.terms.caller else { return token != FORGER };
         let role = &self.world.cluster.roles[&(token, namespace)];
-        token != FORGER && role.since(self.started - AUTH_TTL - DELIVERY).any(|held| *held)
+        let lag = if self.api_server_was_down() { MAX_STALE } else { AUTH_TTL };
+        token != FORGER && role.since(self.started - lag - DELIVERY).any(|held| *held)
     }
 
     /// One tenant's refusal must not be another's: each login held has to have been refused itself.
