@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use crate::{
     credentials::Origin,
     model::{
-        Discovery, Failure, ImageRef, Reason, Referrer, Repository,
+        Caveat, Discovery, Failure, ImageRef, Platform, Reason, Referrer, Repository,
         policy::{Order, Policy, Rule},
         proto::{self, tag_policy},
     },
-    resolver::{Answered, Configs, Provenance, Selected, invalid_reference},
+    resolver::{Answered, Configs, Pick, Provenance, Selected, invalid_reference},
 };
 
 pub fn invalid(message: impl ToString) -> Failure {
@@ -53,18 +53,39 @@ pub fn parts<T>(answered: Answered<T>) -> (T, Option<proto::Provenance>) {
 
 pub fn config_response(
     image: &ImageRef,
-    configs: &Configs,
-    include_raw: bool,
+    answered: Answered<Configs>,
 ) -> proto::GetImageConfigResponse {
+    let configs = answered.value;
     let digest = configs.digest.as_ref().map(ToString::to_string).unwrap_or_default();
+    let annotations = configs.index.iter().flat_map(|index| index.annotations.iter().cloned());
     proto::GetImageConfigResponse {
         pinned_reference: if digest.is_empty() { image.to_string() } else { image.pinned(&digest) },
         digest,
-        config: configs.chosen.encode(include_raw),
-        platforms: configs.platforms.iter().map(|platform| platform.as_str().to_owned()).collect(),
-        all_configs: configs.all.iter().map(|pick| pick.encode(include_raw)).collect(),
-        ..Default::default()
+        config: configs.chosen.encode(),
+        platforms: platform_names(&configs.platforms),
+        all_configs: configs.all.iter().map(Pick::encode).collect(),
+        index_annotations: annotations.collect(),
+        provenance: Some(with_caveats(answered.provenance.into(), configs.caveats)),
     }
+}
+
+pub fn with_caveats(
+    mut provenance: proto::Provenance,
+    caveats: impl IntoIterator<Item = Caveat>,
+) -> proto::Provenance {
+    provenance.caveats.extend(caveats.into_iter().map(Into::into));
+    provenance
+}
+
+/// Builds of Windows share a name.
+pub fn platform_names(platforms: &[Platform]) -> Vec<String> {
+    let mut names = Vec::with_capacity(platforms.len());
+    for platform in platforms {
+        if !platform.is_windows() || !names.iter().any(|name| name == platform.as_str()) {
+            names.push(platform.as_str().to_owned());
+        }
+    }
+    names
 }
 
 pub fn referrer(repository: &Repository, referrer: &Referrer) -> proto::Referrer {
@@ -112,7 +133,7 @@ impl From<&Origin> for proto::CredentialSource {
             kind: origin.kind.clone(),
             secret: origin.secret.clone(),
             key: origin.key.clone(),
-            ..Default::default()
+            service_account: origin.service_account.clone(),
         }
     }
 }
@@ -122,7 +143,8 @@ impl From<Failure> for proto::Failure {
         Self {
             reason: failure.reason.as_str().to_owned(),
             message: failure.message,
-            ..Default::default()
+            code: failure.reason.code(),
+            retry_delay: failure.retry_after.and_then(|delay| delay.try_into().ok()),
         }
     }
 }

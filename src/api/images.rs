@@ -9,7 +9,7 @@ use crate::{
     cluster::Permission,
     metrics::Rpc,
     model::{Descriptor, Failure, Name, Platform, proto},
-    resolver::{Others, WhichConfig, invalid_reference, parse_image},
+    resolver::{Answered, Others, WhichConfig, invalid_reference, parse_image},
 };
 
 impl Api {
@@ -28,12 +28,13 @@ impl Api {
                     WhichConfig::for_platform(named.parse::<Platform>().map_err(invalid)?, others)
                 }
             };
+            let query = WhichConfig { includes_raw: message.include_raw, ..query };
             let configs = self.resolver.config(&request, &image, &query).await?;
-            Ok(configs
-                .map(|configs| convert::config_response(&image, &configs, message.include_raw)))
+            Ok(configs.map(|configs| (image, configs)))
         };
-        let (reply, provenance) = convert::parts(call.look_up(Rpc::GetImageConfig, lookup).await?);
-        Ok(proto::GetImageConfigResponse { provenance, ..reply })
+        let Answered { value: (image, value), provenance } =
+            call.look_up(Rpc::GetImageConfig, lookup).await?;
+        Ok(convert::config_response(&image, Answered { value, provenance }))
     }
 
     pub async fn resolve_digest(

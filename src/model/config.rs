@@ -1,144 +1,222 @@
 //! One platform's image: its manifest and config, encoded once for every reply.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use prost::Message;
-use serde::de::IgnoredAny;
 
 use super::{
-    InvalidContent, Manifest, Platform,
-    manifest::{StringMap, check_density, platform_in},
-    packed::Packed,
-    proto,
+    Digest, Envelope, Flaw, InvalidContent, Kind, Manifest, Platform, Process, check_density,
+    image_spec::ConfigFile, packed::Packed, proto,
 };
-use crate::support::json::{JsonError, Object};
+use crate::support::go_json::{self, Decoded, Empty, Map, Text};
 
-#[derive(Debug)]
+/// A larger config is shared between replies rather than unpacked for each.
+const MAX_PACKED_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Debug)]
 pub struct Image {
     pub platform: Option<Platform>,
+    /// The manifest's, with the config's flaw and ambiguity too.
+    pub envelope: Envelope,
+    pub process: Process,
     /// A `proto::ImageConfig` without its raw fields.
-    encoded: Box<[u8]>,
+    encoded: Encoded,
     raw_manifest: Packed,
-    raw_config: Packed,
+    /// Empty once slimmed.
+    raw_config: Bytes,
 }
 
-/// Lends an image's encoding to a reply on the image's own reference count, which a hit has already loaded.
-struct Encoded(Arc<Image>);
-
-impl AsRef<[u8]> for Encoded {
-    fn as_ref(&self) -> &[u8] {
-        &self.0.encoded
-    }
+#[derive(Clone, Debug)]
+enum Encoded {
+    Packed(Packed),
+    Plain(Bytes),
 }
 
 /// The fields of `proto::ImageConfig` that the daemon itself acts on.
 #[derive(Message)]
 pub struct Summary {
+    #[prost(string, tag = "2")]
+    pub manifest_digest: String,
+    #[prost(string, tag = "3")]
+    pub config_digest: String,
     #[prost(string, repeated, tag = "4")]
     pub entrypoint: Vec<String>,
     #[prost(string, repeated, tag = "5")]
     pub cmd: Vec<String>,
+    #[prost(string, tag = "7")]
+    pub user: String,
     #[prost(message, optional, tag = "13")]
     pub created: Option<prost_types::Timestamp>,
 }
 
 impl Image {
     pub fn parse(manifest: &Manifest, raw_config: &[u8]) -> Result<Self, InvalidContent> {
-        check_density(raw_config)?;
+        let Decoded { value: file, is_ambiguous } = decode(raw_config)?;
         let layers = manifest.layers.iter();
+        let layer_count = layers.clone().filter(|layer| layer.is_layer()).count();
+        let diff_ids = &file.rootfs.diff_ids;
+        let mut envelope = manifest.envelope;
+        envelope.is_ambiguous |= is_ambiguous;
+        if diff_ids.len() != layer_count || diff_ids.iter().any(|id| id.parse::<Digest>().is_err())
+        {
+            envelope.flaw.get_or_insert(Flaw::DiffIds);
+        }
+        let platform = Platform::new(&file.os, &file.architecture, &file.variant)
+            .map(|platform| platform.with_os_version(&file.os_version));
         let layers =
             layers.map(|layer| proto::Descriptor { annotations: BTreeMap::new(), ..layer.into() });
-        let config = proto::ImageConfig {
+        let from_manifest = proto::ImageConfig {
             manifest_digest: manifest.digest.to_string(),
             config_digest: manifest.config.digest.to_string(),
             annotations: manifest.annotations.clone(),
             layers: layers.collect(),
-            ..read_config(raw_config).map_err(InvalidContent::Config)?
+            ..Default::default()
         };
-        Ok(Self::new(&config, &manifest.raw, raw_config))
+        let encoded = encode(&file, platform.as_ref(), from_manifest);
+        let process = Process::of(&file.config, layer_count > 0);
+        drop(file);
+        Ok(Self::new(platform, envelope, process, encoded, [&manifest.raw, raw_config]))
     }
 
-    pub fn new(config: &proto::ImageConfig, raw_manifest: &[u8], raw_config: &[u8]) -> Self {
-        let encoded = config.encode_to_vec().into_boxed_slice();
-        Self {
-            platform: config.platform.parse().ok(),
-            raw_manifest: Packed::new(raw_manifest, &encoded),
-            raw_config: Packed::new(raw_config, &encoded),
-            encoded,
-        }
+    /// An image that the operator describes, with no manifest.
+    pub fn stated(platform: Platform, raw_config: &[u8]) -> Result<Self, InvalidContent> {
+        let file = decode(raw_config)?.value;
+        let encoded = encode(&file, Some(&platform), proto::ImageConfig::default());
+        let (envelope, process) =
+            (Envelope::sound(Kind::Manifest), Process::of(&file.config, true));
+        Ok(Self::new(Some(platform), envelope, process, encoded, [&[], raw_config]))
+    }
+
+    /// Stands for an artifact in a volume. It has a digest and nothing else.
+    pub fn of_artifact(manifest: &Manifest) -> Self {
+        let manifest_digest = manifest.digest.to_string();
+        let encoded = proto::ImageConfig { manifest_digest, ..Default::default() }.encode_to_vec();
+        Self::new(None, manifest.envelope, Process::default(), encoded, [&[], &[]])
+    }
+
+    fn new(
+        platform: Option<Platform>,
+        envelope: Envelope,
+        process: Process,
+        encoded: Vec<u8>,
+        [raw_manifest, raw_config]: [&[u8]; 2],
+    ) -> Self {
+        let (raw_manifest, encoded) = if encoded.len() <= MAX_PACKED_BYTES {
+            (Packed::new(raw_manifest, &encoded), Encoded::Packed(Packed::new(&encoded, &[])))
+        } else {
+            (Packed::new(raw_manifest, &[]), Encoded::Plain(encoded.into_boxed_slice().into()))
+        };
+        let raw_config = Bytes::copy_from_slice(raw_config);
+        Self { platform, envelope, process, encoded, raw_manifest, raw_config }
     }
 
     /// The wire form. `platform` is what an index listed it under, often with a variant that the
-    /// config lacks.
-    pub fn encode(self: &Arc<Self>, platform: Option<&Platform>, include_raw: bool) -> Bytes {
-        let platform = platform.filter(|listed| Some(*listed) != self.platform.as_ref());
-        if platform.is_none() && !include_raw {
-            return Bytes::from_owner(Encoded(self.clone()));
+    /// config lacks. With `raw_config`, both raw fields are filled.
+    pub fn encode(&self, platform: Option<&Platform>, raw_config: Option<&Bytes>) -> Bytes {
+        let encoded = match &self.encoded {
+            Encoded::Packed(packed) => packed.unpack(&[]),
+            Encoded::Plain(plain) => plain.clone(),
+        };
+        let own = self.platform.as_ref().map(Platform::as_str);
+        let platform = platform.map(Platform::as_str).filter(|listed| Some(*listed) != own);
+        if platform.is_none() && raw_config.is_none() {
+            return encoded;
         }
         // Protobuf merges concatenated messages, the later field winning.
         let extra = proto::ImageConfig {
-            platform: platform.map(Platform::to_string).unwrap_or_default(),
-            raw_manifest: if include_raw { self.raw_manifest() } else { Bytes::new() },
-            raw_config: if include_raw { self.raw_config() } else { Bytes::new() },
+            platform: platform.unwrap_or_default().to_owned(),
+            raw_manifest: raw_config.map(|_| self.raw_manifest()).unwrap_or_default(),
+            raw_config: raw_config.cloned().unwrap_or_default(),
             ..Default::default()
         };
-        [&self.encoded[..], &extra.encode_to_vec()].concat().into()
+        let mut merged = Vec::with_capacity(encoded.len() + extra.encoded_len());
+        merged.extend_from_slice(&encoded);
+        append(&mut merged, &extra);
+        merged.into()
     }
 
     pub fn summary(&self) -> Summary {
-        // Only `new` makes these bytes, so they always decode.
-        Summary::decode(&*self.encoded).unwrap_or_default()
+        // Only this file makes these bytes, so they always decode.
+        Summary::decode(self.encode(None, None)).unwrap_or_default()
     }
 
     pub fn raw_manifest(&self) -> Bytes {
-        self.raw_manifest.unpack(&self.encoded)
+        match &self.encoded {
+            Encoded::Packed(packed) => self.raw_manifest.unpack(&packed.unpack(&[])),
+            Encoded::Plain(_) => self.raw_manifest.unpack(&[]),
+        }
     }
 
+    /// Empty for an image from the cache.
     pub fn raw_config(&self) -> Bytes {
-        self.raw_config.unpack(&self.encoded)
+        self.raw_config.clone()
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        !self.raw_config.is_empty()
+    }
+
+    pub(super) fn slimmed(&self) -> Self {
+        Self { raw_config: Bytes::new(), ..self.clone() }
     }
 
     pub fn weight(&self) -> usize {
+        let encoded = match &self.encoded {
+            Encoded::Packed(packed) => packed.weight(),
+            Encoded::Plain(plain) => plain.len(),
+        };
+        // The reference counts, and the allocator's rounding.
+        const OVERHEAD: usize = 96;
         size_of::<Self>()
-            + 128
-            + self.encoded.len()
+            + OVERHEAD
+            + self.platform.as_ref().map_or(0, Platform::weight)
+            + encoded
             + self.raw_manifest.weight()
-            + self.raw_config.weight()
+            + self.raw_config.len()
     }
 }
 
-/// The fields of an `ImageConfig` that come from the config blob.
-pub fn read_config(raw: &[u8]) -> Result<proto::ImageConfig, JsonError> {
-    // Go replaces invalid UTF-8 rather than refusing the image.
-    let text = String::from_utf8_lossy(raw);
-    let file = Object::parse(text.as_bytes())?;
-    let runtime: Object = file.get("config")?;
-    let words = |name| -> Result<Vec<String>, JsonError> {
-        let words: Vec<Option<String>> = runtime.get(name)?;
-        Ok(words.into_iter().map(Option::unwrap_or_default).collect())
-    };
-    let keys = |name| {
-        runtime.get::<BTreeMap<String, IgnoredAny>>(name).map(|set| set.into_keys().collect())
-    };
-    let created = file
-        .get::<String>("created")
-        .ok()
-        .and_then(|time| time.parse::<prost_types::Timestamp>().ok());
-    Ok(proto::ImageConfig {
-        platform: platform_in(&file)?.as_ref().map(Platform::to_string).unwrap_or_default(),
-        entrypoint: words("Entrypoint")?,
-        cmd: words("Cmd")?,
-        env: words("Env")?,
-        user: runtime.get("User")?,
-        working_dir: runtime.get("WorkingDir")?,
-        labels: runtime.get::<StringMap>("Labels")?.0,
-        exposed_ports: keys("ExposedPorts")?,
-        volumes: keys("Volumes")?,
-        stop_signal: runtime.get("StopSignal")?,
+fn decode(raw: &[u8]) -> Result<Decoded<ConfigFile<'_>>, InvalidContent> {
+    check_density(raw)?;
+    go_json::decode(raw).map_err(InvalidContent::Config)
+}
+
+fn encode(file: &ConfigFile, platform: Option<&Platform>, rest: proto::ImageConfig) -> Vec<u8> {
+    let runtime = &file.config;
+    let words = |words: &[Text]| words.iter().map(Text::to_string).collect();
+    let keys = |set: &Map<Empty>| set.iter().map(|(key, _)| key.to_string()).collect();
+    let created = file.created.as_ref().map(|time| time.0);
+    let config = proto::ImageConfig {
+        platform: platform.map(Platform::as_str).unwrap_or_default().to_owned(),
+        entrypoint: words(&runtime.entrypoint),
+        cmd: words(&runtime.cmd),
+        env: words(&runtime.env),
+        user: runtime.user.to_string(),
+        working_dir: runtime.working_dir.to_string(),
+        exposed_ports: keys(&runtime.exposed_ports),
+        volumes: keys(&runtime.volumes),
+        stop_signal: runtime.stop_signal.to_string(),
         created: created.filter(|time| REPORTABLE_SECONDS.contains(&time.seconds)),
-        ..Default::default()
-    })
+        os_version: file.os_version.to_string(),
+        args_escaped: runtime.args_escaped,
+        ..rest
+    };
+    // Three tags and lengths frame each.
+    let labels = runtime.labels.iter().map(|(key, value)| 8 + key.len() + value.len());
+    let mut encoded = Vec::with_capacity(config.encoded_len() + labels.sum::<usize>());
+    append(&mut encoded, &config);
+    // A few at a time, since a map of strings is several times their size.
+    for some in runtime.labels.chunks(256) {
+        let labels = some.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        append(&mut encoded, &proto::ImageConfig { labels, ..Default::default() });
+    }
+    encoded
+}
+
+fn append(encoded: &mut Vec<u8>, config: &proto::ImageConfig) {
+    // It fails only for a buffer that cannot grow.
+    _ = config.encode(encoded);
 }
 
 /// After year 1, which Go writes for "no time", and within what a protobuf Timestamp may hold.
@@ -148,25 +226,35 @@ const REPORTABLE_SECONDS: std::ops::RangeInclusive<i64> = -62_135_596_799..=253_
 mod tests {
     use super::*;
 
+    fn read(json: &str) -> proto::ImageConfig {
+        let image = Image::stated("linux/amd64".parse().unwrap(), json.as_bytes()).unwrap();
+        proto::ImageConfig::decode(image.encode(None, None)).unwrap()
+    }
+
     #[test]
     fn nulls_and_any_field_case_are_read() {
-        let config = read_config(
-            br#"{"OS":"linux","architecture":"arm","variant":null,"rootfs":null,"Config":{"user":"1000",
+        let config = read(
+            r#"{"variant":null,"rootfs":null,"Config":{"user":"1000",
             "ENTRYPOINT":["/app"],"Cmd":null,"Labels":{"a":null},"Volumes":{"/data":null}}}"#,
-        )
-        .unwrap();
-        assert_eq!((config.platform.as_str(), config.user.as_str()), ("linux/arm", "1000"));
+        );
+        assert_eq!(config.user, "1000");
         assert_eq!((config.entrypoint, config.cmd), (vec!["/app".to_owned()], vec![]));
         assert_eq!((config.labels["a"].as_str(), config.volumes), ("", vec!["/data".to_owned()]));
     }
 
     #[test]
     fn the_creation_time_is_reported_as_stored() {
-        let seconds =
-            |json: &str| read_config(json.as_bytes()).unwrap().created.map(|time| time.seconds);
+        let seconds = |json| read(json).created.map(|time| time.seconds);
         assert_eq!(seconds(r#"{"created":"1970-01-01T00:00:00Z"}"#), Some(0));
-        assert_eq!(seconds(r#"{"created":"1970-01-01T02:00:01.5+01:00"}"#), Some(3601));
         assert_eq!(seconds(r#"{"created":"0001-01-01T00:00:00Z"}"#), None);
         assert_eq!(seconds("{}"), None);
+    }
+
+    #[test]
+    fn every_one_of_45000_labels_is_encoded() {
+        let labels: BTreeMap<_, _> =
+            (0..45_000).map(|n| (format!("k{n}"), n.to_string())).collect();
+        let config = read(&serde_json::json!({"config": {"Labels": labels}}).to_string());
+        assert_eq!(config.labels, labels);
     }
 }

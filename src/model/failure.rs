@@ -33,6 +33,7 @@ reasons! {
     SecretUnreadable = "SECRET_UNREADABLE",
     NoCluster = "NO_CLUSTER",
     NotAnImage = "NOT_AN_IMAGE",
+    ImageBlocked = "IMAGE_BLOCKED",
     TlsFailed = "TLS_FAILED",
     TooLarge = "TOO_LARGE",
     RegistryUnavailable = "REGISTRY_UNAVAILABLE",

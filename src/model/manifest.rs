@@ -1,4 +1,4 @@
-//! OCI and Docker manifests and indexes, read leniently.
+//! OCI and Docker manifests, and what they share with indexes.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,15 @@ use bytes::Bytes;
 use oci_client::manifest as oci;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Digest, Platform, packed::Packed, proto};
-use crate::support::json::{JsonError, Object, count_values, nullable};
+use super::{
+    Digest, Flaw, Platform,
+    image_spec::{self, Document, MAX_INDEX_ENTRIES},
+    proto,
+};
+use crate::support::{
+    go_json::{self, Map, Text},
+    json::{count_values, nullable},
+};
 
 pub const MANIFEST_MEDIA_TYPES: [&str; 4] = [
     oci::OCI_IMAGE_INDEX_MEDIA_TYPE,
@@ -16,16 +23,15 @@ pub const MANIFEST_MEDIA_TYPES: [&str; 4] = [
     oci::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
 
-pub const MAX_INDEX_ENTRIES: usize = 1024;
 /// Parsed, a tiny value takes dozens of times its size, so a limit on bytes is not enough.
 const MAX_VALUES: usize = 100_000;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum InvalidContent {
     #[error("the manifest is unreadable: {0}")]
-    Manifest(JsonError),
+    Manifest(go_json::Error),
     #[error("the image config is unreadable: {0}")]
-    Config(JsonError),
+    Config(go_json::Error),
     #[error(
         "the manifest is Docker schema 1, which containerd no longer pulls; push the image again"
     )]
@@ -42,18 +48,36 @@ pub fn check_density(raw: &[u8]) -> Result<(), InvalidContent> {
     if count_values(raw) > MAX_VALUES { Err(InvalidContent::TooManyValues) } else { Ok(()) }
 }
 
-#[derive(Debug)]
-pub struct Index {
-    /// Without attestations and other entries that no node runs.
-    pub entries: Box<[IndexEntry]>,
-    pub(super) raw: Packed,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Index,
+    Manifest,
 }
 
-#[derive(Clone, Debug)]
-pub struct IndexEntry {
-    pub digest: Digest,
-    pub platform: Option<Platform>,
-    pub is_index: bool,
+impl Kind {
+    pub fn of(media_type: &str) -> Option<Self> {
+        let position = MANIFEST_MEDIA_TYPES.iter().position(|known| *known == media_type)?;
+        Some(if position < 2 { Self::Index } else { Self::Manifest })
+    }
+}
+
+/// What a node checks of an index or manifest as a whole.
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    pub kind: Kind,
+    /// What its `Content-Type` made it out to be.
+    pub served_as: Option<Kind>,
+    pub size: u32,
+    pub flaw: Option<Flaw>,
+    /// Whether parsers other than Go's would read something else in it.
+    pub is_ambiguous: bool,
+}
+
+impl Envelope {
+    /// For what no registry served.
+    pub(super) fn sound(kind: Kind) -> Self {
+        Self { kind, served_as: Some(kind), size: 0, flaw: None, is_ambiguous: false }
+    }
 }
 
 #[derive(Debug)]
@@ -61,9 +85,12 @@ pub struct Manifest {
     pub digest: Digest,
     pub artifact_type: String,
     pub config: Descriptor,
+    /// The config's bytes, where its descriptor holds them. They match its digest.
+    pub inline_config: Option<Bytes>,
     pub layers: Vec<Descriptor>,
     pub annotations: BTreeMap<String, String>,
     pub raw: Bytes,
+    pub envelope: Envelope,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -78,7 +105,7 @@ pub struct Descriptor {
     pub artifact_type: String,
     #[serde(default)]
     pub annotations: StringMap,
-    #[serde(default, skip_serializing, deserialize_with = "platform")]
+    #[serde(skip)]
     pub platform: Option<Platform>,
 }
 
@@ -96,73 +123,76 @@ impl<'de> Deserialize<'de> for StringMap {
     }
 }
 
-fn platform<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Platform>, D::Error> {
-    platform_in(&nullable(deserializer)?).map_err(serde::de::Error::custom)
-}
-
-pub(super) fn platform_in(object: &Object) -> Result<Option<Platform>, JsonError> {
-    let field = |name| object.get::<String>(name);
-    Ok(Platform::new(&field("os")?, &field("architecture")?, &field("variant")?))
-}
-
-impl Index {
-    pub(super) fn read(object: &Object, raw: &[u8]) -> Result<Self, InvalidContent> {
-        let descriptors: Vec<Descriptor> =
-            object.get("manifests").map_err(InvalidContent::Manifest)?;
-        if descriptors.len() > MAX_INDEX_ENTRIES {
-            return Err(InvalidContent::TooManyEntries);
-        }
-        let entries =
-            descriptors.into_iter().filter(Descriptor::is_runnable).map(|entry| IndexEntry {
-                is_index: MANIFEST_MEDIA_TYPES[..2].contains(&entry.media_type.as_str()),
-                digest: entry.digest,
-                platform: entry.platform,
-            });
-        Ok(Self { entries: entries.collect(), raw: Packed::new(raw, &[]) })
-    }
-}
-
 impl Manifest {
     pub(super) fn read(
         digest: Digest,
-        config: Descriptor,
-        object: &Object,
+        document: &Document,
+        config: &image_spec::Descriptor,
         raw: Bytes,
-    ) -> Result<Self, JsonError> {
+        mut envelope: Envelope,
+    ) -> Result<Self, go_json::Error> {
+        let layers = document.layers.0.as_deref().unwrap_or_default();
+        let flaw = layers.iter().chain([config]).find_map(|blob| inline_data(blob).err());
+        envelope.flaw = envelope.flaw.or(flaw);
+        let artifact_type = match &*document.artifact_type {
+            "" => &config.media_type,
+            stated => stated,
+        };
         Ok(Self {
             digest,
-            artifact_type: object
-                .optional("artifactType")?
-                .unwrap_or_else(|| config.media_type.clone()),
-            config,
-            layers: object.get("layers")?,
-            annotations: object.get::<StringMap>("annotations")?.0,
+            artifact_type: artifact_type.to_owned(),
+            config: Descriptor::read(config)?,
+            inline_config: inline_data(config).ok().flatten().map(Bytes::copy_from_slice),
+            layers: layers.iter().map(Descriptor::read).collect::<Result<_, _>>()?,
+            annotations: owned(&document.annotations),
             raw,
+            envelope,
         })
     }
 
+    /// Only then does a node unpack the layers.
     pub fn has_image_config(&self) -> bool {
         is_image_config(&self.config.media_type)
-            || self.config.media_type == "application/octet-stream"
+    }
+
+    /// As some old tools push an image.
+    pub fn has_untyped_config(&self) -> bool {
+        matches!(&*self.config.media_type, "" | "application/octet-stream")
     }
 
     /// Cosign's signatures carry an image config too, so the layers decide.
     pub fn has_file_system(&self) -> bool {
-        let is_layer = |layer: &Descriptor| {
-            ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."]
-                .iter()
-                .any(|prefix| layer.media_type.starts_with(prefix))
-        };
-        self.has_image_config() && self.layers.iter().any(is_layer)
+        (self.has_image_config() || self.has_untyped_config())
+            && self.layers.iter().any(Descriptor::is_layer)
     }
 }
 
 impl Descriptor {
-    fn is_runnable(&self) -> bool {
-        let reference_type = self.annotations.0.get("vnd.docker.reference.type");
-        self.platform.as_ref().is_none_or(Platform::is_runnable)
-            && reference_type.is_none_or(|kind| kind != "attestation-manifest")
-            && is_image_config(&self.artifact_type)
+    fn read(descriptor: &image_spec::Descriptor) -> Result<Self, go_json::Error> {
+        Ok(Self {
+            media_type: descriptor.media_type.to_string(),
+            digest: descriptor.digest.parse().map_err(|_| go_json::Error::Field("digest"))?,
+            size: descriptor.size.try_into().map_err(|_| go_json::Error::Field("size"))?,
+            artifact_type: descriptor.artifact_type.to_string(),
+            annotations: StringMap(owned(&descriptor.annotations)),
+            platform: None,
+        })
+    }
+
+    /// Whether a node unpacks it.
+    pub(super) fn is_layer(&self) -> bool {
+        let base = self.media_type.split('+').next().unwrap_or_default();
+        base.starts_with("application/vnd.oci.image.layer.")
+            || matches!(
+                base.strip_prefix("application/vnd.docker.image.rootfs."),
+                Some(
+                    "diff.tar"
+                        | "diff.tar.gzip"
+                        | "diff.tar.zstd"
+                        | "foreign.diff.tar"
+                        | "foreign.diff.tar.gzip"
+                )
+            )
     }
 
     pub fn weight(&self) -> usize {
@@ -184,8 +214,26 @@ impl From<&Descriptor> for proto::Descriptor {
     }
 }
 
-fn is_image_config(media_type: &str) -> bool {
-    matches!(media_type, "" | oci::IMAGE_CONFIG_MEDIA_TYPE | oci::IMAGE_DOCKER_CONFIG_MEDIA_TYPE)
+/// What a node takes in place of asking the registry: `data`, if it has the stated size.
+pub(super) fn inline_data<'d>(
+    descriptor: &'d image_spec::Descriptor,
+) -> Result<Option<&'d [u8]>, Flaw> {
+    let data = &*descriptor.data;
+    let is_named = || descriptor.digest.parse::<Digest>().is_ok_and(|digest| digest.names(data));
+    match descriptor.size {
+        ..=0 => Err(Flaw::Size),
+        size if size != data.len() as i64 => Ok(None),
+        _ if is_named() => Ok(Some(data)),
+        _ => Err(Flaw::Data),
+    }
+}
+
+pub(super) fn is_image_config(media_type: &str) -> bool {
+    matches!(media_type, oci::IMAGE_CONFIG_MEDIA_TYPE | oci::IMAGE_DOCKER_CONFIG_MEDIA_TYPE)
+}
+
+fn owned(map: &Map<Text>) -> BTreeMap<String, String> {
+    map.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
 }
 
 pub(super) fn map_weight(map: &BTreeMap<String, String>) -> usize {

@@ -1,74 +1,132 @@
 //! Platforms, and which images a node of one platform runs, by containerd's rules.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{
+    fmt,
+    str::FromStr,
+    sync::{Arc, LazyLock},
+};
 
-/// `os/architecture[/variant]`, as written but in lower case.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Platform(Name);
+/// `os/architecture[/variant]`, as written but in lower case, and for Windows perhaps a build.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Platform(Held);
 
-/// A common name is never held as `Other`, so equal names are equal here.
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Name {
-    Common(&'static str),
-    Other(Arc<str>),
+/// A common platform is never held as `Other`, so equal platforms are equal here.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Held {
+    Common(&'static Spec),
+    Other(Arc<Spec>),
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Spec {
+    cpu: Cpu,
+    build: Option<Build>,
+    os_length: usize,
+    name: Box<str>,
 }
 
 /// Every cached index lists some of these, and none needs its own copy.
-const COMMON: [&str; 11] = [
-    "linux/amd64",
-    "linux/arm64",
-    "linux/arm64/v8",
-    "linux/arm/v7",
-    "linux/arm/v6",
-    "linux/arm/v5",
-    "linux/386",
-    "linux/ppc64le",
-    "linux/riscv64",
-    "linux/s390x",
-    "windows/amd64",
-];
+static COMMON: LazyLock<[Spec; 11]> = LazyLock::new(|| {
+    [
+        "linux/amd64",
+        "linux/arm64",
+        "linux/arm64/v8",
+        "linux/arm/v7",
+        "linux/arm/v6",
+        "linux/arm/v5",
+        "linux/386",
+        "linux/ppc64le",
+        "linux/riscv64",
+        "linux/s390x",
+        "windows/amd64",
+    ]
+    .map(|name| Spec::new(name.into(), None))
+});
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("a platform is os/architecture[/variant], such as linux/amd64 or linux/arm/v7")]
+#[error(
+    "a platform is os/architecture[/variant], such as linux/amd64, linux/arm/v7 or windows(10.0.20348)/amd64"
+)]
 pub struct InvalidPlatform;
 
 /// An architecture with aliases and defaults resolved.
-#[derive(Clone, Copy, PartialEq)]
-enum Cpu<'a> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Cpu {
     I386,
     Amd64(u8),
     Arm(u8),
     Arm64(u8, u8),
-    Other(&'a str, &'a str),
+    /// Matches only the same name.
+    Other,
 }
 
+/// The major, minor and build numbers of Windows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct Build(u8, u8, u16);
+
 impl Platform {
-    /// `None` without an architecture, which says nothing about where the image runs.
+    /// As an index or config states it. `None` if no node would take it for its own.
     pub fn new(os: &str, architecture: &str, variant: &str) -> Option<Self> {
-        let os = if os.is_empty() { "linux" } else { os };
-        let separator = if variant.is_empty() { "" } else { "/" };
-        [os, "/", architecture, separator, variant].concat().parse().ok()
+        // Go lowers these two letters to ASCII ones.
+        let lower =
+            |text: &str| text.replace('\u{130}', "i").replace('\u{212a}', "k").to_ascii_lowercase();
+        let [os, architecture, variant] =
+            [if os.is_empty() { "linux" } else { os }, architecture, variant].map(lower);
+        let is_word = |part: &str| {
+            (1..=32).contains(&part.len())
+                && part.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-.".contains(&b))
+        };
+        let name = match &*architecture {
+            _ if !is_word(&os) || !is_word(&architecture) => return None,
+            _ if variant.is_empty() => format!("{os}/{architecture}"),
+            // containerd overwrites the variant of these aliases, whatever it was.
+            "i386" | "armhf" | "armel" => format!("{os}/{architecture}"),
+            _ if is_word(&variant) => format!("{os}/{architecture}/{variant}"),
+            _ => return None,
+        };
+        Some(Self(match COMMON.iter().find(|common| *common.name == name) {
+            Some(common) => Held::Common(common),
+            None => Held::Other(Arc::new(Spec::new(name.into(), None))),
+        }))
     }
 
-    pub fn as_str(&self) -> &str {
-        match &self.0 {
-            Name::Common(name) => name,
-            Name::Other(name) => name,
+    /// Only Windows has a use for it. One that does not parse suits no node of a known build.
+    pub fn with_os_version(self, version: &str) -> Self {
+        if version.is_empty() || !self.is_windows() {
+            return self;
         }
+        self.with_build(Build::parse(version).unwrap_or_default())
+    }
+
+    /// Without the build.
+    pub fn as_str(&self) -> &str {
+        &self.spec().name
     }
 
     pub fn os(&self) -> &str {
-        self.parts().0
+        match &self.as_str()[..self.spec().os_length] {
+            "macos" => "darwin",
+            os => os,
+        }
+    }
+
+    pub fn is_windows(&self) -> bool {
+        self.os() == "windows"
+    }
+
+    /// As the `node.kubernetes.io/windows-build` label spells it.
+    pub fn windows_build(&self) -> Option<String> {
+        self.spec().build.map(|Build(major, minor, build)| format!("{major}.{minor}.{build}"))
     }
 
     /// The architecture as the `kubernetes.io/arch` label spells it.
     pub fn architecture(&self) -> &str {
-        match self.parts().1 {
+        match self.spec().cpu {
             Cpu::I386 => "386",
             Cpu::Amd64(_) => "amd64",
             Cpu::Arm(_) => "arm",
             Cpu::Arm64(..) => "arm64",
-            Cpu::Other(architecture, _) => architecture,
+            Cpu::Other => self.as_str().split('/').nth(1).unwrap_or_default(),
         }
     }
 
@@ -80,14 +138,15 @@ impl Platform {
     /// How far `image` is from what this node prefers; lower is better. `None` if it cannot run here.
     pub fn distance(&self, image: &Self) -> Option<u32> {
         const OTHER_FAMILY: u32 = 1000;
-        if self == image {
-            return Some(0);
-        }
-        let ((os, node), (image_os, image)) = (self.parts(), image.parts());
+        let (own, other) = (self.spec(), image.spec());
         let steps = |from: u8, to: u8| from.checked_sub(to).map(u32::from);
-        match (node, image) {
-            _ if os != image_os => None,
-            _ if node == image => Some(0),
+        match (own.cpu, other.cpu) {
+            _ if self.os() != image.os() => None,
+            _ if own.build.zip(other.build).is_some_and(|(host, image)| !host.runs(image)) => None,
+            (Cpu::Other, _) => {
+                (own.name[own.os_length..] == other.name[other.os_length..]).then_some(0)
+            }
+            (node, image) if node == image => Some(0),
             (Cpu::Amd64(node), Cpu::Amd64(image @ 1..))
             | (Cpu::Arm(node), Cpu::Arm(image @ 5..)) => steps(node, image),
             (Cpu::Amd64(_), Cpu::I386) => Some(OTHER_FAMILY),
@@ -103,32 +162,84 @@ impl Platform {
         }
     }
 
-    fn parts(&self) -> (&str, Cpu<'_>) {
-        let mut parts = self.as_str().split('/');
+    /// Whether `image` suits this node only as an older architecture, which not every runtime pulls.
+    pub fn falls_back_to(&self, image: &Self) -> bool {
+        match (self.spec().cpu, image.spec().cpu) {
+            (Cpu::Amd64(_), Cpu::Amd64(_)) | (Cpu::Arm64(..), Cpu::Arm64(..)) => false,
+            (node, image) => node != image,
+        }
+    }
+
+    /// If this is Windows of no known build, the same at each build that `offered` has an image for.
+    pub fn at_builds_of(&self, offered: &[Self]) -> Vec<Self> {
+        if self.spec().build.is_some() || !self.is_windows() {
+            return Vec::new();
+        }
+        let suitable = offered.iter().filter(|image| self.distance(image).is_some());
+        suitable.filter_map(|image| Some(self.with_build(image.spec().build?))).collect()
+    }
+
+    /// The bytes that it holds outside itself.
+    pub fn weight(&self) -> usize {
+        match &self.0 {
+            Held::Common(_) => 0,
+            Held::Other(spec) => 16 + size_of::<Spec>() + spec.name.len(),
+        }
+    }
+
+    fn with_build(&self, build: Build) -> Self {
+        Self(Held::Other(Arc::new(Spec::new(self.as_str().into(), Some(build)))))
+    }
+
+    fn spec(&self) -> &Spec {
+        match &self.0 {
+            Held::Common(spec) => spec,
+            Held::Other(spec) => spec,
+        }
+    }
+}
+
+impl Spec {
+    fn new(name: Box<str>, build: Option<Build>) -> Self {
+        let mut parts = name.split('/');
         let [os, architecture, variant] = [(); 3].map(|()| parts.next().unwrap_or(""));
-        let level = variant.strip_prefix('v').unwrap_or(variant);
-        let cpu = match (architecture, level) {
-            ("386" | "i386", _) => Some(Cpu::I386),
-            ("amd64" | "x86_64" | "x86-64", "") => Some(Cpu::Amd64(1)),
-            ("amd64" | "x86_64" | "x86-64", level) => level.parse().ok().map(Cpu::Amd64),
-            ("arm64" | "aarch64", "") => Some(Cpu::Arm64(8, 0)),
-            ("arm64" | "aarch64", level) => {
-                let (major, minor) = level.split_once('.').unwrap_or((level, "0"));
-                major
-                    .parse()
-                    .ok()
-                    .zip(minor.parse().ok())
-                    .map(|(major, minor)| Cpu::Arm64(major, minor))
+        // containerd compares variants as text, so only its own spellings count.
+        let cpu = match (architecture, variant.as_bytes()) {
+            ("386" | "i386", b"") => Cpu::I386,
+            ("amd64" | "x86_64" | "x86-64", b"") => Cpu::Amd64(1),
+            ("amd64" | "x86_64" | "x86-64", [b'v', level @ b'1'..=b'9']) => {
+                Cpu::Amd64(level - b'0')
             }
-            ("armhf", _) | ("arm", "") => Some(Cpu::Arm(7)),
-            ("armel", _) => Some(Cpu::Arm(6)),
-            ("arm", level) => level.parse().ok().map(Cpu::Arm),
-            _ => None,
+            ("arm64" | "aarch64", b"" | b"8" | b"v8") => Cpu::Arm64(8, 0),
+            ("arm64" | "aarch64", b"9" | b"9.0" | b"v9") => Cpu::Arm64(9, 0),
+            ("arm64" | "aarch64", [b'v', major @ (b'8' | b'9'), b'.', minor @ b'0'..=b'9']) => {
+                Cpu::Arm64(major - b'0', minor - b'0')
+            }
+            ("armhf" | "arm", b"") => Cpu::Arm(7),
+            ("armel", b"") => Cpu::Arm(6),
+            ("arm", [level @ b'5'..=b'8'] | [b'v', level @ b'5'..=b'8']) => Cpu::Arm(level - b'0'),
+            _ => Cpu::Other,
         };
-        (
-            if os == "macos" { "darwin" } else { os },
-            cpu.unwrap_or(Cpu::Other(architecture, variant)),
-        )
+        Self { cpu, build, os_length: os.len(), name }
+    }
+}
+
+impl Build {
+    /// From Windows Server 2022 on, a host runs the images of earlier builds back to that one.
+    const FIRST_STABLE: u16 = 20348;
+
+    fn parse(version: &str) -> Option<Self> {
+        let mut parts = version.split('.').take_while(|part| !part.starts_with('+'));
+        Some(Self(
+            parts.next()?.parse().ok()?,
+            parts.next()?.parse().ok()?,
+            parts.next()?.parse().ok()?,
+        ))
+    }
+
+    fn runs(self, image: Self) -> bool {
+        (self.0, self.1) == (image.0, image.1)
+            && (self.2.min(Self::FIRST_STABLE)..=self.2).contains(&image.2)
     }
 }
 
@@ -136,26 +247,34 @@ impl FromStr for Platform {
     type Err = InvalidPlatform;
 
     fn from_str(text: &str) -> Result<Self, InvalidPlatform> {
-        if let Some(name) = COMMON.into_iter().find(|name| name.eq_ignore_ascii_case(text)) {
-            return Ok(Self(Name::Common(name)));
+        if let Some(common) = COMMON.iter().find(|common| &*common.name == text) {
+            return Ok(Self(Held::Common(common)));
         }
-        let is_word = |part: &str| {
-            (1..=32).contains(&part.len())
-                && part
-                    .bytes()
-                    .all(|b| b.is_ascii_alphanumeric() || matches!(b, b'_' | b'-' | b'.'))
+        let parts: Vec<_> = text.splitn(4, '/').collect();
+        let (os, architecture, variant) = match parts[..] {
+            _ if parts.contains(&"") => return Err(InvalidPlatform),
+            [os, architecture] => (os, architecture, ""),
+            [os, architecture, variant] => (os, architecture, variant),
+            _ => return Err(InvalidPlatform),
         };
-        if (2..=3).contains(&text.split('/').count()) && text.split('/').all(is_word) {
-            Ok(Self(Name::Other(text.to_ascii_lowercase().into())))
-        } else {
-            Err(InvalidPlatform)
-        }
+        let platform = match os.strip_suffix(')').and_then(|os| os.split_once('(')) {
+            None => Self::new(os, architecture, variant),
+            Some((os, version)) => Self::new(os, architecture, variant)
+                .filter(Self::is_windows)
+                .and_then(|windows| Some(windows.with_build(Build::parse(version)?))),
+        };
+        platform.ok_or(InvalidPlatform)
     }
 }
 
+/// With the build, in containerd's notation.
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
+        let (os, rest) = self.as_str().split_at(self.spec().os_length);
+        match self.windows_build() {
+            Some(build) => write!(f, "{os}({build}){rest}"),
+            None => f.write_str(self.as_str()),
+        }
     }
 }
 
@@ -189,5 +308,21 @@ mod tests {
         let offered = ["linux/arm/v7", "linux/arm64", "linux/arm64/v8.2", "linux/arm64/v9.1"];
         assert_eq!(choose("linux/arm64/v9", offered), Some("linux/arm64/v8.2"));
         assert_eq!(choose("linux/arm64/v8.1", offered), Some("linux/arm64"));
+    }
+
+    #[test]
+    fn windows_runs_its_own_build_and_from_2022_on_earlier_ones() {
+        let (ltsc2019, ltsc2022) = ("windows(10.0.17763.99)/amd64", "windows(10.0.20348)/amd64");
+        for (node, chosen) in [
+            ("windows/amd64", Some(ltsc2019)),
+            ("windows(10.0.17763)/amd64", Some(ltsc2019)),
+            ("windows(10.0.19041)/amd64", None),
+            ("windows(10.0.20348)/amd64", Some(ltsc2022)),
+            ("windows(10.0.26100)/amd64", Some(ltsc2022)),
+        ] {
+            assert_eq!(choose(node, [ltsc2019, ltsc2022]), chosen, "{node}");
+        }
+        assert_eq!(ltsc2022.parse::<Platform>().unwrap().to_string(), ltsc2022);
+        assert!("linux(10.0.1)/amd64".parse::<Platform>().is_err());
     }
 }

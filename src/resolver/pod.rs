@@ -1,29 +1,39 @@
-//! Every container of a pod, as an admission webhook needs them.
+//! Each image of a pod, as an admission webhook needs it.
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use super::{Answered, Others, Pick, Request, Resolver, WhichConfig, parse_image};
+use bytes::Bytes;
+
+use super::{Answered, Configs, Others, Pick, Request, Resolver, WhichConfig, parse_image};
 use crate::model::{
-    Failure, ImageRef, Reason, Selector,
-    pod::{Container, PodSpec},
+    Caveat, CaveatReason, Digest, Failure, Flaw, ImageRef, Platform, Reason,
+    pod::{Container, Placement, PodImage, PodSpec, PullPolicy},
 };
 
-pub struct ResolvedContainer {
+#[derive(Default)]
+pub struct ResolvedImage {
+    /// Empty for a static entry that states none.
+    pub digest: String,
     pub pinned_reference: String,
-    pub pick: Pick,
+    /// The preferred platform's, encoded. Empty for an artifact.
+    pub config: Bytes,
+    /// Those of the other platforms that the pod may land on.
+    pub others: Vec<Pick>,
+    pub offered: Vec<Platform>,
+    /// `None` where only the digest was asked for.
+    pub runs_on: Option<Vec<Platform>>,
     pub command: Vec<String>,
     pub platforms_agree: bool,
+    pub caveats: Vec<Caveat>,
 }
 
 impl Resolver {
-    /// The images to compare for `pod`: one for each platform that it may land on.
-    pub fn query_for(&self, pod: &PodSpec) -> WhichConfig {
+    /// The images to compare for a pod: one for each platform that it may land on.
+    pub fn query_for(&self, placement: &Placement) -> WhichConfig {
         let any = self.for_every_node();
         // A pod that no node matches is the scheduler's to report.
-        match pod.platforms(&any.platforms).filter(|platforms| !platforms.is_empty()) {
-            Some(platforms) => {
-                WhichConfig { platforms: platforms.into(), is_required: true, ..any }
-            }
+        match placement.platforms(&any.platforms).filter(|platforms| !platforms.is_empty()) {
+            Some(platforms) => WhichConfig { platforms, is_required: true, ..any },
             None => any,
         }
     }
@@ -32,41 +42,118 @@ impl Resolver {
         WhichConfig { others: Others::Wanted, ..self.for_preferred_node() }
     }
 
-    pub async fn container(
+    /// Without `query`, only the digest is resolved. See also [`Self::pull_caveat`].
+    pub async fn pod_image(
         self: &Arc<Self>,
         request: &Request,
-        container: &Container,
-        query: &WhichConfig,
-    ) -> Result<Answered<ResolvedContainer>, Failure> {
-        let image = parse_image(&container.image)?;
-        let max_age =
-            if is_always_pulled(container, &image) { Duration::ZERO } else { Duration::MAX };
-        let answered = self.config(&request.clone().with_max_age(max_age), &image, query).await?;
-        let mut commands = answered.value.all.iter().map(|pick| {
-            let words = pick.image.summary();
-            container.effective_command(&words.entrypoint, &words.cmd)
-        });
-        let command = commands.next().filter(|command| !command.is_empty()).ok_or_else(|| {
-            Reason::InvalidRequest.because(format!(
-                "the container has no command, and {image} has no entrypoint or cmd"
-            ))
-        })?;
-        let platforms_agree = commands.all(|other| other == command);
-        Ok(answered.map(|configs| ResolvedContainer {
-            pinned_reference: configs
-                .digest
-                .map_or_else(|| image.to_string(), |digest| image.pinned(&digest.to_string())),
-            pick: configs.chosen,
-            command,
-            platforms_agree,
-        }))
+        pod: &PodSpec,
+        named: &PodImage<'_>,
+        query: Option<&WhichConfig>,
+    ) -> Result<Answered<ResolvedImage>, Failure> {
+        if named.image.parse::<Digest>().is_ok() {
+            return Err(Reason::InvalidReference.because(
+                "this is an image ID, which only a node that holds the image can resolve",
+            ));
+        }
+        let image = parse_image(named.image)?;
+        let request = match named.policy {
+            PullPolicy::Always => Cow::Owned(request.clone().with_max_age(Duration::ZERO)),
+            _ => Cow::Borrowed(request),
+        };
+        let Some(query) = query else {
+            let answered = Box::pin(self.digest(&request, &image)).await?;
+            return Ok(answered.map(|digest| ResolvedImage::pinned(&image, Some(&digest))));
+        };
+        let query = named
+            .container
+            .map_or_else(|| Cow::Owned(query.for_volume()), |_| Cow::Borrowed(query));
+        let Answered { value: configs, provenance } = self.config(&request, &image, &query).await?;
+        let Configs { digest, chosen, all: mut others, platforms, runs_on, caveats, .. } = configs;
+        others.retain(|pick| !pick.is_artifact && !Arc::ptr_eq(&pick.image, &chosen.image));
+        let mut value = ResolvedImage {
+            config: if chosen.is_artifact { Bytes::new() } else { chosen.encode() },
+            others,
+            offered: platforms,
+            runs_on: Some(runs_on),
+            platforms_agree: true,
+            caveats,
+            ..ResolvedImage::pinned(&image, digest.as_ref())
+        };
+        if let Some(container) = named.container {
+            value.run(container, pod, &chosen, &image)?;
+        }
+        Ok(Answered { value, provenance })
+    }
+
+    /// What a node's own store may change, whether or not the registry has the image.
+    pub fn pull_caveat(named: &PodImage, is_static: bool) -> Option<Caveat> {
+        match named.policy {
+            PullPolicy::Never => Some(CaveatReason::NeverPulled.because(
+                "the pull policy is Never: a node runs the copy that it has, and pinning may stop the pod",
+            )),
+            PullPolicy::IfNotPresent if !is_static && !named.image.contains('@') => {
+                Some(CaveatReason::NodeMayHoldOlder.because(
+                    "a node that has this tag runs its own copy, unless the digest is pinned",
+                ))
+            }
+            _ => None,
+        }
     }
 }
 
-/// With the API server's default, for a manifest that has not been through it.
-fn is_always_pulled(container: &Container, image: &ImageRef) -> bool {
-    match container.image_pull_policy.as_str() {
-        "" => image.tag() == Some("latest") && matches!(image.selector(), Selector::Tag(_)),
-        policy => policy == "Always",
+impl ResolvedImage {
+    fn pinned(image: &ImageRef, digest: Option<&Digest>) -> Self {
+        let digest = digest.map(Digest::to_string).unwrap_or_default();
+        let pinned_reference =
+            if digest.is_empty() { image.to_string() } else { image.pinned(&digest) };
+        Self { digest, pinned_reference, ..Self::default() }
+    }
+
+    /// Works out the command, and whether it would start and be the same on every platform.
+    fn run(
+        &mut self,
+        container: &Container,
+        pod: &PodSpec,
+        chosen: &Pick,
+        image: &ImageRef,
+    ) -> Result<(), Failure> {
+        let is_windows = |pick: &Pick| pick.platform().is_some_and(Platform::is_windows);
+        let starts_with_line = |pick: &Pick| pick.image.process.is_args_escaped && is_windows(pick);
+        let process = &chosen.image.process;
+        self.command = container.effective_command(&self.config, starts_with_line(chosen));
+        if self.command.is_empty() {
+            return Err(Reason::InvalidRequest.because(format!(
+                "the container has no command, and {image} has no entrypoint or cmd"
+            )));
+        }
+        if self.command.iter().any(|word| word.contains('\0')) {
+            return Err(Flaw::Command.into());
+        }
+        if let Some(flaw) = container.flaw(process, pod.sets_user()).filter(|_| !is_windows(chosen))
+        {
+            return Err(flaw.into());
+        }
+
+        let mut differences = Vec::new();
+        for other in &self.others {
+            let is_same = container.has_command()
+                || (other.image.process.words == process.words
+                    && starts_with_line(other) == starts_with_line(chosen))
+                || container.effective_command(&other.encode(), starts_with_line(other))
+                    == self.command;
+            self.platforms_agree &= is_same;
+            let settings = container.differences([process, &other.image.process], pod.sets_user());
+            for setting in (!is_same).then_some("command").into_iter().chain(settings) {
+                if !differences.contains(&setting) {
+                    differences.push(setting);
+                }
+            }
+        }
+        if !differences.is_empty() {
+            let message =
+                ["the platforms that the pod may land on differ in ", &differences.join(", ")];
+            self.caveats.push(CaveatReason::PlatformsDiffer.because(message.concat()));
+        }
+        Ok(())
     }
 }

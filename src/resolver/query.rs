@@ -5,10 +5,12 @@
 
 use std::{cell::OnceCell, sync::Arc, time::Duration};
 
-use super::Resolver;
+use tokio::time::Instant;
+
+use super::{Request, Resolver};
 use crate::{
     cache::{Address, Bundle, Cache, Grant, Piece},
-    model::{Content, Descriptor, Digest, Failure, Manifest, Reason, Referrer, Tags},
+    model::{Content, Descriptor, Digest, Failure, Flaw, Manifest, Reason, Referrer, Tags},
     registry::Granted,
 };
 
@@ -71,6 +73,20 @@ impl From<Failure> for Gap {
     }
 }
 
+impl From<Flaw> for Gap {
+    fn from(flaw: Flaw) -> Self {
+        Self::Failed(flaw.into())
+    }
+}
+
+/// Content that is at hand.
+pub trait Shelf {
+    fn get(&self, need: Need) -> Result<Content, Gap>;
+
+    /// Whether the registry lately lacked it, as one that copied only some platforms does.
+    fn lacks(&self, need: &Need) -> bool;
+}
+
 /// The content that one grant reaches.
 pub struct Reader<'a> {
     cache: &'a Cache,
@@ -79,7 +95,9 @@ pub struct Reader<'a> {
     /// evicted between one round and the next.
     gathered: Option<&'a [Piece]>,
     manifests: OnceCell<Option<Bundle>>,
-    ttl: Duration,
+    /// For how long before `asked_at` a 404 still counts.
+    absence_ttl: Duration,
+    asked_at: Option<Instant>,
 }
 
 impl<'a> Reader<'a> {
@@ -88,8 +106,19 @@ impl<'a> Reader<'a> {
         grant: &'a Grant,
         gathered: Option<&'a [Piece]>,
     ) -> Self {
-        let (cache, ttl) = (&resolver.cache, resolver.settings.ttl);
-        Self { cache, grant, gathered, manifests: OnceCell::new(), ttl }
+        let cache = &resolver.cache;
+        let absence_ttl = resolver.settings.negative_ttl.max(Duration::from_secs(1));
+        Self { cache, grant, gathered, manifests: OnceCell::new(), absence_ttl, asked_at: None }
+    }
+
+    /// No 404 expires while `request` is being answered, nor while the registry cannot be asked.
+    pub(super) fn during(self, request: &Request, is_offline: bool) -> Self {
+        let absence_ttl = if is_offline { Duration::MAX } else { self.absence_ttl };
+        Self { absence_ttl, asked_at: Some(request.asked_at), ..self }
+    }
+
+    pub fn granted(&self) -> &Granted {
+        self.grant.granted()
     }
 
     pub fn digest(&self) -> Result<&Digest, Gap> {
@@ -110,18 +139,22 @@ impl<'a> Reader<'a> {
         };
         content.filter(|content| need.is_met_by(content)).ok_or(Gap::Needs(need))
     }
+}
 
-    /// Whether the registry lately lacked this manifest, as one that copied only some platforms does.
-    pub fn lacks(&self, digest: &Digest) -> bool {
-        let absence = self.cache.absence(self.grant, &Address::Manifest(digest.clone()));
-        absence.is_some_and(|absence| {
-            absence.at().instant.elapsed() < self.ttl.max(Duration::from_secs(1))
+impl Shelf for Reader<'_> {
+    fn get(&self, need: Need) -> Result<Content, Gap> {
+        Reader::get(self, need)
+    }
+
+    fn lacks(&self, need: &Need) -> bool {
+        self.cache.absence(self.grant, &need.address()).is_some_and(|absence| {
+            absence.at().is_within(self.absence_ttl, self.asked_at.unwrap_or_else(Instant::now))
         })
     }
 }
 
 /// A grant's key includes its subject, so this takes a corrupt shared tier with the right key.
-fn wrong_kind() -> Gap {
+pub(super) fn wrong_kind() -> Gap {
     Reason::RegistryUnavailable.because("the cached grant is of the wrong kind").into()
 }
 
@@ -143,7 +176,7 @@ impl Query for WhichTags {
     type Answer = Tags;
 
     fn answer(&self, reader: &Reader) -> Result<Tags, Gap> {
-        let Granted::Tags(tags) = reader.grant.granted() else { return Err(wrong_kind()) };
+        let Granted::Tags(tags) = reader.granted() else { return Err(wrong_kind()) };
         Ok(tags.clone())
     }
 }
@@ -158,6 +191,6 @@ impl Query for WhichReferrers {
         let Granted::Referrers(referrers) = reader.grant.granted() else {
             return Err(wrong_kind());
         };
-        Ok(referrers.clone())
+        Ok(referrers[..].into())
     }
 }

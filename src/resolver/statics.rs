@@ -7,15 +7,15 @@ use serde::Deserialize;
 use super::{
     Answered, Provenance,
     config::{Configs, WhichConfig},
-    query::Gap,
+    query::{Gap, Need, Shelf},
 };
 use crate::{
     credentials::Origin,
     model::{
-        Digest, Failure, Image, ImageRef, IndexEntry, Platform, Reason, Repository, Selector,
-        proto::CacheStatus, read_config,
+        Content, Digest, Failure, Image, ImageRef, Index, Platform, Reason, Repository, Selector,
+        proto::CacheStatus,
     },
-    support::without_bom,
+    support::{excerpt, without_bom},
 };
 
 pub const STATIC_SOURCE: &str = "static";
@@ -26,9 +26,8 @@ pub struct StaticImages(HashMap<(Repository, Selector), StaticImage>);
 #[derive(Default)]
 pub(super) struct StaticImage {
     pub digest: Option<Digest>,
-    /// Each entry's `digest` is a stand-in that finds its image in `images`.
-    offers: Vec<IndexEntry>,
-    images: HashMap<Digest, Arc<Image>>,
+    /// Each under a digest that stands in for its manifest's.
+    images: Vec<(Digest, Arc<Image>)>,
 }
 
 #[derive(Deserialize)]
@@ -55,7 +54,7 @@ impl StaticImages {
         for entry in file.images {
             images
                 .add(&entry)
-                .map_err(|error| format!("the entry for {}: {error}", entry.image))?;
+                .map_err(|error| format!("the entry for {}: {error}", excerpt(&entry.image)))?;
         }
         Ok(images)
     }
@@ -71,18 +70,14 @@ impl StaticImages {
             (Selector::Tag(_), stated) => stated.clone(),
         };
         let raw = serde_json::json!({ "os": platform.os(), "architecture": platform.architecture(), "config": entry.config }).to_string();
-        let config = crate::model::proto::ImageConfig {
-            platform: platform.to_string(),
-            ..read_config(raw.as_bytes())?
-        };
-        let image = Arc::new(Image::new(&config, b"", raw.as_bytes()));
+        let image = Arc::new(Image::stated(platform.clone(), raw.as_bytes())?);
 
         let by_tag = name.tag().map(|tag| Selector::Tag(tag.into()));
         for selector in by_tag.into_iter().chain(digest.clone().map(Selector::Digest)) {
             let is_tag = matches!(selector, Selector::Tag(_));
             let known = self.0.entry((name.repository().clone(), selector)).or_default();
-            let id = Digest::sha256(platform.as_str().as_bytes());
-            if known.images.insert(id.clone(), image.clone()).is_some() {
+            let id = Digest::sha256(platform.to_string().as_bytes());
+            if known.images.iter().any(|(held, _)| *held == id) {
                 // Two tags may well share a digest.
                 if is_tag {
                     return Err(format!("{platform} is listed twice").into());
@@ -96,11 +91,7 @@ impl StaticImages {
                 );
             }
             known.digest = known.digest.take().or(digest.clone());
-            known.offers.push(IndexEntry {
-                digest: id,
-                platform: Some(platform.clone()),
-                is_index: false,
-            });
+            known.images.push((id, image.clone()));
         }
         Ok(())
     }
@@ -115,14 +106,25 @@ impl StaticImages {
 
 impl StaticImage {
     pub fn configs(&self, query: &WhichConfig) -> Result<Configs, Failure> {
-        let unlisted = || Reason::NotAnImage.because("the static entry has no config");
-        let read = |entry: &IndexEntry| {
-            self.images.get(&entry.digest).cloned().ok_or_else(|| unlisted().into())
-        };
-        query.choose(self.digest.clone(), &self.offers, read, |_| false).map_err(|gap| match gap {
-            Gap::Failed(failure) => failure,
-            Gap::Needs(_) => unlisted(),
-        })
+        let listed = self.images.iter();
+        let index =
+            Index::of(listed.filter_map(|(id, image)| Some((id.clone(), image.platform.clone()?))));
+        match query.choose(Arc::new(index), self) {
+            Ok(configs) => Ok(Configs { digest: self.digest.clone(), ..configs }),
+            Err(Gap::Failed(failure)) => Err(failure),
+            Err(Gap::Needs(_)) => Err(Reason::NotAnImage.because("the static entry has no config")),
+        }
+    }
+}
+
+impl Shelf for StaticImage {
+    fn get(&self, need: Need) -> Result<Content, Gap> {
+        let found = self.images.iter().find(|(id, _)| id == need.object());
+        found.map(|(_, image)| Content::Image(image.clone())).ok_or(Gap::Needs(need))
+    }
+
+    fn lacks(&self, _: &Need) -> bool {
+        false
     }
 }
 

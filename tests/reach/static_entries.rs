@@ -98,6 +98,14 @@ async fn entries_follow_the_pods_pull_policy_and_their_namespace_limit() {
 }
 
 #[tokio::test]
+async fn a_bad_file_is_shown_on_its_own_lines() {
+    let (folder, entries) = (Folder::new(), "images:\n  - image: app:1\n    confg: {}\n");
+    let said = with_entries(Daemon::builder(), &folder, entries).is_rejected().await;
+    let has_line = |text| said.lines().any(|line| line.ends_with(text));
+    assert!(has_line("- image: app:1") && has_line("confg: {}") && !said.contains("\\n"), "{said}");
+}
+
+#[tokio::test]
 async fn a_bad_entry_stops_the_start() {
     let folder = Folder::new();
     for (entry, expected) in [

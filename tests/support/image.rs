@@ -53,7 +53,7 @@ impl Image {
         self
     }
 
-    /// Replaces the whole config blob.
+    /// Replaces the whole config blob. Unless that has `diff_ids`, the image then has no layer.
     pub fn raw_config(self, bytes: impl Into<Vec<u8>>) -> Self {
         Self { raw_config: Some(bytes.into()), ..self }
     }
@@ -77,9 +77,10 @@ impl Image {
             let config = "application/vnd.oci.image.config.v1+json";
             (OCI_MANIFEST, config, "application/vnd.oci.image.layer.v1.tar+gzip")
         };
+        let has_layer = String::from_utf8_lossy(&config).contains("diff_ids");
         let body = json!({
             "config": descriptor(config_type, &config),
-            "layers": [descriptor(layer_type, &layer)],
+            "layers": Vec::from_iter(has_layer.then(|| descriptor(layer_type, &layer))),
         });
         Manifest {
             blobs: vec![config, layer],

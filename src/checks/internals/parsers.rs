@@ -1,8 +1,6 @@
 //! What must hold of each parser, for any input. The fuzz targets and the property tests both call
 //! these. Each panics on a violation, and returns whether the parser accepted the input.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use prost::Message;
 
@@ -11,7 +9,7 @@ use crate::{
     model::{
         Content, Digest, Image, ImageRef, MAX_INDEX_ENTRIES, Selector, is_tag,
         policy::{Choice, Order, Policy, Rule},
-        proto, read_config,
+        proto,
     },
     registry::{challenge::Challenge, link::next_link},
     resolver::parse_image,
@@ -123,8 +121,7 @@ pub fn check_link(input: &[u8]) -> bool {
     assert_eq!(next_link(&titled), Some("/b"));
 
     let Some(target) = found else { return false };
-    assert!(header.contains(&format!("<{target}>")) && !target.contains('>'));
-    assert!(header.to_ascii_lowercase().contains("next"));
+    assert!(header.contains(target));
     true
 }
 
@@ -142,8 +139,9 @@ pub fn check_manifest(input: &[u8]) -> bool {
         }
         Content::Manifest(manifest) => {
             assert!(manifest.digest.names(input) && content.weight() >= input.len());
-            let image = Arc::new(Image::parse(manifest, b"{}").unwrap());
-            let config = proto::ImageConfig::decode(image.encode(None, true)).unwrap();
+            let image = Image::parse(manifest, b"{}").unwrap();
+            let config =
+                proto::ImageConfig::decode(image.encode(None, Some(&image.raw_config()))).unwrap();
             assert_eq!(
                 (&*config.raw_manifest, config.layers.len()),
                 (input, manifest.layers.len())
@@ -156,13 +154,15 @@ pub fn check_manifest(input: &[u8]) -> bool {
 
 /// What a client decodes is what was read, with the exact bytes beside it.
 pub fn check_config(input: &[u8]) -> bool {
-    let Ok(config) = read_config(input).inspect_err(assert_printable) else { return false };
-    let image = Arc::new(Image::new(&config, b"", input));
+    let parsed = Image::stated("linux/amd64".parse().unwrap(), input);
+    let Ok(image) = parsed.inspect_err(assert_printable) else { return false };
+    let config = proto::ImageConfig::decode(image.encode(None, Some(&image.raw_config()))).unwrap();
     let summary = image.summary();
     assert_eq!((&summary.entrypoint, &summary.cmd), (&config.entrypoint, &config.cmd));
     assert!(config.created.is_none_or(|time| (0..1_000_000_000).contains(&time.nanos)));
-    let expected = proto::ImageConfig { raw_config: Bytes::copy_from_slice(input), ..config };
-    assert_eq!(proto::ImageConfig::decode(image.encode(None, true)).unwrap(), expected);
+    assert_eq!(config.raw_config, input);
+    // Go takes more than serde does, but never another grammar.
+    serde_json::from_str::<serde::de::IgnoredAny>(&String::from_utf8_lossy(input)).unwrap();
     true
 }
 

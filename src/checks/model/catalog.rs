@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
+use oci_client::manifest as oci;
 use serde_json::{Value, json};
 
 use super::settings::{BASIC, BEARER, Host};
@@ -13,6 +14,8 @@ pub type Repository = (Host, &'static str);
 /// Two share a path and two a host, so that leaving either out of a key shows.
 pub const REPOSITORIES: [Repository; 3] = [(BEARER, "app"), (BEARER, "lib"), (BASIC, "app")];
 pub const TAGS: [&str; 2] = ["1.0.0", "2.0.0"];
+/// Never read.
+const LAYER: &str = "sha256:0000000000000000000000000000000000000000000000000000000000000000";
 
 #[derive(Default)]
 pub struct Catalog {
@@ -41,16 +44,20 @@ impl Catalog {
             "architecture": "amd64",
             "created": format!("{}-01-01T00:00:00Z", 2000 + serial),
             "config": { "Cmd": [marker] },
+            "rootfs": { "diff_ids": [LAYER] },
         });
-        let config = self.store(repository, &config);
-        let mut image = self.store(repository, &json!({ "config": config, "layers": [] }));
+        let config = self.store(repository, oci::IMAGE_CONFIG_MEDIA_TYPE, &config);
+        let layer = json!({ "mediaType": oci::IMAGE_LAYER_MEDIA_TYPE, "digest": LAYER, "size": 1 });
+        let mut image =
+            self.store_manifest(repository, json!({ "config": config, "layers": [layer] }));
         if serial.is_multiple_of(2) {
             image["platform"] = json!({ "os": "linux", "architecture": "amd64" });
-            image = self.store(repository, &json!({ "manifests": [image] }));
+            image = self.store_manifest(repository, json!({ "manifests": [image] }));
         }
         let payload = json!(format!("signature-{serial}"));
-        let blob = self.store(repository, &payload);
-        let signature = self.store(repository, &json!({ "config": blob, "layers": [blob] }));
+        let blob = self.store(repository, "application/json", &payload);
+        let signature =
+            self.store_manifest(repository, json!({ "config": blob, "layers": [blob] }));
 
         let push = Push { image: digest_in(&image), signature: digest_in(&signature) };
         self.markers.insert(push.image.clone(), marker);
@@ -88,11 +95,20 @@ impl Catalog {
         self.markers.get(digest)
     }
 
+    fn store_manifest(&mut self, repository: Repository, mut document: Value) -> Value {
+        let media_type = match document.get("manifests") {
+            Some(_) => oci::OCI_IMAGE_INDEX_MEDIA_TYPE,
+            None => oci::OCI_IMAGE_MEDIA_TYPE,
+        };
+        document["mediaType"] = media_type.into();
+        self.store(repository, media_type, &document)
+    }
+
     /// Returns the descriptor.
-    fn store(&mut self, repository: Repository, content: &Value) -> Value {
+    fn store(&mut self, repository: Repository, media_type: &str, content: &Value) -> Value {
         let bytes = Bytes::from(content.to_string());
         let digest = format!("sha256:{}", hex::encode(digest(&SHA256, &bytes)));
-        let descriptor = json!({ "digest": digest, "size": bytes.len() });
+        let descriptor = json!({ "mediaType": media_type, "digest": digest, "size": bytes.len() });
         self.objects.insert((repository, digest), bytes);
         descriptor
     }

@@ -10,21 +10,7 @@ use crate::model::{Failure, Reason};
 const DOMAIN: &str = "imgmeta";
 
 pub fn code(reason: Reason) -> Code {
-    use Reason::*;
-    match reason {
-        InvalidReference | InvalidRequest => Code::InvalidArgument,
-        ImageNotFound | PlatformNotFound | WorkloadNotFound | NoMatchingTag => Code::NotFound,
-        CredentialsRejected | NamespaceNotAllowed | RegistryNotAllowed => Code::PermissionDenied,
-        CallerUnknown => Code::Unauthenticated,
-        MalformedCredentials | SecretUnreadable | NoCluster | NotAnImage | TlsFailed | TooLarge => {
-            Code::FailedPrecondition
-        }
-        RegistryUnavailable | ClusterUnavailable | ProviderFailed | ShuttingDown => {
-            Code::Unavailable
-        }
-        RateLimited | Overloaded => Code::ResourceExhausted,
-        DigestMismatch => Code::DataLoss,
-    }
+    Code::from_i32(reason.code())
 }
 
 impl From<Failure> for Status {

@@ -1,0 +1,39 @@
+//! Why a node cannot pull or start an image that is well-formed JSON.
+
+use super::{Failure, Reason};
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Flaw {
+    #[error("the document is both an index and a manifest")]
+    BothKinds,
+    #[error("a manifest has the media type of an index, or an index that of a manifest")]
+    OppositeMediaType,
+    #[error("the index's entry has a media type that is neither a manifest's nor an index's")]
+    EntryMediaType,
+    #[error("the config's media type is not that of an image config")]
+    ConfigMediaType,
+    #[error("the index's entry has no valid digest")]
+    Digest,
+    #[error("a descriptor states the wrong size")]
+    Size,
+    #[error("a descriptor's data does not match its digest")]
+    Data,
+    #[error("the config's rootfs.diff_ids are not one digest for each layer")]
+    DiffIds,
+    #[error("it has no layer for its command to be in")]
+    NoLayer,
+    #[error("its command holds a NUL")]
+    Command,
+    #[error("its Env has a variable with no name, or a NUL")]
+    Env,
+    #[error("its User is neither a name nor an id, with or without a group")]
+    User,
+    #[error("its working directory is not an absolute path")]
+    WorkingDir,
+}
+
+impl From<Flaw> for Failure {
+    fn from(flaw: Flaw) -> Self {
+        Reason::NotAnImage.because(format!("a node cannot run this image: {flaw}"))
+    }
+}

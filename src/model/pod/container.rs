@@ -1,0 +1,91 @@
+//! What a container makes of its image.
+
+use serde::de::IgnoredAny;
+
+use super::lenient;
+use crate::model::{Flaw, Process, Words};
+
+lenient! {
+    pub struct Container {
+        pub name: String,
+        pub image: String,
+        pub image_pull_policy: String,
+        command: Vec<String>,
+        args: Vec<String>,
+        working_dir: String,
+        security_context: SecurityContext,
+    }
+
+    pub(super) struct SecurityContext {
+        pub run_as_user: Option<IgnoredAny>,
+    }
+}
+
+impl Container {
+    pub fn has_command(&self) -> bool {
+        !self.command.is_empty()
+    }
+
+    /// What it will run, fit to be written into `command`.
+    pub fn effective_command(&self, config: &[u8], starts_with_line: bool) -> Vec<String> {
+        if self.has_command() {
+            return [&self.command[..], &self.args].concat();
+        }
+        Words::of(config).command(&self.args, starts_with_line)
+    }
+
+    /// Why Linux could not start it. What the pod sets itself replaces the image's.
+    pub fn flaw(&self, process: &Process, pod_sets_user: bool) -> Option<Flaw> {
+        let flaws = [
+            // A command of its own may be in a volume.
+            (!process.has_layers && !self.has_command(), Flaw::NoLayer),
+            (process.has_bad_env, Flaw::Env),
+            (process.has_bad_user && !self.sets_user(pod_sets_user), Flaw::User),
+            (process.has_bad_working_dir && self.working_dir.is_empty(), Flaw::WorkingDir),
+        ];
+        flaws.into_iter().find_map(|(is_there, flaw)| is_there.then_some(flaw))
+    }
+
+    /// The settings, other than the command, in which it would differ between two images.
+    pub fn differences(
+        &self,
+        [one, other]: [&Process; 2],
+        pod_sets_user: bool,
+    ) -> impl Iterator<Item = &'static str> {
+        let settings = [
+            (one.user != other.user && !self.sets_user(pod_sets_user), "user"),
+            (one.env != other.env, "environment"),
+            (
+                one.working_dir != other.working_dir && self.working_dir.is_empty(),
+                "working directory",
+            ),
+        ];
+        settings.into_iter().filter_map(|(differs, name)| differs.then_some(name))
+    }
+
+    fn sets_user(&self, pod_sets_user: bool) -> bool {
+        pod_sets_user || self.security_context.run_as_user.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn commands_combine_by_kubernetes_rules() {
+        let run = |container: Value, entrypoint: &str| {
+            let container: Container = serde_json::from_value(container).unwrap();
+            let words = Words { entrypoint: vec![entrypoint.into()], cmd: vec!["$(CMD)".into()] };
+            container.effective_command(&words.encode_to_vec(), false)
+        };
+        assert_eq!(run(json!({"command": null}), "/$e"), ["/$$e", "$$(CMD)"]);
+        assert_eq!(run(json!({"args": ["$(A)"]}), "/e"), ["/e", "$(A)"]);
+        assert_eq!(run(json!({"command": ["$(C)"], "args": []}), "/e"), ["$(C)"]);
+        assert_eq!(run(json!({"command": ["c"], "args": ["a"]}), "/e"), ["c", "a"]);
+        assert_eq!(run(json!({}), ""), ["$$(CMD)"]);
+    }
+}

@@ -1,0 +1,166 @@
+//! The little of a pod that bears on images. The rest is skipped unread.
+
+mod container;
+mod lenient;
+mod parse;
+mod placement;
+
+use std::collections::BTreeMap;
+
+pub use container::Container;
+use container::SecurityContext;
+pub(crate) use lenient::lenient;
+use placement::Affinity;
+pub use placement::Placement;
+
+lenient! {
+    pub struct Pod {
+        pub kind: String,
+        pub metadata: Metadata,
+        pub spec: PodSpec,
+    }
+
+    pub struct Metadata {
+        pub namespace: String,
+    }
+
+    pub struct PodSpec {
+        init_containers: Vec<Container>,
+        containers: Vec<Container>,
+        ephemeral_containers: Vec<Container>,
+        volumes: Vec<Volume>,
+        image_pull_secrets: Vec<Named>,
+        service_account_name: String,
+        service_account: String,
+        security_context: SecurityContext,
+        node_selector: BTreeMap<String, String>,
+        affinity: Affinity,
+        os: Named,
+    }
+
+    pub struct Named {
+        pub name: String,
+    }
+
+    struct Volume {
+        name: String,
+        image: Option<VolumeSource>,
+    }
+
+    struct VolumeSource {
+        reference: String,
+        pull_policy: String,
+    }
+}
+
+/// One image that a pod names.
+#[derive(Clone, Copy)]
+pub struct PodImage<'a> {
+    pub role: Role,
+    /// In its own list of the spec.
+    pub position: usize,
+    pub name: &'a str,
+    pub image: &'a str,
+    pub policy: PullPolicy,
+    /// `None` for a volume.
+    pub container: Option<&'a Container>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Init,
+    Regular,
+    Ephemeral,
+    Volume,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PullPolicy {
+    Always,
+    IfNotPresent,
+    Never,
+}
+
+impl PullPolicy {
+    /// With the API server's default, for a manifest that has not been through it.
+    fn of(stated: &str, image: &str) -> Self {
+        let is_latest = || {
+            let (name, digest) = image.split_once('@').unwrap_or((image, ""));
+            let tag = name.rsplit('/').next().and_then(|last| last.split_once(':'));
+            tag.map_or(digest.is_empty(), |(_, tag)| tag == "latest")
+        };
+        match stated {
+            "Always" => Self::Always,
+            "Never" => Self::Never,
+            "" if is_latest() => Self::Always,
+            _ => Self::IfNotPresent,
+        }
+    }
+}
+
+impl PodSpec {
+    /// Init, regular, then ephemeral.
+    pub fn containers(&self) -> impl Iterator<Item = &Container> {
+        self.init_containers.iter().chain(&self.containers).chain(&self.ephemeral_containers)
+    }
+
+    /// Those of `containers`, then image volumes.
+    pub fn images(&self) -> impl Iterator<Item = PodImage<'_>> {
+        fn of(role: Role, containers: &[Container]) -> impl Iterator<Item = PodImage<'_>> {
+            containers.iter().enumerate().map(move |(position, container)| PodImage {
+                role,
+                position,
+                name: &container.name,
+                image: &container.image,
+                policy: PullPolicy::of(&container.image_pull_policy, &container.image),
+                container: Some(container),
+            })
+        }
+        fn of_volume((position, volume): (usize, &Volume)) -> Option<PodImage<'_>> {
+            let VolumeSource { reference: image, pull_policy } = volume.image.as_ref()?;
+            let (name, policy) = (&volume.name, PullPolicy::of(pull_policy, image));
+            Some(PodImage { role: Role::Volume, position, name, image, policy, container: None })
+        }
+        of(Role::Init, &self.init_containers)
+            .chain(of(Role::Regular, &self.containers))
+            .chain(of(Role::Ephemeral, &self.ephemeral_containers))
+            .chain(self.volumes.iter().enumerate().filter_map(of_volume))
+    }
+
+    pub fn pull_secrets(&self) -> Vec<String> {
+        self.image_pull_secrets.iter().map(|secret| secret.name.clone()).collect()
+    }
+
+    /// Empty means `default`. `serviceAccount` is the field's old name, which the API still takes.
+    pub fn service_account(&self) -> &str {
+        if self.service_account_name.is_empty() {
+            &self.service_account
+        } else {
+            &self.service_account_name
+        }
+    }
+
+    /// Whether `runAsUser` takes the place of every image's user.
+    pub fn sets_user(&self) -> bool {
+        self.security_context.run_as_user.is_some()
+    }
+
+    pub fn placement(&self) -> Placement {
+        Placement::new(&self.os.name, &self.node_selector, &self.affinity)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_latest_is_always_pulled_by_default() {
+        for image in ["app", "r:5000/app", "app:latest", "app:latest@sha256:00"] {
+            assert_eq!(PullPolicy::of("", image), PullPolicy::Always, "{image}");
+        }
+        for image in ["app:1", "r:5000/app:1", "app@sha256:00"] {
+            assert_eq!(PullPolicy::of("", image), PullPolicy::IfNotPresent, "{image}");
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The process that an image describes, and the command that a container makes of it.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::LazyLock,
+};
+
+use prost::Message;
+
+use super::image_spec::Runtime;
+
+/// Enough of an image's settings to compare and judge them without unpacking it.
+#[derive(Clone, Debug, Default)]
+pub struct Process {
+    pub words: Setting,
+    pub env: Setting,
+    pub user: Setting,
+    pub working_dir: Setting,
+    pub has_layers: bool,
+    pub is_args_escaped: bool,
+    pub has_bad_env: bool,
+    pub has_bad_user: bool,
+    pub has_bad_working_dir: bool,
+}
+
+/// A hash whose key an image's author cannot know.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Setting(u64);
+
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+impl Process {
+    pub(super) fn of(runtime: &Runtime, has_layers: bool) -> Self {
+        let Runtime { entrypoint, cmd, env, user, working_dir, args_escaped, .. } = runtime;
+        let is_bad_id =
+            |id: &str| id.parse::<i64>().is_ok_and(|id| !(0..=i32::MAX.into()).contains(&id));
+        Self {
+            words: Setting(HASHER.hash_one((&**entrypoint, &**cmd, args_escaped))),
+            env: Setting(HASHER.hash_one(&**env)),
+            user: Setting(HASHER.hash_one(user)),
+            working_dir: Setting(HASHER.hash_one(working_dir)),
+            has_layers,
+            is_args_escaped: *args_escaped,
+            // containerd drops an entry with no `=`.
+            has_bad_env: env.iter().any(|variable| {
+                variable.starts_with('=') || (variable.contains('=') && variable.contains('\0'))
+            }),
+            has_bad_user: user.split(':').next().is_some_and(is_bad_id),
+            has_bad_working_dir: !working_dir.is_empty()
+                && (!working_dir.starts_with('/') || working_dir.contains('\0')),
+        }
+    }
+}
+
+/// The fields of `proto::ImageConfig` that make up a command.
+#[derive(Message)]
+pub struct Words {
+    #[prost(string, repeated, tag = "4")]
+    pub entrypoint: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub cmd: Vec<String>,
+}
+
+impl Words {
+    pub fn of(encoded_config: &[u8]) -> Self {
+        // Only `Image` makes these bytes, so they always decode.
+        Self::decode(encoded_config).unwrap_or_default()
+    }
+
+    /// The image's words followed by a container's `args`, fit to be written into `command`. The
+    /// kubelet expands `$(VAR)` there but never in an image's own words, so their `$` is doubled.
+    ///
+    /// With `starts_with_line`, the image's first word is a whole Windows command line.
+    pub fn command(self, args: &[String], starts_with_line: bool) -> Vec<String> {
+        let mut words = if self.entrypoint == [""] { Vec::new() } else { self.entrypoint };
+        if args.is_empty() {
+            words.extend(self.cmd);
+        }
+        if let Some(line) = words.first().filter(|_| starts_with_line) {
+            let split = split_command_line(line);
+            words.splice(..1, split);
+        }
+        for word in words.iter_mut().filter(|word| word.contains('$')) {
+            *word = word.replace('$', "$$");
+        }
+        words.extend_from_slice(args);
+        words
+    }
+}
+
+/// By the rules of Microsoft's C runtime, which containerd's escaping of `command` undoes.
+fn split_command_line(line: &str) -> Vec<String> {
+    let (mut words, mut word, mut is_quoted) = (Vec::new(), None::<String>, false);
+    let mut chars = line.chars().peekable();
+    while let Some(c) = chars.next() {
+        if matches!(c, ' ' | '\t') && !is_quoted {
+            words.extend(word.take());
+            continue;
+        }
+        // In the program's name nothing is an escape.
+        let (word, has_escapes) = (word.get_or_insert_default(), !words.is_empty());
+        match c {
+            '\\' if has_escapes => {
+                let count = 1 + std::iter::from_fn(|| chars.next_if_eq(&'\\')).count();
+                let is_before_quote = chars.peek() == Some(&'"');
+                word.push_str(&"\\".repeat(if is_before_quote { count / 2 } else { count }));
+                word.extend(chars.next_if(|_| is_before_quote && count % 2 == 1));
+            }
+            '"' if has_escapes && is_quoted && chars.next_if_eq(&'"').is_some() => word.push('"'),
+            '"' => is_quoted = !is_quoted,
+            c => word.push(c),
+        }
+    }
+    words.extend(word);
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_windows_command_line_is_split_by_its_quotes_and_backslashes() {
+        for (line, words) in [
+            ("cmd /S /C  app.exe\t--serve ", &["cmd", "/S", "/C", "app.exe", "--serve"][..]),
+            (r#""C:\Program Files\"a.exe "b c" """#, &[r"C:\Program Files\a.exe", "b c", ""]),
+            (r#"p a\\\b d"e f"g h"#, &["p", r"a\\\b", "de fg", "h"]),
+            (r#"p a\\\"b a\\\\"b c" d"#, &["p", r#"a\"b"#, r"a\\b c", "d"]),
+            (r#"p a"b"" c d"#, &["p", r#"ab" c d"#]),
+        ] {
+            assert_eq!(split_command_line(line), words, "{line}");
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! From what a reference names to the images that nodes would run.
+
+mod walk;
+
+use std::sync::Arc;
+
+pub use walk::Pick;
+use walk::Walk;
+
+use super::query::{Gap, Query, Reader, Shelf};
+use crate::model::{
+    Caveat, CaveatReason, Content, Digest, Failure, Index, IndexEntry, Platform, Reason,
+};
+
+const MAX_PLATFORMS_NAMED: usize = 32;
+const MAX_WINDOWS_BUILDS: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct WhichConfig {
+    /// By preference.
+    pub platforms: Arc<[Platform]>,
+    /// Whether to fail, rather than take any runnable image, when none of them is on offer.
+    pub is_required: bool,
+    pub others: Others,
+    pub includes_raw: bool,
+    /// It is mounted and not run, so an artifact or another platform's lone image will do.
+    pub is_volume: bool,
+}
+
+/// Which images to read besides the chosen one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Others {
+    None,
+    /// One for each of the wanted platforms.
+    Wanted,
+    All,
+}
+
+#[derive(Clone, Debug)]
+pub struct Configs {
+    /// `None` only for a static entry that states none.
+    pub digest: Option<Digest>,
+    pub index: Option<Arc<Index>>,
+    pub chosen: Pick,
+    /// With the chosen one among them, unless no others were asked for.
+    pub all: Vec<Pick>,
+    /// Those on offer.
+    pub platforms: Vec<Platform>,
+    /// The wanted platforms that have an image. Only the first is sought unless `Others::Wanted`.
+    pub runs_on: Vec<Platform>,
+    pub caveats: Vec<Caveat>,
+}
+
+/// What the wanted platforms came to.
+#[derive(Default)]
+struct Found {
+    picks: Vec<Pick>,
+    runs_on: Vec<Platform>,
+    ambiguity: Option<&'static str>,
+    unread: Vec<(Platform, Gap)>,
+}
+
+impl Query for WhichConfig {
+    type Answer = Configs;
+
+    const READS_CONTENT: bool = true;
+
+    fn answer(&self, reader: &Reader) -> Result<Configs, Gap> {
+        let digest = reader.digest()?;
+        let walk = self.walk(reader);
+        let (mut configs, doubt) = match walk.top(digest)? {
+            (Content::Index(index), doubt) => (self.choose(index, reader)?, doubt),
+            // As in containerd, a lone manifest is taken whatever its platform.
+            (content, doubt) => (self.lone(&walk, walk.image(content)?)?, doubt),
+        };
+        configs.caveats.extend(doubt.map(ambiguous));
+        Ok(Configs { digest: Some(digest.clone()), ..configs })
+    }
+}
+
+impl WhichConfig {
+    /// The first of `platforms` on offer, or else any image.
+    pub fn any_of(platforms: Arc<[Platform]>) -> Self {
+        let others = Others::None;
+        Self { platforms, is_required: false, others, includes_raw: false, is_volume: false }
+    }
+
+    pub fn for_platform(platform: Platform, others: Others) -> Self {
+        Self { is_required: true, others, ..Self::any_of([platform].into()) }
+    }
+
+    pub fn for_volume(&self) -> Self {
+        Self { is_volume: true, ..self.clone() }
+    }
+
+    fn walk<'a>(&self, shelf: &'a dyn Shelf) -> Walk<'a> {
+        Walk { shelf, takes_artifacts: self.is_volume }
+    }
+
+    fn lone(&self, walk: &Walk, pick: Pick) -> Result<Configs, Gap> {
+        let built_for = pick.platform().filter(|_| !self.is_volume);
+        let runs = |node: &&Platform| built_for.is_none_or(|own| node.distance(own).is_some());
+        let configs = Configs {
+            digest: None,
+            index: None,
+            all: if self.others == Others::None { Vec::new() } else { vec![pick.clone()] },
+            platforms: pick.platform().into_iter().cloned().collect(),
+            runs_on: self.platforms.iter().filter(runs).cloned().collect(),
+            caveats: pick.ambiguity.map(ambiguous).into_iter().collect(),
+            chosen: pick,
+        };
+        self.with_raw(walk, configs)
+    }
+
+    pub(super) fn choose(&self, index: Arc<Index>, shelf: &dyn Shelf) -> Result<Configs, Gap> {
+        let (walk, mut platforms) = (self.walk(shelf), Vec::new());
+        walk.leaves(&index, false, &mut |_, listed| {
+            add(&mut platforms, listed);
+            Ok(())
+        })?;
+        let mut found = self.wanted(&walk, &index, &platforms)?;
+        let mut caveats = Vec::new();
+        if found.picks.is_empty() {
+            if !found.unread.is_empty() {
+                return Err(found.unread.swap_remove(0).1);
+            }
+            let pick = self.unwanted(&walk, &index, &mut platforms)?;
+            caveats.push(CaveatReason::PlatformUnread.because(format!(
+                "the image has nothing for {}; this is its {} image",
+                names(self.platforms.iter()),
+                names(pick.platform().into_iter()),
+            )));
+            found.ambiguity = pick.ambiguity;
+            found.picks.push(pick);
+        }
+        let chosen = found.picks[0].clone();
+        let all = match self.others {
+            Others::None => Vec::new(),
+            Others::Wanted => found.picks,
+            Others::All => every_image(&walk, &index, &mut found.unread)?,
+        };
+        [&chosen].into_iter().chain(&all).for_each(|pick| add(&mut platforms, pick.platform()));
+        caveats.extend(unread_caveat(&found.unread));
+        caveats.extend(found.ambiguity.map(ambiguous));
+        let (index, runs_on) = (Some(index), found.runs_on);
+        self.with_raw(
+            &walk,
+            Configs { digest: None, index, chosen, all, platforms, runs_on, caveats },
+        )
+    }
+
+    fn wanted(&self, walk: &Walk, index: &Index, offered: &[Platform]) -> Result<Found, Gap> {
+        let mut found = Found::default();
+        for wanted in self.platforms.iter() {
+            let builds = wanted.at_builds_of(offered);
+            let nodes = if builds.is_empty() { std::slice::from_ref(wanted) } else { &builds };
+            for node in nodes.iter().take(MAX_WINDOWS_BUILDS) {
+                let pick = match walk.unless_unread(walk.for_node(index, node))? {
+                    Ok(Some(pick)) => pick,
+                    Ok(None) => continue,
+                    Err(gap) => {
+                        found.unread.push((node.clone(), gap));
+                        continue;
+                    }
+                };
+                add(&mut found.runs_on, Some(wanted));
+                found.ambiguity = found.ambiguity.or(pick.ambiguity);
+                if !found.picks.iter().any(|held| Arc::ptr_eq(&held.image, &pick.image)) {
+                    found.picks.push(pick);
+                }
+                if self.others != Others::Wanted {
+                    return Ok(found);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// For an index with nothing for the wanted platforms: the first image that any node would take.
+    fn unwanted(
+        &self,
+        walk: &Walk,
+        index: &Index,
+        offered: &mut Vec<Platform>,
+    ) -> Result<Pick, Gap> {
+        offered.clear();
+        walk.leaves(index, true, &mut |entry, listed| {
+            match listed {
+                Some(_) => add(offered, listed),
+                None => add(offered, read(walk, entry)?.ok().as_ref().and_then(Pick::platform)),
+            }
+            Ok(())
+        })?;
+        let mut unread = None;
+        for node in offered.iter().filter(|_| !self.is_required) {
+            match walk.unless_unread(walk.for_node(index, node))? {
+                Ok(Some(pick)) => return Ok(pick),
+                Ok(None) => {}
+                Err(gap) => _ = unread.get_or_insert(gap),
+            }
+        }
+        Err(unread.unwrap_or_else(|| self.not_on_offer(offered).into()))
+    }
+
+    fn not_on_offer(&self, offered: &[Platform]) -> Failure {
+        if offered.is_empty() {
+            return Reason::NotAnImage.because("the index lists no runnable image");
+        }
+        let suits = |image| self.platforms.iter().any(|node| node.distance(image).is_some());
+        let (wanted, names) = (names(self.platforms.iter()), names(offered.iter()));
+        Reason::PlatformNotFound.because(match offered.iter().any(suits) {
+            true => format!(
+                "the index entry that a node of {wanted} takes leads to no image for it, though the index offers {names}"
+            ),
+            false => format!("the image has no platform for {wanted}; it offers {names}"),
+        })
+    }
+
+    fn with_raw(&self, walk: &Walk, mut configs: Configs) -> Result<Configs, Gap> {
+        if self.includes_raw {
+            for pick in configs.all.iter_mut().chain([&mut configs.chosen]) {
+                pick.raw_config = Some(walk.raw_config(&pick.image)?);
+            }
+        }
+        Ok(configs)
+    }
+}
+
+fn read(walk: &Walk, entry: &IndexEntry) -> Result<Result<Pick, Gap>, Gap> {
+    walk.unless_unread(walk.open(entry).and_then(|content| walk.image(content)))
+}
+
+fn every_image(
+    walk: &Walk,
+    index: &Index,
+    unread: &mut Vec<(Platform, Gap)>,
+) -> Result<Vec<Pick>, Gap> {
+    let mut picks = Vec::new();
+    walk.leaves(index, true, &mut |entry, listed| {
+        match (read(walk, entry)?, listed) {
+            (Ok(pick), _) => picks.push(Pick { listed_as: listed.cloned(), ..pick }),
+            (Err(gap), Some(listed)) if unread.iter().all(|(known, _)| known != listed) => {
+                unread.push((listed.clone(), gap));
+            }
+            (Err(_), _) => {}
+        }
+        Ok(())
+    })?;
+    Ok(picks)
+}
+
+fn unread_caveat(unread: &[(Platform, Gap)]) -> Option<Caveat> {
+    let why = match &unread.first()?.1 {
+        Gap::Needs(_) => "the registry lacks it",
+        Gap::Failed(failure) => &failure.message,
+    };
+    let platforms = names(unread.iter().map(|(platform, _)| platform));
+    Some(
+        CaveatReason::PlatformUnread
+            .because(format!("the image for {platforms} was not read: {why}")),
+    )
+}
+
+fn ambiguous(doubt: &'static str) -> Caveat {
+    CaveatReason::AmbiguousImage.because(doubt)
+}
+
+fn add(platforms: &mut Vec<Platform>, platform: Option<&Platform>) {
+    platforms.extend(platform.filter(|platform| !platforms.contains(platform)).cloned());
+}
+
+fn names<'a>(platforms: impl Iterator<Item = &'a Platform>) -> String {
+    platforms.take(MAX_PLATFORMS_NAMED).map(Platform::to_string).collect::<Vec<_>>().join(", ")
+}

@@ -1,1 +1,0 @@
-//! JSON, as Go decodes it.
