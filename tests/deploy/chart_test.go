@@ -31,6 +31,7 @@ func TestChartsNameTheDaemonsVersion(t *testing.T) {
 func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 	for settings, want := range map[string]string{
 		"replica=3":                                "replica",
+		"imgmeta.registries=null":                  "missing property 'registries'",
 		"imgmeta.acess=read":                       "acess",
 		"imgmeta.access=all":                       "access",
 		"imgmeta.access=none":                      "read or watch",
@@ -62,10 +63,13 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 }
 
 // `helm upgrade --reuse-values` renders without the defaults of values that the old chart did not have.
+// Helm also drops the default of a key that a file leaves empty.
 func TestValuesWithNoDefaultRenderAsWithIt(t *testing.T) {
 	const given = "tls.issuer.name=a,admission.enabled=true,admission.user=b,gatekeeper.caSecret=c"
 	const absent = ",http=null,push=null,podSecurityContext=null,auth.extraAudiences=null,gatekeeper.namespaces=null," +
-		"admission.admit=null,admission.onOutage=null,admission.failurePolicy=null,admission.namespaceSelector=null"
+		"admission.admit=null,admission.onOutage=null,admission.failurePolicy=null,admission.namespaceSelector=null," +
+		"podAnnotations=null,podLabels=null,nodeSelector=null,tolerations=null,callers=null,imgmeta.namespaces=null," +
+		"imgmeta.extraArgs=null,imgmeta.extraEnv=null,imgmeta.extraVolumes=null,imgmeta.extraVolumeMounts=null,imgmeta.diskCache.volume=null"
 	render := func(settings string) string {
 		manifests, err := rig.Helm(t, nil, "template", rig.ServiceChart, "--set", settings)
 		succeeds(t, err)

@@ -36,8 +36,8 @@ spec:
     matchLabels: {{- include "imgmeta.internal.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (include "imgmeta.internal.selector" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
-      {{- with merge (deepCopy .Values.podAnnotations) (include "imgmeta.internal.podAnnotations" . | fromYaml) }}
+      labels: {{- merge (include "imgmeta.internal.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- with merge (.Values.podAnnotations | default dict | deepCopy) (include "imgmeta.internal.podAnnotations" . | fromYaml) }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:

@@ -5,7 +5,7 @@ replicas, priorityClassName, controlPlane, nodeSelector, tolerations and affinit
 
 {{/* A folder that outlasts its pod serves one daemon at a time, so the old pod has to go first. */}}
 {{- define "imgmeta.internal.strategy" -}}
-{{- $volume := .Values.imgmeta.diskCache.enabled | ternary .Values.imgmeta.diskCache.volume dict }}
+{{- $volume := and .Values.imgmeta.diskCache.enabled .Values.imgmeta.diskCache.volume | default dict }}
 {{- if and $volume.persistentVolumeClaim (gt (int .Values.replicas) 1) }}
   {{- fail "replicas cannot share the claim in imgmeta.diskCache.volume: set replicas to 1, or use a hostPath or Valkey" }}
 {{- end }}
@@ -38,8 +38,8 @@ cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: {{ join "," . }}
 
 {{/* Fields of the pod's spec. */}}
 {{- define "imgmeta.internal.placement" -}}
-{{- $nodeSelector := merge (deepCopy .Values.nodeSelector) (dict "kubernetes.io/os" "linux") }}
-{{- $tolerations := .Values.tolerations }}
+{{- $nodeSelector := merge (.Values.nodeSelector | default dict | deepCopy) (dict "kubernetes.io/os" "linux") }}
+{{- $tolerations := .Values.tolerations | default list }}
 {{- if .Values.controlPlane }}
   {{- $role := "node-role.kubernetes.io/control-plane" }}
   {{- $_ := set $nodeSelector $role "" }}

@@ -26,7 +26,7 @@
 {{- $name := include "imgmeta.internal.globalName" $root }}
 {{- $account := dict "name" (required "imgmeta.resources needs a serviceAccount" .serviceAccount) "namespace" $root.Release.Namespace }}
 {{- if ne $values.access "none" }}
-{{- range $namespace := uniq $values.namespaces | default (list "-") }}
+{{- range $namespace := $values.namespaces | default (list "-") | uniq }}
 {{- $kind := ternary "ClusterRole" "Role" (eq $namespace "-") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

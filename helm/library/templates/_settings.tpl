@@ -45,7 +45,7 @@ the file that it names are decided side by side, so they cannot drift apart.
   {{- $env = merge $env (dict "IMGMETA_CACHE_DIR" "/var/cache/imgmeta" "IMGMETA_CACHE_DIR_SIZE" .size) }}
 {{- end }}{{ end }}
 
-{{- $lists := dict "namespace" (uniq $values.namespaces) "platforms" $values.platforms "allow-registry" $values.registries.allow "plain-http" $values.registries.plainHTTP }}
+{{- $lists := dict "namespace" ($values.namespaces | default list | uniq) "platforms" $values.platforms "allow-registry" $values.registries.allow "plain-http" $values.registries.plainHTTP }}
 {{- $lent := list }}
 {{- range $cloud := list "aws" "azure" "google" }}
   {{- $settings := get $values $cloud }}
@@ -171,8 +171,8 @@ the file that it names are decided side by side, so they cannot drift apart.
 {{- range $key, $value := $env }}
   {{- if $value }}{{ $variables = append $variables (dict "name" $key "value" $value) }}{{ end }}
 {{- end }}
-{{- $volumes := $values.extraVolumes }}
-{{- $mounts := $values.extraVolumeMounts }}
+{{- $volumes := $values.extraVolumes | default list }}
+{{- $mounts := $values.extraVolumeMounts | default list }}
 {{- range $volume, $other := $others }}
   {{- $volumes = append $volumes (set (deepCopy (last $other)) "name" $volume) }}
   {{- $mounts = append $mounts (dict "name" $volume "mountPath" (first $other) "readOnly" (ne $volume "imgmeta-cache")) }}
@@ -181,5 +181,5 @@ the file that it names are decided side by side, so they cannot drift apart.
   {{- $volumes = prepend $volumes (dict "name" "imgmeta-files" "projected" (dict "sources" $sources)) }}
   {{- $mounts = prepend $mounts (dict "name" "imgmeta-files" "mountPath" $dir "readOnly" true) }}
 {{- end }}
-{{- dict "args" (concat $args $values.extraArgs) "env" (concat $variables $values.extraEnv) "volumes" $volumes "mounts" $mounts "data" $data | toJson }}
+{{- dict "args" (concat $args ($values.extraArgs | default list)) "env" (concat $variables ($values.extraEnv | default list)) "volumes" $volumes "mounts" $mounts "data" $data | toJson }}
 {{- end -}}

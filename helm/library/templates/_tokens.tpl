@@ -10,7 +10,7 @@
 {{- range $values.accounts }}
   {{- $namespaces := list .namespace }}
   {{- if eq .namespace "*" }}
-    {{- $namespaces = uniq $served | default (list "-") }}
+    {{- $namespaces = $served | default (list "-") | uniq }}
   {{- else if and $served (not (has .namespace $served)) }}
     {{- fail (printf "imgmeta.serviceAccountTokens.accounts names %s, which is not among imgmeta.namespaces" .namespace) }}
   {{- end }}
