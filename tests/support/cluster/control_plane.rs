@@ -64,6 +64,7 @@ impl ControlPlane {
             "--endpoint-reconciler-type=none",
             "--service-account-issuer=https://cluster.test",
             "--authorization-mode=RBAC",
+            "--feature-gates=ImageVolume=true",
             "--enable-priority-and-fairness=false",
         ]);
         let mut plane = Self { port, api_server: Process::spawn(command), etcd, ca, folder };

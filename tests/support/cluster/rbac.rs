@@ -30,6 +30,9 @@ pub const WATCH_APPS: Rule = Rule {
 pub const WATCH_BATCH: Rule =
     Rule { group: "batch", resources: &["jobs", "cronjobs"], verbs: WATCH };
 
+pub const REQUEST_TOKENS: Rule =
+    Rule { group: "", resources: &["serviceaccounts/token"], verbs: &["create"] };
+
 /// What caller authentication needs, cluster-wide.
 pub const REVIEW_CALLERS: [Rule; 2] = [
     Rule { group: "authentication.k8s.io", resources: &["tokenreviews"], verbs: &["create"] },
@@ -130,8 +133,11 @@ impl Cluster {
         self.apply(&binding).await;
 
         if let Some(Rule { group, resources, verbs }) = rules.first() {
+            let (resource, subresource) =
+                resources[0].split_once('/').unwrap_or((resources[0], ""));
             let attributes = json!({
-                "namespace": namespace, "group": group, "resource": resources[0], "verb": verbs[0],
+                "namespace": namespace, "group": group, "verb": verbs[0],
+                "resource": resource, "subresource": subresource,
             });
             let groups = if kind == "Group" { vec![subject] } else { vec![] };
             let spec = json!({"user": subject, "groups": groups, "resourceAttributes": attributes});
