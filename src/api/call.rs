@@ -6,14 +6,18 @@ use futures::{FutureExt, TryFutureExt};
 use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 use tracing::Instrument;
 
-use super::{Api, Caller, convert::duration};
+use super::{
+    Api, Caller,
+    convert::duration,
+    memory::{self, CallMemory, Overhead},
+};
 use crate::{
     cluster::Permission,
     credentials::{Authorized, Scope},
     metrics::{self, Rpc},
     model::{Failure, Reason, proto},
     resolver::{Answered, Request},
-    support::printable,
+    support::{budget::Reservation, printable},
 };
 
 pub struct Call {
@@ -22,17 +26,35 @@ pub struct Call {
     deadline: Option<Instant>,
     /// Its place among `--max-calls`.
     _place: Option<OwnedSemaphorePermit>,
+    memory: CallMemory,
 }
 
 impl Call {
+    /// Comes before a body of `length` bytes is read.
+    pub async fn reserve_request(&self, length: usize) -> Result<(), Failure> {
+        self.memory.reserve_request(length).await.inspect_err(report)
+    }
+
+    /// Comes before a reply of `length` bytes is encoded. It is all that the call holds, and is to
+    /// be kept until the reply has been sent.
+    pub async fn reserve_reply(&self, length: usize) -> Result<Reservation, Failure> {
+        self.memory.reserve_reply(length).await.inspect_err(report)
+    }
+
     /// The same call for a stream to keep, which counts among `--max-streams` instead.
     pub(super) fn detached(&self) -> Self {
-        Self { caller: self.caller.clone(), _place: None, ..*self }
+        Self { caller: self.caller.clone(), _place: None, memory: CallMemory::none(), ..*self }
     }
 
     /// One poll of a stream.
     pub(super) fn poll_by(caller: &Caller) -> Self {
-        Self { caller: caller.clone(), began: Instant::now(), deadline: None, _place: None }
+        Self {
+            caller: caller.clone(),
+            began: Instant::now(),
+            deadline: None,
+            _place: None,
+            memory: CallMemory::none(),
+        }
     }
 
     pub(super) fn count_error(&self, rpc: Rpc) {
@@ -84,11 +106,20 @@ impl Api {
         let full =
             |_| Reason::Overloaded.because("the limit of calls in flight is reached (--max-calls)");
         let place = self.calls.clone().try_acquire_owned().map_err(full).inspect_err(report)?;
+        let memory = CallMemory::reserve(&self.budget).await.inspect_err(report)?;
         // Early enough for the answer still to reach the caller.
         let deadline = timeout.and_then(|timeout| {
             began.checked_add(timeout - (timeout / 10).min(Duration::from_secs(1)))
         });
-        Ok(Call { caller, began, deadline, _place: Some(place) })
+        Ok(Call { caller, began, deadline, _place: Some(place), memory })
+    }
+
+    pub fn reserve_connection(&self) -> Result<Reservation, Failure> {
+        self.reserve_overhead(Overhead::Connections)
+    }
+
+    pub fn reserve_overhead(&self, share: Overhead) -> Result<Reservation, Failure> {
+        memory::reserve_now(&self.budget, share).inspect_err(report)
     }
 
     /// Checks that the caller may read images as `identity`.
@@ -108,6 +139,7 @@ impl Api {
         scope: Authorized<Scope>,
         freshness: Option<proto::Freshness>,
     ) -> Result<Request, Failure> {
+        call.memory.charge_to(scope.tenant())?;
         let (freshness, mut request) =
             (freshness.unwrap_or_default(), self.resolver.request(scope));
         request.deadline = call.deadline;

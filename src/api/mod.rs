@@ -10,6 +10,7 @@ mod checks;
 mod convert;
 pub mod gatekeeper;
 mod images;
+mod memory;
 mod pod;
 pub mod push;
 mod streams;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 pub use call::{Call, report};
 pub use caller::*;
 use checks::CallerChecks;
+pub use memory::Overhead;
 pub use streams::Replies;
 use tokio::sync::Semaphore;
 
@@ -79,6 +81,7 @@ impl Api {
 
     /// Brings the gauges up to date.
     pub fn report_metrics(&self) {
+        crate::metrics::memory(self.budget.usage());
         self.resolver.report_metrics();
         if let Some(workloads) = &self.workloads {
             workloads.cluster.report_metrics();

@@ -3,7 +3,7 @@
 mod build;
 pub mod config;
 
-use std::io;
+use std::{ffi::c_long, io, time::Duration};
 
 pub use build::App;
 use config::{Config, LogFormat};
@@ -31,6 +31,8 @@ use crate::{
 
 /// The whole server's, and the API's.
 const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
+/// How long freed pages stay resident. The default of a second lets a burst outgrow the budget.
+const PURGE_DELAY_MS: c_long = 25;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -93,6 +95,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     }
     http.start(&api, authentication.as_ref(), tls.as_ref(), &lifecycle, &mut servers).await?;
 
+    background.spawn(return_memory());
     background.spawn(admin::serve(admin_listener, recorder, lifecycle.clone(), move || {
         metrics::tasks(
             Handle::current().metrics().num_alive_tasks() + workloads::thread::alive_tasks(),
@@ -122,6 +125,15 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     tokio::select! {
         () = drain => Ok(()),
         () = signals.next() => Err(Error::Interrupted),
+    }
+}
+
+/// The allocator gives freed pages back only when it is next busy, and after a burst it may not be.
+async fn return_memory() {
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
+    loop {
+        sleep(Duration::from_secs(1)).await;
+        mimalloc::collect(true);
     }
 }
 

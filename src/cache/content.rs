@@ -53,6 +53,10 @@ impl Bundle {
         Self(others.chain([(digest.clone(), content)]).collect())
     }
 
+    pub(super) fn is_blob(&self) -> bool {
+        matches!(*self.0, [(_, Content::Blob(_))])
+    }
+
     pub(super) fn weight(&self) -> usize {
         self.0.iter().map(|piece| size_of_val(piece) + piece.1.weight()).sum()
     }

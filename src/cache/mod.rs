@@ -1,19 +1,23 @@
-//! Grants per credential over shared content, in memory and optionally in a tier behind it.
+//! Grants per credential over shared content, in memory and optionally in tiers behind it.
 
 mod content;
+mod eviction;
 mod invalidation;
 mod record;
+mod space;
 pub mod tier;
 mod tiers;
 
 use std::{sync::Arc, time::Duration};
 
 pub use content::{Address, Bundle, Piece};
+use futures::future::join_all;
 pub use invalidation::Floor;
 use invalidation::{ANY, Invalidations};
 use parking_lot::Mutex;
 use record::Entry;
 pub use record::{Grant, Record};
+use space::{Space, Stored};
 use tier::SealedTier;
 use tokio::time::Instant;
 
@@ -21,16 +25,22 @@ use crate::{
     credentials::{Access, Subject},
     metrics,
     model::{Content, Digest, Repository, Selector},
-    registry::{Refusal, Verdict},
-    support::{Key, Moment, bounded_cache, budget::Budget},
+    registry::{Granted, Refusal, Verdict},
+    support::{
+        Key, Moment, bounded_cache,
+        budget::{Budget, Tenant},
+    },
 };
 
 /// Refusals get one part in this many of the cache, so that a flood of them evicts no grant.
 const REFUSAL_SHARE: u64 = 16;
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub size: u64,
+    /// An entry that was read within this long is in use.
+    pub ttl: Duration,
     /// How long a record can be of any use: the longer of the grant lifetime and the stale limit.
     pub retention: Duration,
 }
@@ -43,6 +53,24 @@ enum Value {
     Hint(Digest),
 }
 
+impl Stored for Value {
+    fn weight(&self) -> usize {
+        match self {
+            Self::Grant(entry) => entry.weight(),
+            Self::Content(bundle) => bundle.weight(),
+            Self::Hint(_) => 0,
+        }
+    }
+
+    fn is_bulk(&self) -> bool {
+        match self {
+            Self::Grant(entry) => !matches!(entry.outcome, Ok(Granted::Digest(_))),
+            Self::Content(bundle) => bundle.is_blob(),
+            Self::Hint(_) => false,
+        }
+    }
+}
+
 /// Names a grant and its content without opening either.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Receipt {
@@ -51,42 +79,39 @@ pub struct Receipt {
 }
 
 pub struct Cache {
-    values: moka::sync::Cache<Key, Value>,
+    values: Space<Value>,
     refusals: moka::sync::Cache<Key, Entry>,
     /// Held while a value is replaced by one that depends on it.
     filing: Mutex<()>,
     invalidations: Invalidations,
-    tier: Option<SealedTier>,
+    /// The nearest first.
+    tiers: Vec<SealedTier>,
     budget: Arc<Budget>,
 }
 
 impl Cache {
-    pub fn new(settings: Settings, tier: Option<SealedTier>, budget: Arc<Budget>) -> Arc<Self> {
-        let Settings { size, retention } = settings;
-        let weigh = |value: &Value| match value {
-            Value::Grant(entry) => entry.weight(),
-            Value::Content(bundle) => bundle.weight(),
-            Value::Hint(_) => 0,
-        };
+    pub fn new(settings: Settings, tiers: Vec<SealedTier>, budget: Arc<Budget>) -> Arc<Self> {
+        let Settings { size, ttl, retention } = settings;
         let for_refusals = size / REFUSAL_SHARE;
         Arc::new(Self {
-            values: bounded_cache(size - for_refusals, weigh).time_to_idle(retention).build(),
+            values: Space::new(size - for_refusals, ttl, retention, budget.clone()),
             refusals: bounded_cache(for_refusals, Entry::weight).time_to_live(retention).build(),
             filing: Mutex::new(()),
             invalidations: Invalidations::new(retention),
-            tier,
+            tiers,
             budget,
         })
     }
 
     /// This access's grant, of any age.
     pub fn grant(&self, access: &Access) -> Option<Grant> {
-        self.standing(access, self.grant_at(&access.grant_key()))?.grant()
+        self.standing(access, self.grant_at(&access.grant_key(), Some(access.tenant())))?.grant()
     }
 
     /// The same for use in an outage, whatever push events have hinted since.
     pub fn last_grant(&self, access: &Access) -> Option<Grant> {
-        let (entry, floors) = (self.grant_at(&access.grant_key())?, [Floor::Invalidated]);
+        let (entry, floors) =
+            (self.grant_at(&access.grant_key(), Some(access.tenant()))?, [Floor::Invalidated]);
         let (repository, subject) = (access.repository(), access.subject());
         let is_void = self.invalidations.voids(&floors, repository, subject, entry.at.instant);
         entry.open(access).grant().filter(|_| !is_void)
@@ -114,17 +139,23 @@ impl Cache {
 
     /// Whether both are still in memory, of any age. It does not count as reading them.
     pub fn holds(&self, receipt: &Receipt) -> bool {
-        receipt.content.iter().chain([&receipt.grant]).all(|key| self.values.contains_key(key))
+        receipt.content.iter().chain([&receipt.grant]).all(|key| self.values.contains(key))
     }
 
     /// Whether warming this would only push out another entry that its tenant needs.
-    pub fn lacks_room_for(&self, _access: &Access) -> bool {
-        false
+    pub fn lacks_room_for(&self, access: &Access) -> bool {
+        let is_image = matches!(access.subject(), Subject::Manifest(_));
+        let lacks =
+            is_image && self.values.is_full_for(access.tenant()) && !self.holds_content(access);
+        if lacks {
+            metrics::warming_skipped();
+        }
+        lacks
     }
 
     /// The registry's last word to this access, of any age.
     pub fn record(&self, access: &Access) -> Option<Record> {
-        self.standing(access, self.entry_at(&access.grant_key()))
+        self.standing(access, self.entry_at(&access.grant_key(), Some(access.tenant())))
     }
 
     /// False if what was learnt at `at` has been invalidated since.
@@ -137,44 +168,43 @@ impl Cache {
         let (access, entry) = (verdict.access(), Entry::of(verdict));
         let record = entry.clone().open(access);
         if let Record::Grant(grant) = &record
-            && let Some(digest) = grant.digest()
+            && let (Some(digest), Some(content)) = (grant.digest(), verdict.content())
         {
-            self.values.insert(access.hint_key(), Value::Hint(digest.clone()));
-            if let Some(content) = verdict.content() {
-                self.keep(grant, &Address::Manifest(digest.clone()), content.clone());
-            }
+            self.keep(grant, &Address::Manifest(digest.clone()), content.clone());
         }
-        self.merge(access.grant_key(), entry.clone());
-        if let Some(tier) = &self.tier {
-            tier.put_entry(access.grant_key(), &entry).await;
-        }
+        self.merge(access, entry.clone());
+        join_all(self.tiers.iter().map(|tier| tier.put_entry(access.grant_key(), &entry))).await;
         record
     }
 
     /// The manifests and configs that `grant` opens, as far as they are cached.
     pub fn manifests(&self, grant: &Grant) -> Option<Bundle> {
-        self.bundle_at(&grant.access().content_key(grant.digest()?, false))
+        self.bundle_at(&grant.access().content_key(grant.digest()?, false), grant)
     }
 
     pub fn content(&self, grant: &Grant, address: &Address) -> Option<Content> {
-        self.bundle_at(&bundle_key(grant, address))?.get(address.digest()).cloned()
+        self.bundle_at(&bundle_key(grant, address), grant)?.get(address.digest()).cloned()
     }
 
     pub fn keep(&self, grant: &Grant, address: &Address, content: Content) {
         let (key, _filing) = (bundle_key(grant, address), self.filing.lock());
-        let bundle = self.bundle_at(&key).unwrap_or_default().with(address.digest(), content);
-        self.values.insert(key, Value::Content(bundle));
+        let bundle =
+            self.bundle_at(&key, grant).unwrap_or_default().with(address.digest(), content);
+        self.values.insert(key, Value::Content(bundle), grant.access().tenant());
     }
 
     /// Whether a HEAD will probably name content that is at hand.
     pub async fn has_seen(&self, access: &Access) -> bool {
-        let digest = match (access.subject(), self.values.get(&access.hint_key())) {
+        self.holds_content(access) || self.tier_has_seen(access).await
+    }
+
+    fn holds_content(&self, access: &Access) -> bool {
+        let digest = match (access.subject(), self.values.get(&access.hint_key(), None)) {
             (Subject::Manifest(Selector::Digest(digest)), _) => Some(digest.clone()),
             (_, Some(Value::Hint(digest))) => Some(digest),
             _ => None,
         };
-        digest.is_some_and(|digest| self.values.contains_key(&access.content_key(&digest, false)))
-            || self.tier_has_seen(access).await
+        digest.is_some_and(|digest| self.values.contains(&access.content_key(&digest, false)))
     }
 
     /// Whether `verdict` allows a manifest that is neither in it nor at hand.
@@ -198,11 +228,11 @@ impl Cache {
     /// Voids what every credential has learnt of a tag, or of the whole repository.
     pub async fn invalidate(&self, floor: Floor, repository: &Repository, tag: Option<&str>) {
         let (now, keys) = (Moment::now(), invalidation::keys_for(floor, repository, tag));
-        // The tier first: a watcher that wakes here must not find the old grant there.
-        if let Some(tier) = &self.tier {
-            futures::future::join_all(keys.iter().map(|key| tier.put_invalidation(*key, now)))
-                .await;
-        }
+        // The tiers first: a watcher that wakes here must not find the old grant there.
+        let puts = keys
+            .iter()
+            .flat_map(|key| self.tiers.iter().map(move |tier| tier.put_invalidation(*key, now)));
+        join_all(puts.collect::<Vec<_>>()).await;
         for key in keys {
             self.invalidations.raise(key, now.instant);
         }
@@ -219,12 +249,22 @@ impl Cache {
     }
 
     pub fn report_metrics(&self) {
-        self.values.run_pending_tasks();
+        metrics::cache_size(self.settle(), self.values.len() + self.refusals.entry_count());
+    }
+
+    /// Frees what has expired or been replaced, which moka does only when it is used.
+    pub async fn keep_up(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(UPKEEP_INTERVAL).await;
+            self.settle();
+        }
+    }
+
+    fn settle(&self) -> u64 {
         self.refusals.run_pending_tasks();
-        metrics::cache_size(
-            self.values.weighted_size() + self.refusals.weighted_size(),
-            self.values.entry_count() + self.refusals.entry_count(),
-        );
+        self.budget.set_standing("refusals", self.refusals.weighted_size());
+        let _filing = self.filing.lock();
+        self.values.settle() + self.refusals.weighted_size()
     }
 
     fn standing(&self, access: &Access, entry: Option<Entry>) -> Option<Record> {
@@ -232,30 +272,37 @@ impl Cache {
     }
 
     /// The newer entry wins, so a slow success cannot undo a later refusal.
-    fn merge(&self, key: Key, entry: Entry) {
-        let _filing = self.filing.lock();
-        if self.entry_at(&key).is_some_and(|held| held.at.instant > entry.at.instant) {
+    fn merge(&self, access: &Access, entry: Entry) {
+        let (key, _filing) = (access.grant_key(), self.filing.lock());
+        if self.entry_at(&key, None).is_some_and(|held| held.at.instant > entry.at.instant) {
             return;
         }
-        if entry.outcome.is_ok() {
-            self.values.insert(key, Value::Grant(entry));
-            self.refusals.invalidate(&key);
-        } else {
-            self.refusals.insert(key, entry);
-            self.values.invalidate(&key);
+        let Ok(granted) = &entry.outcome else { return self.withdraw(key, entry) };
+        if let (Granted::Digest(digest), Subject::Manifest(Selector::Tag(_))) =
+            (granted, access.subject())
+        {
+            self.values.insert(access.hint_key(), Value::Hint(digest.clone()), access.tenant());
         }
+        self.values.insert(key, Value::Grant(entry), access.tenant());
+        self.refusals.invalidate(&key);
     }
 
-    fn grant_at(&self, key: &Key) -> Option<Entry> {
-        if let Value::Grant(entry) = self.values.get(key)? { Some(entry) } else { None }
+    fn withdraw(&self, key: Key, refusal: Entry) {
+        self.refusals.insert(key, refusal);
+        self.values.remove(&key);
     }
 
-    fn entry_at(&self, key: &Key) -> Option<Entry> {
-        self.grant_at(key).or_else(|| self.refusals.get(key))
+    fn grant_at(&self, key: &Key, reader: Option<Tenant>) -> Option<Entry> {
+        if let Value::Grant(entry) = self.values.get(key, reader)? { Some(entry) } else { None }
     }
 
-    fn bundle_at(&self, key: &Key) -> Option<Bundle> {
-        if let Value::Content(bundle) = self.values.get(key)? { Some(bundle) } else { None }
+    fn entry_at(&self, key: &Key, reader: Option<Tenant>) -> Option<Entry> {
+        self.grant_at(key, reader).or_else(|| self.refusals.get(key))
+    }
+
+    fn bundle_at(&self, key: &Key, grant: &Grant) -> Option<Bundle> {
+        let value = self.values.get(key, Some(grant.access().tenant()))?;
+        if let Value::Content(bundle) = value { Some(bundle) } else { None }
     }
 }
 

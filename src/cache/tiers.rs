@@ -1,4 +1,4 @@
-//! Moves records and content between memory and the tier. Without one, all of it does nothing.
+//! Moves records and content between memory and the tiers. Without any, all of it does nothing.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use futures::future::{join, join_all};
 
 use super::{
     Address, Cache, Entry, Grant, Piece, invalidation,
-    tier::{Event, Turn},
+    tier::{Event, SealedTier, Turn},
 };
 use crate::{
     credentials::{Access, Candidates},
@@ -15,12 +15,16 @@ use crate::{
 };
 
 impl Cache {
-    /// Brings in what other replicas have learnt for these candidates.
+    /// Brings in what an earlier run or another replica has learnt for these candidates.
     pub async fn recover(&self, candidates: &Candidates) {
-        let (Some(tier), Some(first)) = (&self.tier, candidates.iter().next()) else { return };
+        join_all(self.tiers.iter().map(|tier| self.recover_from(tier, candidates))).await;
+    }
+
+    async fn recover_from(&self, tier: &SealedTier, candidates: &Candidates) {
+        let Some(first) = candidates.iter().next() else { return };
+        let entries = join_all(candidates.iter().map(|access| tier.entry(access.grant_key())));
         let keys = invalidation::keys_over(invalidation::ANY, first.repository(), first.subject());
         let times = join_all(keys.iter().map(|key| tier.invalidation(*key)));
-        let entries = join_all(candidates.iter().map(|access| tier.entry(access.grant_key())));
         let (times, entries) = join(times, entries).await;
         for (key, time) in keys.into_iter().zip(times) {
             match time {
@@ -30,52 +34,77 @@ impl Cache {
                 Err(_) => return,
             }
         }
-        for (key, entry) in candidates.iter().map(Access::grant_key).zip(entries) {
+        for (access, entry) in candidates.iter().zip(entries) {
             // An entry's age is recomputed from the wall clock, so meeting it again must not renew it.
-            let is_news =
-                |entry: &Entry| self.entry_at(&key).is_none_or(|held| held.at.wall < entry.at.wall);
+            let held = self.entry_at(&access.grant_key(), None);
+            let is_news = |entry: &Entry| held.is_none_or(|held| held.at.wall < entry.at.wall);
             if let Some(entry) = entry.filter(is_news) {
-                self.merge(key, entry);
+                self.merge(access, entry);
             }
         }
     }
 
     pub async fn recover_content(&self, grant: &Grant, address: &Address) -> Option<Content> {
-        let content = self.tier.as_ref()?.content(address.key(grant.access()), address).await?;
-        self.keep(grant, address, content.clone());
-        Some(content)
+        for tier in &self.tiers {
+            if let Some(content) = tier.content(address.key(grant.access()), address).await {
+                self.keep(grant, address, content.clone());
+                return Some(content);
+            }
+        }
+        None
     }
 
     /// Stores the content behind an answer, or extends its stay.
     pub async fn share_content(&self, grant: &Grant, pieces: &[Piece]) {
-        let Some(tier) = self.tier.as_ref().filter(|_| !pieces.is_empty()) else { return };
-        let key = |piece: &Piece| piece.address.key(grant.access());
-        join_all(pieces.iter().map(|one| tier.put_content(key(one), &one.content, one.is_new)))
-            .await;
-        tier.put_hint(grant.access().hint_key()).await;
+        let (access, is_new) = (grant.access(), pieces.iter().any(|piece| piece.is_new));
+        let tiers = self.tiers.iter().filter(|_| !pieces.is_empty());
+        join_all(tiers.map(|tier| {
+            let all = pieces.iter().map(move |one| {
+                tier.put_content(one.address.key(access), &one.content, one.is_new)
+            });
+            join(join_all(all), tier.put_hint(access.hint_key(), is_new))
+        }))
+        .await;
     }
 
     pub(super) async fn tier_has_seen(&self, access: &Access) -> bool {
-        let Some(tier) = &self.tier else { return false };
-        tier.has_hint(access.hint_key()).await
+        join_all(self.tiers.iter().map(|tier| tier.has_hint(access.hint_key())))
+            .await
+            .contains(&true)
     }
 
     /// Waits until no other replica is warming `image`, so that only the first pays for it.
     pub async fn take_turn(&self, image: &str) -> Option<Turn> {
-        self.tier.as_ref()?.take_turn(Key::of(&[b"turn", image.as_bytes()])).await
+        self.shared_tier()?.take_turn(Key::of(&[b"turn", image.as_bytes()])).await
     }
 
     /// Applies other replicas' refusals and invalidations, for as long as it is polled.
     pub async fn follow_replicas(self: Arc<Self>) {
-        let Some(tier) = &self.tier else { return };
-        let apply = |event| match event {
+        let Some(shared) = self.shared_tier() else { return };
+        let mut position = String::new();
+        loop {
+            let events = shared.next_events(&mut position).await;
+            events.iter().for_each(|event| self.apply(event));
+            // Or a restart while the shared tier is away would bring back what they revoked.
+            for tier in self.tiers.iter().filter(|tier| !tier.is_shared()) {
+                join_all(events.iter().map(|event| tier.put_event(event))).await;
+            }
+        }
+    }
+
+    fn apply(&self, event: &Event) {
+        match event {
             Event::Refusal(key, entry) => {
-                if self.grant_at(&key).is_some_and(|grant| grant.at.wall <= entry.at.wall) {
-                    self.merge(key, entry);
+                let _filing = self.filing.lock();
+                if self.grant_at(key, None).is_some_and(|grant| grant.at.wall <= entry.at.wall) {
+                    self.withdraw(*key, entry.clone());
                 }
             }
-            Event::Invalidation(key, at) => self.invalidations.raise(key, at.instant),
-        };
-        tier.follow(apply).await;
+            Event::Invalidation(key, at) => self.invalidations.raise(*key, at.instant),
+        }
+    }
+
+    fn shared_tier(&self) -> Option<&SealedTier> {
+        self.tiers.iter().find(|tier| tier.is_shared())
     }
 }

@@ -5,11 +5,16 @@ use std::{sync::LazyLock, time::Duration};
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
-use crate::model::{Reason, proto::CacheStatus};
+use crate::{
+    model::{Reason, proto::CacheStatus},
+    support::budget::Usage,
+};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LATENCY_BUCKETS: &[f64] =
     &[0.000_1, 0.000_5, 0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
+
+const VALKEY_CODES: [&str; 5] = ["OOM", "NOAUTH", "NOPERM", "MISCONF", "other"];
 
 const RPCS: [&str; 11] = [
     "GetImageConfig",
@@ -76,6 +81,13 @@ declare! {
     describe_gauge CACHE_ENTRIES = "imgmeta_cache_entries" "Grants, refusals and content in the cache.";
     describe_gauge STREAMS = "imgmeta_streams" "Open streams.";
     describe_counter SHARED_OPERATIONS = "imgmeta_shared_cache_operations_total" "Valkey operations.";
+    describe_counter SHARED_REFUSALS = "imgmeta_shared_cache_refusals_total" "Commands that Valkey refused.";
+    describe_counter DISK_OPERATIONS = "imgmeta_disk_cache_operations_total" "Operations on --cache-dir.";
+    describe_counter EVICTIONS = "imgmeta_cache_evictions_total" "Entries dropped to make room.";
+    describe_counter WARMING_SKIPPED = "imgmeta_cache_warming_skipped_total" "Images not warmed, since their namespace's do not all fit.";
+    describe_gauge MEMORY_LIMIT = "imgmeta_memory_limit_bytes" "The memory budget, where there is one.";
+    describe_gauge MEMORY_RESERVED = "imgmeta_memory_reserved_bytes" "What is reserved from it.";
+    describe_counter MEMORY_REFUSALS = "imgmeta_memory_refusals_total" "Reservations that it refused.";
     describe_gauge TASKS = "imgmeta_tasks" "Live asynchronous tasks.";
     describe_gauge BUILD_INFO = "imgmeta_build_info" "Always 1.";
 }
@@ -101,6 +113,13 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     LazyLock::force(&LOOKUP_HANDLES);
     for reason in Reason::ALL {
         counter!(ERRORS, "reason" => reason.as_str()).increment(0);
+    }
+    counter!(WARMING_SKIPPED).increment(0);
+    for kind in ["bulk", "image"] {
+        counter!(EVICTIONS, "kind" => kind).increment(0);
+    }
+    for code in VALKEY_CODES {
+        counter!(SHARED_REFUSALS, "code" => code).increment(0);
     }
     streams().set(0);
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
@@ -137,6 +156,32 @@ pub fn streams() -> Gauge {
 
 pub fn shared_operation(result: &'static str) {
     counter!(SHARED_OPERATIONS, "result" => result).increment(1);
+}
+
+pub fn shared_refusal(code: &str) {
+    let code = VALKEY_CODES.into_iter().find(|known| *known == code).unwrap_or("other");
+    counter!(SHARED_REFUSALS, "code" => code).increment(1);
+}
+
+pub fn disk_operation(result: &'static str) {
+    counter!(DISK_OPERATIONS, "result" => result).increment(1);
+}
+
+pub fn cache_eviction(is_bulk: bool) {
+    counter!(EVICTIONS, "kind" => if is_bulk { "bulk" } else { "image" }).increment(1);
+}
+
+pub fn warming_skipped() {
+    counter!(WARMING_SKIPPED).increment(1);
+}
+
+pub fn memory(usage: Usage) {
+    if let Some(limit) = usage.limit {
+        gauge!(MEMORY_LIMIT).set(limit as f64);
+    }
+    gauge!(MEMORY_RESERVED, "for" => "standing").set(usage.standing as f64);
+    gauge!(MEMORY_RESERVED, "for" => "in_flight").set(usage.in_flight as f64);
+    counter!(MEMORY_REFUSALS).absolute(usage.refusals);
 }
 
 pub fn tasks(count: usize) {

@@ -32,6 +32,9 @@ impl fmt::Debug for Key {
     }
 }
 
+/// What moka itself keeps for an entry, with its key.
+pub const ENTRY_OVERHEAD: usize = 360;
+
 /// A least-recently-used cache that holds at most `capacity` bytes by `weigh`.
 pub fn bounded_cache<K, V>(
     capacity: u64,
@@ -41,8 +44,6 @@ where
     K: Eq + hash::Hash + Send + Sync + 'static,
     V: Clone + Send + Sync + 'static,
 {
-    /// What moka itself keeps for an entry, with its key.
-    const ENTRY_OVERHEAD: usize = 360;
     moka::sync::Cache::builder()
         .max_capacity(capacity)
         // The default policy may turn away a new entry that nobody has read yet, as a warmed one is.

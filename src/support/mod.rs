@@ -15,7 +15,7 @@ pub mod tls;
 mod weak_map;
 
 pub use clock::{Moment, by, jittered};
-pub use key::{Key, bounded_cache};
+pub use key::{ENTRY_OVERHEAD, Key, bounded_cache};
 pub use lifecycle::Lifecycle;
 pub use secret::Secret;
 pub use singleflight::{SingleFlight, Ticket};

@@ -1,5 +1,6 @@
 //! From flags to parts. Every bad setting is reported together, before anything is bound.
 
+mod cache;
 mod callers;
 mod cluster;
 mod http;
@@ -15,20 +16,11 @@ use tokio::task::JoinSet;
 use super::config::Config;
 use crate::{
     api::{self, Api, Authentication},
-    cache::{
-        self, Cache,
-        tier::{
-            SealedTier,
-            valkey::{self, Valkey},
-        },
-    },
     credentials::Provider,
     resolver::{self, Resolver, StaticImages},
     server::Tls,
-    support::{Lifecycle, Secret, budget::Budget},
+    support::Lifecycle,
 };
-
-const MIN_CACHE_KEY_BYTES: usize = 32;
 
 pub struct App {
     pub api: Arc<Api>,
@@ -51,8 +43,8 @@ impl App {
         let location = cluster::location(config);
         let has_cluster = location.is_some();
         let cluster = cluster::connect(config, location.as_ref(), &mut problems).await;
-        let key = cache_key(config, &mut problems).unwrap_or_default();
-        let budget = Budget::new(None);
+        let key = cache::key(config, &mut problems).unwrap_or_default();
+        let budget = cache::budget(config);
         let roots = registries::roots(config, &mut problems);
         let client = registries::client(config, &roots, has_cluster, &budget, &mut problems);
         let keyrings =
@@ -60,24 +52,17 @@ impl App {
         let statics = static_images(config, &mut problems);
         let tls = callers::tls(config, has_cluster, &mut problems);
         let http = http::Http::read(config, cluster.as_ref(), &mut problems);
-        let valkey = valkey_target(config, &mut problems);
+        let valkey = cache::valkey_target(config, &mut problems);
         let (Some(client), Some((keyrings, authorities)), []) = (client, keyrings, &*problems.0)
         else {
             return Err(problems.0);
         };
 
-        let (size, retention) = (config.cache.cache_size.as_u64(), config.retention());
-        let mut tier = None;
-        if let Some(target) = valkey {
-            let valkey = Valkey::start(target, config.valkey.valkey_timeout, retention).await;
-            tier = SealedTier::new(Arc::new(valkey), &key);
-        }
-        let cache = Cache::new(cache::Settings { size, retention }, tier, budget.clone());
+        let mut background = JoinSet::new();
+        let cache = cache::start(config, &key, valkey, budget.clone(), &mut background).await;
         let settings = resolver_settings(config);
         let resolver = Resolver::new(settings, keyrings.clone(), client, cache.clone(), statics);
 
-        let mut background = JoinSet::new();
-        background.spawn(cache.clone().follow_replicas());
         let workloads = cluster.clone().map(|cluster| {
             let (authority, resolver) = (authorities.workloads, resolver.clone());
             cluster::workloads(
@@ -114,39 +99,10 @@ fn resolver_settings(config: &Config) -> resolver::Settings {
     }
 }
 
-/// The operator's, or a random one that lasts as long as the process.
-fn cache_key(config: &Config, problems: &mut Problems) -> Option<Secret> {
-    let Some(path) = &config.valkey.cache_key_file else {
-        let mut key = [0; MIN_CACHE_KEY_BYTES];
-        return problems
-            .note("cannot make a cache key", aws_lc_rs::rand::fill(&mut key))
-            .map(|()| Secret::new(key));
-    };
-    let key = Secret::new(problems.read("--cache-key-file", path)?);
-    let is_long_enough = key.expose().len() >= MIN_CACHE_KEY_BYTES;
-    problems.note(
-        "--cache-key-file",
-        is_long_enough.then_some(key).ok_or("it must hold at least 32 bytes"),
-    )
-}
-
 fn static_images(config: &Config, problems: &mut Problems) -> StaticImages {
     let bytes =
         config.cache.static_images.as_ref().and_then(|path| problems.read("--static-images", path));
     bytes
         .and_then(|bytes| problems.note("--static-images", StaticImages::parse(&bytes)))
         .unwrap_or_default()
-}
-
-fn valkey_target(config: &Config, problems: &mut Problems) -> Option<valkey::Target> {
-    let flags = &config.valkey;
-    let url = String::from_utf8_lossy(flags.valkey_url.as_ref()?.expose());
-    let mut target: valkey::Target = problems.note("--valkey-url", url.parse())?;
-    if let Some(path) = &flags.valkey_password_file {
-        let password = Secret::new(problems.read("--valkey-password-file", path)?);
-        target.password = Some(Secret::new(password.expose().trim_ascii_end()));
-    }
-    target.roots =
-        flags.valkey_ca_file.as_ref().and_then(|path| problems.read("--valkey-ca-file", path));
-    Some(target)
 }

@@ -9,6 +9,7 @@ mod values;
 
 use std::{convert::Infallible, net::SocketAddr, path::PathBuf, time::Duration};
 
+use bytesize::ByteSize;
 use callers::Callers;
 use clap::{Args, Command, FromArgMatches, ValueEnum, builder::BoolishValueParser, value_parser};
 use cluster::Cluster;
@@ -16,7 +17,7 @@ pub use registries::Reach;
 use registries::Registries;
 use sources::Sources;
 pub use values::duration;
-use values::{COUNTS, positive_duration};
+use values::{COUNTS, positive_duration, size_of_at_least};
 
 use crate::{
     model::Platform,
@@ -85,9 +86,18 @@ pub struct Cache {
     /// How long a refusal is remembered
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "5s")]
     pub negative_ttl: Duration,
-    /// The bound on grants, content and lists
-    #[arg(long, value_name = "SIZE", default_value = "64MiB")]
-    pub cache_size: bytesize::ByteSize,
+    /// The most memory that the daemon uses [default: the cgroup's limit]
+    #[arg(long, value_name = "SIZE", value_parser = size_of_at_least::<32>)]
+    pub memory_limit: Option<ByteSize>,
+    /// The bound on grants, content and lists [default: half of --memory-limit up to 512MiB, else 64MiB]
+    #[arg(long, value_name = "SIZE")]
+    pub cache_size: Option<ByteSize>,
+    /// Keep the cache in this folder too, so that a restart pulls nothing again
+    #[arg(long, value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// The bound on that folder
+    #[arg(long, value_name = "SIZE", value_parser = size_of_at_least::<32>, default_value = "1GiB")]
+    pub cache_dir_size: ByteSize,
     /// Platforms of the cluster's nodes, by preference
     #[arg(
         long,

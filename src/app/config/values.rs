@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
+
 use crate::credentials::is_namespace_name;
 
 /// Keeps every sum of durations far from overflow.
@@ -20,6 +22,11 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
     duration(text).and_then(|duration| {
         if duration.is_zero() { Err("expected more than zero".to_owned()) } else { Ok(duration) }
     })
+}
+
+pub fn size_of_at_least<const MIB: u64>(text: &str) -> Result<ByteSize, String> {
+    let size = text.parse().ok().filter(|size| *size >= ByteSize::mib(MIB));
+    size.ok_or_else(|| format!("expected a size of at least {MIB}MiB, such as 256MiB"))
 }
 
 pub fn namespace(text: &str) -> Result<String, &'static str> {

@@ -1,6 +1,7 @@
 //! A tier behind memory. It is untrusted: names are keyed hashes, values are sealed, and any
 //! failure is a miss.
 
+pub mod disk;
 mod payload;
 mod seal;
 mod store;
@@ -28,6 +29,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const TURN_LENGTH: Duration = Duration::from_secs(15);
 const TURN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
+/// Larger content is left out of a private tier.
+const MAX_PRIVATE_BYTES: usize = 5 << 20;
+
 pub(super) enum Event {
     Refusal(Key, Entry),
     Invalidation(Key, Moment),
@@ -36,7 +40,8 @@ pub(super) enum Event {
 pub struct SealedTier {
     store: Arc<dyn Tier>,
     seal: Seal,
-    notices: String,
+    /// The log that replicas follow. A private tier has none.
+    notices: Option<String>,
 }
 
 /// One replica's exclusive time with an image. Ends on drop.
@@ -46,13 +51,23 @@ pub struct Turn {
 }
 
 impl SealedTier {
-    pub fn new(store: Arc<dyn Tier>, key: &Secret) -> Option<Self> {
+    /// For replicas that hold the same key, which the tier never sees.
+    pub fn shared(store: Arc<dyn Tier>, key: &Secret) -> Option<Self> {
         let seal = Seal::new(key)?;
-        Some(Self { store, notices: seal.name(notices_key()), seal })
+        Some(Self { store, notices: Some(seal.name(notices_key())), seal })
+    }
+
+    /// For one daemon. The key may lie beside the values, so each is sealed under its own as well.
+    pub fn private(store: Arc<dyn Tier>, key: &Secret) -> Option<Self> {
+        Some(Self { store, notices: None, seal: Seal::new(key)? })
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.notices.is_some()
     }
 
     pub(super) async fn entry(&self, key: Key) -> Option<Entry> {
-        self.get(key, |at, payload| payload::decode_entry(&payload, at)).await.ok()?
+        self.get(key, |at, payload| payload::decode_entry(&payload, at?)).await.ok()?
     }
 
     pub(super) async fn put_entry(&self, key: Key, entry: &Entry) {
@@ -64,7 +79,8 @@ impl SealedTier {
     }
 
     pub(super) async fn invalidation(&self, key: Key) -> Result<Option<Moment>, Unavailable> {
-        self.get(key, |at, _| Some(at)).await
+        // One from a clock that runs ahead cannot be placed among the entries, so none of them counts.
+        self.get(key, |at, _| Some(at)).await?.map(|at| at.ok_or(Unavailable)).transpose()
     }
 
     pub(super) async fn put_invalidation(&self, key: Key, at: Moment) {
@@ -78,17 +94,32 @@ impl SealedTier {
 
     /// Content never changes, so it is sent only if it is new here or gone from there.
     pub(super) async fn put_content(&self, key: Key, content: &Content, is_new: bool) {
-        if is_new || matches!(self.store.extend(&self.seal.name(key)).await, Ok(false)) {
+        let fits = self.is_shared() || content.weight() <= MAX_PRIVATE_BYTES;
+        if fits && (is_new || self.has_lost(key).await) {
             self.put(key, Moment::now(), payload::encode_content(content)).await;
         }
+    }
+
+    /// Extends the stay of a value that is still there.
+    async fn has_lost(&self, key: Key) -> bool {
+        matches!(self.store.extend(&self.seal.name(key)).await, Ok(false))
     }
 
     pub(super) async fn has_hint(&self, key: Key) -> bool {
         matches!(self.get(key, |_, _| Some(())).await, Ok(Some(())))
     }
 
-    pub(super) async fn put_hint(&self, key: Key) {
-        self.put(key, Moment::now(), Vec::new()).await;
+    pub(super) async fn put_hint(&self, key: Key, is_new: bool) {
+        if is_new || self.has_lost(key).await {
+            self.put(key, Moment::now(), Vec::new()).await;
+        }
+    }
+
+    pub(super) async fn put_event(&self, event: &Event) {
+        match event {
+            Event::Refusal(key, entry) => self.put_entry(*key, entry).await,
+            Event::Invalidation(key, at) => self.put_invalidation(*key, *at).await,
+        }
     }
 
     /// `None` if the tier is away or the turn never comes: then this replica goes ahead anyway.
@@ -104,25 +135,21 @@ impl SealedTier {
     }
 
     /// Polls a log rather than subscribing, so that nothing is lost across a reconnection.
-    pub(super) async fn follow(&self, apply: impl Fn(Event)) {
-        let mut after = String::new();
-        loop {
-            let notices = self.store.read_log(&self.notices, &after).await.unwrap_or_default();
-            if notices.is_empty() {
-                sleep(POLL_INTERVAL).await;
-            }
-            for (position, value) in notices {
-                after = position;
-                match self.open_notice(&value) {
-                    Some(event) => apply(event),
-                    None => metrics::shared_operation("rejected"),
-                }
-            }
+    pub(super) async fn next_events(&self, position: &mut String) -> Vec<Event> {
+        let Some(log) = &self.notices else { return std::future::pending().await };
+        let notices = self.store.read_log(log, position).await.unwrap_or_default();
+        match notices.last() {
+            Some((last, _)) => position.clone_from(last),
+            None => sleep(POLL_INTERVAL).await,
         }
+        let events: Vec<_> =
+            notices.iter().filter_map(|(_, value)| self.open_notice(log, value)).collect();
+        (events.len()..notices.len()).for_each(|_| self.count("rejected"));
+        events
     }
 
-    fn open_notice(&self, value: &[u8]) -> Option<Event> {
-        let (micros, payload) = self.seal.open(&self.notices, value)?;
+    fn open_notice(&self, log: &str, value: &[u8]) -> Option<Event> {
+        let (micros, payload) = self.seal.open(log, value)?;
         // A refusal from a replica whose clock runs ahead is still a refusal.
         let at = Moment::from_micros(micros).unwrap_or_else(Moment::now);
         Some(match serde_json::from_slice(&payload).ok()? {
@@ -134,40 +161,59 @@ impl SealedTier {
     }
 
     async fn announce(&self, notice: &Notice, at: Moment) {
-        if let Some(value) = self.seal.close(&self.notices, at.micros(), payload::json(notice))
-            && self.store.append(&self.notices, value).await.is_ok()
+        if let Some(log) = &self.notices
+            && let Some(value) = self.seal.close(log, at.micros(), payload::json(notice))
+            && self.store.append(log, value).await.is_ok()
         {
-            metrics::shared_operation("stored");
+            self.count("stored");
         }
     }
 
     async fn put(&self, key: Key, at: Moment, payload: Vec<u8>) {
         let name = self.seal.name(key);
-        if let Some(value) = self.seal.close(&name, at.micros(), payload)
+        let value = match self.is_shared() {
+            true => self.seal.close(&name, at.micros(), payload),
+            false => self.seal.close_for(key, at.micros(), payload),
+        };
+        if let Some(value) = value
             && self.store.put(&name, value).await.is_ok()
         {
-            metrics::shared_operation("stored");
+            self.count("stored");
         }
     }
 
+    /// `decode` gets no time if the value's lies in the future.
     async fn get<T>(
         &self,
         key: Key,
-        decode: impl FnOnce(Moment, Vec<u8>) -> Option<T>,
+        decode: impl FnOnce(Option<Moment>, Vec<u8>) -> Option<T>,
     ) -> Result<Option<T>, Unavailable> {
         let name = self.seal.name(key);
         let Some(value) = self.store.get(&name).await? else {
-            metrics::shared_operation("miss");
+            self.count("miss");
             return Ok(None);
         };
-        let opened = self.seal.open(&name, &value);
-        let opened = opened.and_then(|(at, payload)| decode(Moment::from_micros(at)?, payload));
-        metrics::shared_operation(if opened.is_some() { "hit" } else { "rejected" });
+        let opened = match self.is_shared() {
+            true => self.seal.open(&name, &value),
+            false => self.seal.open_for(key, &value),
+        };
+        drop(value);
+        // No replica wrote it, and with a time in the future it would keep out every honest write.
+        // One that opens stays, however wrong its time: the wrong clock may be this one.
         if opened.is_none() {
-            // Left there with a time in the future, it would keep out every honest write.
             _ = self.store.remove(&name).await;
         }
-        Ok(opened)
+        let decoded = opened.and_then(|(at, payload)| decode(Moment::from_micros(at), payload));
+        self.count(if decoded.is_some() { "hit" } else { "rejected" });
+        Ok(decoded)
+    }
+
+    fn count(&self, result: &'static str) {
+        if self.is_shared() {
+            metrics::shared_operation(result)
+        } else {
+            metrics::disk_operation(result)
+        }
     }
 }
 

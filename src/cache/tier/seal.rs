@@ -3,6 +3,9 @@
 //! A name is `imgmeta:1:` and the hex HMAC of a key. A value is `1`, the time of proof as sixteen
 //! decimal digits of microseconds, a nonce, and an AES-256-GCM-SIV ciphertext that authenticates
 //! the name and the time with it. The time is in the clear so that Valkey can keep the newer of two.
+//!
+//! On disk the payload is compressed with LZ4 first, and the cipher's key derives from the entry's
+//! own key too: for a grant that takes the credential, and for content the digest.
 
 use aws_lc_rs::{
     aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
@@ -46,11 +49,24 @@ impl Seal {
         Some([header.as_bytes(), &nonce, &payload].concat())
     }
 
+    pub fn close_for(&self, key: Key, micros: u64, payload: Vec<u8>) -> Option<Vec<u8>> {
+        self.for_entry(key)?.close("", micros, lz4_flex::compress_prepend_size(&payload))
+    }
+
+    pub fn open_for(&self, key: Key, value: &[u8]) -> Option<(u64, Vec<u8>)> {
+        let (micros, packed) = self.for_entry(key)?.open("", value)?;
+        Some((micros, lz4_flex::decompress_size_prepended(&packed).ok()?))
+    }
+
+    fn for_entry(&self, key: Key) -> Option<Self> {
+        Self::new(&Secret::new(hmac::sign(&self.names, &[&b"entry"[..], &key.0].concat()).as_ref()))
+    }
+
     /// The time and payload, if `value` was closed under this name with this key.
     pub fn open(&self, name: &str, value: &[u8]) -> Option<(u64, Vec<u8>)> {
         let (header, rest) = value.split_at_checked(HEADER_LEN)?;
         let (nonce, sealed) = rest.split_first_chunk::<NONCE_LEN>()?;
-        let micros = str::from_utf8(header).ok()?.strip_prefix(VERSION)?.parse().ok()?;
+        let micros = time_of(value)?;
         let mut payload = sealed.to_vec();
         let bound = Aad::from([header, name.as_bytes()].concat());
         let length = self
@@ -61,4 +77,9 @@ impl Seal {
         payload.truncate(length);
         Some((micros, payload))
     }
+}
+
+/// What a value claims, which only opening it can prove.
+pub fn time_of(value: &[u8]) -> Option<u64> {
+    str::from_utf8(value.get(..HEADER_LEN)?).ok()?.strip_prefix(VERSION)?.parse().ok()
 }

@@ -26,9 +26,14 @@ pub fn start(world: &SharedWorld, has_mirror: bool, tier: Option<Arc<dyn Tier>>)
     let (keyrings, authorities) = identity::keyrings(&cluster, &key);
     let budget = Budget::new(None);
 
-    let tier = tier.and_then(|tier| SealedTier::new(tier, &key));
-    let cache =
-        Cache::new(cache::Settings { size: 64 << 20, retention: MAX_STALE }, tier, budget.clone());
+    // One hostile store plays both parts.
+    let seal = if has_mirror { SealedTier::private } else { SealedTier::shared };
+    let tier = tier.and_then(|tier| seal(tier, &key)).into_iter().collect();
+    let cache = Cache::new(
+        cache::Settings { size: 64 << 20, ttl: TTL, retention: MAX_STALE },
+        tier,
+        budget.clone(),
+    );
     let settings = resolver::Settings {
         ttl: TTL,
         max_stale: MAX_STALE,

@@ -1,35 +1,42 @@
-//! Sends each request to its service, shedding load ahead of the API but never of a health check.
+//! Sends each request to its service, shedding load so that no kind of call crowds out another.
 
 use std::{
-    convert::Infallible,
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures::{FutureExt, future::BoxFuture};
+use futures::FutureExt;
 use http::{HeaderMap, Request, Response};
-use tonic::{Code, Status, body::Body, server::NamedService, service::Routes};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::{Status, body::Body, server::NamedService, service::Routes};
 use tonic_health::{
     pb::health_server::HealthServer,
     server::{HealthReporter, HealthService},
 };
 use tower::{BoxError, Service};
 
+use super::{
+    reply,
+    request::{self, MAX_REQUEST_BYTES},
+};
 use crate::{
-    api::{self, Api, Authentication, Caller, Proof},
+    api::{self, Api, Authentication, Caller, Overhead, Proof},
     model::{
-        Reason,
+        Failure, Reason,
         proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
     },
     server::body_timeout::BodyTimeout,
+    support::budget::Reservation,
 };
 
 type Health = HealthServer<HealthService>;
 
 pub const SERVICE_NAME: &str = ImageMetadataServiceServer::<Api>::NAME;
-/// The API server takes objects of up to 3 MiB.
-const MAX_REQUEST_BYTES: usize = 4 << 20;
+const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
+/// Health watches and reflection streams. A client needs one or two.
+const SIDE_STREAMS_PER_CONNECTION: usize = 64;
+const MAX_SIDE_REQUEST_BYTES: usize = 4 << 10;
 
 /// Built on first use, since most daemons are never asked.
 static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
@@ -38,7 +45,12 @@ static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let build = || Ok(Routes::new(builder().build_v1()?).add_service(builder().build_v1alpha()?));
+    let build = || {
+        Ok(Routes::new(builder().build_v1()?.max_decoding_message_size(MAX_SIDE_REQUEST_BYTES))
+            .add_service(
+                builder().build_v1alpha()?.max_decoding_message_size(MAX_SIDE_REQUEST_BYTES),
+            ))
+    };
     build().unwrap_or_else(|error: tonic_reflection::server::Error| {
         tracing::error!(%error, "cannot serve reflection");
         Routes::default()
@@ -51,6 +63,7 @@ pub struct Router {
     /// `None` on a listener that only the daemon's own pod can reach.
     authentication: Option<Arc<Authentication>>,
     health: Health,
+    side_streams: Arc<Semaphore>,
 }
 
 impl Router {
@@ -59,8 +72,15 @@ impl Router {
         authentication: Option<Arc<Authentication>>,
         health: HealthReporter,
     ) -> Self {
-        let health = HealthServer::new(HealthService::from_health_reporter(health));
-        Self { api, authentication, health }
+        let health = HealthServer::new(HealthService::from_health_reporter(health))
+            .max_decoding_message_size(MAX_SIDE_REQUEST_BYTES);
+        Self { api, authentication, health, side_streams: side_streams() }
+    }
+
+    /// The router for one connection, and that connection's memory.
+    pub(super) fn connect(self) -> Result<(Self, Reservation), Failure> {
+        let memory = self.api.reserve_connection()?;
+        Ok((Self { side_streams: side_streams(), ..self }, memory))
     }
 
     /// `connection` is what the caller's handshake proved.
@@ -72,39 +92,64 @@ impl Router {
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static,
     {
-        let response: BoxFuture<'static, Result<_, Infallible>> =
-            match request.uri().path().split('/').nth(1) {
-                Some(SERVICE_NAME) => {
-                    let caller =
-                        Caller::of(request.headers(), connection, self.authentication.as_ref());
-                    call_api(self.api.clone(), caller, request.map(BodyTimeout::new)).boxed()
-                }
-                Some(Health::NAME) => self.health.clone().call(request),
-                _ => REFLECTION.clone().call(request).boxed(),
-            };
-        response.map(|Ok(response)| response)
+        let service = request.uri().path().split('/').nth(1);
+        let is_health = service == Some(Health::NAME);
+        let response = if service == Some(SERVICE_NAME) {
+            let caller = Caller::of(request.headers(), connection, self.authentication.as_ref());
+            call_api(self.api.clone(), caller, request.map(BodyTimeout::new)).boxed()
+        } else {
+            let (place, mut health) = (self.place_for(request.uri().path()), self.health.clone());
+            Box::pin(async move {
+                let (memory, permit) = place?;
+                let Ok(response) = match is_health {
+                    true => health.call(request.map(BodyTimeout::new)).await,
+                    false => REFLECTION.clone().call(request).await,
+                };
+                Ok(reply::counted(response, memory, permit))
+            })
+        };
+        response.map(|result| result.unwrap_or_else(Status::into_http))
     }
+
+    /// Health checks have a share to themselves, so that only a flood of them can shed one.
+    fn place_for(
+        &self,
+        path: &str,
+    ) -> Result<(Reservation, Option<OwnedSemaphorePermit>), Failure> {
+        if path == HEALTH_CHECK {
+            return Ok((self.api.reserve_overhead(Overhead::HealthChecks)?, None));
+        }
+        let full = |_| {
+            Reason::Overloaded.because(format!(
+                "this connection has the limit of {SIDE_STREAMS_PER_CONNECTION} health watches and reflection streams open"
+            ))
+        };
+        let permit =
+            self.side_streams.clone().try_acquire_owned().map_err(full).inspect_err(api::report)?;
+        Ok((self.api.reserve_overhead(Overhead::SideStreams)?, Some(permit)))
+    }
+}
+
+fn side_streams() -> Arc<Semaphore> {
+    Arc::new(Semaphore::new(SIDE_STREAMS_PER_CONNECTION))
 }
 
 async fn call_api(
     api: Arc<Api>,
     caller: Caller,
-    mut request: Request<impl http_body::Body<Data = Bytes, Error = Status> + Send + 'static>,
-) -> Result<Response<Body>, Infallible> {
-    match api.begin(caller, timeout(request.headers())).await {
-        Ok(call) => request.extensions_mut().insert(Arc::new(call)),
-        Err(failure) => return Ok(Status::from(failure).into_http()),
-    };
-    let server = ImageMetadataServiceServer::from_arc(api);
-    let response = server.max_decoding_message_size(MAX_REQUEST_BYTES).call(request).await?;
-    // tonic's own refusal of a large request has no reason.
-    let code = response.headers().get(Status::GRPC_STATUS);
-    if code.is_some_and(|code| Code::from_bytes(code.as_bytes()) == Code::OutOfRange) {
-        let failure = Reason::TooLarge.because("the request exceeds the limit of 4 MiB");
-        api::report(&failure);
-        return Ok(Status::from(failure).into_http());
-    }
-    Ok(response)
+    request: Request<impl http_body::Body<Data = Bytes, Error = Status> + Send + Unpin + 'static>,
+) -> Result<Response<Body>, Status> {
+    let (mut head, body) = request.into_parts();
+    let call = api.begin(caller, timeout(&head.headers)).await?;
+    let body = request::reserved(&call, body).await?;
+    head.extensions.insert(Arc::new(call));
+    let mut server =
+        ImageMetadataServiceServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES);
+    let Ok(mut response) = server.call(Request::from_parts(head, body)).await;
+    Ok(match response.extensions_mut().remove::<Arc<Reservation>>().and_then(Arc::into_inner) {
+        Some(memory) => reply::counted(response, memory, ()),
+        None => response,
+    })
 }
 
 fn timeout(headers: &HeaderMap) -> Option<Duration> {

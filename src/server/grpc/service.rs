@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures::{TryStreamExt, stream::ErrInto};
+use prost::Message;
 use tonic::{Request, Response, Status};
 
 use crate::{
@@ -16,6 +17,14 @@ fn begun<T>(request: Request<T>) -> Result<(Arc<Call>, T), Status> {
     Ok((extensions.remove().ok_or_else(|| Status::internal("the call was not begun"))?, message))
 }
 
+/// Leaves the reply's memory in its extensions, for the router to hold until it is sent.
+async fn reserved<T>(call: &Call, length: usize, reply: T) -> Result<Response<T>, Status> {
+    let memory = Arc::new(call.reserve_reply(length).await?);
+    let mut response = Response::new(reply);
+    response.extensions_mut().insert(memory);
+    Ok(response)
+}
+
 macro_rules! service {
     (
         $($unary:ident($request:ty) -> $reply:ty;)*
@@ -25,14 +34,15 @@ macro_rules! service {
         impl ImageMetadataService for Api {
             $(async fn $unary(self: Arc<Self>, request: Request<$request>) -> Result<Response<$reply>, Status> {
                 let (call, message) = begun(request)?;
-                Ok(Response::new(Api::$unary(&self, &call, message).await?))
+                let reply = Api::$unary(&self, &call, message).await?;
+                reserved(&call, reply.encoded_len(), reply).await
             })*
 
             $(type $name = ErrInto<Replies<$item>, Status>;
 
             async fn $stream(self: Arc<Self>, request: Request<$opening>) -> Result<Response<Self::$name>, Status> {
                 let (call, message) = begun(request)?;
-                Ok(Response::new(Api::$stream(&self, &call, message).await?.err_into()))
+                reserved(&call, 0, Api::$stream(&self, &call, message).await?.err_into()).await
             })*
         }
     };

@@ -7,12 +7,13 @@ use std::{
 
 use parking_lot::Mutex;
 use redis::{Cmd, FromRedisValue};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::connection::{Connection, Target};
 use crate::{cache::tier::Unavailable, metrics, support::excerpt};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// After this many timeouts in a row, callers stop waiting until a new connection is made.
 const MAX_TIMEOUTS: u32 = 8;
 
@@ -21,6 +22,7 @@ pub struct Link {
     timeout: Duration,
     state: Mutex<State>,
     timeouts: AtomicU32,
+    warned: Mutex<Option<Instant>>,
 }
 
 enum State {
@@ -31,7 +33,13 @@ enum State {
 
 impl Link {
     pub fn new(target: Target, timeout: Duration) -> Self {
-        Self { target, timeout, state: Mutex::new(State::New), timeouts: AtomicU32::new(0) }
+        Self {
+            target,
+            timeout,
+            state: Mutex::new(State::New),
+            timeouts: AtomicU32::new(0),
+            warned: Mutex::default(),
+        }
     }
 
     pub async fn connect_if_down(&self) {
@@ -72,15 +80,23 @@ impl Link {
             {
                 self.give_up(&error.to_string());
             }
-            Ok(Err(error)) => {
-                tracing::debug!(code = error.code().map(excerpt), "Valkey refused a command")
-            }
+            Ok(Err(error)) => self.note_refusal(error.code().unwrap_or_default()),
             Err(_) if self.timeouts.fetch_add(1, Ordering::Relaxed) >= MAX_TIMEOUTS => {
                 self.give_up("timed out")
             }
             Err(_) => {}
         }
         None
+    }
+
+    /// While writes fail, refusals and invalidations do not reach the other replicas.
+    fn note_refusal(&self, code: &str) {
+        metrics::shared_refusal(code);
+        let mut warned = self.warned.lock();
+        if warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+            *warned = Some(Instant::now());
+            tracing::warn!(code = excerpt(code), "Valkey refuses commands");
+        }
     }
 
     fn give_up(&self, cause: &str) {

@@ -1,0 +1,86 @@
+//! What calls and connections reserve from the memory budget.
+
+use std::sync::{Arc, LazyLock};
+
+use parking_lot::Mutex;
+
+use crate::{
+    model::{Failure, Reason},
+    support::budget::{Budget, Exhausted, Reservation, Tenant},
+};
+
+/// A stream's state, its task and its buffers.
+const CALL_BYTES: usize = 32 << 10;
+const CONNECTION_BYTES: usize = 128 << 10;
+/// The bytes as they came, the message, and what is parsed out of it.
+const REQUEST_COPIES: usize = 4;
+/// The message and its encoding.
+const REPLY_COPIES: usize = 2;
+const LARGE_REQUEST_BYTES: usize = 64 << 10;
+
+/// Shares for work that no namespace answers for, or none yet.
+#[derive(Clone, Copy, Hash)]
+pub enum Overhead {
+    Connections,
+    HealthChecks,
+    /// Health watches and reflection.
+    SideStreams,
+    /// Calls whose request has not been read.
+    NewCalls,
+    /// Apart from the rest, so that a flood of them keeps no ordinary pod out.
+    LargeRequests,
+    /// Calls that never name an identity.
+    OtherCalls,
+}
+
+pub(super) struct CallMemory(Mutex<Reservation>);
+
+impl CallMemory {
+    pub async fn reserve(budget: &Arc<Budget>) -> Result<Self, Failure> {
+        let reserved = budget.reserve(Tenant::of(Overhead::NewCalls), CALL_BYTES).await;
+        Ok(Self(Mutex::new(reserved.map_err(overloaded)?)))
+    }
+
+    /// For part of a stream, whose memory is reserved with the stream's.
+    pub fn none() -> Self {
+        static UNLIMITED: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::new(None));
+        Self(Mutex::new(UNLIMITED.account(Tenant::of(Overhead::OtherCalls))))
+    }
+
+    pub fn charge_to(&self, tenant: Tenant) -> Result<(), Failure> {
+        self.0.lock().charge_to(tenant).map_err(overloaded)
+    }
+
+    fn take(&self) -> Reservation {
+        self.0.lock().split_off(usize::MAX)
+    }
+
+    pub async fn reserve_request(&self, length: usize) -> Result<(), Failure> {
+        let mut held = self.take();
+        if length > LARGE_REQUEST_BYTES {
+            held.charge_to(Tenant::of(Overhead::LargeRequests)).map_err(overloaded)?;
+        }
+        held.grow(length.saturating_mul(REQUEST_COPIES)).await.map_err(overloaded)?;
+        *self.0.lock() = held;
+        Ok(())
+    }
+
+    pub async fn reserve_reply(&self, length: usize) -> Result<Reservation, Failure> {
+        let mut held = self.take();
+        if held.tenant() == Tenant::of(Overhead::NewCalls) {
+            held.charge_to(Tenant::of(Overhead::OtherCalls)).map_err(overloaded)?;
+        }
+        held.grow(length.saturating_mul(REPLY_COPIES)).await.map_err(overloaded)?;
+        Ok(held)
+    }
+}
+
+pub(super) fn reserve_now(budget: &Arc<Budget>, share: Overhead) -> Result<Reservation, Failure> {
+    let mut held = budget.account(Tenant::of(share));
+    let bytes = if matches!(share, Overhead::Connections) { CONNECTION_BYTES } else { CALL_BYTES };
+    held.try_grow(bytes).map(|()| held).map_err(overloaded)
+}
+
+fn overloaded(exhausted: Exhausted) -> Failure {
+    Reason::Overloaded.because(exhausted)
+}

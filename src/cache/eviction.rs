@@ -1,0 +1,134 @@
+//! What gives way when the cache is full: bulk data first, and the heaviest tenant's own entries
+//! before anyone else's. An entry that several tenants read counts as the lightest one's.
+
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap},
+};
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use crate::support::{Key, budget::Tenant};
+
+/// Bulk data within one part in this many of the cache gives way only with its tenant's other entries.
+const BULK_SHARE: u64 = 8;
+
+#[derive(Clone)]
+pub struct Candidate {
+    pub key: Key,
+    pub weight: u64,
+    pub is_bulk: bool,
+    pub readers: SmallVec<[Tenant; 2]>,
+    pub last_read: Instant,
+}
+
+/// The entries to drop, `new` perhaps among them, so that the rest weigh about `goal`.
+pub fn choose(
+    held: &mut Vec<Candidate>,
+    new: Candidate,
+    capacity: u64,
+    goal: u64,
+) -> Vec<Candidate> {
+    let weight_of = |some: &[Candidate]| some.iter().map(|one| one.weight).sum::<u64>();
+    let excess = (weight_of(held) + new.weight).saturating_sub(goal);
+    let mut bulk: Vec<_> = held.extract_if(.., |one| one.is_bulk).collect();
+    let room = if new.is_bulk { capacity.saturating_sub(weight_of(held)) } else { capacity };
+    if new.weight > room {
+        return vec![new];
+    }
+    if new.is_bulk {
+        // Only what must go, or a cache that is nearly full of images would keep no list at all.
+        let excess = (weight_of(&bulk) + new.weight).saturating_sub(room - (room - new.weight) / 4);
+        bulk.push(new);
+        return heaviest_first(&mut bulk, excess);
+    }
+    let over_share = weight_of(&bulk).saturating_sub(capacity / BULK_SHARE);
+    let mut victims = heaviest_first(&mut bulk, excess.min(over_share));
+    held.extend(bulk.into_iter().chain([new]));
+    let left = excess.saturating_sub(weight_of(&victims));
+    victims.extend(heaviest_first(held, left));
+    victims
+}
+
+/// Takes `bytes` out of `all`, each time from whichever tenant then holds most.
+fn heaviest_first(all: &mut Vec<Candidate>, mut bytes: u64) -> Vec<Candidate> {
+    let mut read: HashMap<Tenant, u64> = HashMap::new();
+    for one in all.iter() {
+        one.readers.iter().for_each(|reader| *read.entry(*reader).or_default() += one.weight);
+    }
+    // Last in this order is first to go.
+    all.sort_unstable_by_key(|one| (one.is_bulk, Reverse(one.last_read)));
+    let mut owned: HashMap<_, (u64, Vec<usize>)> = HashMap::new();
+    for (position, one) in all.iter().enumerate() {
+        let owner = one.readers.iter().min_by_key(|reader| (read[reader], **reader));
+        let (weight, positions) = owned.entry(owner.copied()).or_default();
+        *weight += one.weight;
+        positions.push(position);
+    }
+
+    let mut tenants: BinaryHeap<_> = owned.into_values().collect();
+    let mut is_victim = vec![false; all.len()];
+    while bytes > 0
+        && let Some((weight, mut positions)) = tenants.pop()
+    {
+        let Some(position) = positions.pop() else { continue };
+        is_victim[position] = true;
+        bytes = bytes.saturating_sub(all[position].weight);
+        tenants.push((weight - all[position].weight, positions));
+    }
+    let mut is_victim = is_victim.into_iter();
+    all.extract_if(.., |_| is_victim.next() == Some(true)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Each is a name, a weight and its readers' letters. Later ones were read later, and a name
+    /// that begins with "list" is bulk. The last is the new one.
+    fn victims(entries: &[(&'static str, u64, &str)]) -> Vec<&'static str> {
+        let (key, start) = (|name: &str| Key::of(&[name.as_bytes()]), Instant::now());
+        let candidate = |(&(name, weight, readers), age): (&(&str, u64, &str), u64)| Candidate {
+            key: key(name),
+            weight,
+            is_bulk: name.starts_with("list"),
+            readers: readers.chars().map(Tenant::of).collect(),
+            last_read: start + Duration::from_secs(age),
+        };
+        let mut held: Vec<_> = entries.iter().zip(0..).map(candidate).collect();
+        let new = held.pop().unwrap();
+        let chosen = choose(&mut held, new, 100, 95);
+        let names = entries.iter().map(|entry| entry.0);
+        names.filter(|name| chosen.iter().any(|one| one.key == key(name))).collect()
+    }
+
+    #[test]
+    fn the_heaviest_tenant_loses_its_oldest_but_not_what_a_light_one_reads_too() {
+        let entries =
+            [("quiet", 5, "q"), ("shared", 10, "hq"), ("old", 30, "h"), ("later", 30, "h")];
+        assert_eq!(victims(&[&entries[..], &[("new", 30, "h")]].concat()), ["old"]);
+    }
+
+    #[test]
+    fn an_entry_that_would_make_its_tenant_the_heaviest_is_itself_left_out() {
+        assert_eq!(victims(&[("a", 30, "a"), ("b", 30, "b"), ("new", 50, "h")]), ["new"]);
+    }
+
+    #[test]
+    fn bulk_data_never_displaces_an_image() {
+        assert_eq!(victims(&[("image", 90, "a"), ("list", 20, "b")]), ["list"]);
+        assert_eq!(
+            victims(&[("image", 70, "a"), ("list 1", 20, "b"), ("list 2", 20, "b")]),
+            ["list 1"]
+        );
+        assert_eq!(victims(&[("image", 60, "a"), ("list", 30, "b"), ("new", 20, "a")]), ["list"]);
+    }
+
+    #[test]
+    fn large_images_do_not_cost_a_light_tenant_its_list() {
+        assert_eq!(victims(&[("list", 5, "q"), ("old", 50, "h"), ("new", 50, "h")]), ["old"]);
+    }
+}

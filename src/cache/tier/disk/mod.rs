@@ -1,0 +1,250 @@
+//! A folder as a tier. One task writes, many changes to a commit.
+//!
+//! A write that is lost may have been a revocation. So after any loss the file is begun anew,
+//! which needs no free space.
+
+mod database;
+mod key;
+
+use std::{
+    fs, io, mem,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use database::Bounds;
+use database::{Change, Database, FILE_NAME};
+use futures::FutureExt;
+pub use key::key_in;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, Semaphore, watch},
+    task::{JoinSet, spawn_blocking},
+    time::{Instant, sleep, timeout},
+};
+
+use super::{Pending, Tier, Unavailable};
+use crate::metrics;
+
+/// The longest that a look-up waits for the disk. After one such wait, none does until it answers.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Opening checks the whole file. Past this the daemon starts without it.
+const OPENING_PATIENCE: Duration = Duration::from_secs(20);
+const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
+const CONCURRENT_READS: usize = 2;
+/// Past this, values too large to be a refusal are dropped. Past twice this, all are.
+const QUEUE_BYTES: usize = 4 << 20;
+const SMALL_BYTES: usize = 2 << 10;
+
+pub struct Disk {
+    path: PathBuf,
+    bounds: Bounds,
+    state: Mutex<State>,
+    reads: Arc<Semaphore>,
+    wake: Notify,
+    /// How many batches the writer has finished with, or attempts to open.
+    rounds: watch::Sender<u64>,
+}
+
+#[derive(Default)]
+struct State {
+    database: Option<Arc<Database>>,
+    queue: Vec<(String, Change)>,
+    queued_bytes: usize,
+    /// The round in which the queue will be written.
+    next_round: u64,
+    is_stalled: bool,
+    /// Why the file can no longer be relied on.
+    fault: Option<String>,
+}
+
+impl Disk {
+    /// Returns once the file is open, or has failed to open. Failing is no error.
+    pub async fn start(folder: &Path, bounds: Bounds, background: &mut JoinSet<()>) -> Arc<Self> {
+        let disk = Arc::new(Self {
+            path: folder.join(FILE_NAME),
+            bounds,
+            state: Mutex::new(State { next_round: 1, ..State::default() }),
+            reads: Arc::new(Semaphore::new(CONCURRENT_READS)),
+            wake: Notify::new(),
+            rounds: watch::Sender::new(0),
+        });
+        let mut rounds = disk.rounds.subscribe();
+        background.spawn(disk.clone().run());
+        _ = timeout(OPENING_PATIENCE, rounds.changed()).await;
+        disk
+    }
+
+    async fn run(self: Arc<Self>) {
+        let mut last_warning = String::new();
+        loop {
+            let fault = match self.open().await {
+                Ok((database, used)) => {
+                    tracing::info!(path = %self.path.display(), "the disk cache is open");
+                    let fault = self.write(database, used).await;
+                    self.state.lock().database = None;
+                    self.discard().await;
+                    format!("{fault}; it starts again empty")
+                }
+                Err(fault) => fault,
+            };
+            metrics::disk_operation("error");
+            if fault != last_warning {
+                tracing::warn!(path = %self.path.display(), cause = fault, "going on without the disk cache (--cache-dir)");
+                last_warning = fault;
+            }
+            self.rounds.send_modify(|_| {});
+            sleep(REOPEN_INTERVAL).await;
+        }
+    }
+
+    async fn open(&self) -> Result<(Arc<Database>, u64), String> {
+        let (path, bounds) = (self.path.clone(), self.bounds);
+        let opened = spawn_blocking(move || {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            let database = Database::open(&path, bounds)?;
+            database.sweep().map(|used| (Arc::new(database), used))
+        });
+        let damage = match opened.await {
+            Ok(Ok(opened)) => return Ok(opened),
+            Ok(Err(redb::Error::DatabaseAlreadyOpen | redb::Error::LockProtocolMismatch)) => {
+                return Err("another daemon has it open".to_owned());
+            }
+            Ok(Err(redb::Error::Io(error))) if !is_damage(&error) => return Err(error.to_string()),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "it cannot be read".to_owned(),
+        };
+        self.discard().await;
+        Err(format!("the file is damaged, and starts again empty: {damage}"))
+    }
+
+    /// Writes until something goes wrong, and returns what did.
+    async fn write(&self, database: Arc<Database>, mut used: u64) -> String {
+        let mut swept = Instant::now();
+        loop {
+            let (changes, round) = {
+                let mut state = self.state.lock();
+                if let Some(fault) = state.fault.take() {
+                    return fault;
+                }
+                (state.queued_bytes, state.next_round) = (0, state.next_round + 1);
+                (mem::take(&mut state.queue), state.next_round - 1)
+            };
+            let is_sweep_due = swept.elapsed() >= SWEEP_INTERVAL;
+            let writer = database.clone();
+            let commit = spawn_blocking(move || {
+                let used = if changes.is_empty() { used } else { writer.apply(changes, used)? };
+                if is_sweep_due { writer.sweep() } else { Ok(used) }
+            });
+            used = match commit.await {
+                Ok(Ok(used)) => used,
+                Ok(Err(error)) => return error.to_string(),
+                Err(_) => return "the file is damaged".to_owned(),
+            };
+            swept = if is_sweep_due { Instant::now() } else { swept };
+            {
+                // Only now, so that no read sees what the changes queued meanwhile had replaced.
+                let mut state = self.state.lock();
+                (state.database, state.is_stalled) = (Some(database.clone()), false);
+            }
+            self.rounds.send_replace(round);
+            _ = timeout(SWEEP_INTERVAL, self.wake.notified()).await;
+        }
+    }
+
+    async fn discard(&self) {
+        _ = tokio::fs::remove_file(&self.path).await;
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Database) -> Result<T, redb::Error> + Send + 'static,
+    ) -> Result<T, Unavailable> {
+        let database = {
+            let state = self.state.lock();
+            state.database.clone().filter(|_| !state.is_stalled && state.fault.is_none())
+        };
+        let result = async {
+            let database = database?;
+            let turn = self.reads.clone().acquire_owned().await.ok()?;
+            let cause = match spawn_blocking(move || (read(&database), turn).0).await {
+                Ok(Ok(value)) => return Some(value),
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => "the file is damaged".to_owned(),
+            };
+            self.state.lock().fault = Some(cause);
+            self.wake.notify_one();
+            None
+        };
+        self.patiently(result).await
+    }
+
+    /// Completes once the change would outlast a crash.
+    async fn change(&self, name: &str, change: Change) -> Result<(), Unavailable> {
+        let bytes = 2 * name.len() + if let Change::Put(value) = &change { value.len() } else { 0 };
+        let round = {
+            let mut state = self.state.lock();
+            let is_small = bytes <= SMALL_BYTES;
+            if is_small && state.queued_bytes > 2 * QUEUE_BYTES {
+                state.fault = Some("it fell too far behind".to_owned());
+                (state.queue, state.queued_bytes) = (Vec::new(), 0);
+            }
+            let is_queued = is_small || state.queued_bytes < QUEUE_BYTES;
+            if is_queued {
+                state.queue.push((name.to_owned(), change));
+                state.queued_bytes += bytes;
+            }
+            (is_queued && state.database.is_some() && !state.is_stalled).then_some(state.next_round)
+        };
+        self.wake.notify_one();
+        let mut rounds = self.rounds.subscribe();
+        let written = async {
+            let round = round?;
+            let is_over = |done: &u64| *done >= round || self.state.lock().database.is_none();
+            rounds.wait_for(is_over).await.ok().filter(|done| **done >= round).map(drop)
+        };
+        self.patiently(written).await
+    }
+
+    async fn patiently<T>(&self, work: impl Future<Output = Option<T>>) -> Result<T, Unavailable> {
+        let result = timeout(PATIENCE, work).await.unwrap_or_else(|_| {
+            self.state.lock().is_stalled = true;
+            self.wake.notify_one();
+            None
+        });
+        result.ok_or(Unavailable).inspect_err(|_| metrics::disk_operation("error"))
+    }
+}
+
+impl Tier for Disk {
+    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+        let name = name.to_owned();
+        self.read(move |database| database.get(&name)).boxed()
+    }
+
+    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> Pending<'a, ()> {
+        self.change(name, Change::Put(value)).boxed()
+    }
+
+    /// Values stay for twice the retention, so that most of these need no write.
+    fn extend<'a>(&'a self, name: &'a str) -> Pending<'a, bool> {
+        Box::pin(async move {
+            let owned = name.to_owned();
+            let idle = self.read(move |database| database.idle_time(&owned)).await?;
+            if idle.is_some_and(|idle| idle >= self.bounds.retention / 2) {
+                self.change(name, Change::Touch).await?;
+            }
+            Ok(idle.is_some())
+        })
+    }
+
+    fn remove<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
+        self.change(name, Change::Remove).boxed()
+    }
+}
+
+fn is_damage(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
+}
