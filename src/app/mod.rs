@@ -155,15 +155,20 @@ async fn first_crash(tasks: &mut JoinSet<()>) -> tokio::task::JoinError {
     std::future::pending().await
 }
 
-struct Signals([Signal; 2]);
+/// The first two end the daemon. The third would, if a limit on file size were reached.
+struct Signals([Signal; 3]);
 
 impl Signals {
     fn new() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+        Ok(Self([
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?,
+        ]))
     }
 
     async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
+        let [terminate, interrupt, _] = &mut self.0;
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}

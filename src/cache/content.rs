@@ -50,7 +50,7 @@ impl Bundle {
             return self;
         }
         let others = self.0.iter().filter(|(held, _)| held != digest).cloned();
-        Self(others.chain([(digest.clone(), content)]).collect())
+        Self(others.chain([(digest.clone(), content.slimmed())]).collect())
     }
 
     pub(super) fn is_blob(&self) -> bool {

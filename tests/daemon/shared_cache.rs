@@ -302,3 +302,15 @@ async fn garbage_and_entries_under_another_cache_key_are_misses() {
         ["--valkey-url", &valkey.url(), "--cache-key-file", &folder.write("key", "short")];
     assert!(Daemon::builder().args(&short_key).is_rejected().await.contains("32"));
 }
+
+#[tokio::test]
+async fn commands_that_valkey_refuses_are_logged_and_counted() {
+    let Some(valkey) = Valkey::start().await else { return };
+    let (registry, image, daemon) = known(&valkey).await;
+    valkey.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    daemon.config(&image, &registry.login("bob")).await.unwrap();
+
+    let line = daemon.logged("Valkey refuses commands").await;
+    assert_eq!((&line["level"], &line["code"]), (&json!("WARN"), &json!("OOM")));
+    assert!(daemon.metric("imgmeta_shared_cache_refusals_total", &[("code", "OOM")]).await > 0.);
+}

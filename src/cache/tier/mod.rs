@@ -95,7 +95,7 @@ impl SealedTier {
     /// Content never changes, so it is sent only if it is new here or gone from there.
     pub(super) async fn put_content(&self, key: Key, content: &Content, is_new: bool) {
         let fits = self.is_shared() || content.weight() <= MAX_PRIVATE_BYTES;
-        if fits && (is_new || self.has_lost(key).await) {
+        if fits && (is_new || self.has_lost(key).await) && content.is_shareable() {
             self.put(key, Moment::now(), payload::encode_content(content)).await;
         }
     }

@@ -1,5 +1,7 @@
-//! `tests/formats/valkey-1.json` holds entries as version 1 writes them. It is never regenerated:
-//! every later release must find and open them.
+//! `tests/formats` holds entries as each version writes them. They are never regenerated: every
+//! later release must find and open them.
+
+use std::{fs, io::Read};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 
@@ -114,4 +116,75 @@ fn a_value_opens_only_under_its_own_name_time_and_key() {
         assert_eq!(seal.open("a", &altered), None, "byte {position}");
         assert_eq!(seal.open("a", &value[..position]), None, "{position} bytes");
     }
+}
+
+async fn disk_in(folder: &std::path::Path, tasks: &mut tokio::task::JoinSet<()>) -> SealedTier {
+    let for_ever = Duration::from_secs(u32::MAX.into());
+    let disk =
+        disk::Disk::start(folder, disk::Bounds { size: 32 << 20, retention: for_ever }, tasks)
+            .await;
+    SealedTier::private(disk, &disk::key_in(folder, &key()).unwrap()).unwrap()
+}
+
+#[tokio::test]
+async fn write_fixture() {
+    let folder = std::path::Path::new("/tmp/fixture");
+    let mut tasks = Default::default();
+    let tier = disk_in(folder, &mut tasks).await;
+    let (access, address) = (tagged("v1").await, Address::Manifest(digest()));
+    for access in [tagged("v1").await, tagged("gone").await, self::access(Subject::Tags).await] {
+        tier.put_entry(access.grant_key(), &stored_record(&access)).await;
+    }
+    let (at, payload) = stored(address.key(&access));
+    tier.put(address.key(&access), at, payload).await;
+    tier.put_invalidation(
+        invalidation::keys_for(invalidation::Floor::Hinted, &repository(), None)[0],
+        at,
+    )
+    .await;
+    tier.put_hint(access.hint_key(), true).await;
+}
+
+#[tokio::test]
+async fn a_folder_of_version_1_opens() {
+    let (folder, mut tasks, mut file) =
+        (tempfile::tempdir().unwrap(), Default::default(), Vec::new());
+    let packed =
+        fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/disk-1.redb.gz")).unwrap();
+    flate2::read::GzDecoder::new(&*packed).read_to_end(&mut file).unwrap();
+    fs::write(folder.path().join("cache-1.redb"), file).unwrap();
+    fs::write(folder.path().join("key"), key().expose()).unwrap();
+    let tier = disk_in(folder.path(), &mut tasks).await;
+
+    let outcome = async |access: Access| tier.entry(access.grant_key()).await.unwrap().outcome;
+    assert_eq!(outcome(tagged("v1").await).await.unwrap(), Granted::Digest(digest()));
+    assert!(outcome(tagged("gone").await).await.unwrap_err().is_missing());
+    assert!(matches!(outcome(access(Subject::Tags).await).await, Ok(Granted::Tags(_))));
+    let (access, address) = (tagged("v1").await, Address::Manifest(digest()));
+    let content = tier.content(address.key(&access), &address).await;
+    assert!(matches!(content, Some(Content::Image(image)) if image.raw_config() == CONFIG));
+    let floor = invalidation::keys_for(invalidation::Floor::Hinted, &repository(), None)[0];
+    assert_eq!(tier.invalidation(floor).await.unwrap().unwrap().micros(), PROVED_AT);
+    assert!(tier.has_hint(access.hint_key()).await);
+}
+
+#[test]
+fn the_folders_key_alone_opens_nothing() {
+    let (seal, own) = (Seal::new(&key()).unwrap(), Key::of(&[b"own"]));
+    let value = seal.close_for(own, PROVED_AT, b"payload".to_vec()).unwrap();
+    assert_eq!(seal.open_for(own, &value), Some((PROVED_AT, b"payload".to_vec())));
+    assert_eq!(seal.open_for(Key::of(&[b"another"]), &value), None);
+    assert_eq!((seal.open(&seal.name(own), &value), seal.open("", &value)), (None, None));
+}
+
+#[tokio::test]
+async fn an_entry_from_a_clock_that_runs_ahead_is_a_miss_and_stays() {
+    let (folder, mut tasks) = (tempfile::tempdir().unwrap(), Default::default());
+    let tier = SealedTier::shared(disk_in(folder.path(), &mut tasks).await.store, &key()).unwrap();
+    let (access, mut ahead) = (tagged("v1").await, Moment::now());
+    ahead.wall += Duration::from_secs(3600);
+    tier.put_entry(access.grant_key(), &Entry { at: ahead, ..stored_record(&access) }).await;
+
+    assert!(tier.entry(access.grant_key()).await.is_none());
+    assert!(tier.store.get(&tier.seal.name(access.grant_key())).await.unwrap().is_some());
 }

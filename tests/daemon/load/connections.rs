@@ -1,0 +1,74 @@
+//! Clients that say nothing, or take back what they said.
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::support::*;
+
+const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+const HEADERS: u8 = 1;
+const RESET: u8 = 3;
+const SETTINGS: u8 = 4;
+const PING: u8 = 6;
+const GOAWAY: u8 = 7;
+
+fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+    let length = (payload.len() as u32).to_be_bytes();
+    [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+}
+
+#[tokio::test]
+async fn a_client_that_makes_no_call_is_closed_and_one_that_made_one_is_not() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+    let image = registry.push("app:v1", &Manifest::image("/app"));
+    let watch = api::WatchImageRequest {
+        image: image.clone(),
+        interval: api::seconds(1),
+        ..Default::default()
+    };
+    let mut watch = daemon.client().watch_image(watch).await.unwrap().into_inner();
+    api::next(&mut watch).await.unwrap();
+
+    let openings =
+        [Vec::new(), PREFACE[..5].to_vec(), [PREFACE, &frame(SETTINGS, 0, 0, b"")].concat()];
+    let closed = openings.map(async |opening| {
+        let mut connection = TcpStream::connect(daemon.address()).await.unwrap();
+        connection.write_all(&opening).await.unwrap();
+        in_time("the end of the connection", connection.read_to_end(&mut Vec::new()))
+            .await
+            .unwrap();
+    });
+    futures::future::join_all(closed).await;
+
+    registry.push("app:v1", &Manifest::image("/new"));
+    assert!(api::next(&mut watch).await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn cancelling_many_calls_at_once_keeps_the_connection() {
+    let daemon = Daemon::start(&[]).await;
+    let path = b"/imgmeta.v1.ImageMetadataService/ResolvePod";
+    // POST, http and the path, in HPACK.
+    let head = [&[0x83, 0x86, 0x04, path.len() as u8][..], path].concat();
+    let mut burst = [PREFACE, &frame(SETTINGS, 0, 0, b"")].concat();
+    for stream in (1..1000).step_by(2) {
+        burst.extend(frame(HEADERS, 4, stream, &head));
+        burst.extend(frame(RESET, 0, stream, &8_u32.to_be_bytes()));
+    }
+    burst.extend(frame(PING, 0, 0, b"anybody?"));
+    let mut connection = TcpStream::connect(daemon.address()).await.unwrap();
+    connection.write_all(&burst).await.unwrap();
+
+    loop {
+        let mut head = [0; 9];
+        in_time("a frame", connection.read_exact(&mut head)).await.unwrap();
+        let mut payload = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
+        connection.read_exact(&mut payload).await.unwrap();
+        assert_ne!(head[3], GOAWAY, "{}", String::from_utf8_lossy(&payload));
+        if head[3] == PING {
+            return;
+        }
+    }
+}
