@@ -97,7 +97,8 @@ valkey:
 # Keeps answers on disk, so that a restarted daemon pulls nothing again.
 diskCache:
   enabled: true
-  size: 256MiB
+  # At least 32MiB.
+  size: 1GiB
   # A volume's source, such as {hostPath: {path: /var/cache/imgmeta}}, which serves one daemon at a time.
   # Empty means an emptyDir, which outlasts the container but not the pod.
   volume: {}
