@@ -34,8 +34,6 @@ type Container struct {
 	Platforms []string
 	// AllConfigs is filled by [AllPlatforms].
 	AllConfigs []*imgmetav1.ImageConfig
-	// OtherConfigs are those of the other platforms, given with [CaveatPlatformsDiffer].
-	OtherConfigs []*imgmetav1.ImageConfig
 	// Skipped is set by [SkipWithCommand]. Only Name and Image are then filled.
 	Skipped bool
 }
@@ -102,7 +100,6 @@ func containersOf(replies []*imgmetav1.ResolvedContainer) []Container {
 			Digest:          resolved.GetDigest(),
 			Platforms:       resolved.GetPlatforms(),
 			AllConfigs:      resolved.GetAllConfigs(),
-			OtherConfigs:    resolved.GetOtherConfigs(),
 			Skipped:         resolved.GetSkipped(),
 		}
 	}

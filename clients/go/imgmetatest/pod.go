@@ -120,7 +120,6 @@ func (s service) container(request *pb.ResolvePodRequest, identity *pb.PodIdenti
 		return other.User != first.User || other.WorkingDir != first.WorkingDir || !slices.Equal(other.Env, first.Env)
 	}) {
 		caveat(imgmeta.CaveatPlatformsDiffer, strings.Join(platformsOf(configs), " and ")+" differ")
-		resolved.OtherConfigs = configs[1:]
 	}
 	if request.AllPlatforms {
 		resolved.AllConfigs = configs

@@ -49,7 +49,6 @@ func TestAContainerIsCertainOnlyWhereItsPlatformsAgree(t *testing.T) {
 		is(t, anywhere.Certain(), imgmeta.ErrUncertain)
 		equal(t, anywhere.HasCaveat(imgmeta.CaveatPlatformsDiffer), true)
 		equal(t, anywhere.PlatformsAgree, arm.User != "")
-		equal(t, anywhere.OtherConfigs[0].Platform, arm.Platform)
 
 		onArm, err := client.ResolveContainer(ctx, "shop", container, &corev1.PodSpec{NodeSelector: map[string]string{corev1.LabelArchStable: "arm64"}})
 		is(t, err, nil)
