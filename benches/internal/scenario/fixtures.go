@@ -1,4 +1,4 @@
-// Package scenario holds the measurements. benches/README.md describes the method of each.
+// Package scenario holds the measurements. docs/performance.md describes the method of each.
 package scenario
 
 import (
