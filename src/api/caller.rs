@@ -19,7 +19,8 @@ use crate::{
 pub struct Authentication {
     /// `None` without a cluster, where a certificate still names a caller.
     pub reviewer: Option<Reviewer>,
-    pub token_audience: Option<String>,
+    /// Empty if tokens are not accepted.
+    pub token_audiences: Vec<String>,
 }
 
 /// What a caller presented. A stream keeps it, to check again on every poll.
@@ -55,7 +56,7 @@ impl Caller {
             (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
                 .then(|| Proof::Token(Secret::new(token)))
         };
-        let token = authentication.token_audience.as_ref().and_then(|_| token());
+        let token = token().filter(|_| !authentication.token_audiences.is_empty());
         Self::Remote(authentication.clone(), token.unwrap_or_else(|| connection.clone()))
     }
 
@@ -96,19 +97,29 @@ impl Caller {
 
 impl Authentication {
     pub fn new(reviewer: Option<Reviewer>, token_audiences: Vec<String>) -> Arc<Self> {
-        Arc::new(Self { reviewer, token_audience: token_audiences.into_iter().next() })
+        Arc::new(Self { reviewer, token_audiences })
     }
 
     async fn user(&self, proof: &Proof) -> Result<Arc<User>, Failure> {
-        match (proof, &self.reviewer, &self.token_audience) {
-            (Proof::Token(token), Some(reviewer), Some(audience)) => reviewer.authenticate(token, audience).await,
+        match (proof, &self.reviewer, &self.token_audiences[..]) {
+            (Proof::Token(token), Some(reviewer), audiences @ [_, ..]) => {
+                reviewer.authenticate_any(token, audiences).await
+            }
             // A connection can outlast the certificate that opened it.
-            (Proof::Certificate { user, expires }, ..) if SystemTime::now() <= *expires => Ok(user.clone()),
-            (Proof::Certificate { .. }, ..) => Err(Reason::CallerUnknown.because("the client certificate has expired")),
-            (_, _, Some(audience)) => Err(Reason::CallerUnknown.because(format!(
-                "send a ServiceAccount token for the audience {audience} as \"authorization: Bearer\""
+            (Proof::Certificate { user, expires }, ..) if SystemTime::now() <= *expires => {
+                Ok(user.clone())
+            }
+            (Proof::Certificate { .. }, ..) => {
+                Err(Reason::CallerUnknown.because("the client certificate has expired"))
+            }
+            (_, _, audiences @ [_, ..]) => Err(Reason::CallerUnknown.because(format!(
+                "send a ServiceAccount token for the audience {} as \"authorization: Bearer\"",
+                audiences.join(" or ")
             ))),
-            (_, _, None) => Err(Reason::CallerUnknown.because("present a client certificate with a common name")),
+            (_, _, []) => {
+                Err(Reason::CallerUnknown
+                    .because("present a client certificate with a common name"))
+            }
         }
     }
 }
@@ -116,8 +127,8 @@ impl Authentication {
 impl Proof {
     /// As the API server reads one: the common name is the user, and each organisation a group.
     pub fn from_certificate(der: &[u8]) -> Option<Self> {
-        let certificate = Certificate::from_der(der).ok()?;
-        let certificate = certificate.tbs_certificate();
+        let parsed = Certificate::from_der(der).ok()?;
+        let certificate = parsed.tbs_certificate();
         let values = |wanted| {
             let attributes =
                 certificate.subject().iter().filter(move |attribute| attribute.oid == wanted);
@@ -129,7 +140,18 @@ impl Proof {
             groups: values(rfc4519::O).chain(["system:authenticated".to_owned()]).collect(),
             ..User::default()
         };
-        let expires = SystemTime::UNIX_EPOCH + certificate.validity().not_after.to_unix_duration();
-        Some(Self::Certificate { user: Arc::new(user), expires })
+        Some(Self::until_expiry(user, &parsed))
+    }
+
+    /// For a certificate whose issuer is trusted to vouch for `name` alone.
+    pub fn from_certificate_of(name: &str, der: &[u8]) -> Option<Self> {
+        let user = User { name: name.to_owned(), ..User::default() };
+        Some(Self::until_expiry(user, &Certificate::from_der(der).ok()?))
+    }
+
+    fn until_expiry(user: User, certificate: &Certificate) -> Self {
+        let not_after = certificate.tbs_certificate().validity().not_after;
+        let expires = SystemTime::UNIX_EPOCH + not_after.to_unix_duration();
+        Self::Certificate { user: Arc::new(user), expires }
     }
 }

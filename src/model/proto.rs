@@ -13,10 +13,12 @@ include!(concat!(env!("OUT_DIR"), "/daemon/imgmeta.v1.rs"));
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// Built on first use, since most daemons speak only gRPC.
+#[expect(clippy::expect_used, reason = "they are fixed at build time")]
 static POOL: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("build.rs wrote them"));
 
 /// `name` is a message's within the package, such as `GetImageConfigRequest`.
+#[expect(clippy::expect_used, reason = "no name comes from outside")]
 pub fn descriptor(name: &str) -> MessageDescriptor {
     POOL.get_message_by_name(&["imgmeta.v1.", name].concat()).expect("a message of the API")
 }

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use axum::{Router, routing::get};
+use futures::FutureExt;
 use http::{StatusCode, header};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
+use tower::ServiceExt;
 
+use super::{Connection, Listener, http::connection};
 use crate::{metrics, support::Lifecycle};
 
 /// `refresh` brings the gauges up to date, and is called for each scrape.
@@ -33,8 +36,13 @@ pub async fn serve(
         .route("/metrics", get(scrape))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness));
+    let handler = move |connection: Connection, draining| {
+        let routes = routes.clone();
+        let answer = move |request| routes.clone().oneshot(request).map(|Ok(reply)| reply);
+        connection::serve(connection.io, answer, draining)
+    };
     tokio::select! {
-        _ = axum::serve(listener, routes) => {}
+        () = Listener::Tcp(listener).serve(handler, None, std::future::pending()) => {}
         () = metrics::keep_up(recorder) => {}
     }
 }

@@ -81,10 +81,8 @@ impl Connection {
         Self { io: Box::new(io), proof: Proof::None }
     }
 
-    fn secured(io: TlsStream<TcpStream>) -> Self {
-        let certificate = io.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let proof = certificate.and_then(|der| Proof::from_certificate(der));
-        Self { io: Box::new(io), proof: proof.unwrap_or(Proof::None) }
+    fn secured((io, proof): (TlsStream<TcpStream>, Proof)) -> Self {
+        Self { io: Box::new(io), proof }
     }
 }
 
@@ -148,8 +146,8 @@ impl Listener {
         let Some(tls) = tls else {
             return serve(handler, connections.map(Connection::plain), draining).await;
         };
-        let handshakes = connections
-            .map(|connection| timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(connection)));
+        let handshakes =
+            connections.map(|connection| timeout(HANDSHAKE_TIMEOUT, tls.accept(connection)));
         let secured = handshakes.buffer_unordered(CONCURRENT_HANDSHAKES).filter_map(|handshake| {
             future::ready(handshake.ok().and_then(|result| {
                 result.inspect_err(|error| tracing::debug!(%error, "TLS handshake failed")).ok()

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     Ca, Cli, Folder, Manifest, Process, api::Identity, docker_config, free_port, inline, password,
@@ -27,12 +27,18 @@ pub struct Distribution {
 
 impl Distribution {
     pub async fn start() -> Option<Self> {
+        Self::notifying(&[]).await
+    }
+
+    /// Sends its notifications to `endpoints`, which are as in its configuration file.
+    pub async fn notifying(endpoints: &[Value]) -> Option<Self> {
         let (program, crane) = (tools::find("docker-registry")?, tools::find("crane")?);
         let (folder, ca) = (Folder::new(), Ca::new());
         let (host, tls) = (format!("127.0.0.1:{}", free_port()), ca.server());
         let config = json!({
             "version": "0.1",
             "log": {"level": "error"},
+            "notifications": {"endpoints": endpoints},
             "storage": {
                 "filesystem": {"rootdirectory": folder.path("data")},
                 "delete": {"enabled": true},

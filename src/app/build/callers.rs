@@ -10,19 +10,24 @@ use crate::{
     server::Tls,
 };
 
+/// `None` if the gRPC listeners trust their callers.
 pub fn authentication(
     config: &Config,
     cluster: Option<&Arc<Cluster>>,
 ) -> Option<Arc<Authentication>> {
+    authenticates(config).then(|| demanded(config, cluster))
+}
+
+pub fn demanded(config: &Config, cluster: Option<&Arc<Cluster>>) -> Arc<Authentication> {
     let callers = &config.callers;
-    authenticates(config).then(|| {
-        let reviewer = cluster.map(|cluster| Reviewer::new(cluster, callers.auth_ttl));
-        Authentication::new(reviewer, Vec::from_iter(callers.token_audience.clone()))
-    })
+    let reviewer = cluster.map(|cluster| {
+        Reviewer::new(cluster, callers.auth_ttl).with_max_stale(config.cache.max_stale)
+    });
+    Authentication::new(reviewer, callers.token_audience.clone())
 }
 
 pub fn authenticates(config: &Config) -> bool {
-    config.callers.token_audience.is_some() || config.callers.client_ca_file.is_some()
+    !config.callers.token_audience.is_empty() || config.callers.client_ca_file.is_some()
 }
 
 pub fn tls(config: &Config, has_cluster: bool, problems: &mut Problems) -> Option<Tls> {
@@ -38,15 +43,15 @@ pub fn tls(config: &Config, has_cluster: bool, problems: &mut Problems) -> Optio
              turn on caller authentication with --tls-cert-file and --token-audience or --client-ca-file"
         ));
     }
-    if flags.token_audience.is_some() && !has_cluster {
+    if !flags.token_audience.is_empty() && !has_cluster {
         problems.0.push(
             "--token-audience: tokens are reviewed by the API server, and there is no cluster"
                 .to_owned(),
         );
     }
-    let (certificate, key) = flags.tls_cert_file.clone().zip(flags.tls_key_file.clone())?;
+    let own = flags.tls_cert_file.clone().zip(flags.tls_key_file.clone())?;
     problems.note(
         "--tls-cert-file, --tls-key-file or --client-ca-file",
-        Tls::follow(certificate, key, flags.client_ca_file.clone()),
+        Tls::follow(own.into(), flags.client_ca_file.clone(), None, &["h2"]),
     )
 }

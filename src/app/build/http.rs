@@ -1,38 +1,102 @@
 //! From flags to the HTTP listeners.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use tokio::task::JoinSet;
 
-use super::Problems;
+use super::{Problems, callers};
 use crate::{
     api::{Api, Authentication},
     app::{Error, config::Config},
     cluster::Cluster,
-    server::Tls,
+    server::{
+        Address, Listener, Tls,
+        http::{self, Routes, Settings, Tokens},
+    },
     support::Lifecycle,
 };
 
-pub struct Http {}
+pub struct Http {
+    addresses: Vec<Address>,
+    settings: Settings,
+    tls: Option<Tls>,
+    /// For TCP listeners, where gRPC's would trust everyone.
+    authentication: Option<Arc<Authentication>>,
+}
 
 impl Http {
     pub(super) fn read(
-        _config: &Config,
-        _cluster: Option<&Arc<Cluster>>,
-        _problems: &mut Problems,
+        config: &Config,
+        cluster: Option<&Arc<Cluster>>,
+        problems: &mut Problems,
     ) -> Self {
-        Self {}
+        let flags = &config.http;
+        let mut tokens = |flag, path: &Option<PathBuf>| {
+            path.clone().and_then(|path| problems.note(flag, Tokens::follow(path)))
+        };
+        let settings = Settings {
+            admission: flags.admission(),
+            admission_tokens: tokens("--admit-token-file", &flags.admit_token_file),
+            push_tokens: tokens("--push-token-file", &flags.push_token_file),
+        };
+        let files = [&flags.gatekeeper_ca_file, &flags.admit_token_file, &flags.push_token_file];
+        let has_credential = callers::authenticates(config) || files.iter().any(|it| it.is_some());
+        let exposed = flags.http_listen.iter().find(|address| address.is_beyond_loopback());
+        if let Some(address) = exposed
+            && !(has_credential && config.callers.tls_cert_file.is_some())
+        {
+            problems.0.push(format!(
+                "--http-listen {address}: beyond loopback, any caller could use any namespace's pull \
+                 secrets; set --tls-cert-file and one of --token-audience, --client-ca-file, \
+                 --gatekeeper-ca-file, --admit-token-file or --push-token-file"
+            ));
+        }
+        // A token that is set must be the only way to its path, on loopback too.
+        let authenticates = exposed.is_some()
+            || flags.gatekeeper_ca_file.is_some()
+            || flags.admit_token_file.is_some();
+        Self {
+            addresses: flags.http_listen.clone(),
+            settings,
+            tls: tls(config, problems),
+            authentication: (authenticates && !callers::authenticates(config))
+                .then(|| callers::demanded(config, cluster)),
+        }
     }
 
     /// Binds each listener, and serves it in `servers` until the drain.
     pub async fn start(
         self,
-        _api: &Arc<Api>,
-        _authentication: Option<&Arc<Authentication>>,
+        api: &Arc<Api>,
+        authentication: Option<&Arc<Authentication>>,
         _tls: Option<&Tls>,
-        _lifecycle: &Lifecycle,
-        _servers: &mut JoinSet<()>,
+        lifecycle: &Lifecycle,
+        servers: &mut JoinSet<()>,
     ) -> Result<(), Error> {
+        let routes = Routes::new(api.clone(), self.settings);
+        let authentication = authentication.cloned().or(self.authentication);
+        for address in &self.addresses {
+            let (listener, address) = Listener::bind(address)
+                .await
+                .map_err(|error| Error::Bind(address.to_string(), error))?;
+            let routes = routes.clone();
+            let authentication =
+                authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
+            let handler = move |connection, draining| {
+                http::serve(routes.clone(), authentication.clone(), connection, draining)
+            };
+            servers.spawn(listener.serve(handler, self.tls.clone(), lifecycle.draining()));
+            tracing::info!(server = "http", %address, "listening");
+        }
         Ok(())
     }
+}
+
+fn tls(config: &Config, problems: &mut Problems) -> Option<Tls> {
+    let (flags, gatekeeper_ca) = (&config.callers, config.http.gatekeeper_ca_file.clone());
+    let own = flags.tls_cert_file.clone().zip(flags.tls_key_file.clone());
+    let own = own.filter(|_| !config.http.http_listen.is_empty())?;
+    let tls =
+        Tls::follow(own.into(), flags.client_ca_file.clone(), gatekeeper_ca, &["h2", "http/1.1"]);
+    problems.note("TLS for --http-listen", tls)
 }

@@ -14,9 +14,9 @@ pub struct Callers {
     /// Its private key
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     pub tls_key_file: Option<PathBuf>,
-    /// Accept ServiceAccount tokens for this audience
-    #[arg(long, value_name = "AUDIENCE", requires = "tls_cert_file", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub token_audience: Option<String>,
+    /// Accept ServiceAccount tokens for these audiences
+    #[arg(long, value_name = "AUDIENCE", value_delimiter = ',', requires = "tls_cert_file", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub token_audience: Vec<String>,
     /// Accept client certificates from this CA
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     pub client_ca_file: Option<PathBuf>,

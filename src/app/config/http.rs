@@ -1,6 +1,54 @@
 //! The flags of `--http-listen` and what it serves.
 
-use clap::Args;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+use crate::{api::admission::Rules, server::Address};
 
 #[derive(Args, Debug)]
-pub struct Http {}
+pub struct Http {
+    /// Address, or unix:PATH, for JSON, Gatekeeper, admission and push events
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
+    pub http_listen: Vec<Address>,
+    /// What /admission does to a pod
+    #[arg(long, value_name = "STEP", value_delimiter = ',', requires = "http_listen")]
+    admit: Vec<Step>,
+    /// What /admission does with an image that it cannot judge
+    #[arg(long, value_name = "ACTION", default_value = "allow")]
+    admit_on_outage: OnOutage,
+    /// Tokens, one a line, with which the API server may call /admission/TOKEN
+    #[arg(long, value_name = "FILE", requires = "admit")]
+    pub admit_token_file: Option<PathBuf>,
+    /// Accept certificates from this CA as the user imgmeta:gatekeeper
+    #[arg(long, value_name = "FILE", requires_all = ["http_listen", "tls_cert_file"])]
+    pub gatekeeper_ca_file: Option<PathBuf>,
+    /// Tokens, one a line, with which registries may call /push/KIND
+    #[arg(long, value_name = "FILE", requires = "http_listen")]
+    pub push_token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Step {
+    Pin,
+    Platforms,
+    Pullable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum OnOutage {
+    Allow,
+    Deny,
+}
+
+impl Http {
+    /// `None` if admission is off.
+    pub fn admission(&self) -> Option<Rules> {
+        (!self.admit.is_empty()).then(|| Rules {
+            pin: self.admit.contains(&Step::Pin),
+            platforms: self.admit.contains(&Step::Platforms),
+            pullable: self.admit.contains(&Step::Pullable),
+            deny_on_outage: self.admit_on_outage == OnOutage::Deny,
+        })
+    }
+}

@@ -1,0 +1,44 @@
+//! The request that admission is asked about.
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use crate::{api::convert::invalid, model::Failure};
+
+/// A pod that is being created or, with `old`, updated. Both are JSON.
+pub struct Change<'a> {
+    pub namespace: &'a str,
+    pub user: &'a str,
+    pub pod: &'a [u8],
+    pub old: Option<&'a [u8]>,
+}
+
+/// The part of a spec that is written back, so none of it may be dropped in reading.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Placement {
+    pub affinity: Value,
+    pub node_selector: Value,
+    pub node_name: Option<String>,
+}
+
+impl Change<'_> {
+    /// Tenants can copy the annotation, but not the user.
+    pub(super) fn is_mirror_pod(&self) -> Result<bool, Failure> {
+        let pointer = "/metadata/annotations/kubernetes.io~1config.mirror";
+        Ok(self.user.starts_with("system:node:")
+            && self.read::<Value>()?.pointer(pointer).is_some())
+    }
+
+    pub(super) fn placement(&self) -> Result<Placement, Failure> {
+        #[derive(Deserialize)]
+        struct Pod {
+            spec: Placement,
+        }
+        self.read().map(|pod: Pod| pod.spec)
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(&self) -> Result<T, Failure> {
+        serde_json::from_slice(self.pod).map_err(|_| invalid("the pod's spec is malformed"))
+    }
+}

@@ -1,0 +1,176 @@
+//! Replies, and errors in the Connect protocol's form.
+
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
+use bytes::Bytes;
+use http::{
+    HeaderValue, Response, StatusCode,
+    header::{ALLOW, CONTENT_TYPE, RETRY_AFTER},
+};
+use http_body_util::Full;
+use prost::Message;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tonic::{Code, Status};
+
+use crate::{
+    api::{self, Call},
+    model::{Failure, Reason},
+    support::{excerpt, without_bom},
+};
+
+pub const JSON: &str = "application/json";
+
+pub type Reply = Response<Full<Bytes>>;
+
+pub fn reply(status: StatusCode, media_type: &'static str, body: impl Into<Bytes>) -> Reply {
+    let mut reply = Response::new(Full::new(body.into()));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
+    reply
+}
+
+/// Reserves `room` for what `build` makes and for its text, and keeps the text's share until it
+/// is sent.
+pub async fn json_reply<T: Serialize>(
+    call: &Call,
+    room: usize,
+    build: impl FnOnce() -> Result<T, prost::DecodeError>,
+) -> Result<Reply, Refusal> {
+    let mut memory = call.reserve_reply(room).await?;
+    let text = build()
+        .map_err(|error| error.to_string())
+        .and_then(|value| serde_json::to_vec(&value).map_err(|error| error.to_string()));
+    let text = text.map_err(|error| {
+        let why = format!("the answer has no JSON form: {}", excerpt(&error));
+        Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, &why)
+    })?;
+    memory.shrink_to(text.capacity());
+    Ok(reply(StatusCode::OK, JSON, memory.attach(text.into())))
+}
+
+/// JSON is longer than the wire form, and is made from a tree of the fields.
+pub fn room_for(message: &impl Message) -> usize {
+    message.encoded_len().saturating_mul(2)
+}
+
+/// Names the field at fault but not its value, which may be a password.
+pub fn parse<'a, T: Deserialize<'a>>(what: &str, body: &'a [u8]) -> Result<T, Refusal> {
+    let body = without_bom(body);
+    serde_json::from_slice(body).map_err(|error| {
+        let mut again = serde_json::Deserializer::from_slice(body);
+        let path = serde_path_to_error::deserialize::<_, T>(&mut again).err();
+        malformed(what, &error, path.as_ref().map(serde_path_to_error::Error::path))
+    })
+}
+
+pub fn malformed(
+    what: &str,
+    error: &serde_json::Error,
+    path: Option<&serde_path_to_error::Path>,
+) -> Refusal {
+    let (text, path) = (error.to_string(), path.filter(|path| path.iter().len() > 0));
+    let quotes_no_value =
+        ["missing field", "duplicate field", "unrecognized field", "multiple fields"];
+    let fault = match path {
+        _ if !error.is_data() => {
+            format!("invalid JSON at line {} column {}", error.line(), error.column())
+        }
+        _ if quotes_no_value.iter().any(|start| text.starts_with(start)) => excerpt(&text),
+        Some(path) => format!("{} has the wrong type or form", excerpt(&path.to_string())),
+        None => "expected a JSON object".to_owned(),
+    };
+    Refusal::invalid(&format!("the body is not {what}: {fault}"))
+}
+
+pub struct Refusal {
+    pub status: StatusCode,
+    pub failure: Failure,
+}
+
+/// An operation's failure, which it has reported.
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self { status: connect_code(crate::server::grpc::code(failure.reason)).1, failure }
+    }
+}
+
+impl Refusal {
+    /// For what the transport refuses itself.
+    pub fn of(status: StatusCode, failure: Failure) -> Self {
+        api::report(&failure);
+        Self { status, failure }
+    }
+
+    pub fn new(status: StatusCode, why: &str) -> Self {
+        Self::of(status, Reason::InvalidRequest.because(why))
+    }
+
+    pub fn invalid(why: &str) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, why)
+    }
+
+    pub fn unknown_caller(why: &str) -> Self {
+        Self::of(StatusCode::UNAUTHORIZED, Reason::CallerUnknown.because(why))
+    }
+
+    /// `reason` is an addition, for policies that cannot decode `details`.
+    pub fn reply(self) -> Reply {
+        let Self { status, failure } = self;
+        let (reason, retry_after) = (failure.reason, failure.retry_after);
+        let grpc = Status::from(failure);
+        let code = match (status, reason) {
+            (StatusCode::INTERNAL_SERVER_ERROR, Reason::InvalidRequest) => Code::Internal,
+            (StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED, Reason::InvalidRequest) => {
+                Code::Unimplemented
+            }
+            _ => grpc.code(),
+        };
+        let details = tonic_types::pb::Status::decode(grpc.details()).unwrap_or_default().details;
+        let details = details.iter().map(|detail| {
+            let name = detail.type_url.rsplit('/').next();
+            json!({"type": name, "value": STANDARD_NO_PAD.encode(&detail.value)})
+        });
+        let body = json!({
+            "code": connect_code(code).0,
+            "message": grpc.message(),
+            "reason": reason.as_str(),
+            "details": Vec::from_iter(details),
+        });
+        let mut reply = reply(status, JSON, body.to_string());
+        if let Some(delay) = retry_after {
+            reply.headers_mut().insert(RETRY_AFTER, (delay.as_secs_f64().ceil() as u64).into());
+        }
+        if status == StatusCode::METHOD_NOT_ALLOWED {
+            reply.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
+        }
+        reply
+    }
+}
+
+fn connect_code(code: Code) -> (&'static str, StatusCode) {
+    match code {
+        Code::InvalidArgument => ("invalid_argument", StatusCode::BAD_REQUEST),
+        Code::FailedPrecondition => ("failed_precondition", StatusCode::BAD_REQUEST),
+        Code::Unauthenticated => ("unauthenticated", StatusCode::UNAUTHORIZED),
+        Code::PermissionDenied => ("permission_denied", StatusCode::FORBIDDEN),
+        Code::NotFound => ("not_found", StatusCode::NOT_FOUND),
+        Code::ResourceExhausted => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
+        Code::Unimplemented => ("unimplemented", StatusCode::NOT_IMPLEMENTED),
+        Code::Unavailable => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
+        Code::DataLoss => ("data_loss", StatusCode::INTERNAL_SERVER_ERROR),
+        _ => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_reason_has_a_connect_code_of_its_own() {
+        for reason in Reason::ALL {
+            let (name, _) = connect_code(crate::server::grpc::code(*reason));
+            assert_ne!(name, "internal", "{reason:?}");
+        }
+    }
+}

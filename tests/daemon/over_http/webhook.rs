@@ -1,0 +1,187 @@
+//! The real API server calling the webhook.
+
+use axum::{Json, Router, routing::post};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http::Method;
+use serde_json::{Value, json};
+
+use super::client::*;
+use crate::{
+    scene::Scene,
+    support::{cluster::objects, *},
+};
+
+struct Webhook {
+    scene: Scene,
+    daemon: Daemon,
+    image: String,
+    pinned: String,
+    ca: Ca,
+    _folder: Folder,
+}
+
+struct Reply {
+    status: u16,
+    warnings: String,
+    object: Value,
+}
+
+impl Webhook {
+    /// `team` has opted in, and its Secret `pull` reads `image`.
+    async fn start() -> Option<Self> {
+        let (scene, ca, folder) = (Scene::new().await?, Ca::new(), Folder::new());
+        let (image, server) = (scene.push("alice", "app:1"), ca.server());
+        let pinned = format!("{image}@{}", Manifest::multi_platform("/app:1").digest());
+        scene.login(&scene.team, "pull", "alice").await;
+        let admit = [
+            "--admit",
+            "pin,platforms,pullable",
+            "--admit-token-file",
+            &folder.write("tokens", TOKEN),
+        ];
+        let daemon = scene
+            .daemon(&[&LISTEN[..], &tls_flags(&server), &admit, &["--no-warm"]].concat())
+            .await;
+        let webhook = Self { scene, daemon, image, pinned, ca, _folder: folder };
+        let url =
+            format!("{}/admission/{TOKEN}", Http::tls(&webhook.daemon, &webhook.ca, None).url);
+        webhook.register("a", &url, |pod| pod["spec"]["affinity"].is_object()).await;
+        Some(webhook)
+    }
+
+    /// Webhooks run in the order of their names. Waits until this one has `worked` on a pod.
+    async fn register(&self, name: &str, url: &str, worked: impl Fn(&Value) -> bool) {
+        let Scene { cluster, team, .. } = &self.scene;
+        let resources = ["pods", "pods/ephemeralcontainers"];
+        let configuration = json!({"metadata": {"name": format!("{team}-{name}")}, "webhooks": [{
+            "name": format!("{name}.imgmeta.test"),
+            "clientConfig": {"url": url, "caBundle": STANDARD.encode(&self.ca.pem)},
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": resources, "operations": ["CREATE", "UPDATE"]}],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": team}},
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "reinvocationPolicy": "IfNeeded",
+            "failurePolicy": "Ignore",
+            "timeoutSeconds": 30,
+        }]});
+        let path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+        cluster.post(path, &configuration).await;
+        let pod = self.pod(&self.image, &["pull"]);
+        let works = async || worked(&self.send(Method::POST, "?dryRun=All", &pod).await.object);
+        until("the webhook to be called", works).await;
+    }
+
+    fn pod(&self, image: &str, secrets: &[&str]) -> Value {
+        objects::workload("Pod", &self.scene.team, "web", objects::pod_spec(&[image], secrets))
+    }
+
+    async fn send(&self, method: Method, rest: &str, body: &Value) -> Reply {
+        let Scene { cluster, team, .. } = &self.scene;
+        let url =
+            format!("https://127.0.0.1:{}/api/v1/namespaces/{team}/pods{rest}", cluster.port());
+        let is_patch = method == Method::PATCH;
+        let media_type =
+            if is_patch { "application/strategic-merge-patch+json" } else { "application/json" };
+        let request = cluster.ca().http_client().request(method, url).bearer_auth("admin-token");
+        let response =
+            request.header("content-type", media_type).body(body.to_string()).send().await.unwrap();
+        let warnings = format!("{:?}", Vec::from_iter(response.headers().get_all("warning")));
+        Reply {
+            status: response.status().as_u16(),
+            warnings,
+            object: response.json().await.unwrap(),
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_pod_is_pinned_and_stays_so_through_edits_and_debugging() {
+    let Some(webhook) = Webhook::start().await else { return };
+    let Webhook { scene, image, pinned, .. } = &webhook;
+    scene.cluster.service_account(&scene.team, "default", &["pull"]).await;
+    let pod = webhook.pod(image, &[]);
+    let created = eventually("the ServiceAccount's secrets to be copied", async || {
+        Some(webhook.send(Method::POST, "", &pod).await).filter(|reply| reply.status == 201)
+    })
+    .await;
+    assert_eq!(created.object["spec"]["containers"][0]["image"], **pinned);
+
+    let debug = Manifest::image("/debug");
+    let debug_image = scene.registry.push_for(&["alice"], "debug:1", &debug);
+    scene.registry.push("app:1", &Manifest::image("/moved"));
+    let applied = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "c0", "image": image}]}});
+    let updated = webhook.send(Method::PATCH, "/web", &applied).await;
+    assert_eq!(updated.object["spec"], created.object["spec"], "{}", updated.object);
+
+    for name in ["first", "second"] {
+        let added =
+            json!({"spec": {"ephemeralContainers": [{"name": name, "image": debug_image}]}});
+        let debugged = webhook.send(Method::PATCH, "/web/ephemeralcontainers", &added).await.object;
+        for container in debugged["spec"]["ephemeralContainers"].as_array().expect("no refusal") {
+            assert_eq!(container["image"], format!("{debug_image}@{}", debug.digest()));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_sidecar_that_a_later_webhook_injects_is_pinned_and_narrows_the_platforms() {
+    let Some(webhook) = Webhook::start().await else { return };
+    let manifest = Manifest::image("/proxy");
+    let proxy = webhook.scene.registry.push_for(&["alice"], "proxy:1", &manifest);
+    let sidecar = json!({"name": "proxy", "image": proxy});
+    let inject = async move |Json(mut review): Json<Value>| {
+        let request = review["request"].take();
+        let is_due = request["object"]["spec"]["containers"][1].is_null();
+        let patch = json!(Vec::from_iter(
+            is_due.then(|| json!({"op": "add", "path": "/spec/containers/-", "value": sidecar}))
+        ));
+        let patch = STANDARD.encode(patch.to_string());
+        review["response"] = json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
+        Json(review)
+    };
+    let injector = Server::start(
+        Router::new().route("/", post(inject)),
+        Some(webhook.ca.server().server_config()),
+    );
+    webhook.register("b", &injector.url(), |pod| pod["spec"]["containers"][1].is_object()).await;
+
+    let spec = &webhook
+        .send(Method::POST, "", &webhook.pod(&webhook.image, &["pull"]))
+        .await
+        .object["spec"];
+    assert_eq!(spec["containers"][0]["image"], webhook.pinned);
+    assert_eq!(spec["containers"][1]["image"], format!("{proxy}@{}", manifest.digest()));
+    let amd64 = json!({"key": "kubernetes.io/arch", "operator": "In", "values": ["amd64"]});
+    assert!(spec["affinity"].to_string().contains(&amd64.to_string()), "{spec}");
+}
+
+#[tokio::test]
+async fn the_user_sees_why_a_pod_is_refused_or_unchecked_and_never_the_token() {
+    let Some(mut webhook) = Webhook::start().await else { return };
+    let Webhook { scene, image, .. } = &webhook;
+    let elsewhere =
+        docker_config(&format!("{}/other", scene.registry.host), "alice", &password("alice"));
+    scene.cluster.pull_secret(&scene.team, "elsewhere", &elsewhere).await;
+    let pod = webhook.pod(image, &["elsewhere", "absent"]);
+    let refused = webhook.send(Method::POST, "", &pod).await;
+    let message = refused.object["message"].as_str().unwrap();
+    assert_eq!(refused.status, 403);
+    for cause in ["container c0: CREDENTIALS_REJECTED", "/absent", "/elsewhere"] {
+        assert!(message.contains(cause), "{cause}: {message}");
+    }
+
+    scene.registry.fail_with(503);
+    let unknown = webhook.pod(&scene.registry.reference("app:2"), &["pull"]);
+    let unchecked = webhook.send(Method::POST, "?dryRun=All", &unknown).await;
+    assert_eq!(unchecked.status, 201);
+    assert!(
+        unchecked.warnings.contains("admitted unchecked: REGISTRY_UNAVAILABLE"),
+        "{}",
+        unchecked.warnings
+    );
+
+    webhook.daemon.process.kill();
+    let unseen = webhook.send(Method::POST, "", &unknown).await;
+    assert_eq!(unseen.status, 201);
+    assert!(!format!("{}{}", unseen.warnings, unseen.object).contains(TOKEN));
+}
