@@ -127,25 +127,6 @@ async fn disk_in(folder: &std::path::Path, tasks: &mut tokio::task::JoinSet<()>)
 }
 
 #[tokio::test]
-async fn write_fixture() {
-    let folder = std::path::Path::new("/tmp/fixture");
-    let mut tasks = Default::default();
-    let tier = disk_in(folder, &mut tasks).await;
-    let (access, address) = (tagged("v1").await, Address::Manifest(digest()));
-    for access in [tagged("v1").await, tagged("gone").await, self::access(Subject::Tags).await] {
-        tier.put_entry(access.grant_key(), &stored_record(&access)).await;
-    }
-    let (at, payload) = stored(address.key(&access));
-    tier.put(address.key(&access), at, payload).await;
-    tier.put_invalidation(
-        invalidation::keys_for(invalidation::Floor::Hinted, &repository(), None)[0],
-        at,
-    )
-    .await;
-    tier.put_hint(access.hint_key(), true).await;
-}
-
-#[tokio::test]
 async fn a_folder_of_version_1_opens() {
     let (folder, mut tasks, mut file) =
         (tempfile::tempdir().unwrap(), Default::default(), Vec::new());
