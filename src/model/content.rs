@@ -121,3 +121,56 @@ impl Content {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::model::MANIFEST_MEDIA_TYPES;
+
+    /// 30,000 of these, with their grants, must fit in half of 256 MiB.
+    #[test]
+    fn a_two_platform_image_of_eight_layers_is_cached_in_about_three_kilobytes() {
+        let noise = || Digest::sha256(&fastrand::u64(..).to_le_bytes()).to_string();
+        let describe = |media_type: &str, raw: &[u8]| json!({"mediaType": media_type, "digest": Digest::sha256(raw), "size": raw.len()});
+        let parse = |document: &Value| {
+            let raw = Bytes::from(serde_json::to_vec_pretty(document).unwrap());
+            Content::parse(Digest::sha256(&raw), raw).unwrap()
+        };
+        let image = |architecture: &str| {
+            let config = json!({
+                "os": "linux", "architecture": architecture, "created": "2025-06-01T12:00:00Z",
+                "rootfs": {"type": "layers", "diff_ids": ([(); 8].map(|()| noise()))},
+                "history": ([(); 20].map(|()| json!({"created_by": format!("RUN fetch {}", noise())}))),
+                "config": {
+                    "User": "65532", "WorkingDir": "/srv", "Entrypoint": ["/usr/local/bin/server"],
+                    "Env": ["PATH=/usr/local/bin:/usr/bin:/bin", format!("RUNTIME_SHA256={}", noise())],
+                    "Labels": {
+                        "org.opencontainers.image.source": "https://git.example.com/team/app",
+                        "org.opencontainers.image.revision": noise(),
+                    },
+                },
+            });
+            let config = config.to_string().into_bytes();
+            let layer_type = "application/vnd.oci.image.layer.v1.tar+gzip";
+            let layer =
+                |()| json!({"mediaType": layer_type, "digest": noise(), "size": fastrand::u32(..)});
+            let Content::Manifest(manifest) = parse(&json!({
+                "config": describe("application/vnd.oci.image.config.v1+json", &config),
+                "layers": ([(); 8].map(layer)),
+            })) else {
+                unreachable!()
+            };
+            let mut entry = describe(MANIFEST_MEDIA_TYPES[2], &manifest.raw);
+            entry["platform"] = json!({"os": "linux", "architecture": architecture});
+            let slim = Content::Image(Image::parse(&manifest, &config).unwrap().into()).slimmed();
+            assert!(slim.raw() == manifest.raw && !slim.is_shareable());
+            (entry, slim.weight())
+        };
+        let (amd64, arm64) = (image("amd64"), image("arm64"));
+        let weight = amd64.1 + arm64.1 + parse(&json!({"manifests": [amd64.0, arm64.0]})).weight();
+        println!("{weight} bytes");
+        assert!(weight < 3300, "{weight} bytes");
+    }
+}
