@@ -1,14 +1,14 @@
 //! The commands that ask once.
 
-use std::io::{IsTerminal, Read};
+use std::io::IsTerminal;
 
 use super::{
     Error,
-    args::{self, Format, Query, Raw},
-    follow, manifest,
-    output::{self, Layout},
-    render,
-    session::{self, Asking, Session},
+    args::{self, Query, Raw},
+    bindings,
+    document::{self, Layout},
+    follow, images, output, pod, render,
+    session::Asking,
 };
 use crate::model::proto;
 
@@ -17,9 +17,9 @@ pub async fn run(query: Query) -> Result<(), Error> {
         Query::Get(args) => get(args).await,
         Query::Digest(args) => digest(args).await,
         Query::Explain(args) => explain(args).await,
-        Query::Pod(args) => pod(args).await,
-        Query::Bindings(args) if args.watch => follow::bindings(args).await,
-        Query::Bindings(args) => bindings(args).await,
+        Query::Pod(args) => pod::run(args).await,
+        Query::Images(args) => images::run(args).await,
+        Query::Bindings(args) => bindings::run(args).await,
         Query::Tags(args) => match args.policy.message() {
             Some(policy) => select_tag(args.lookup, policy).await,
             None => tags(args.lookup).await,
@@ -31,22 +31,23 @@ pub async fn run(query: Query) -> Result<(), Error> {
     }
 }
 
-/// Prints `$response`, a `$message`, as JSON or else by `$text`.
+/// Prints `$response`, a `$message`, as a document or else by `$text`.
 macro_rules! print_answer {
     ($format:expr, $message:ident, $response:ident, $text:expr) => {{
         let $response: proto::$message = $response;
-        match $format {
-            Format::Json => output::json(stringify!($message), &$response, Layout::Indented),
-            Format::Text => {
-                render::provenance_warnings($response.provenance.as_ref());
-                $text
-            }
+        if $format.is_text() {
+            render::provenance_warnings($response.provenance.as_ref());
+            render::caveats($response.provenance.as_ref())
+                .for_each(|caveat| output::note("caveat", &caveat));
+            $text
+        } else {
+            document::print(stringify!($message), &$response, $format, Layout::Alone)
         }
     }};
 }
 
 async fn get(args: args::Get) -> Result<(), Error> {
-    let freshness = args.lookup.freshness();
+    let freshness = args.lookup.freshness.message();
     let Asking { mut session, image, identity, format } =
         Asking::about(args.lookup.subject).await?;
     let (platform, all_platforms, include_raw) =
@@ -74,7 +75,7 @@ async fn get(args: args::Get) -> Result<(), Error> {
 }
 
 async fn digest(args: args::Lookup) -> Result<(), Error> {
-    let freshness = args.freshness();
+    let freshness = args.freshness.message();
     let Asking { mut session, image, identity, format } = Asking::about(args.subject).await?;
     let request = session.request(proto::ResolveDigestRequest { image, identity, freshness })?;
     let response = session.client.resolve_digest(request).await?.into_inner();
@@ -86,9 +87,9 @@ async fn explain(args: args::Explain) -> Result<(), Error> {
     let request =
         session.request(proto::ExplainRequest { image, identity, dry_run: args.dry_run })?;
     let response = session.client.explain(request).await?.into_inner();
-    match format {
-        Format::Json => output::json("ExplainResponse", &response, Layout::Indented)?,
-        Format::Text => render::explanation(&response)?,
+    match format.is_text() {
+        true => render::explanation(&response)?,
+        false => document::print("ExplainResponse", &response, format, Layout::Alone)?,
     }
     let is_accepted = response.attempts.iter().any(|attempt| attempt.accepted);
     let last_failure =
@@ -96,84 +97,8 @@ async fn explain(args: args::Explain) -> Result<(), Error> {
     last_failure.filter(|_| !is_accepted).map_or(Ok(()), |failure| Err(Error::Shown(failure)))
 }
 
-async fn pod(args: args::Pod) -> Result<(), Error> {
-    let mut bytes = Vec::new();
-    match args.file.to_str() {
-        Some("-") => _ = std::io::stdin().read_to_end(&mut bytes)?,
-        _ => bytes = session::read("--filename", &args.file)?,
-    }
-    let pods = manifest::pods(bytes)
-        .map_err(|error| Error::Usage(format!("{}: {error}", args.file.display())))?;
-    let format = args.common.output;
-    let mut session = Session::open(args.common, None).await?;
-    let mut first_failure = None;
-    for found in pods {
-        if let Some((own, asked)) = found
-            .namespace
-            .as_ref()
-            .zip(args.namespace.as_ref())
-            .filter(|(own, asked)| own != asked)
-        {
-            output::note(
-                "warning",
-                &format!(
-                    "{} names namespace {own}, which is used in place of {asked}",
-                    found.owner
-                ),
-            );
-        }
-        let namespace =
-            found.namespace.or(args.namespace.clone()).unwrap_or_else(|| "default".to_owned());
-        let request = session.request(proto::ResolvePodRequest {
-            namespace,
-            pod_json: found.pod.to_string().into(),
-            ..Default::default()
-        })?;
-        let in_owner = |status: tonic::Status| {
-            let message = format!("{}: {}", found.owner, status.message());
-            tonic::Status::with_details(status.code(), message, status.details().to_vec().into())
-        };
-        let response = session.client.resolve_pod(request).await.map_err(in_owner)?.into_inner();
-        match format {
-            Format::Json => output::json("ResolvePodResponse", &response, Layout::Indented)?,
-            Format::Text => response
-                .containers
-                .iter()
-                .try_for_each(|container| render::container(&found.owner, container))?,
-        }
-        first_failure = first_failure
-            .or(response.containers.into_iter().find_map(|container| container.failure));
-    }
-    first_failure.map_or(Ok(()), |failure| Err(Error::Shown(failure)))
-}
-
-async fn bindings(args: args::Bindings) -> Result<(), Error> {
-    let format = args.common.output;
-    let mut session = Session::open_daemon(args.common, None).await?;
-    let mut message = proto::ListBindingsRequest {
-        namespace: args.namespace.unwrap_or_default(),
-        ..Default::default()
-    };
-    let mut all = proto::ListBindingsResponse::default();
-    loop {
-        let request = session.request(message.clone())?;
-        let page = session.client.list_bindings(request).await?.into_inner();
-        all.bindings.extend(page.bindings);
-        if page.next_page_token.is_empty() {
-            break;
-        }
-        message.page_token = page.next_page_token;
-    }
-    match format {
-        Format::Json => output::json("ListBindingsResponse", &all, Layout::Indented),
-        Format::Text => {
-            output::table(render::BINDING_COLUMNS, all.bindings.iter().map(render::binding_row))
-        }
-    }
-}
-
 async fn tags(args: args::Lookup) -> Result<(), Error> {
-    let (freshness, report_progress) = (args.freshness(), std::io::stderr().is_terminal());
+    let (freshness, report_progress) = (args.freshness.message(), std::io::stderr().is_terminal());
     let Asking { mut session, image: repository, identity, format } =
         Asking::about(args.subject).await?;
     let request = session.request(proto::ListTagsRequest {
@@ -200,7 +125,7 @@ async fn tags(args: args::Lookup) -> Result<(), Error> {
 }
 
 async fn select_tag(args: args::Lookup, policy: proto::TagPolicy) -> Result<(), Error> {
-    let freshness = args.freshness();
+    let freshness = args.freshness.message();
     let Asking { mut session, image: repository, identity, format } =
         Asking::about(args.subject).await?;
     let request = session.request(proto::SelectTagRequest {
@@ -215,7 +140,7 @@ async fn select_tag(args: args::Lookup, policy: proto::TagPolicy) -> Result<(), 
 
 async fn referrers(args: args::Referrers) -> Result<(), Error> {
     let (freshness, artifact_type) =
-        (args.lookup.freshness(), args.artifact_type.unwrap_or_default());
+        (args.lookup.freshness.message(), args.artifact_type.unwrap_or_default());
     let Asking { mut session, image, identity, format } =
         Asking::about(args.lookup.subject).await?;
     let request = session.request(proto::ListReferrersRequest {
@@ -230,7 +155,7 @@ async fn referrers(args: args::Referrers) -> Result<(), Error> {
 
 async fn artifact(args: args::Artifact) -> Result<(), Error> {
     let (freshness, max_bytes) =
-        (args.lookup.freshness(), args.max_bytes.as_u64().try_into().unwrap_or(i64::MAX));
+        (args.lookup.freshness.message(), args.max_bytes.as_u64().try_into().unwrap_or(i64::MAX));
     let Asking { mut session, image: reference, identity, format } =
         Asking::about(args.lookup.subject).await?;
     let request =
@@ -251,16 +176,11 @@ async fn artifact(args: args::Artifact) -> Result<(), Error> {
 }
 
 async fn invalidate(args: args::Subject) -> Result<(), Error> {
-    let format = args.common.output;
-    let mut session = Session::open_daemon(args.common, Some(&args.identity)).await?;
-    let request = session.request(proto::InvalidateRequest {
-        image: args.image,
-        identity: session.identity.clone(),
-    })?;
+    let Asking { mut session, image, identity, format } = Asking::a_daemon_about(args).await?;
+    let request = session.request(proto::InvalidateRequest { image, identity })?;
     let response = session.client.invalidate(request).await?.into_inner();
-    if format == Format::Json {
-        output::json("InvalidateResponse", &response, Layout::Indented)
-    } else {
-        Ok(())
+    if format.is_text() {
+        return Ok(());
     }
+    document::print("InvalidateResponse", &response, format, Layout::Alone)
 }

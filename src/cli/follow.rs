@@ -1,17 +1,16 @@
-//! The commands that keep printing, across daemon restarts and token rotation.
+//! Streams that keep printing, across daemon restarts and token rotation.
 
 use std::time::Duration;
 
 use tonic::{Code, Streaming};
 
 use super::{
-    Error,
-    args::{self, Format},
-    output::{self, Layout},
-    render,
+    Error, args,
+    document::{self, Layout},
+    output,
     session::{Asking, Session},
 };
-use crate::model::proto::{self, watch_bindings_response::Event};
+use crate::model::proto;
 
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 
@@ -38,54 +37,15 @@ pub async fn image(args: args::Watch) -> Result<(), Error> {
         {
             return Ok(());
         }
-        match format {
-            Format::Json => output::json("WatchImageResponse", &change, Layout::OneLine),
-            Format::Text => output::line(&change.pinned_reference),
+        match format.is_text() {
+            true => output::line(&change.pinned_reference),
+            false => document::print("WatchImageResponse", &change, format, Layout::Stream),
         }
     })
     .await
 }
 
-pub async fn bindings(args: args::Bindings) -> Result<(), Error> {
-    let format = args.common.output;
-    let session = Session::open_daemon(args.common, None).await?;
-    let message = proto::WatchBindingsRequest {
-        namespace: args.namespace.unwrap_or_default(),
-        ..Default::default()
-    };
-    let mut initial = Some(Vec::new());
-    let open = async || {
-        Ok(session
-            .client
-            .clone()
-            .watch_bindings(session.request(message.clone())?)
-            .await?
-            .into_inner())
-    };
-    follow(&session, open, |change: proto::WatchBindingsResponse| {
-        if format == Format::Json {
-            return output::json("WatchBindingsResponse", &change, Layout::OneLine);
-        }
-        let Some(mut row) = change.binding.as_ref().map(render::binding_row) else {
-            return initial
-                .take()
-                .map_or(Ok(()), |rows| output::table(render::BINDING_COLUMNS, rows));
-        };
-        if let (Event::Removed, [.., status]) = (change.event(), &mut row) {
-            "Removed".clone_into(status);
-        }
-        match &mut initial {
-            Some(rows) => rows.push(row),
-            None => output::line(
-                &row.map(|cell| if cell.is_empty() { "-".to_owned() } else { cell }).join("   "),
-            )?,
-        }
-        Ok(())
-    })
-    .await
-}
-
-async fn follow<T>(
+pub async fn follow<T>(
     session: &Session,
     open: impl AsyncFn() -> Result<Streaming<T>, Error>,
     mut print: impl FnMut(T) -> Result<(), Error>,

@@ -1,11 +1,19 @@
 //! Finds the pods in Kubernetes manifests.
 
+use std::{
+    fs,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
 use serde_json::{Value, json};
 
-use super::text::to_utf8;
+use super::{Error, files};
 
 /// As for JSON.
 const MAX_DEPTH: usize = 128;
+/// Those that kubectl reads in a folder.
+const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
 
 pub struct FoundPod {
     /// `Kind/name`.
@@ -14,9 +22,58 @@ pub struct FoundPod {
     pub pod: Value,
 }
 
-/// Objects that hold no pod, such as Services, are passed over.
-pub fn pods(bytes: Vec<u8>) -> Result<Vec<FoundPod>, String> {
-    let bytes = to_utf8(bytes);
+/// Files and objects that hold no pod, such as Services, are passed over, but finding none is an error.
+pub fn pods(paths: &[PathBuf], recursive: bool) -> Result<Vec<FoundPod>, Error> {
+    let (mut sources, mut found) = (Vec::new(), Vec::new());
+    for path in paths {
+        match path != Path::new("-") && path.is_dir() {
+            true => list(path, recursive, &mut sources)?,
+            false => sources.push(path.clone()),
+        }
+    }
+    for path in sources {
+        let mut bytes = Vec::new();
+        match path.to_str() {
+            Some("-") => _ = io::stdin().read_to_end(&mut bytes)?,
+            _ => bytes = files::read("--filename", &path)?,
+        }
+        let in_file = |error| Error::Usage(format!("{}: {error}", path.display()));
+        found.append(&mut parse(bytes).map_err(in_file)?);
+    }
+    if found.is_empty() {
+        let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+        let may_be_deeper = !recursive && paths.iter().any(|path| path.is_dir());
+        return Err(Error::Usage(format!(
+            "{}: found no Pod, and no workload with a pod template{}",
+            names.join(", "),
+            if may_be_deeper { "; -R reads the folders within" } else { "" }
+        )));
+    }
+    Ok(found)
+}
+
+/// In order of name. As in kubectl, a link to a folder is not followed.
+fn list(folder: &Path, recursive: bool, sources: &mut Vec<PathBuf>) -> Result<(), Error> {
+    let paths: io::Result<Vec<_>> =
+        fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths =
+        paths.map_err(|error| Error::Usage(format!("--filename {}: {error}", folder.display())))?;
+    paths.sort();
+    // Hidden ones are editors' locks, macOS's resource forks and .git.
+    let is_hidden = |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b".");
+    for path in paths.into_iter().filter(|path| !path.file_name().is_some_and(is_hidden)) {
+        let extension = path.extension().unwrap_or_default();
+        if !path.is_dir() && EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)) {
+            sources.push(path);
+        } else if recursive && path.is_dir() && !path.is_symlink() {
+            list(&path, recursive, sources)?;
+        }
+    }
+    Ok(())
+}
+
+fn parse(bytes: Vec<u8>) -> Result<Vec<FoundPod>, String> {
+    let bytes = files::to_utf8(bytes);
     let text =
         String::from_utf8(bytes).map_err(|_| "it is not UTF-8 or UTF-16; save it as UTF-8")?;
     // Joining files leaves a byte-order mark at the start of each part.
@@ -34,9 +91,6 @@ pub fn pods(bytes: Vec<u8>) -> Result<Vec<FoundPod>, String> {
     };
     let mut found = Vec::new();
     documents.iter().try_for_each(|document| collect(document, &mut found))?;
-    if found.is_empty() {
-        return Err("it holds no Pod, and no workload with a pod template".to_owned());
-    }
     Ok(found)
 }
 

@@ -1,23 +1,29 @@
 //! The commands, and their exit codes.
 
 mod args;
+mod bindings;
 mod commands;
+mod document;
+mod files;
 mod follow;
+mod images;
+mod in_process;
+mod invocation;
 mod manifest;
 mod output;
+mod pod;
 mod render;
 mod session;
-mod text;
+mod target;
 
 use std::{io, process::ExitCode};
 
 use args::Command;
-use clap::{CommandFactory, FromArgMatches};
 use tonic::Code;
 use tonic_types::StatusExt;
 
 use crate::{
-    app::{self, config::Config},
+    app,
     model::{Reason, proto},
     server::grpc,
 };
@@ -34,6 +40,8 @@ enum Error {
     /// The output already says it, and only the exit code is left to give.
     #[error("{}", .0.message)]
     Shown(proto::Failure),
+    #[error("the check listed something")]
+    Listed,
     #[error(transparent)]
     App(#[from] app::Error),
     #[error(transparent)]
@@ -43,10 +51,11 @@ enum Error {
 }
 
 pub fn main() -> ExitCode {
-    let matches =
-        Command::command().mut_subcommand("serve", Config::with_environment).get_matches();
-    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    match run(command) {
+    let result = match invocation::is_completing_for_kubectl() {
+        true => invocation::complete_for_kubectl(),
+        false => run(invocation::parse()),
+    };
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has all it wants, as with `| head`.
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
@@ -65,6 +74,7 @@ fn run(command: Command) -> Result<(), Error> {
     let result = match command {
         Command::Serve(config) => runtime.block_on(app::serve(*config)).map_err(Error::from),
         Command::Ask(query) => runtime.block_on(commands::run(*query)),
+        Command::Completion { shell } => invocation::print_completion_script(shell),
     };
     // A DNS query that hangs must not hold up the exit.
     runtime.shutdown_timeout(std::time::Duration::from_millis(200));
@@ -74,9 +84,9 @@ fn run(command: Command) -> Result<(), Error> {
 impl Error {
     fn print(&self) {
         match self {
-            Self::Shown(_) => {}
+            Self::Shown(_) | Self::Listed => {}
             Self::App(app::Error::Settings(problems)) => {
-                problems.iter().for_each(|problem| output::note("error", problem))
+                problems.iter().for_each(|problem| output::long_note("error", problem))
             }
             Self::Call(status) => match status.get_details_error_info() {
                 Some(info) => output::note("error", &format!("{}: {self}", info.reason)),
@@ -88,6 +98,7 @@ impl Error {
 
     fn exit_code(&self) -> u8 {
         let code = match self {
+            Self::Listed => return 6,
             Self::Usage(_) | Self::App(app::Error::Settings(_)) => Code::InvalidArgument,
             Self::Call(status) => status.code(),
             Self::Shown(failure) => {

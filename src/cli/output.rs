@@ -2,21 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage};
-
 use super::Error;
-use crate::{
-    model::proto::DESCRIPTORS,
-    support::{is_unprintable, printable},
-};
-
-#[derive(Clone, Copy)]
-pub enum Layout {
-    Indented,
-    /// For a stream: one message per line.
-    OneLine,
-}
+use crate::support::printable;
 
 pub fn line(text: &str) -> Result<(), Error> {
     Ok(writeln!(io::stdout(), "{}", printable(text))?)
@@ -24,6 +11,13 @@ pub fn line(text: &str) -> Result<(), Error> {
 
 pub fn note(label: &str, text: &str) {
     _ = writeln!(io::stderr(), "{label}: {}", printable(text));
+}
+
+/// For the daemon's own text of several lines, such as a snippet of a file.
+pub fn long_note(label: &str, text: &str) {
+    let mut lines = text.lines();
+    note(label, lines.next().unwrap_or_default());
+    lines.for_each(|line| _ = writeln!(io::stderr(), "{}", printable(line)));
 }
 
 pub fn warnings(warnings: &[String]) {
@@ -45,52 +39,31 @@ pub fn raw(bytes: &[u8]) -> Result<(), Error> {
     Ok(io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())?)
 }
 
-/// Protobuf's canonical JSON, as grpcurl prints it. `name` is the message's, within the package.
-pub fn json(name: &str, message: &impl Message, layout: Layout) -> Result<(), Error> {
-    let encode = || -> Result<String, Box<dyn std::error::Error>> {
-        let descriptor =
-            DescriptorPool::decode(DESCRIPTORS)?.get_message_by_name(&format!("imgmeta.v1.{name}"));
-        let message = DynamicMessage::decode(
-            descriptor.ok_or("unknown message")?,
-            message.encode_to_vec().as_slice(),
-        )?;
-        Ok(match layout {
-            Layout::Indented => serde_json::to_string_pretty(&message)?,
-            Layout::OneLine => serde_json::to_string(&message)?,
-        })
-    };
-    let text = encode()
-        .map_err(|error| Error::Other(format!("cannot print the answer as JSON: {error}")))?;
-    let mut out = io::BufWriter::new(io::stdout().lock());
-    for c in text.chars().chain(['\n']) {
-        // JSON itself escapes only the C0 controls.
-        match c != '\n' && is_unprintable(c) {
-            true => write!(out, "\\u{:04x}", u32::from(c))?,
-            false => write!(out, "{c}")?,
+/// Columns as kubectl lays them out.
+pub fn table<Row: IntoIterator<Item = String>>(
+    header: &[&str],
+    rows: impl IntoIterator<Item = Row>,
+) -> Result<(), Error> {
+    let header = header.iter().map(|title| title.to_string()).collect();
+    let escaped = rows.into_iter().map(|row| row.into_iter().map(|text| cell(&text)).collect());
+    let rows: Vec<Vec<String>> = std::iter::once(header).chain(escaped).collect();
+    let mut widths = vec![0; rows[0].len()];
+    for row in &rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
         }
     }
-    Ok(out.flush()?)
-}
-
-/// Columns as kubectl lays them out.
-pub fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> Result<(), Error> {
-    let escaped = rows.into_iter().map(|row| {
-        row.map(|cell| if cell.is_empty() { "-".to_owned() } else { printable(&cell).into_owned() })
-    });
-    let rows: Vec<_> = std::iter::once(header.map(str::to_owned)).chain(escaped).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
     rows.iter().try_for_each(|row| {
         let cells = row
             .iter()
-            .zip(widths)
+            .zip(&widths)
             .map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.chars().count()));
         line(cells.collect::<Vec<_>>().join("   ").trim_end())
     })
+}
+
+pub fn cell(text: &str) -> String {
+    if text.is_empty() { "-".to_owned() } else { printable(text).into_owned() }
 }
 
 /// A label and its values, one per line. Nothing, if there are none.

@@ -8,8 +8,6 @@ use super::{
 };
 use crate::{credentials::Origin, model::proto};
 
-const SHORT_DIGEST: usize = "sha256:".len() + 12;
-
 pub fn decode_config(encoded: &bytes::Bytes) -> Result<proto::ImageConfig, Error> {
     proto::ImageConfig::decode(encoded.clone())
         .map_err(|error| Error::Other(format!("the daemon sent a bad config: {error}")))
@@ -18,6 +16,7 @@ pub fn decode_config(encoded: &bytes::Bytes) -> Result<proto::ImageConfig, Error
 pub fn image(response: &proto::GetImageConfigResponse) -> Result<(), Error> {
     field("Image", [&response.pinned_reference])?;
     field("Platforms", [response.platforms.join(", ")])?;
+    field("Annotations", response.index_annotations.iter().map(pair))?;
     field(
         "Read with",
         response.provenance.iter().map(|provenance| {
@@ -42,6 +41,7 @@ fn config(config: &proto::ImageConfig) -> Result<(), Error> {
         .iter()
         .fold(0, |size: u64, layer| size.saturating_add(layer.size.unsigned_abs()));
     field("Platform", [&config.platform])?;
+    field("OS version", [&config.os_version])?;
     field("Manifest", [&config.manifest_digest])?;
     field("Created", config.created.iter().map(ToString::to_string))?;
     field("Entrypoint", [words(&config.entrypoint)])?;
@@ -52,7 +52,7 @@ fn config(config: &proto::ImageConfig) -> Result<(), Error> {
     field("Ports", [config.exposed_ports.join(", ")])?;
     field("Volumes", &config.volumes)?;
     field("Env", &config.env)?;
-    field("Labels", config.labels.iter().map(|(key, value)| format!("{key}={value}")))?;
+    field("Labels", config.labels.iter().map(pair))?;
     field("Layers", [format!("{} ({})", config.layers.len(), bytesize::ByteSize(size))])
 }
 
@@ -66,51 +66,8 @@ pub fn explanation(response: &proto::ExplainResponse) -> Result<(), Error> {
         };
         [(index + 1).to_string(), read_with(attempt.credential.as_ref(), &attempt.mirror), outcome]
     });
-    table(["#", "CREDENTIAL", "OUTCOME"], rows)?;
+    table(&["#", "CREDENTIAL", "OUTCOME"], rows)?;
     response.warnings.iter().try_for_each(|warning| line(&format!("note: {warning}")))
-}
-
-pub fn container(owner: &str, container: &proto::ResolvedContainer) -> Result<(), Error> {
-    line(&format!("{owner}, container {}", container.name))?;
-    field("  Failed", container.failure.iter().map(describe))?;
-    field("  Image", [&container.pinned_reference])?;
-    field("  Command", [words(&container.command)])?;
-    if container.failure.is_none() {
-        field("  Platform", [decode_config(&container.config)?.platform])?;
-        field(
-            "  Note",
-            (!container.platforms_agree).then_some("other platforms run a different command"),
-        )?;
-    }
-    provenance_warnings(container.provenance.as_ref());
-    Ok(())
-}
-
-pub const BINDING_COLUMNS: [&str; 7] =
-    ["NAMESPACE", "WORKLOAD", "CONTAINER", "IMAGE", "DIGEST", "CREDENTIAL", "STATUS"];
-
-pub fn binding_row(binding: &proto::Binding) -> [String; 7] {
-    let workload = binding.workload.clone().unwrap_or_default();
-    let credential =
-        binding.provenance.as_ref().and_then(|provenance| provenance.credential.as_ref());
-    let status = match (&binding.failure, &binding.provenance) {
-        (Some(failure), _) => &failure.reason,
-        (None, Some(provenance)) if provenance.cache() == proto::CacheStatus::Stale => "Stale",
-        (None, Some(_)) => "Ready",
-        (None, None) => "Pending",
-    };
-    [
-        workload.namespace,
-        format!("{}/{}", workload.kind, workload.name),
-        binding.container.clone(),
-        binding.image.clone(),
-        binding.digest.chars().take(SHORT_DIGEST).collect(),
-        credential
-            .map(|source| if source.secret.is_empty() { &source.kind } else { &source.secret })
-            .cloned()
-            .unwrap_or_default(),
-        status.to_owned(),
-    ]
 }
 
 pub fn referrers(response: &proto::ListReferrersResponse) -> Result<(), Error> {
@@ -127,7 +84,7 @@ pub fn referrers(response: &proto::ListReferrersResponse) -> Result<(), Error> {
             .replace('_', " ");
         [referrer.artifact_type.clone(), found_by, referrer.reference.clone()]
     });
-    table(["TYPE", "FOUND BY", "REFERENCE"], rows)
+    table(&["TYPE", "FOUND BY", "REFERENCE"], rows)
 }
 
 pub fn provenance_warnings(provenance: Option<&proto::Provenance>) {
@@ -141,9 +98,19 @@ pub fn provenance_warnings(provenance: Option<&proto::Provenance>) {
     }
 }
 
+pub fn caveats(provenance: Option<&proto::Provenance>) -> impl Iterator<Item = String> {
+    let caveats = provenance.into_iter().flat_map(|provenance| &provenance.caveats);
+    caveats.map(|caveat| format!("{}: {}", caveat.reason, caveat.message))
+}
+
+fn pair((key, value): (&String, &String)) -> String {
+    format!("{key}={value}")
+}
+
 fn read_with(source: Option<&proto::CredentialSource>, mirror: &str) -> String {
-    let proto::CredentialSource { kind, secret, key, .. } = source.cloned().unwrap_or_default();
-    let origin = Origin { secret, key, ..Origin::of_kind(&kind) };
+    let proto::CredentialSource { kind, secret, key, service_account } =
+        source.cloned().unwrap_or_default();
+    let origin = Origin { kind, secret, key, service_account };
     if mirror.is_empty() { origin.to_string() } else { format!("{origin} at mirror {mirror}") }
 }
 
@@ -151,11 +118,11 @@ fn cache_status(provenance: &proto::Provenance) -> String {
     provenance.cache().as_str_name().trim_start_matches("CACHE_STATUS_").to_ascii_lowercase()
 }
 
-fn describe(failure: &proto::Failure) -> String {
+pub fn describe(failure: &proto::Failure) -> String {
     format!("{}: {}", failure.reason, failure.message)
 }
 
 /// As JSON, which shows where each word ends.
-fn words(words: &[String]) -> String {
+pub fn words(words: &[String]) -> String {
     if words.is_empty() { String::new() } else { serde_json::json!(words).to_string() }
 }

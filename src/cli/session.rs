@@ -1,70 +1,66 @@
 //! A client for the API: of a daemon, or of the same service run in this process.
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
-use futures::future;
-use hyper_util::rt::TokioIo;
 use tokio::task::JoinSet;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
 use super::{
     Error,
     args::{Common, Daemon, Format, Identity, Subject},
+    files::{read, read_docker_config},
+    in_process::{self, Work},
+    target::{Concern, Target},
 };
 use crate::{
-    app::{
-        self, App,
-        config::{Config, LogFormat},
-    },
-    credentials::{Dialect, DockerConfig, Fingerprinter, Origin, providers::docker_helpers},
     model::proto::{
         self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient,
-    },
-    server::{
-        Connection,
-        grpc::{self, Router},
     },
     support::{Secret, root_cause},
 };
 
-const DEFAULT_DAEMON: &str = "127.0.0.1:50051";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPLY_BYTES: usize = 256 << 20;
-/// A credential helper may ask its user to unlock a keychain.
-const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Session {
     pub client: ImageMetadataServiceClient<Channel>,
-    pub identity: Option<proto::Identity>,
     token_file: Option<PathBuf>,
     timeout: Option<Duration>,
     _in_process: JoinSet<()>,
 }
 
 impl Session {
-    pub async fn open(common: Common, identity: Option<&Identity>) -> Result<Self, Error> {
-        let message = identity.map(identity_message).transpose()?.flatten();
-        let (token_file, timeout) = (common.daemon.token_file.clone(), common.timeout);
-        let (channel, tasks) = match &common.daemon.addr {
+    pub async fn open(common: Common, target: &Target, work: Work<'_>) -> Result<Self, Error> {
+        let (channel, tasks) = match &target.address {
             Some(address) => (dial(address, &common.daemon).await?, JoinSet::new()),
-            None => in_process(common, identity, message.as_ref()).await?,
+            None => in_process::start(common.reach, target.cluster()?, work).await?,
         };
         let client =
             ImageMetadataServiceClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
-        Ok(Self { client, identity: message, token_file, timeout, _in_process: tasks })
+        let token_file = common.daemon.token_file.filter(|_| target.address.is_some());
+        Ok(Self { client, token_file, timeout: common.timeout, _in_process: tasks })
     }
 
-    /// For a command that means nothing without a daemon.
-    pub async fn open_daemon(
-        mut common: Common,
-        identity: Option<&Identity>,
-    ) -> Result<Self, Error> {
-        common.daemon.addr.get_or_insert_with(|| DEFAULT_DAEMON.to_owned());
-        Self::open(common, identity).await
+    /// Every page, as one.
+    pub async fn bindings(
+        &mut self,
+        namespace: &str,
+        filter: Option<proto::BindingFilter>,
+    ) -> Result<proto::ListBindingsResponse, Error> {
+        let namespace = namespace.to_owned();
+        let mut message = proto::ListBindingsRequest { namespace, filter, ..Default::default() };
+        let mut all = proto::ListBindingsResponse::default();
+        loop {
+            let request = self.request(message.clone())?;
+            let mut page = self.client.list_bindings(request).await?.into_inner();
+            all.bindings.append(&mut page.bindings);
+            page.warnings.retain(|warning| !all.warnings.contains(warning));
+            all.warnings.append(&mut page.warnings);
+            if page.next_page_token.is_empty() {
+                return Ok(all);
+            }
+            message.page_token = page.next_page_token;
+        }
     }
 
     pub fn request<T>(&self, message: T) -> Result<tonic::Request<T>, Error> {
@@ -92,52 +88,34 @@ impl Session {
     }
 }
 
-pub fn read(flag: &str, path: &Path) -> Result<Vec<u8>, Error> {
-    fs::read(path).map_err(|error| Error::Usage(format!("{flag} {}: {error}", path.display())))
-}
-
-/// Checked here, where an error can name the file.
-fn read_docker_config(path: &Path) -> Result<Vec<u8>, Error> {
-    let content = super::text::to_utf8(read("the Docker config", path)?);
-    DockerConfig::parse(
-        &content,
-        Dialect::Docker,
-        &Origin::default(),
-        &Fingerprinter::new(&Secret::default()),
-    )
-    .map_err(|error| {
-        Error::Usage(format!("the Docker config {} is malformed: {error}", path.display()))
-    })?;
-    Ok(content)
-}
-
-fn identity_message(flags: &Identity) -> Result<Option<proto::Identity>, Error> {
-    let namespace = flags.namespace.clone().unwrap_or_else(|| "default".to_owned());
-    let source = if let Some(path) = &flags.docker_config {
-        Source::DockerConfig(read_docker_config(path)?.into())
-    } else if let Some(workload) = &flags.workload {
-        let (kind, name) = workload
-            .split_once('/')
-            .ok_or(Error::Usage("--workload: expected KIND/NAME".to_owned()))?;
-        Source::Workload(proto::WorkloadRef {
+/// The identity that the flags name, and where to ask.
+fn identify(
+    common: &Common,
+    flags: &Identity,
+    concern: Option<Concern>,
+) -> Result<(Target, Option<Source>), Error> {
+    let is_pod = flags.docker_config.is_none()
+        && (flags.namespace.is_some()
+            || flags.service_account.is_some()
+            || !flags.pull_secret.is_empty()
+            || flags.workload.is_some()
+            || common.context.is_some());
+    let own_concern = if is_pod { Concern::ImageOfPod } else { Concern::Image };
+    let target = Target::of(common, concern.unwrap_or(own_concern));
+    if !is_pod {
+        let config = flags.docker_config.as_deref().map(read_docker_config).transpose()?;
+        return Ok((target, config.map(|config| Source::DockerConfig(config.into()))));
+    }
+    let namespace = flags.namespace.clone().map_or_else(|| target.namespace(), Ok)?;
+    let source = match &flags.workload {
+        Some(workload) => Source::Workload(workload.within(namespace)),
+        None => Source::Pod(proto::PodIdentity {
             namespace,
-            kind: kind.to_owned(),
-            name: name.to_owned(),
-        })
-    } else if flags.namespace.is_some()
-        || flags.service_account.is_some()
-        || !flags.pull_secret.is_empty()
-    {
-        let service_account = flags.service_account.clone().unwrap_or_default();
-        Source::Pod(proto::PodIdentity {
-            namespace,
-            service_account,
+            service_account: flags.service_account.clone().unwrap_or_default(),
             pull_secrets: flags.pull_secret.clone(),
-        })
-    } else {
-        return Ok(None);
+        }),
     };
-    Ok(Some(proto::Identity { source: Some(source) }))
+    Ok((target, Some(source)))
 }
 
 async fn dial(address: &str, flags: &Daemon) -> Result<Channel, Error> {
@@ -188,55 +166,6 @@ fn tls_config(flags: &Daemon) -> Result<ClientTlsConfig, Error> {
     Ok(config)
 }
 
-async fn in_process(
-    common: Common,
-    flags: Option<&Identity>,
-    identity: Option<&proto::Identity>,
-) -> Result<(Channel, JoinSet<()>), Error> {
-    app::start_logging(LogFormat::Text, tracing::Level::ERROR);
-    let mut config = Config::defaults().map_err(|error| Error::Other(error.to_string()))?;
-    let source = identity.and_then(|identity| identity.source.as_ref());
-    // A pod's look-up must not succeed on the strength of the user's own logins.
-    let acts_as_pod = common.kubeconfig.is_some() && (flags.is_none() || source.is_some());
-    config.sources.docker_config = own_docker_config().filter(|_| source.is_none() && !acts_as_pod);
-    let helpers = match (source, &config.sources.docker_config) {
-        (Some(Source::DockerConfig(content)), _) => docker_helpers(content),
-        (_, Some(path)) => docker_helpers(&read_docker_config(path)?),
-        _ => Vec::new(),
-    };
-    config.sources.provider_timeout = HELPER_TIMEOUT;
-    config.registries.reach = common.reach;
-    let cluster = &mut config.cluster;
-    (cluster.no_cluster, cluster.no_warm, cluster.no_watch) =
-        (common.kubeconfig.is_none(), true, true);
-    cluster.kubeconfig = common.kubeconfig;
-    if let Some(Source::Workload(workload)) = source {
-        (cluster.no_watch, cluster.namespace) = (false, vec![workload.namespace.clone()]);
-    }
-
-    let App { api, mut background, .. } =
-        App::build(&config, helpers).await.map_err(app::Error::Settings)?;
-    let router = Router::new(api, None, Default::default());
-
-    let (client_end, server_end) = tokio::io::duplex(64 << 10);
-    background.spawn(grpc::serve(router, Connection::plain(server_end), Default::default()));
-    let mut client_end = Some(TokioIo::new(client_end));
-    let connector = tower::service_fn(move |_| {
-        future::ready(client_end.take().ok_or("the in-process connection closed"))
-    });
-    Ok((
-        Endpoint::from_static("http://in-process").connect_with_connector_lazy(connector),
-        background,
-    ))
-}
-
-fn own_docker_config() -> Option<PathBuf> {
-    let dir = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    let path = dir.or_else(|| Some(env::home_dir()?.join(".docker")))?.join("config.json");
-    // Docker takes an empty file for no config.
-    fs::metadata(&path).is_ok_and(|file| file.len() > 0).then_some(path)
-}
-
 /// A session for one image, and how to print its answer.
 pub struct Asking {
     pub session: Session,
@@ -247,8 +176,19 @@ pub struct Asking {
 
 impl Asking {
     pub async fn about(subject: Subject) -> Result<Self, Error> {
+        Self::open(subject, None).await
+    }
+
+    /// For a command that means nothing without a daemon.
+    pub async fn a_daemon_about(subject: Subject) -> Result<Self, Error> {
+        Self::open(subject, Some(Concern::Daemon)).await
+    }
+
+    async fn open(subject: Subject, concern: Option<Concern>) -> Result<Self, Error> {
         let format = subject.common.output;
-        let session = Session::open(subject.common, Some(&subject.identity)).await?;
-        Ok(Self { identity: session.identity.clone(), session, image: subject.image, format })
+        let (target, source) = identify(&subject.common, &subject.identity, concern)?;
+        let session = Session::open(subject.common, &target, Work::Image(source.as_ref())).await?;
+        let identity = source.map(|source| proto::Identity { source: Some(source) });
+        Ok(Self { identity, session, image: subject.image, format })
     }
 }

@@ -1,0 +1,220 @@
+//! The command line.
+
+mod policy;
+mod shared;
+mod workload;
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use policy::Policy;
+use shared::Freshness;
+pub use shared::{Common, Daemon, Format, Identity, Lookup, Subject};
+pub use workload::Workload;
+
+use crate::app::config::{Config, duration};
+
+const EXIT_CODES: &str = "Exit codes: 0 success, 1 other failure, 2 bad usage or input, 3 not found, 4 refused, 5 unavailable, 6 listed by --check.";
+
+/// Tells what is in a container image, read with the credentials that a pod would pull with.
+#[derive(Parser)]
+#[command(name = "imgmeta", version, after_help = EXIT_CODES)]
+pub enum Command {
+    /// Run the daemon
+    #[command(
+        after_help = "Each flag also reads IMGMETA_<FLAG>: --max-stale is IMGMETA_MAX_STALE."
+    )]
+    Serve(Box<Config>),
+    #[command(flatten)]
+    Ask(Box<Query>),
+    /// Print a shell's completion script
+    Completion { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum Query {
+    /// Show an image's entrypoint, user, environment and labels
+    Get(Get),
+    /// Show the digest that a reference names
+    Digest(Lookup),
+    /// Show which credentials are tried for an image, and what comes of each
+    Explain(Explain),
+    /// Show what each container of a Pod or workload manifest will run
+    Pod(Pod),
+    /// Show what a cluster runs: drift, images that will not pull, newer versions
+    Images(Images),
+    /// List the images of the workloads that a daemon watches
+    Bindings(Bindings),
+    /// List a repository's tags, or pick one by a policy
+    Tags(Tags),
+    /// Print a tag's digest, or a policy's choice, each time it changes
+    Watch(Watch),
+    /// List the signatures, SBOMs and attestations attached to an image
+    Referrers(Referrers),
+    /// Write an artifact's content to standard output
+    Artifact(Artifact),
+    /// Tell a daemon that a tag or repository has been pushed to
+    Invalidate(Subject),
+}
+
+impl Query {
+    pub fn common(&mut self) -> &mut Common {
+        match self {
+            Self::Pod(Pod { common, .. })
+            | Self::Images(Images { common, .. })
+            | Self::Bindings(Bindings { common, .. }) => common,
+            Self::Explain(Explain { subject, .. })
+            | Self::Watch(Watch { subject, .. })
+            | Self::Invalidate(subject) => &mut subject.common,
+            Self::Get(Get { lookup, .. })
+            | Self::Tags(Tags { lookup, .. })
+            | Self::Referrers(Referrers { lookup, .. })
+            | Self::Artifact(Artifact { lookup, .. })
+            | Self::Digest(lookup) => &mut lookup.subject.common,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Get {
+    #[command(flatten)]
+    pub lookup: Lookup,
+    /// os/architecture[/variant] [default: linux/amd64, else linux/arm64, else any]
+    #[arg(long, help_heading = None)]
+    pub platform: Option<String>,
+    /// Show every platform; each costs a pull
+    #[arg(long, help_heading = None, conflicts_with = "raw")]
+    pub all_platforms: bool,
+    /// Print the registry's exact bytes instead
+    #[arg(long, help_heading = None, value_name = "PART", conflicts_with = "output")]
+    pub raw: Option<Raw>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Raw {
+    Config,
+    Manifest,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// List the candidates without contacting a registry or provider
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Args)]
+pub struct Pod {
+    /// A YAML or JSON file, a folder of them, or - for standard input; may be repeated
+    #[arg(short, long = "filename", value_name = "FILE", required = true, num_args = 1..)]
+    pub files: Vec<PathBuf>,
+    /// Read the folders within a folder too
+    #[arg(short = 'R', long)]
+    pub recursive: bool,
+    /// The namespace of objects that name none
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// Pass over containers that set their own command
+    #[arg(long)]
+    pub skip_with_command: bool,
+    /// Resolve digests without reading configs
+    #[arg(long, conflicts_with = "all_platforms")]
+    pub digests_only: bool,
+    /// Show the config of each platform that the pod may land on
+    #[arg(long)]
+    pub all_platforms: bool,
+    #[command(flatten)]
+    pub freshness: Freshness,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Several of --drifted, --failing and --outdated list what meets any of them."
+)]
+pub struct Images {
+    /// Only this workload, such as deploy/web
+    #[arg(value_name = "KIND/NAME")]
+    pub workload: Option<Workload>,
+    /// The namespace to list [default: the context's]
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// List every namespace
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+    /// Those whose pods run something other than the reference names now
+    #[arg(long)]
+    pub drifted: bool,
+    /// Those that a new pod could not pull or run
+    #[arg(long)]
+    pub failing: bool,
+    /// Those whose imgmeta/policy annotation prefers another image
+    #[arg(long)]
+    pub outdated: bool,
+    /// Only those that name or run this digest
+    #[arg(long)]
+    pub digest: Option<String>,
+    /// Only this repository, or image with its tag
+    #[arg(long)]
+    pub image: Option<String>,
+    /// Exit with 6 if anything is listed, and with 5 if something could not be checked
+    #[arg(long)]
+    pub check: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Bindings {
+    /// Only this namespace [default: all; as a plugin or with --context, the context's]
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// List every namespace
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+    /// Keep printing changes
+    #[arg(short, long)]
+    pub watch: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Tags {
+    #[command(flatten)]
+    pub lookup: Lookup,
+    #[command(flatten, next_help_heading = "Policy")]
+    pub policy: Policy,
+}
+
+#[derive(Args)]
+pub struct Watch {
+    /// How often to ask the registry
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "1m")]
+    pub interval: Duration,
+    #[command(flatten)]
+    pub subject: Subject,
+    #[command(flatten, next_help_heading = "Policy")]
+    pub policy: Policy,
+}
+
+#[derive(Args)]
+pub struct Referrers {
+    /// Only this artifact type
+    #[arg(long, value_name = "TYPE")]
+    pub artifact_type: Option<String>,
+    #[command(flatten)]
+    pub lookup: Lookup,
+}
+
+#[derive(Args)]
+pub struct Artifact {
+    /// The most content to accept, up to 16MiB
+    #[arg(long, value_name = "SIZE", default_value = "16MiB")]
+    pub max_bytes: bytesize::ByteSize,
+    #[command(flatten)]
+    pub lookup: Lookup,
+}

@@ -1,0 +1,50 @@
+//! `KIND/NAME`, as kubectl takes it.
+
+use std::str::FromStr;
+
+use crate::{cluster::Kind, model::proto};
+
+#[derive(Clone, Debug)]
+pub struct Workload {
+    kind: Kind,
+    name: String,
+}
+
+impl FromStr for Workload {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, name) = text.split_once('/').ok_or("expected KIND/NAME, such as deploy/web")?;
+        // `kubectl get -o name` prints deployment.apps/web.
+        let bare = kind.strip_suffix(".apps").or(kind.strip_suffix(".batch")).unwrap_or(kind);
+        let kind = match &*bare.to_ascii_lowercase() {
+            "cj" => Kind::CronJob,
+            "deploy" => Kind::Deployment,
+            "ds" => Kind::DaemonSet,
+            "po" => Kind::Pod,
+            "rs" => Kind::ReplicaSet,
+            "sts" => Kind::StatefulSet,
+            whole => Kind::of_workload(whole).ok_or_else(|| {
+                format!("the kind is not one of {}", Kind::WORKLOADS.map(Kind::name).join(", "))
+            })?,
+        };
+        Ok(Self { kind, name: name.to_owned() })
+    }
+}
+
+impl Workload {
+    pub fn within(&self, namespace: String) -> proto::WorkloadRef {
+        proto::WorkloadRef { namespace, kind: self.kind.name().to_owned(), name: self.name.clone() }
+    }
+
+    pub fn owns(&self, binding: &proto::Binding) -> bool {
+        let workload = binding.workload.as_ref();
+        workload.is_some_and(|own| own.kind == self.kind.name() && own.name == self.name)
+    }
+}
+
+impl std::fmt::Display for Workload {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.kind.name(), self.name)
+    }
+}

@@ -1,0 +1,88 @@
+//! The daemon's own API, run in this process on the user's credentials.
+
+use std::time::Duration;
+
+use futures::future;
+use hyper_util::rt::TokioIo;
+use tokio::task::JoinSet;
+use tonic::transport::{Channel, Endpoint};
+
+use super::{
+    Error,
+    files::{own_docker_config, read_docker_config},
+};
+use crate::{
+    app::{
+        self, App,
+        config::{Config, LogFormat, Reach},
+    },
+    cluster::Location,
+    credentials::providers::docker_helpers,
+    model::proto::identity::Source,
+    server::{
+        Connection,
+        grpc::{self, Router},
+    },
+};
+
+/// A credential helper may ask its user to unlock a keychain.
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
+/// Longer than an inventory takes, so that no image is read twice.
+const INVENTORY_TTL: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy)]
+pub enum Work<'a> {
+    Image(Option<&'a Source>),
+    Pods,
+    /// Of one namespace. An empty one is all.
+    Inventory(&'a str),
+}
+
+/// The API serves the channel until the tasks are dropped.
+pub async fn start(
+    reach: Reach,
+    cluster: Option<Location>,
+    work: Work<'_>,
+) -> Result<(Channel, JoinSet<()>), Error> {
+    app::start_logging(LogFormat::Text, tracing::Level::ERROR);
+    let mut config = Config::defaults().map_err(|error| Error::Other(error.to_string()))?;
+    // A pod's look-up must not succeed on the strength of the user's own logins.
+    let acts_as_user = matches!((work, &cluster), (Work::Image(None), _) | (Work::Pods, None));
+    config.sources.docker_config = own_docker_config().filter(|_| acts_as_user);
+    let helpers = match (work, &config.sources.docker_config) {
+        (Work::Image(Some(Source::DockerConfig(content))), _) => docker_helpers(content),
+        (_, Some(path)) => docker_helpers(&read_docker_config(path)?),
+        _ => Vec::new(),
+    };
+    config.sources.provider_timeout = HELPER_TIMEOUT;
+    config.registries.reach = reach;
+
+    let listed = match work {
+        Work::Image(Some(Source::Workload(workload))) => Some(workload.namespace.as_str()),
+        Work::Inventory(namespace) => Some(namespace),
+        Work::Image(_) | Work::Pods => None,
+    };
+    let is_inventory = matches!(work, Work::Inventory(_));
+    let flags = &mut config.cluster;
+    (flags.no_cluster, flags.no_watch) = (cluster.is_none(), listed.is_none());
+    (flags.location, flags.no_warm, flags.one_shot) = (cluster, !is_inventory, is_inventory);
+    flags.namespace.extend(listed.filter(|name| !name.is_empty()).map(str::to_owned));
+    if is_inventory {
+        config.cache.ttl = INVENTORY_TTL;
+    }
+
+    let App { api, mut background, .. } =
+        App::build(&config, helpers).await.map_err(app::Error::Settings)?;
+    let router = Router::new(api, None, Default::default());
+
+    let (client_end, server_end) = tokio::io::duplex(64 << 10);
+    background.spawn(grpc::serve(router, Connection::plain(server_end), Default::default()));
+    let mut client_end = Some(TokioIo::new(client_end));
+    let connector = tower::service_fn(move |_| {
+        future::ready(client_end.take().ok_or("the in-process connection closed"))
+    });
+    Ok((
+        Endpoint::from_static("http://in-process").connect_with_connector_lazy(connector),
+        background,
+    ))
+}

@@ -1,0 +1,96 @@
+//! `imgmeta pod`: what each container of some manifests will run.
+
+use super::{
+    Error, args,
+    document::{self, Layout},
+    in_process::Work,
+    manifest::{self, FoundPod},
+    output::{self, field, line},
+    render::{self, decode_config, words},
+    session::Session,
+    target::{Concern, Target},
+};
+use crate::model::proto;
+
+pub async fn run(args: args::Pod) -> Result<(), Error> {
+    let pods = manifest::pods(&args.files, args.recursive)?;
+    let target = Target::of(&args.common, Concern::Manifests);
+    let fallback = match &args.namespace {
+        None if pods.iter().any(|found| found.namespace.is_none()) => target.namespace()?,
+        named => named.clone().unwrap_or_default(),
+    };
+    let format = args.common.output;
+    let layout = if pods.len() == 1 { Layout::Alone } else { Layout::Several };
+    let mut session = Session::open(args.common, &target, Work::Pods).await?;
+    let mut first_failure = None;
+    for FoundPod { owner, namespace, pod } in pods {
+        if let (Some(own), Some(asked)) = (&namespace, &args.namespace)
+            && own != asked
+        {
+            let text = format!("{owner} names namespace {own}, which is used in place of {asked}");
+            output::note("warning", &text);
+        }
+        let request = session.request(proto::ResolvePodRequest {
+            namespace: namespace.unwrap_or_else(|| fallback.clone()),
+            pod_json: pod.to_string().into(),
+            pod: None,
+            skip_with_command: args.skip_with_command,
+            digests_only: args.digests_only,
+            freshness: args.freshness.message(),
+            all_platforms: args.all_platforms,
+        })?;
+        let in_owner = |status: tonic::Status| {
+            let message = format!("{owner}: {}", status.message());
+            tonic::Status::with_details(status.code(), message, status.details().to_vec().into())
+        };
+        let response = session.client.resolve_pod(request).await.map_err(in_owner)?.into_inner();
+        match format.is_text() {
+            true => print(&owner, &response)?,
+            false => document::print("ResolvePodResponse", &response, format, layout)?,
+        }
+        let mut all = response.containers.into_iter().chain(response.volumes);
+        first_failure = first_failure.or(all.find_map(|resolved| resolved.failure));
+    }
+    first_failure.map_or(Ok(()), |failure| Err(Error::Shown(failure)))
+}
+
+fn print(owner: &str, response: &proto::ResolvePodResponse) -> Result<(), Error> {
+    for (role, all) in [("container", &response.containers), ("volume", &response.volumes)] {
+        for resolved in all {
+            line(&format!("{owner}, {role} {}", resolved.name))?;
+            details(resolved)?;
+        }
+    }
+    if response.no_common_platform {
+        output::note("warning", &format!("{owner}: its images share no platform to run on"));
+    }
+    Ok(())
+}
+
+fn details(resolved: &proto::ResolvedContainer) -> Result<(), Error> {
+    let config = decode_config(&resolved.config)?;
+    field("  Skipped", resolved.skipped.then_some("it sets its own command"))?;
+    field("  Failed", resolved.failure.iter().map(render::describe))?;
+    field("  Image", [&resolved.pinned_reference])?;
+    field("  Command", [words(&resolved.command)])?;
+    field("  User", [&config.user])?;
+    field("  Platform", [&config.platform])?;
+    let mut others: Vec<_> =
+        resolved.all_configs.iter().map(decode_config).collect::<Result<_, _>>()?;
+    others.retain(|other| other.platform != config.platform);
+    field("  Others", others.iter().map(summary))?;
+    let mut caveats: Vec<_> = render::caveats(resolved.provenance.as_ref()).collect();
+    // An older daemon gives no caveats.
+    if caveats.is_empty() && !resolved.command.is_empty() && !resolved.platforms_agree {
+        caveats.push("other platforms run a different command".to_owned());
+    }
+    field("  Caveats", caveats)?;
+    render::provenance_warnings(resolved.provenance.as_ref());
+    Ok(())
+}
+
+fn summary(config: &proto::ImageConfig) -> String {
+    let command = words(&[&config.entrypoint[..], &config.cmd].concat());
+    let user = if config.user.is_empty() { "root" } else { &config.user };
+    format!("{} {command} as {user}", config.platform)
+}

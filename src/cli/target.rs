@@ -1,0 +1,107 @@
+//! Which daemon, cluster and namespace a command is about.
+//!
+//! kubectl's rules apply where a command cannot work without a cluster, or asks for them. No other
+//! command changes its meaning because a kubeconfig happens to be there.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use super::{Error, args::Common, output};
+use crate::cluster::{Context, Location};
+
+const DEFAULT_DAEMON: &str = "127.0.0.1:50051";
+const DEFAULT_NAMESPACE: &str = "default";
+const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Concern {
+    /// An image, read with a Docker config.
+    Image,
+    /// An image, read as a pod or workload.
+    ImageOfPod,
+    /// Manifests, whose pull secrets are read only if there is a cluster.
+    Manifests,
+    /// The workloads of a cluster.
+    Inventory,
+    /// What only a daemon has.
+    Daemon,
+}
+
+pub struct Target {
+    /// `None` runs the API in this process.
+    pub address: Option<String>,
+    kubeconfig: Option<PathBuf>,
+    context: Option<String>,
+    follows_kubectl: bool,
+}
+
+impl Target {
+    pub fn of(common: &Common, concern: Concern) -> Self {
+        let (kubeconfig, context) = (common.kubeconfig.clone(), common.context.clone());
+        let address = common.daemon.addr.clone().filter(|address| !address.is_empty());
+        let is_typed = address.is_some() && !common.daemon.is_from_environment;
+        let address = match concern {
+            Concern::Daemon => address.or_else(|| Some(DEFAULT_DAEMON.to_owned())),
+            _ => address.filter(|_| is_typed || (kubeconfig.is_none() && context.is_none())),
+        };
+        let follows_kubectl = match concern {
+            Concern::Image => false,
+            Concern::Inventory => true,
+            Concern::ImageOfPod if address.is_none() && kubeconfig.is_none() => true,
+            // Beside --addr, a kubeconfig has nothing to give but its namespace.
+            _ => common.is_plugin || context.is_some() || (is_typed && kubeconfig.is_some()),
+        };
+        Self { address, kubeconfig, context, follows_kubectl }
+    }
+
+    pub fn cluster(&self) -> Result<Option<Location>, Error> {
+        if !self.follows_kubectl {
+            return Ok(self.kubeconfig.clone().map(Location::Kubeconfig));
+        }
+        let of_context = self.find_context()?.map(|context| Location::Context(Box::new(context)));
+        Ok(of_context.or_else(|| Location::in_cluster(Path::new(SERVICE_ACCOUNT_DIR))))
+    }
+
+    /// The namespace of a command that names none.
+    pub fn namespace(&self) -> Result<String, Error> {
+        if !self.follows_kubectl {
+            self.note_unused_namespace();
+            return Ok(DEFAULT_NAMESPACE.to_owned());
+        }
+        let name = match self.cluster()? {
+            Some(Location::Context(context)) => Some(context.namespace().to_owned()),
+            Some(Location::InCluster { service_account_dir: dir, .. }) => {
+                fs::read_to_string(dir.join("namespace")).ok().map(|name| name.trim().to_owned())
+            }
+            _ => None,
+        };
+        Ok(name.unwrap_or_else(|| DEFAULT_NAMESPACE.to_owned()))
+    }
+
+    /// The namespace to list. An empty one is all.
+    pub fn listed_namespace(&self, named: Option<&str>, all: bool) -> Result<String, Error> {
+        match named {
+            _ if all => Ok(String::new()),
+            Some(name) => Ok(name.to_owned()),
+            None if self.follows_kubectl => self.namespace(),
+            None => Ok(String::new()),
+        }
+    }
+
+    fn find_context(&self) -> Result<Option<Context>, Error> {
+        Context::find(self.kubeconfig.as_deref(), self.context.as_deref()).map_err(Error::Usage)
+    }
+
+    fn note_unused_namespace(&self) {
+        if self.kubeconfig.is_some()
+            && let Ok(Some(context)) = self.find_context()
+            && context.namespace() != DEFAULT_NAMESPACE
+        {
+            let (name, namespace) = (context.name(), context.namespace());
+            let advice = format!("using namespace default; --context {name} would use {namespace}");
+            output::note("note", &advice);
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! `imgmeta pod`: its files, options and caveats.
+
+use serde_json::{Value, json};
+
+use super::assert_mentions;
+use crate::support::{
+    cluster::objects::{pod_spec, workload},
+    *,
+};
+
+#[tokio::test]
+async fn several_files_and_folders_are_read_in_order() {
+    let (registry, folder) = (Registry::start(Auth::Anonymous), Folder::new());
+    let image = registry.push("app:v1", &Manifest::image("/app"));
+    for (file, name) in [("b.yml", "b"), ("a.json", "a"), ("deep/er/c.YAML", "c"), ("d.txt", "d")] {
+        folder.write(file, workload("Job", "", name, pod_spec(&[&image], &[])).to_string());
+    }
+    folder.write("service.yaml", "kind: Service");
+    folder.write("._b.yml", b"\0\x05\x16\x07\xff");
+    let pod = |args: &[&str]| Cli::new(&["pod"]).args(args).current_dir(&folder);
+
+    for (args, expected) in [
+        (&["-f", "."][..], "ab"),
+        (&["-Rf", "."], "abc"),
+        (&["-f", "d.txt", "-f", "service.yaml", "a.json"], "da"),
+    ] {
+        let text = pod(args).stdout().await;
+        let names = text.lines().filter_map(|line| line.strip_prefix("Job/")?.chars().next());
+        assert_eq!(names.collect::<String>(), expected, "{args:?}");
+    }
+    let yaml = pod(&["-f", ".", "-o", "yaml"]).stdout().await;
+    let documents: Vec<Value> = serde_saphyr::from_str_multiple(&yaml).unwrap();
+    assert_eq!(documents.len(), 2);
+
+    assert_mentions(&pod(&["-f", "deep"]).exits_with(2).await, &["deep", "-R"]);
+    folder.write("broken.yaml", "kind: Pod\nspec: [unclosed");
+    assert_mentions(&pod(&["-f", "."]).exits_with(2).await, &["broken.yaml"]);
+}
+
+#[tokio::test]
+async fn caveats_image_volumes_and_options_are_shown() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+    let image = |platform, user| Image::new("/app").platform(platform).set("User", json!(user));
+    let index = [image("linux/amd64", "1000").build(), image("linux/arm64", "0").build()];
+    let app = registry.push("app:v1", &Manifest::index(index));
+    let model = registry.push("model:v1", &Manifest::artifact("application/x.model", "weights"));
+    let pod = |volume: &str, flags: &[&str]| {
+        let mut spec = pod_spec(&[&app, &app], &[]);
+        spec["containers"][1]["command"] = json!(["sh"]);
+        spec["volumes"] = json!([{"name": "data", "image": {"reference": volume}}]);
+        let manifest = workload("Deployment", "team", "web", spec);
+        daemon.cli(&["pod", "-f", "-"]).args(flags).stdin(manifest.to_string())
+    };
+
+    let text = pod(&model, &["--all-platforms"]).stdout().await;
+    assert_mentions(
+        &text,
+        &["PLATFORMS_DIFFER", "NODE_MAY_HOLD_OLDER", "linux/arm64 [\"/app\"] as 0"],
+    );
+    assert_mentions(&text, &["volume data", &format!("{model}@sha256:")]);
+    assert_eq!(pod(&registry.reference("model:absent"), &[]).run().await.code, Some(3));
+
+    let first = async |flags| pod(&model, flags).json().await["containers"][0].clone();
+    assert_eq!(first(&["--all-platforms"]).await["allConfigs"][1]["user"], "0");
+    assert_eq!(
+        first(&["--max-age", "0s"]).await["provenance"]["cache"],
+        "CACHE_STATUS_REVALIDATED"
+    );
+    let bare = first(&["--digests-only"]).await;
+    assert!(bare["config"].is_null() && bare["digest"] != "", "{bare}");
+    assert_mentions(&pod(&model, &["--skip-with-command"]).stdout().await, &["c1\n  Skipped"]);
+}
