@@ -1,0 +1,109 @@
+// Package manual holds the Go code of docs/go-client.md and docs/migrating.md, so that it is compiled and run.
+package manual
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	corev1 "k8s.io/api/core/v1"
+
+	"imgmeta.example/client/imgmeta"
+	"imgmeta.example/client/imgmetav1"
+)
+
+func connectToSidecar(ctx context.Context) error {
+	client, err := imgmeta.New("unix:/run/imgmeta/imgmeta.sock")
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	if err := client.WaitReady(ctx); err != nil {
+		return err
+	}
+	return nil
+}
+
+func connectToService() (*imgmeta.Client, error) {
+	client, err := imgmeta.New("imgmeta.imgmeta-system.svc:50051",
+		imgmeta.WithTLS("/run/imgmeta/ca.crt"),
+		imgmeta.WithTokenFile("/run/imgmeta/token"))
+	return client, err
+}
+
+func printCommands(ctx context.Context, client imgmeta.Interface, namespace string, object []byte) error {
+	pod, err := client.InspectObject(ctx, namespace, object) // of the AdmissionRequest
+	if err != nil {
+		return err
+	}
+	for _, container := range pod.Containers {
+		if err := container.Certain(); err != nil {
+			return fmt.Errorf("container %s: %w", container.Name, err)
+		}
+		fmt.Println(container.PinnedReference, container.Command)
+	}
+	return nil
+}
+
+func classify(err error) {
+	switch {
+	case errors.Is(err, imgmeta.ErrCredentialsRejected):
+		// The pod's owner can mend this. The message names what was tried.
+	case imgmeta.Retryable(err):
+		// An outage, a rate limit or a missed deadline.
+	}
+}
+
+func printNewDigests(ctx context.Context, client imgmeta.Interface) error {
+	for event, err := range client.WatchBindings(ctx, "shop") {
+		if err != nil {
+			return err
+		}
+		if event.NewDigest {
+			fmt.Println("scan", event.Binding.Image, event.Binding.Digest)
+		}
+		for _, digest := range event.NewRunningDigests {
+			fmt.Println("scan", event.Binding.Image, digest)
+		}
+	}
+	return nil
+}
+
+type registry struct{ client imgmeta.Interface }
+
+func (r registry) GetImageConfig(ctx context.Context, namespace string,
+	container *corev1.Container, podSpec *corev1.PodSpec) (*v1.Config, error) {
+	resolved, err := r.client.ResolveContainer(ctx, namespace, container, podSpec)
+	if err != nil {
+		return nil, err
+	}
+	// Otherwise amd64's entrypoint could be written into a pod that lands on arm64.
+	if err := resolved.Certain(); err != nil {
+		return nil, fmt.Errorf("container %s: %w; select one architecture", container.Name, err)
+	}
+	return imgmeta.V1Config(resolved.Config), nil
+}
+
+func digestFor(ctx context.Context, client imgmeta.Interface, pod *corev1.Pod, container *corev1.Container) (string, error) {
+	resolved, err := client.ResolveContainer(ctx, pod.Namespace, container, &pod.Spec, imgmeta.DigestsOnly())
+	return resolved.Digest, err
+}
+
+func followUpdates(ctx context.Context, client imgmeta.Interface, commit func(*imgmetav1.Binding) error) error {
+	for event, err := range client.WatchBindings(ctx, "") {
+		if err != nil {
+			return err
+		}
+		if failure := imgmeta.FromFailure(event.Binding.GetPolicyFailure()); failure != nil {
+			slog.Warn("no update", "workload", event.Binding.Workload, "error", failure)
+		}
+		if event.Binding.GetNewer() != nil {
+			if err := commit(event.Binding); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
