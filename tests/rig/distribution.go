@@ -76,17 +76,23 @@ func (r *Registry) Push(name string, configs map[string]Map) Image {
 	r.t.Helper()
 	repository, tag, _ := strings.Cut(name, ":")
 	base := "https://" + r.Host + "/v2/" + repository
+	upload := func(blob string) {
+		location := r.send("POST", base+"/blobs/uploads/", "", "").Header.Get("Location")
+		r.send("PUT", location+"&digest="+digest(blob), "application/octet-stream", blob)
+	}
+	// An empty archive. A node cannot run an image with no layer at all.
+	layer := string(make([]byte, 1024))
+	upload(layer)
 	var manifests []Map
 	for platform, config := range configs {
 		os, architecture, named := strings.Cut(platform, "/")
 		if !named {
 			os, architecture = "linux", platform
 		}
-		blob := JSON(Map{"os": os, "architecture": architecture, "config": config, "rootfs": Map{"type": "layers", "diff_ids": []string{}}})
-		upload := r.send("POST", base+"/blobs/uploads/", "", "").Header.Get("Location")
-		r.send("PUT", upload+"&digest="+digest(blob), "application/octet-stream", blob)
+		blob := JSON(Map{"os": os, "architecture": architecture, "config": config, "rootfs": Map{"type": "layers", "diff_ids": []string{digest(layer)}}})
+		upload(blob)
 
-		manifest := JSON(Map{"schemaVersion": 2, "mediaType": manifestType, "layers": []Map{},
+		manifest := JSON(Map{"schemaVersion": 2, "mediaType": manifestType, "layers": []Map{descriptor("application/vnd.oci.image.layer.v1.tar", layer)},
 			"config": descriptor("application/vnd.oci.image.config.v1+json", blob)})
 		r.send("PUT", base+"/manifests/"+digest(manifest), manifestType, manifest)
 		entry := descriptor(manifestType, manifest)
