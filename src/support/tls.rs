@@ -1,1 +1,0 @@
-//! Certificates, as Go's clients accept them.
