@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Access, Keyring, Material, Subject, access::lookup_name};
+use super::{Access, Credential, Keyring, Material, Subject};
 use crate::model::{Endpoint, Failure, Reason, Repository, Selector};
 
 const MAX_CANDIDATES: usize = 128;
@@ -18,20 +18,21 @@ pub struct Candidates {
 }
 
 impl Candidates {
-    /// Each endpoint in turn, and at each the kubelet's order.
+    /// Each endpoint in turn, and at each the kubelet's order. Where mirrors take the image's
+    /// logins, each login has its turn at every endpoint, as the kubelet makes one pull with each.
     pub fn new(
         keyring: Keyring,
         endpoints: &[Arc<Endpoint>],
         repository: &Repository,
         subject: &Subject,
     ) -> Result<Self, Failure> {
-        let (mut accesses, tenant) = (SmallVec::new(), keyring.owner().tenant());
+        let (mut accesses, tenant) = (SmallVec::<[Access; 2]>::new(), keyring.owner().tenant());
         for (position, endpoint) in endpoints.iter().enumerate() {
             let withheld = keyring.owner().is_stranger() && endpoint.carries_credentials();
             if withheld || !serves(endpoint, subject, position + 1 == endpoints.len()) {
                 continue;
             }
-            let credentials = keyring.credentials(&lookup_name(endpoint, repository));
+            let credentials = keyring.credentials(&endpoint.login_name(repository));
             if credentials.len() > MAX_CANDIDATES {
                 return Err(Reason::TooLarge.because(format!(
                     "more than the limit of {MAX_CANDIDATES} credentials match {repository}"
@@ -54,7 +55,19 @@ impl Candidates {
                 repository.registry()
             )));
         }
+        if endpoints.len() > 1 && endpoints.iter().all(|endpoint| endpoint.takes_image_logins) {
+            let order: SmallVec<[_; 4]> =
+                accesses.iter().map(|it| it.credential().fingerprint()).collect();
+            accesses.sort_by_key(|it| {
+                order.iter().position(|login| *login == it.credential().fingerprint())
+            });
+        }
         Ok(Self { keyring, accesses })
+    }
+
+    /// What this keyring holds for `name`, a `host/path`, to be described. None of it is tried.
+    pub fn logins(&self, name: &str) -> SmallVec<[Arc<Credential>; 2]> {
+        self.keyring.credentials(name)
     }
 
     pub fn iter(&self) -> std::slice::Iter<'_, Access> {

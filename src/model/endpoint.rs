@@ -1,14 +1,16 @@
 //! Where a registry's images are fetched from, as the operator declared it.
 
+use std::borrow::Cow;
+
 use http::HeaderMap;
 
-use super::DOCKER_HUB;
-use crate::support::Secret;
+use super::{DOCKER_HUB, Repository};
+use crate::support::{Key, Secret};
 
 const DOCKER_HUB_API: &str = "registry-1.docker.io";
 
 /// A mirror, or a registry's own address with settings from `--hosts-dir`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Endpoint {
     /// `host[:port]`. `None` is the image's own registry, whichever that is.
     pub authority: Option<String>,
@@ -17,8 +19,10 @@ pub struct Endpoint {
     pub api_root: Option<String>,
     pub capabilities: Capabilities,
     pub tls: TlsSettings,
-    /// Sent to this endpoint's own origin only. Every value is marked sensitive.
+    /// Every value is marked sensitive.
     pub headers: HeaderMap,
+    /// As on a node: logins are picked by the image's name, and headers reach the token service too.
+    pub takes_image_logins: bool,
 }
 
 impl Endpoint {
@@ -37,6 +41,21 @@ impl Endpoint {
         let is_origin = bare(host) == bare(registry)
             || (registry == DOCKER_HUB && bare(host) == DOCKER_HUB_API);
         (!is_origin).then_some(host)
+    }
+
+    /// The `host/path` under which this endpoint serves `repository`.
+    pub fn own_name<'a>(&self, repository: &'a Repository) -> Cow<'a, str> {
+        let Some(mirror) = self.mirror(repository.registry()) else {
+            return repository.as_str().into();
+        };
+        let root = self.api_root.as_deref().unwrap_or_default();
+        let prefix = root.strip_prefix("/v2").or_else(|| root.strip_suffix("/v2")).unwrap_or(root);
+        [mirror, prefix, "/", repository.path()].concat().into()
+    }
+
+    /// The `host/path` that credentials are matched against.
+    pub fn login_name<'a>(&self, repository: &'a Repository) -> Cow<'a, str> {
+        if self.takes_image_logins { repository.as_str().into() } else { self.own_name(repository) }
     }
 
     /// Whether merely using it presents a credential of the operator's.
@@ -64,7 +83,21 @@ impl Default for Capabilities {
 pub struct TlsSettings {
     /// PEM bundles trusted beside the system's roots.
     pub roots: Vec<Vec<u8>>,
-    /// A client certificate chain and its key, in PEM.
+    /// Client certificates, each with its chain and key, in PEM.
     pub identity: Option<Secret>,
     pub skip_verify: bool,
+}
+
+impl TlsSettings {
+    /// The same for equal settings.
+    pub fn key(&self) -> Key {
+        let identity = self.identity.as_ref().map(Secret::expose).unwrap_or_default();
+        Key::of(&[&self.roots.concat(), identity, &[u8::from(self.skip_verify)]])
+    }
+}
+
+impl PartialEq for TlsSettings {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
 }

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Descriptor;
 
-/// Distinct tags in byte order, in one allocation.
+/// Distinct tags in byte order, in one string, which is shared without another copy.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-pub struct Tags(Arc<str>);
+pub struct Tags(Arc<String>);
 
 impl Tags {
     pub fn from_lines(lines: &str) -> Self {

@@ -1,90 +1,30 @@
-//! Presents one credential to a registry, and reads the verdict.
-
-use std::sync::Arc;
+//! Presents one login to a registry, and reads the verdict.
 
 use http::{HeaderValue, StatusCode};
 use oci_client::errors::OciEnvelope;
-use tokio::time::Instant;
 
 use super::{
-    Client, Error, Refusal,
+    Error, Refusal, Session,
+    call::{Call, Reply, web_page},
     challenge::Challenge,
     error::Answer,
-    exchange::{Call, Reply},
-    host::{Host, named_challenge},
-    token,
+    token::{self, Petition},
     transport::host_of,
 };
-use crate::{
-    credentials::{Access, Login, Material},
-    support::excerpt,
-};
+use crate::{credentials::Login, support::excerpt};
 
-/// Enough to learn the challenge, find a remembered one outdated, and replace a refused token.
-const MAX_ROUNDS: usize = 4;
+/// Enough to learn the challenge, find a remembered one outdated, and replace a refused token twice.
+const MAX_ROUNDS: usize = 5;
 
-impl Client {
-    /// A successful reply to `call` under this access's credential.
-    pub(super) async fn request(
-        self: &Arc<Self>,
-        access: &Access,
-        call: Call,
-    ) -> Result<Reply, Error> {
-        self.throttles.check(access)?;
-        let host = self.host(access);
-        host.check(self, access).await?;
-        let result = self.try_logins(access, &host, call).await;
-        if let Err(Error::Unreachable { .. } | Error::Timeout { .. }) = result {
-            host.suspect(self, access);
-        }
-        result
-    }
-
-    async fn try_logins(
-        self: &Arc<Self>,
-        access: &Access,
-        host: &Arc<Host>,
-        call: Call,
-    ) -> Result<Reply, Error> {
-        let minter = match access.credential().material() {
-            Material::Held(login) => return self.present(access, host, login, call).await,
-            Material::Minted(minter) => minter,
-        };
-        let (name, began) = (access.lookup_name(), Instant::now());
-        let mut may_renew = true;
-        loop {
-            let lease = access.lease(minter).await?;
-            let mut result = Err(Error::NoLogin);
-            for login in lease.logins(&name).collect::<Vec<_>>() {
-                result = self.present(access, host, login, call.clone()).await;
-                if !result.as_ref().is_err_and(blames_the_login) {
-                    break;
-                }
-            }
-            let may_have_lapsed = may_renew
-                && lease.minted_at < began
-                && result.as_ref().is_err_and(blames_the_login);
-            if !(may_have_lapsed && minter.discard(&lease)) {
-                return result;
-            }
-            may_renew = false;
-        }
-    }
-
-    async fn present(
-        self: &Arc<Self>,
-        access: &Access,
-        host: &Arc<Host>,
-        login: &Login,
-        mut call: Call,
-    ) -> Result<Reply, Error> {
-        let mut challenge = host.challenge(self, access, login).await?;
-        host.apply_scheme(&mut call.url);
+impl Session {
+    pub(super) async fn present(&self, login: &Login, mut call: Call) -> Result<Reply, Error> {
+        let mut challenge = self.expected_challenge(login).await?;
+        self.host.apply_scheme(&mut call.url);
         // The token service's refusal, while it is checked that the remembered challenge still holds.
         let mut refused: Option<(Challenge, Error)> = None;
-        // A 403 to a reused token. It stands unless a new token can be had to try again with.
-        let mut forbidden = None;
-        let mut is_confirmed = false;
+        // The registry's refusal of a token. It stands unless another can be had to try again with.
+        let mut standing = None;
+        let (mut is_confirmed, mut is_get_only) = (false, false);
         let mut round = 0;
         loop {
             round += 1;
@@ -94,30 +34,35 @@ impl Client {
                 (_, None) => None,
                 (_, Some(Challenge::Basic)) => token::basic(login),
                 (_, Some(Challenge::Bearer(realm))) => {
-                    match self.token(access, login, realm, &call.url).await {
+                    let petition = Petition { login, realm, audience: &call.url, is_get_only };
+                    match self.token(petition).await {
                         Ok(issued) => Some(token.insert(issued).header.clone()),
                         Err(error) if !is_confirmed && is_worth_confirming(&error) => {
                             refused = challenge.take().map(|challenge| (challenge, error));
                             None
                         }
-                        Err(error) => return Err(forbidden.unwrap_or(error)),
+                        Err(error) => return Err(standing.unwrap_or(error)),
                     }
                 }
             };
             let was_tls = call.url.scheme() == "https";
-            let reply = match host.exchange(self, access, &mut call).await {
+            let reply = match self.exchange_with_guests(&mut call).await {
                 Ok(reply) => reply,
                 Err(error) => return Err(refused.map_or(error, |(_, refusal)| refusal)),
             };
             // A plain-HTTP realm was refused only because the registry was taken to speak TLS.
             refused.take_if(|_| was_tls && call.url.scheme() == "http");
-            let is_rejected = matches!(reply.status.as_u16(), 400 | 401 | 403);
-            let rejected_token =
-                token.filter(|_| is_rejected).inspect(|token| self.tokens.forget(access, token));
-            let named = named_challenge(access, &call, &reply)
-                .filter(|named| Some(named) != challenge.as_ref());
+            if let Some(token) = token.as_ref().filter(|_| is_get_only && reply.status.is_success())
+            {
+                self.client.tokens.prefer_get(token);
+            }
+            let rejected = token.filter(|_| matches!(reply.status.as_u16(), 400 | 401 | 403));
+            let rejected = rejected.inspect(|token| self.client.tokens.forget(token));
+            let named = self
+                .challenge_in(&reply)
+                .filter(|named| call.is_home(&reply.url) && Some(named) != challenge.as_ref());
             if let Some(named) = &named {
-                host.remember(self, access, named);
+                self.remember(named);
             }
             match (named, refused.take()) {
                 (Some(named), Some((tried, error))) if named == tried => return Err(error),
@@ -127,48 +72,67 @@ impl Client {
                     (challenge, is_confirmed) = (Some(named), true);
                     continue;
                 }
-                _ if rejected_token.is_some_and(|token| token.is_reused) => {
+                _ if rejected.as_ref().is_some_and(|token| token.is_reused) => {
                     if reply.status == StatusCode::FORBIDDEN {
-                        forbidden = self.judge(access, login, &call, reply).err();
+                        standing = self.judge(login, &call, reply).err();
                     }
                     is_confirmed = true;
                     continue;
                 }
+                _ if rejected.is_some_and(|token| token.may_be_anonymous) => {
+                    standing = self.judge(login, &call, reply).err();
+                    (is_confirmed, is_get_only) = (true, true);
+                    continue;
+                }
                 _ => {}
             }
-            return self.judge(access, login, &call, reply);
+            return self.judge(login, &call, reply);
         }
     }
 
+    /// Answers the challenge of each host that `call` is redirected to. No login was written for
+    /// such a host, so it gets an anonymous token.
+    async fn exchange_with_guests(&self, call: &mut Call) -> Result<Reply, Error> {
+        let mut reply = self.exchange_in_any_scheme(call).await?;
+        let mut refused_at = None;
+        for _ in 0..MAX_ROUNDS {
+            let challenge = self.challenge_in(&reply).filter(|_| !call.is_home(&reply.url));
+            let Some(Challenge::Bearer(realm)) = &challenge else { break };
+            if refused_at == Some(reply.url.origin()) {
+                break;
+            }
+            let (login, url) = (&Login::Anonymous, reply.url);
+            let token =
+                self.token(Petition { login, realm, audience: &url, is_get_only: true }).await?;
+            let visit = Call { url, authorization: Some(token.header.clone()), ..call.clone() };
+            reply = self.exchange(&visit).await?;
+            if reply.status == StatusCode::UNAUTHORIZED && visit.is_home(&reply.url) {
+                self.client.tokens.forget(&token);
+                refused_at = (!token.is_reused).then(|| reply.url.origin());
+            }
+        }
+        Ok(reply)
+    }
+
     /// Passes a success through, and turns anything else into its error.
-    pub(super) fn judge(
-        &self,
-        access: &Access,
-        login: &Login,
-        call: &Call,
-        reply: Reply,
-    ) -> Result<Reply, Error> {
-        self.throttles.observe(access, &reply)?;
-        if reply.status.is_success() {
+    pub(super) fn judge(&self, login: &Login, call: &Call, reply: Reply) -> Result<Reply, Error> {
+        self.client.throttles.observe(&self.access, &reply)?;
+        let (host, status) = (host_of(&reply.url), reply.status);
+        if status.is_success() {
             return Ok(reply);
         }
-        let (host, status) = (host_of(&reply.url), reply.status);
+        // Web servers put a page on the 401 with which they guard a registry.
+        if status.is_client_error() && status != StatusCode::UNAUTHORIZED && reply.is_web_page() {
+            return Err(web_page(&reply.url, status));
+        }
+        let sent = call.authorization.iter().chain(self.access.endpoint().headers.values());
         // A HEAD has no body, and HEAD is used where someone else has asked before. Leaving the
         // detail out keeps a refused caller from telling the two apart.
         let is_terse = matches!(status.as_u16(), 401 | 404);
-        let detail = if is_terse {
-            None
-        } else {
-            detail(
-                &reply,
-                login,
-                call.authorization.iter().chain(access.endpoint().headers.values()),
-            )
-        };
-        let answer = Answer { status, detail };
+        let answer = Answer { status, detail: detail(&reply, login, sent).filter(|_| !is_terse) };
         Err(match status.as_u16() {
-            401 | 403 | 404 => Error::Refused(Refusal::new(&host, &answer)),
-            408 | 500..=599 => Error::Server { host, answer },
+            _ if Refusal::is_said_by(status) => Error::Refused(Refusal::new(&host, &answer)),
+            407 | 408 | 421 | 425 | 500..=599 => Error::Server { host, answer },
             _ => Error::Unexpected { host, answer },
         })
     }
@@ -184,16 +148,7 @@ fn can_answer(login: &Login, challenge: &Challenge) -> bool {
 
 /// Whether a token service's failure may only mean that the registry now names another.
 fn is_worth_confirming(error: &Error) -> bool {
-    !matches!(error, Error::RateLimited { .. } | Error::Timeout { .. })
-}
-
-/// ECR Public answers a lapsed token with a bare 400.
-fn blames_the_login(error: &Error) -> bool {
-    match error {
-        Error::Refused(refusal) => !refusal.is_missing(),
-        Error::Unexpected { answer, .. } => answer.status == StatusCode::BAD_REQUEST,
-        _ => false,
-    }
+    !matches!(error, Error::RateLimited { .. } | Error::Timeout { .. } | Error::Overloaded(_))
 }
 
 /// The registry's own explanation, unless it echoes what was presented or holds a URL with a query.

@@ -20,20 +20,15 @@ impl Challenge {
     /// The strongest challenge among `headers`. `own_scope` is the one that is requested anyway.
     pub fn parse<'a>(headers: impl Iterator<Item = &'a str>, own_scope: &str) -> Option<Self> {
         let mut found = None;
-        let challenges = headers.filter(|header| header.len() <= MAX_HEADER).flat_map(|header| {
-            // Keep what parsed before a fault: servers append all sorts of things.
-            http_auth::ChallengeParser::new(header).map_while(Result::ok)
-        });
-        for challenge in challenges {
+        for (scheme, params) in headers.filter(|header| header.len() <= MAX_HEADER).flat_map(split)
+        {
             let param = |name: &str| {
-                let mut params = challenge.params.iter();
-                params
-                    .find(|(key, _)| key.eq_ignore_ascii_case(name))
-                    .map(|(_, value)| value.to_unescaped())
+                let found = params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
+                found.map(|(_, value)| value.clone())
             };
-            if challenge.scheme.eq_ignore_ascii_case("basic") {
+            if scheme.eq_ignore_ascii_case("basic") {
                 found = Some(Self::Basic);
-            } else if challenge.scheme.eq_ignore_ascii_case("bearer")
+            } else if scheme.eq_ignore_ascii_case("bearer")
                 && let Some(url) = param("realm")
             {
                 let scopes = param("scope").unwrap_or_default();
@@ -71,6 +66,42 @@ impl Challenge {
     }
 }
 
+/// Each scheme with its parameters. Go's clients read headers that a strict parser refuses, such as
+/// `Basic realm=/`, so an unquoted value runs to the next comma or space.
+fn split(mut rest: &str) -> Vec<(&str, Vec<(&str, String)>)> {
+    const GAPS: [char; 3] = [' ', '\t', ','];
+    let mut challenges = Vec::new();
+    loop {
+        rest = rest.trim_start_matches(GAPS);
+        if rest.is_empty() {
+            return challenges;
+        }
+        let (name, after) = rest.split_at(rest.find([' ', '\t', ',', '=']).unwrap_or(rest.len()));
+        let Some(after) = after.strip_prefix('=') else {
+            challenges.push((name, Vec::new()));
+            rest = after;
+            continue;
+        };
+        let value;
+        (value, rest) = after.strip_prefix('"').map(unquote).unwrap_or_else(|| {
+            let (value, rest) = after.split_at(after.find(GAPS).unwrap_or(after.len()));
+            (value.to_owned(), rest)
+        });
+        if let Some((_, params)) = challenges.last_mut() {
+            params.push((name, value));
+        }
+    }
+}
+
+/// The text up to the closing quote, and what follows that.
+fn unquote(text: &str) -> (String, &str) {
+    let (mut value, mut chars) = (String::new(), text.chars());
+    while let Some(c) = chars.next().filter(|c| *c != '"') {
+        value.extend(if c == '\\' { chars.next() } else { Some(c) });
+    }
+    (value, chars.as_str())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -91,5 +122,26 @@ mod tests {
             Some(Challenge::Bearer(realm))
         );
         assert_eq!(Challenge::parse(["Negotiate"].into_iter(), ""), None);
+    }
+
+    #[test]
+    fn what_is_not_to_the_letter_is_still_read() {
+        let parse = |header| Challenge::parse([header].into_iter(), "");
+        for header in
+            ["Basic realm=/", "BASIC", "Negotiate YII=, basic realm=\"Café", "Basic realm=a b"]
+        {
+            assert_eq!(parse(header), Some(Challenge::Basic), "{header}");
+        }
+        let realm = Realm {
+            url: "https://a.test/t?b=c".into(),
+            service: Some("a:1".into()),
+            scopes: vec![],
+        };
+        for header in [
+            "Bearer realm=https://a.test/t?b=c,service=a:1",
+            r#"Bearer realm="https://a.test/t?b=c" service="a\:1", error="x, Basic""#,
+        ] {
+            assert_eq!(parse(header), Some(Challenge::Bearer(realm.clone())), "{header}");
+        }
     }
 }

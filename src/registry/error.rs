@@ -7,6 +7,7 @@ use http::StatusCode;
 use crate::{
     credentials::ProviderError,
     model::{Digest, Failure, InvalidContent, Reason},
+    support::{budget::Exhausted, tls::Fault},
 };
 
 /// No variant holds a URL, which may be signed, or unescaped text from a registry.
@@ -26,10 +27,14 @@ pub enum Error {
     QuotaReserved { host: String, retry_after: Duration },
     #[error("{host} answered {answer}")]
     Unexpected { host: String, answer: Answer },
+    #[error(
+        "{host} answered {status} with a web page, as a proxy or a sign-in form in its way would"
+    )]
+    WebPage { host: String, status: StatusCode },
     #[error("{host} {fault}")]
     Protocol { host: String, fault: &'static str },
-    #[error("TLS with {host} failed: {cause}; {}", fault.remedy())]
-    Tls { host: String, fault: TlsFault, cause: String },
+    #[error("TLS with {host} failed: {cause}; {}", remedy(*fault))]
+    Tls { host: String, fault: Fault, cause: String },
     #[error("{0}")]
     NotAllowed(String),
     #[error("{what} exceeds the limit of {limit}")]
@@ -42,27 +47,27 @@ pub enum Error {
     Provider(#[from] ProviderError),
     #[error("it has no login for this image")]
     NoLogin,
-    /// The request timed out in the daemon's own queue.
+    /// The daemon's own queue or memory is full.
     #[error("{0}")]
     Overloaded(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum TlsFault {
-    Certificate,
-    NotTls,
-    Handshake,
+fn remedy(fault: Fault) -> String {
+    const CLIENT: &str = "if it wants a client certificate, give one in --hosts-dir";
+    match fault {
+        Fault::Untrusted => {
+            "if a private CA signed it, name that CA in --ca-file or --hosts-dir".into()
+        }
+        Fault::NotTls => "if it speaks plain HTTP, name it in --plain-http".into(),
+        Fault::Handshake => CLIENT.into(),
+        Fault::NothingInCommon => format!("{}; or {CLIENT}", fault.advice()),
+        Fault::Invalid | Fault::Unsupported => fault.advice().into(),
+    }
 }
 
-impl TlsFault {
-    fn remedy(self) -> &'static str {
-        match self {
-            Self::Certificate => {
-                "if a private CA signed it, name that CA in --ca-file or --hosts-dir"
-            }
-            Self::NotTls => "if it speaks plain HTTP, name it in --plain-http",
-            Self::Handshake => "if it wants a client certificate, give one in --hosts-dir",
-        }
+impl From<Exhausted> for Error {
+    fn from(exhausted: Exhausted) -> Self {
+        Self::Overloaded(exhausted.to_string())
     }
 }
 
@@ -81,7 +86,7 @@ impl fmt::Display for Answer {
 }
 
 /// The registry's "no": this credential may not have it, or there is no such thing.
-#[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
 pub struct Refusal {
     pub status: u16,
     pub message: String,
@@ -93,7 +98,18 @@ impl Refusal {
     }
 
     pub fn is_missing(&self) -> bool {
-        self.status == StatusCode::NOT_FOUND
+        matches!(self.status, 404 | 410)
+    }
+
+    /// Whether a rule of the registry's withholds the image, as Harbor's on vulnerabilities does.
+    pub fn is_block(&self) -> bool {
+        matches!(self.status, 402 | 409 | 412 | 423 | 451)
+    }
+
+    /// Whether a reply of this status says no, rather than that the request went wrong.
+    pub fn is_said_by(status: StatusCode) -> bool {
+        let refusal = Self { status: status.as_u16(), message: String::new() };
+        matches!(refusal.status, 401 | 403) || refusal.is_missing() || refusal.is_block()
     }
 }
 
@@ -104,12 +120,13 @@ impl fmt::Display for Refusal {
 }
 
 impl Error {
-    /// The only errors under which a stale answer may be given.
+    /// Whether the registry could not say yes or no.
     pub fn is_outage(&self) -> bool {
         match self {
             Self::Unreachable { .. }
             | Self::Timeout { .. }
             | Self::Server { .. }
+            | Self::WebPage { .. }
             | Self::RateLimited { .. }
             | Self::Provider(ProviderError::Unavailable(_)) => true,
             Self::Refused(_)
@@ -127,6 +144,38 @@ impl Error {
         }
     }
 
+    /// The only errors under which a stale answer may be given.
+    pub fn allows_stale(&self) -> bool {
+        self.is_outage() || matches!(self, Self::Overloaded(_))
+    }
+
+    /// Whether the server objects to the request's form, so that another form may do.
+    pub(super) fn is_objection(&self) -> bool {
+        match self {
+            Self::Unexpected { .. } => true,
+            Self::WebPage { status, .. } => {
+                status.is_client_error() && !Refusal::is_said_by(*status)
+            }
+            _ => false,
+        }
+    }
+
+    /// Of the reply that this comes of.
+    pub(super) fn status(&self) -> Option<u16> {
+        match self {
+            Self::Refused(refusal) => Some(refusal.status),
+            Self::Server { answer, .. } | Self::Unexpected { answer, .. } => {
+                Some(answer.status.as_u16())
+            }
+            Self::WebPage { status, .. } => Some(status.as_u16()),
+            _ => None,
+        }
+    }
+
+    pub fn stopping() -> Self {
+        Self::Overloaded("the daemon is stopping".to_owned())
+    }
+
     pub fn is_missing(&self) -> bool {
         matches!(self, Self::Refused(refusal) if refusal.is_missing())
     }
@@ -134,11 +183,13 @@ impl Error {
     pub fn reason(&self) -> Reason {
         match self {
             Self::Refused(refusal) if refusal.is_missing() => Reason::ImageNotFound,
+            Self::Refused(refusal) if refusal.is_block() => Reason::ImageBlocked,
             Self::Refused(_) | Self::NoLogin => Reason::CredentialsRejected,
             Self::Unreachable { .. }
             | Self::Timeout { .. }
             | Self::Server { .. }
             | Self::Unexpected { .. }
+            | Self::WebPage { .. }
             | Self::Protocol { .. } => Reason::RegistryUnavailable,
             Self::RateLimited { .. } | Self::QuotaReserved { .. } => Reason::RateLimited,
             Self::Tls { .. } => Reason::TlsFailed,

@@ -3,129 +3,122 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use futures::future::select_ok;
+use http::{HeaderValue, Method, StatusCode, header};
 use reqwest::{Request, Response};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use url::Url;
 
 use super::{
-    Client, Error,
+    Error, Session,
+    call::{Call, Reply, is_html, web_page},
     limits::{self, BodyLimit},
     transport::{classify, host_of},
 };
 use crate::{
-    credentials::Access,
     metrics,
-    support::{Secret, jittered},
+    support::{budget::Reservation, jittered},
 };
 
 const RETRIES: u32 = 2;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
 const ERROR_BODY_PATIENCE: Duration = Duration::from_millis(500);
 
-#[derive(Clone)]
-pub struct Call {
-    pub method: Method,
-    pub url: Url,
-    pub accept: Option<HeaderValue>,
-    /// Goes to the origin of `url` and no other, as does `form`.
-    pub authorization: Option<HeaderValue>,
-    pub form: Option<Secret>,
-    pub limit: BodyLimit,
-}
-
-impl Call {
-    pub fn get(url: Url, limit: BodyLimit) -> Self {
-        Self { method: Method::GET, url, accept: None, authorization: None, form: None, limit }
-    }
-}
-
-pub struct Reply {
-    pub status: StatusCode,
-    pub headers: HeaderMap,
-    pub body: Bytes,
-    /// Where the last redirect led.
-    pub url: Url,
-}
-
-impl Reply {
-    pub fn header(&self, name: impl header::AsHeaderName) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
-    }
-}
-
-impl Client {
+impl Session {
     /// Retries a lost connection or a passing 5xx. A timeout has used up the caller's time already.
-    pub(super) async fn exchange(&self, access: &Access, call: &Call) -> Result<Reply, Error> {
-        let mut retries = 0;
-        loop {
-            let result = self.exchange_once(access, call).await;
-            let is_passing = match &result {
-                Ok(reply) => {
-                    matches!(reply.status.as_u16(), 500 | 502..=504)
-                        && !reply.headers.contains_key(header::RETRY_AFTER)
-                }
-                Err(error) => matches!(error, Error::Unreachable { .. }),
-            };
-            if !is_passing || retries == RETRIES {
-                return result;
+    pub(super) async fn exchange(&self, call: &Call) -> Result<Reply, Error> {
+        for retry in 0..RETRIES {
+            match self.exchange_once(call).await {
+                Ok(reply) if is_passing(&reply) => {}
+                Err(Error::Unreachable { .. }) => {}
+                result => return result,
             }
-            sleep(jittered(FIRST_RETRY_DELAY * 2_u32.pow(retries), 0.5, 1.5)).await;
-            retries += 1;
+            sleep(jittered(FIRST_RETRY_DELAY * 2_u32.pow(retry), 0.5, 1.5)).await;
         }
+        // It may be HEAD alone that the registry fails at.
+        let method = if call.method == Method::HEAD { Method::GET } else { call.method.clone() };
+        self.exchange_once(&Call { method, ..call.clone() }).await
     }
 
     #[tracing::instrument(name = "request", level = "debug", skip_all, fields(host = host_of(&call.url), method = %call.method, reads = call.limit.what))]
-    pub(super) async fn exchange_once(&self, access: &Access, call: &Call) -> Result<Reply, Error> {
-        let limit = self.settings.timeout * call.limit.patience;
+    pub(super) async fn exchange_once(&self, call: &Call) -> Result<Reply, Error> {
+        let limit = self.client.settings.timeout * call.limit.patience;
+        let too_slow = |url: &Url| Error::Timeout { host: host_of(url), limit };
+        let mut deadline = Deadline { at: Instant::now() + limit, may_extend: true };
         let mut url = call.url.clone();
-        match timeout(limit, self.follow(access, call, &mut url)).await {
-            Ok(result) => result,
-            Err(_) => {
-                metrics::registry_request(access.host(), &call.method, None);
-                Err(Error::Timeout { host: host_of(&url), limit })
-            }
-        }
-    }
-
-    async fn follow(&self, access: &Access, call: &Call, url: &mut Url) -> Result<Reply, Error> {
         for _ in 0..=limits::REDIRECTS {
-            let sent = self.transport.send(access.endpoint(), request(access, call, url)).await;
+            let sent =
+                self.send(call, &url, &mut deadline).await.unwrap_or_else(|| Err(too_slow(&url)));
             let status = sent.as_ref().ok().map(Response::status);
-            metrics::registry_request(access.host(), &call.method, status);
-            tracing::trace!(host = host_of(url), method = %call.method, ?status, "registry request");
-            let mut response = sent?;
-            let (status, headers) = (response.status(), std::mem::take(response.headers_mut()));
-            if matches!(status.as_u16(), 301..=303 | 307 | 308) {
-                let location = headers
-                    .get(header::LOCATION)
-                    .and_then(|value| url.join(value.to_str().ok()?).ok());
-                let next = location.ok_or_else(|| Error::Protocol {
-                    host: host_of(url),
-                    fault: "sent a redirect with no usable location",
-                })?;
-                *url = self.vet(url, next, "redirect")?;
-                continue;
+            metrics::registry_request(self.access.host(), &call.method, status);
+            tracing::trace!(host = host_of(&url), method = %call.method, ?status, "registry request");
+            let response = sent?;
+            if !matches!(response.status().as_u16(), 301..=303 | 307 | 308) {
+                let reply = timeout_at(deadline.at, self.receive(call, &url, response)).await;
+                return reply.unwrap_or_else(|_| Err(too_slow(&url)));
             }
-            let body = match status.is_success() {
-                _ if call.method == Method::HEAD || call.limit.bytes == 0 => Bytes::new(),
-                true => read(response, call.limit, url).await?,
-                false => {
-                    let limit = BodyLimit { bytes: limits::ERROR_BODY_BYTES, ..call.limit };
-                    let body = timeout(ERROR_BODY_PATIENCE, read(response, limit, url)).await;
-                    body.ok().and_then(Result::ok).unwrap_or_default()
-                }
-            };
-            return Ok(Reply { status, headers, body, url: url.clone() });
+            let location = response.headers().get(header::LOCATION);
+            let next = location.and_then(|value| url.join(value.to_str().ok()?).ok());
+            let next = next.ok_or_else(|| Error::Protocol {
+                host: host_of(&url),
+                fault: "sent a redirect with no usable location",
+            })?;
+            url = self.vet(&url, next, "redirect")?;
         }
         Err(limits::exceeded("the number of redirects", limits::REDIRECTS))
+    }
+
+    /// `None` on a timeout. Silence may only mean that a firewall has forgotten the pooled
+    /// connections, so it earns one more try, on a new connection.
+    async fn send(
+        &self,
+        call: &Call,
+        url: &Url,
+        deadline: &mut Deadline,
+    ) -> Option<Result<Response, Error>> {
+        let (transport, endpoint) = (&self.client.transport, self.access.endpoint());
+        let send = || transport.send(endpoint, self.http_request(call, url));
+        let (sent_at, patience) = (Instant::now(), self.client.settings.timeout);
+        let (pooled, mut first) = (transport.pooled(endpoint, url), send());
+        if let Ok(sent) = timeout_at(deadline.at.min(sent_at + patience), &mut first).await {
+            return Some(sent);
+        }
+        let mut tries = vec![first];
+        if pooled.inspect(|pool| pool.abandon()).is_some() && deadline.may_extend {
+            *deadline =
+                Deadline { at: deadline.at.max(Instant::now() + patience), may_extend: false };
+            tries.push(send());
+        }
+        Some(timeout_at(deadline.at, select_ok(tries)).await.ok()?.map(|(response, _)| response))
+    }
+
+    async fn receive(
+        &self,
+        call: &Call,
+        url: &Url,
+        mut response: Response,
+    ) -> Result<Reply, Error> {
+        let (status, headers) = (response.status(), std::mem::take(response.headers_mut()));
+        let mut room = self.account();
+        let body = if call.method == Method::HEAD {
+            Bytes::new()
+        } else if status.is_success() && call.limit.bytes > 0 {
+            read(response, call.limit, url, &mut room).await.map_err(|error| match error {
+                Error::TooLarge { .. } if is_html(&headers) => web_page(url, status),
+                other => other,
+            })?
+        } else {
+            let body = read(response, limits::ERROR_BODY, url, &mut room);
+            timeout(ERROR_BODY_PATIENCE, body).await.ok().and_then(Result::ok).unwrap_or_default()
+        };
+        Ok(Reply { status, headers, body, url: url.clone(), room })
     }
 
     /// Checks a URL that the server at `from` named as a `role`.
     pub(super) fn vet(&self, from: &Url, mut to: Url, role: &str) -> Result<Url, Error> {
         let is_allowed = match to.scheme() {
             "https" => true,
-            "http" => from.scheme() == "http" || self.hosts.is_plain_http(&host_of(&to)),
+            "http" => from.scheme() == "http" || self.client.hosts.is_plain_http(&host_of(&to)),
             _ => false,
         };
         // User info would become an Authorization header of the server's choosing.
@@ -138,42 +131,71 @@ impl Client {
         }
         Ok(to)
     }
+
+    fn http_request(&self, call: &Call, url: &Url) -> Request {
+        let mut request = Request::new(call.method.clone(), url.clone());
+        let headers = request.headers_mut();
+        let default_port = if url.scheme() == "https" { ":443" } else { ":80" };
+        if host_of(url).eq_ignore_ascii_case(self.access.host().trim_end_matches(default_port))
+            || (call.shares_headers && call.is_home(url))
+        {
+            headers.extend(self.access.endpoint().headers.clone());
+        }
+        headers.extend(call.accept.clone().map(|accept| (header::ACCEPT, accept)));
+        if call.is_home(url) {
+            headers.extend(call.authorization.clone().map(|value| (header::AUTHORIZATION, value)));
+            if let Some(form) = &call.form {
+                headers.insert(
+                    header::CONTENT_TYPE,
+                    HeaderValue::from_static("application/x-www-form-urlencoded"),
+                );
+                *request.body_mut() = Some(form.expose().to_vec().into());
+            }
+        }
+        request
+    }
 }
 
-fn request(access: &Access, call: &Call, url: &Url) -> Request {
-    let mut request = Request::new(call.method.clone(), url.clone());
-    let headers = request.headers_mut();
-    let default_port = if url.scheme() == "https" { ":443" } else { ":80" };
-    if host_of(url).eq_ignore_ascii_case(access.host().trim_end_matches(default_port)) {
-        headers.extend(access.endpoint().headers.clone());
-    }
-    headers.extend(call.accept.clone().map(|accept| (header::ACCEPT, accept)));
-    if url.origin() == call.url.origin() {
-        headers.extend(call.authorization.clone().map(|value| (header::AUTHORIZATION, value)));
-        if let Some(form) = &call.form {
-            headers.insert(
-                header::CONTENT_TYPE,
-                HeaderValue::from_static("application/x-www-form-urlencoded"),
-            );
-            *request.body_mut() = Some(form.expose().to_vec().into());
-        }
-    }
-    request
+struct Deadline {
+    at: Instant,
+    may_extend: bool,
+}
+
+fn is_passing(reply: &Reply) -> bool {
+    reply.status.is_server_error()
+        && reply.status != StatusCode::NOT_IMPLEMENTED
+        && reply.status <= StatusCode::GATEWAY_TIMEOUT
+        && !reply.headers.contains_key(header::RETRY_AFTER)
 }
 
 /// Counts bytes after decompression, so the cap holds for a gzip bomb as for an endless body.
-async fn read(mut response: Response, limit: BodyLimit, url: &Url) -> Result<Bytes, Error> {
+async fn read(
+    mut response: Response,
+    limit: BodyLimit,
+    url: &Url,
+    room: &mut Reservation,
+) -> Result<Bytes, Error> {
     let announced = response.content_length().unwrap_or(0);
     if announced > limit.bytes {
         return Err(limit.exceeded());
     }
+    room.grow(announced as usize * limit.copies).await?;
     let mut body = Vec::with_capacity(announced as usize);
     while let Some(chunk) = response.chunk().await.map_err(|error| classify(error, url))? {
-        if (body.len() + chunk.len()) as u64 > limit.bytes {
+        let length = body.len() + chunk.len();
+        if length as u64 > limit.bytes {
             return Err(limit.exceeded());
+        }
+        if length > body.capacity() {
+            let capacity = length.max(body.capacity() * 2).min(limit.bytes as usize);
+            // The old buffer lives until it has been copied.
+            let needed = (capacity * limit.copies).max(capacity + body.capacity());
+            room.grow(needed.saturating_sub(room.bytes())).await?;
+            body.reserve_exact(capacity - body.len());
         }
         body.extend_from_slice(&chunk);
     }
     body.shrink_to_fit();
+    room.shrink_to(body.len() * limit.copies);
     Ok(body.into())
 }

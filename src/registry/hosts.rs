@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, str::FromStr, sync::Arc};
 
+use parking_lot::RwLock;
 use url::Url;
 
 use crate::{
@@ -54,65 +55,96 @@ impl FromStr for HostRule {
     }
 }
 
+/// Which name picks the logins that a mirror is offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum MirrorCredentials {
+    /// The mirror's own, so that no login reaches a host that it was not written for
+    #[default]
+    Host,
+    /// The image's, as on a node
+    Image,
+}
+
+/// In the order to try, ending with the registry itself.
+pub type Endpoints = Arc<[Arc<Endpoint>]>;
+
+/// Clones share what is declared.
+#[derive(Clone)]
 pub struct Hosts {
-    declared: HashMap<String, Vec<Arc<Endpoint>>>,
-    default: Vec<Arc<Endpoint>>,
+    table: Arc<RwLock<Table>>,
+    mirror_credentials: MirrorCredentials,
     plain_http: Vec<HostRule>,
     /// Empty allows all.
     allowed: Vec<HostRule>,
 }
 
+#[derive(Default)]
+struct Table {
+    declared: HashMap<String, Endpoints>,
+    default: Endpoints,
+    /// Every host that the operator spelled out. A glob or `_default` spells out none.
+    named: Vec<HostRule>,
+}
+
 impl Hosts {
     pub fn new(
-        declared: HashMap<String, Vec<Endpoint>>,
+        mirror_credentials: MirrorCredentials,
         plain_http: Vec<HostRule>,
         allowed: Vec<HostRule>,
     ) -> Self {
-        let shared = |(registry, endpoints): (String, Vec<_>)| {
-            (registry.to_ascii_lowercase(), endpoints.into_iter().map(Arc::new).collect())
-        };
-        let mut declared: HashMap<_, Vec<_>> = declared.into_iter().map(shared).collect();
-        let default = declared.remove("_default").unwrap_or_else(|| vec![Arc::default()]);
-        Self { declared, default, plain_http, allowed }
+        let hosts = Self { table: Arc::default(), mirror_credentials, plain_http, allowed };
+        hosts.declare(HashMap::new());
+        hosts
     }
 
-    /// In the order to try, ending with the registry itself.
-    pub fn endpoints(&self, registry: &str) -> Result<&[Arc<Endpoint>], Failure> {
+    /// Replaces every registry's endpoints.
+    pub fn declare(&self, declared: HashMap<String, Vec<Endpoint>>) {
+        let takes_image_logins = self.mirror_credentials == MirrorCredentials::Image;
+        let shared = |endpoints: Vec<Endpoint>| -> Endpoints {
+            endpoints
+                .into_iter()
+                .map(|it| Arc::new(Endpoint { takes_image_logins, ..it }))
+                .collect()
+        };
+        let declared =
+            declared.into_iter().map(|(name, it)| (name.to_ascii_lowercase(), shared(it)));
+        let mut declared: HashMap<_, _> = declared.collect();
+        let default =
+            declared.remove("_default").unwrap_or_else(|| shared(vec![Endpoint::default()]));
+
+        let own = declared.iter().flat_map(|(registry, endpoints)| {
+            endpoints.iter().map(move |endpoint| (endpoint.host(registry), endpoint))
+        });
+        let defaults =
+            default.iter().filter_map(|endpoint| Some((endpoint.authority.as_deref()?, endpoint)));
+        let endpoints = own.chain(defaults).filter_map(|(authority, endpoint)| {
+            let rule: HostRule = authority.parse().ok()?;
+            let port = rule.port.or(Some(if endpoint.plain_http { 80 } else { 443 }));
+            Some(HostRule { port, ..rule })
+        });
+        let flags = self.plain_http.iter().chain(&self.allowed).cloned();
+        let named = endpoints.chain(flags).filter(|rule| !rule.host.contains('*')).collect();
+        *self.table.write() = Table { declared, default, named };
+    }
+
+    pub fn endpoints(&self, registry: &str) -> Result<Endpoints, Failure> {
         if !self.allowed.is_empty() && !self.allowed.iter().any(|rule| rule.covers(registry, 443)) {
             return Err(Reason::RegistryNotAllowed
                 .because(format!("{registry} is not in --allow-registry")));
         }
-        if self.declared.is_empty() {
-            return Ok(&self.default);
+        let table = self.table.read();
+        if table.declared.is_empty() {
+            return Ok(table.default.clone());
         }
-        Ok(self.declared.get(&registry.to_ascii_lowercase()).unwrap_or(&self.default))
+        Ok(table.declared.get(&registry.to_ascii_lowercase()).unwrap_or(&table.default).clone())
     }
 
     pub fn is_plain_http(&self, authority: &str) -> bool {
         self.plain_http.iter().any(|rule| rule.covers(authority, 80))
     }
 
-    pub fn all_endpoints(&self) -> impl Iterator<Item = &Arc<Endpoint>> {
-        self.declared.values().flatten().chain(&self.default)
-    }
-
-    /// Every host that the operator spelled out. A glob or `_default` spells out none.
-    pub fn named(&self) -> Vec<HostRule> {
-        let declared = self.declared.iter().flat_map(|(registry, endpoints)| {
-            endpoints.iter().map(move |endpoint| (endpoint.host(registry), endpoint))
-        });
-        let defaults = self
-            .default
-            .iter()
-            .filter_map(|endpoint| Some((endpoint.authority.as_deref()?, endpoint)));
-        let endpoints = declared.chain(defaults).filter_map(|(authority, endpoint)| {
-            let rule: HostRule = authority.parse().ok()?;
-            Some(HostRule {
-                port: rule.port.or(Some(if endpoint.plain_http { 80 } else { 443 })),
-                ..rule
-            })
-        });
-        let flags = self.plain_http.iter().chain(&self.allowed).cloned();
-        endpoints.chain(flags).filter(|rule| !rule.host.contains('*')).collect()
+    /// Whether the operator spelled out this very host.
+    pub fn names(&self, url: &Url) -> bool {
+        self.table.read().named.iter().any(|rule| rule.covers_url(url))
     }
 }

@@ -8,26 +8,32 @@ pub struct BodyLimit {
     pub bytes: u64,
     /// How many times `--registry-timeout` the request may take.
     pub patience: u32,
+    /// How many times its length is reserved: once for itself, and the rest for what parsing builds.
+    pub copies: usize,
 }
 
-pub const MANIFEST: BodyLimit = BodyLimit { what: "the manifest", bytes: 4 << 20, patience: 1 };
-pub const CONFIG: BodyLimit = BodyLimit { what: "the image config", bytes: 4 << 20, patience: 1 };
-pub const TOKEN: BodyLimit = BodyLimit { what: "the token reply", bytes: 256 << 10, patience: 1 };
-pub const TAG_PAGE: BodyLimit = BodyLimit { what: "a page of tags", bytes: 16 << 20, patience: 6 };
+const DOCUMENT: BodyLimit = BodyLimit { what: "the reply", bytes: 4 << 20, patience: 1, copies: 6 };
+const BULK: BodyLimit = BodyLimit { what: "the reply", bytes: 16 << 20, patience: 6, copies: 1 };
+
+pub const MANIFEST: BodyLimit = BodyLimit { what: "the manifest", ..DOCUMENT };
+pub const CONFIG: BodyLimit = BodyLimit { what: "the image config", ..DOCUMENT };
+pub const TOKEN: BodyLimit = BodyLimit { what: "the token reply", bytes: 256 << 10, ..DOCUMENT };
 pub const REFERRERS_PAGE: BodyLimit =
-    BodyLimit { what: "a page of referrers", bytes: 4 << 20, patience: 6 };
-pub const ARTIFACT: BodyLimit = BodyLimit { what: "the artifact", bytes: 16 << 20, patience: 6 };
+    BodyLimit { what: "a page of referrers", patience: 6, ..DOCUMENT };
+pub const TAG_PAGE: BodyLimit = BodyLimit { what: "a page of tags", ..BULK };
+pub const ARTIFACT: BodyLimit = BodyLimit { what: "the artifact", ..BULK };
 
-/// For a request whose status and headers are all that matter.
-pub const IGNORED: BodyLimit = BodyLimit { what: "the reply", bytes: 0, patience: 1 };
+/// For a request whose status and headers are what matters. Its body is read as an error's is.
+pub const IGNORED: BodyLimit = BodyLimit { bytes: 0, ..DOCUMENT };
+/// A longer one is dropped, not refused: its status is the answer.
+pub const ERROR_BODY: BodyLimit = BodyLimit { bytes: 16 << 10, copies: 1, ..DOCUMENT };
 
-/// An error body is cut here, not refused: its status is the answer.
-pub const ERROR_BODY_BYTES: u64 = 16 << 10;
 pub const REDIRECTS: usize = 10;
 pub const TAGS: usize = 500_000;
 pub const TAG_BYTES: usize = 24 << 20;
 pub const PAGES: usize = 10_000;
 pub const REFERRERS_BYTES: usize = 3 << 20;
+pub const DOUBTFUL_REFERRERS: usize = 1024;
 
 impl BodyLimit {
     pub fn exceeded(self) -> Error {

@@ -4,13 +4,22 @@ use std::collections::HashSet;
 
 use url::Url;
 
-use super::{Error, exchange::Reply, limits, transport::host_of};
+use super::{Error, call::Reply, limits, transport::host_of};
 use crate::support::Key;
 
-/// The target of the link with `rel="next"`.
+/// The target of the link with `rel="next"`, or else of one that states no relation, which crane
+/// follows too. Some registries leave out the angle brackets.
 pub fn next_link(mut header: &str) -> Option<&str> {
+    let mut unrelated = None;
     loop {
-        let (target, rest) = header.split_once('<')?.1.split_once('>')?;
+        header = header.trim_start_matches([' ', '\t', ',']);
+        if header.is_empty() {
+            return unrelated;
+        }
+        let (target, rest) = match header.strip_prefix('<') {
+            Some(bracketed) => bracketed.split_once('>').unwrap_or((bracketed, "")),
+            None => header.split_at(header.find(';').unwrap_or(header.len())),
+        };
         let (mut is_quoted, mut is_escaped) = (false, false);
         let mut unquoted = |c: char, separator: char| {
             is_quoted ^= c == '"' && !is_escaped;
@@ -22,48 +31,48 @@ pub fn next_link(mut header: &str) -> Option<&str> {
             params.split(|c| unquoted(c, ';')).filter_map(|param| param.split_once('='));
         let mut relations = relations
             .filter(|(name, _)| name.trim().eq_ignore_ascii_case("rel"))
-            .flat_map(|(_, value)| value.trim().trim_matches('"').split_whitespace());
-        if relations.any(|relation| relation.eq_ignore_ascii_case("next")) {
-            return Some(target);
+            .flat_map(|(_, value)| value.trim().trim_matches(['"', '\'']).split_whitespace())
+            .peekable();
+        if relations.peek().is_none() {
+            unrelated = unrelated.or(Some(target.trim()));
+        } else if relations.any(|relation| relation.eq_ignore_ascii_case("next")) {
+            return Some(target.trim());
         }
         header = others;
     }
 }
 
-/// Follows next-page links on one registry, and notices when they lead nowhere.
+/// Follows next-page links in one repository, and notices when they lead nowhere.
 pub struct Pager {
-    registry: Url,
+    first: Url,
     visited: HashSet<Key>,
 }
 
 impl Pager {
     pub fn new(first: &Url) -> Self {
         Self {
-            registry: first.clone(),
+            first: first.clone(),
             visited: HashSet::from([Key::of(&[first.as_str().as_bytes()])]),
         }
     }
 
+    /// A link gives its query alone. Behind a proxy, its host and path are often the backend's,
+    /// and the same path in front may be another repository.
     pub fn next(&mut self, reply: &Reply) -> Result<Option<Url>, Error> {
         let links = reply.headers.get_all(http::header::LINK).into_iter();
         let links: Vec<_> = links.map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
-        let Some(link) = links.iter().find_map(|header| next_link(header)) else { return Ok(None) };
-        let target = reply
-            .url
-            .join(link)
-            .map_err(|_| self.fault("sent a next-page link that is not a URL"))?;
-        // The request carries the credential, so it always goes to the registry itself, whatever
-        // scheme the link has. A link on a host that the registry redirected to gives only its query.
-        let mut url = self.registry.clone();
-        if host_of(&target) == host_of(&self.registry) {
-            url.set_path(target.path());
-        } else if host_of(&target) != host_of(&reply.url) {
-            let (registry, target) = (host_of(&self.registry), host_of(&target));
-            return Err(Error::NotAllowed(format!(
-                "{registry} named a next page on another host, {target}"
-            )));
+        let links = links.join(", ");
+        let Some(link) = next_link(&links) else { return Ok(None) };
+        let query = link.split('#').next().and_then(|link| link.split_once('?'));
+        let (_, query) = query.ok_or_else(|| self.fault("sent a next-page link with no query"))?;
+        let mut url = self.first.clone();
+        url.set_query(Some(query));
+        let origin_in = |url: &Url| {
+            url.query_pairs().find(|(name, _)| name == "ns").map(|(_, value)| value.into_owned())
+        };
+        if let (Some(origin), None) = (origin_in(&self.first), origin_in(&url)) {
+            url.query_pairs_mut().append_pair("ns", &origin);
         }
-        url.set_query(target.query());
         self.visit(url).map(Some)
     }
 
@@ -82,7 +91,7 @@ impl Pager {
     }
 
     pub fn fault(&self, fault: &'static str) -> Error {
-        Error::Protocol { host: host_of(&self.registry), fault }
+        Error::Protocol { host: host_of(&self.first), fault }
     }
 }
 
@@ -101,5 +110,8 @@ mod tests {
             Some("c")
         );
         assert_eq!(next_link(r#"<a>; rel="prev""#), None);
+        assert_eq!(next_link(r#"/a?p=1; rel="prev", /b?p=3 ; rel="next""#), Some("/b?p=3"));
+        assert_eq!(next_link("<a>, <b>; rel=next"), Some("b"));
+        assert_eq!(next_link("<a>; rel=prev, <b>"), Some("b"));
     }
 }

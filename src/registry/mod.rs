@@ -3,6 +3,7 @@
 //! Every request is made for an [`Access`], and nothing here remembers a credential by host.
 
 mod auth;
+mod call;
 pub mod challenge;
 mod error;
 mod exchange;
@@ -12,8 +13,10 @@ mod hosts;
 pub mod hosts_dir;
 pub mod limits;
 pub mod link;
+mod outage;
 mod pull;
 mod referrers;
+mod request;
 mod tags;
 mod throttle;
 mod token;
@@ -23,16 +26,22 @@ mod verdict;
 use std::{sync::Arc, time::Duration};
 
 pub use error::{Error, Refusal};
-pub use hosts::{HostRule, Hosts};
+pub use hosts::{Endpoints, HostRule, Hosts, MirrorCredentials};
 use moka::sync::Cache;
+pub use referrers::Referrers;
 pub use tags::Progress;
-pub use transport::{HttpTransport, Roots, Transport};
+pub use throttle::Patience;
+pub use transport::{HttpTransport, Transport};
 use url::Url;
 pub use verdict::{Approach, Granted, Verdict};
 
+pub use crate::support::tls::Roots;
 use crate::{
     credentials::Access,
-    support::{Key, bounded_cache, budget::Budget},
+    support::{
+        Key, bounded_cache,
+        budget::{Budget, Reservation},
+    },
 };
 
 const MAX_KNOWN_HOSTS: u64 = 1024;
@@ -60,6 +69,15 @@ pub struct Client {
     throttles: throttle::Throttles,
 }
 
+/// Requests made with one credential, for one subject at one endpoint.
+#[derive(Clone)]
+pub struct Session {
+    client: Arc<Client>,
+    access: Access,
+    host: Arc<host::Host>,
+    patience: Patience,
+}
+
 impl Client {
     pub fn new(
         settings: Settings,
@@ -82,12 +100,23 @@ impl Client {
         })
     }
 
+    pub fn session(self: &Arc<Self>, access: &Access, patience: Patience) -> Session {
+        let root = access.endpoint().api_root.as_deref().unwrap_or_default();
+        let host = self.known_hosts.get_with([access.host(), root].concat(), Arc::default);
+        Session { client: self.clone(), access: access.clone(), host, patience }
+    }
+
     pub fn hosts(&self) -> &Hosts {
         &self.hosts
     }
 
     pub fn timeout(&self) -> Duration {
         self.settings.timeout
+    }
+
+    /// An empty reservation, charged to whoever `access` is for.
+    pub fn account(&self, access: &Access) -> Reservation {
+        self.budget.account(access.tenant())
     }
 
     /// Fails if the pulls left to this credential should be kept for callers.
@@ -98,24 +127,34 @@ impl Client {
     pub fn report_metrics(&self) {
         self.throttles.report();
     }
+}
 
-    fn host(&self, access: &Access) -> Arc<host::Host> {
-        let root = access.endpoint().api_root.as_deref().unwrap_or_default();
-        self.known_hosts.get_with([access.host(), root].concat(), Arc::default)
+impl Session {
+    pub fn access(&self) -> &Access {
+        &self.access
     }
 
-    fn repository_url(&self, access: &Access, resource: &str) -> Result<Url, Error> {
-        let mut url = self.url(access, &format!("{}/{resource}", access.repository().path()))?;
-        if access.mirror().is_some() {
-            url.query_pairs_mut().append_pair("ns", access.repository().registry());
+    pub fn patience(&self) -> Patience {
+        self.patience
+    }
+
+    fn account(&self) -> Reservation {
+        self.client.account(&self.access)
+    }
+
+    fn repository_url(&self, resource: &str) -> Result<Url, Error> {
+        let repository = self.access.repository();
+        let mut url = self.url(&format!("{}/{resource}", repository.path()))?;
+        if self.access.mirror().is_some() {
+            url.query_pairs_mut().append_pair("ns", repository.registry());
         }
         Ok(url)
     }
 
-    fn url(&self, access: &Access, path: &str) -> Result<Url, Error> {
-        let (endpoint, host) = (access.endpoint(), access.host());
-        let scheme =
-            if endpoint.plain_http || self.hosts.is_plain_http(host) { "http" } else { "https" };
+    fn url(&self, path: &str) -> Result<Url, Error> {
+        let (endpoint, host) = (self.access.endpoint(), self.access.host());
+        let is_plain = endpoint.plain_http || self.client.hosts.is_plain_http(host);
+        let scheme = if is_plain { "http" } else { "https" };
         let root = endpoint.api_root.as_deref().unwrap_or("/v2");
         Url::parse(&format!("{scheme}://{host}{root}/{path}")).map_err(|error| {
             Error::NotAllowed(format!("{host} is not an address that can be dialled: {error}"))

@@ -1,114 +1,237 @@
-//! What is attached to an image, by the OCI 1.1 API, its tag fallback and cosign's tags.
+//! What one host has attached to an image: by the OCI 1.1 API, its tag fallback and cosign's tags.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, ops::Deref, sync::Arc};
 
-use super::{Client, Error, exchange::Call, limits, link::Pager};
+use futures::{StreamExt, future::join_all, stream};
+use oci_client::manifest::{IMAGE_CONFIG_MEDIA_TYPE, IMAGE_DOCKER_CONFIG_MEDIA_TYPE};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Refusal, Session, call::Call, limits, link::Pager};
 use crate::{
-    credentials::Access,
     model::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
-    support::json::Object,
+    support::{
+        budget::Reservation,
+        json::{JsonError, Object},
+    },
 };
 
 const COSIGN_SUFFIXES: [&str; 3] = ["sig", "att", "sbom"];
+/// A config's type, which clients have listed in place of the artifact's.
+const VAGUE_TYPES: [&str; 4] = [
+    "",
+    "application/vnd.oci.empty.v1+json",
+    IMAGE_CONFIG_MEDIA_TYPE,
+    IMAGE_DOCKER_CONFIG_MEDIA_TYPE,
+];
+const CONCURRENCY: usize = 4;
 
-impl Client {
-    /// Only a 404 reads as "none". Any other failure fails the whole list.
-    pub(super) async fn referrers(
-        self: &Arc<Self>,
-        access: &Access,
-        subject: &Digest,
-    ) -> Result<Arc<[Referrer]>, Error> {
-        // Some registries answer 404 to a stranger, which below would pass for an unsigned image.
-        self.describe(access, &Selector::Digest(subject.clone())).await?;
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(untagged)]
+pub enum Referrers {
+    Whole(Arc<[Referrer]>),
+    /// With what the registry said of a place that it would not show.
+    Partial {
+        found: Arc<[Referrer]>,
+        refusal: Refusal,
+    },
+}
 
-        let hex = hex::encode(subject.hash());
-        let (listed, discovery) = match self.referrers_by_api(access, subject).await? {
-            Some(listed) => (listed, Discovery::Api),
-            None => {
-                let tag = format!("{}-{}", subject.algorithm(), &hex[..64]);
-                let index =
-                    unless_missing(self.get_manifest(access, &Selector::Tag(tag.into())).await)?;
-                let listed =
-                    index.map(|fetched| self.descriptors(access, &fetched.body)).transpose()?;
-                (listed.flatten().unwrap_or_default(), Discovery::FallbackTag)
-            }
-        };
-        let mut referrers: Vec<_> =
-            listed.into_iter().map(|manifest| Referrer { manifest, discovery }).collect();
-        // A longer digest would not fit in a tag.
-        for suffix in COSIGN_SUFFIXES.iter().filter(|_| matches!(subject, Digest::Sha256(_))) {
-            let tag = Selector::Tag(format!("sha256-{hex}.{suffix}").into());
-            if let Some(found) = unless_missing(self.describe(access, &tag).await)? {
-                let artifact_type = format!("application/vnd.dev.cosign.artifact.{suffix}.v1+json");
-                referrers.push(Referrer {
-                    manifest: Descriptor { artifact_type, ..found },
-                    discovery: Discovery::CosignTag,
-                });
-            }
-        }
-        let mut seen = HashSet::new();
-        referrers.retain(|referrer| seen.insert(referrer.manifest.digest.clone()));
-        Ok(referrers.into())
+impl Referrers {
+    pub fn refusal(&self) -> Option<&Refusal> {
+        if let Self::Partial { refusal, .. } = self { Some(refusal) } else { None }
     }
 
-    /// `None` where the registry has no such API.
-    async fn referrers_by_api(
-        self: &Arc<Self>,
-        access: &Access,
-        subject: &Digest,
-    ) -> Result<Option<Vec<Descriptor>>, Error> {
-        let mut url = self.repository_url(access, &format!("referrers/{subject}"))?;
-        let mut pager = Pager::new(&url);
-        let (mut listed, mut weight, mut is_first) = (Vec::new(), 0, true);
-        loop {
-            let reply = match self.request(access, Call::get(url, limits::REFERRERS_PAGE)).await {
-                Err(Error::Unexpected { answer, .. })
-                    if is_first && matches!(answer.status.as_u16(), 400 | 405 | 406) =>
-                {
-                    return Ok(None);
-                }
-                Err(error) if is_first && error.is_missing() => return Ok(None),
-                result => result?,
-            };
-            let page = match self.descriptors(access, &reply.body)? {
-                Some(page) => page,
-                // Some registries answer any unknown path with a web page.
-                None if is_first
-                    && reply.header("content-type").is_none_or(|kind| !kind.contains("json")) =>
-                {
-                    return Ok(None);
-                }
-                None => return Err(pager.fault("sent a list of referrers that is not an index")),
-            };
-            weight += page.iter().map(Descriptor::weight).sum::<usize>();
-            if weight > limits::REFERRERS_BYTES {
-                return Err(limits::exceeded(
-                    "the list of referrers",
-                    bytesize::ByteSize(limits::REFERRERS_BYTES as u64),
-                ));
+    pub fn weight(&self) -> usize {
+        self.iter().map(|one| one.manifest.weight()).sum()
+    }
+}
+
+impl Deref for Referrers {
+    type Target = [Referrer];
+
+    fn deref(&self) -> &[Referrer] {
+        let (Self::Whole(found) | Self::Partial { found, .. }) = self;
+        found
+    }
+}
+
+/// What has been found so far.
+struct Search {
+    found: Vec<Referrer>,
+    seen: HashSet<Digest>,
+    refusal: Option<Refusal>,
+    room: Reservation,
+}
+
+impl Search {
+    /// A place that is absent holds nothing, and one that refuses is noted. An outage fails the list.
+    fn visit<T>(&mut self, result: Result<T, Error>) -> Result<Option<T>, Error> {
+        match result {
+            Ok(value) => Ok(Some(value)),
+            Err(error) if is_absent(&error) => Ok(None),
+            Err(Error::Refused(refusal)) => {
+                self.refusal.get_or_insert(refusal);
+                Ok(None)
             }
-            listed.extend(page);
-            let Some(next) = pager.next(&reply)? else { return Ok(Some(listed)) };
-            (url, is_first) = (next, false);
+            Err(error) => Err(error),
         }
+    }
+
+    fn add(&mut self, listed: Vec<Descriptor>, discovery: Discovery) -> Result<(), Error> {
+        self.room.record(listed.iter().map(Descriptor::weight).sum());
+        if self.room.bytes() > limits::REFERRERS_BYTES {
+            let limit = bytesize::ByteSize(limits::REFERRERS_BYTES as u64);
+            return Err(limits::exceeded("the list of referrers", limit));
+        }
+        let new = listed.into_iter().filter(|manifest| self.seen.insert(manifest.digest.clone()));
+        self.found.extend(new.map(|manifest| Referrer { manifest, discovery }));
+        Ok(())
+    }
+}
+
+impl Session {
+    pub(super) async fn referrers(&self, subject: &Digest) -> Result<Referrers, Error> {
+        // Some registries answer 404 to a stranger, which below would pass for an unsigned image.
+        self.find(&Selector::Digest(subject.clone())).await?;
+
+        let seen = HashSet::from([subject.clone()]);
+        let mut search = Search { found: Vec::new(), seen, refusal: None, room: self.account() };
+        self.search_api(subject, &mut search).await?;
+        self.search_fallback_tag(subject, &mut search).await?;
+        self.settle_doubts(subject, &mut search).await?;
+        self.search_cosign_tags(subject, &mut search).await?;
+        let found = search.found.into();
+        Ok(match search.refusal {
+            Some(refusal) => Referrers::Partial { found, refusal },
+            None => Referrers::Whole(found),
+        })
+    }
+
+    async fn search_api(&self, subject: &Digest, search: &mut Search) -> Result<(), Error> {
+        let url = self.repository_url(&format!("referrers/{subject}"))?;
+        let mut pager = Pager::new(&url);
+        let first = match self.request(Call::get(url, limits::REFERRERS_PAGE)).await {
+            Err(error) if matches!(error.status(), Some(400 | 405 | 406 | 501)) => None,
+            result => search.visit(result)?,
+        };
+        let (Some(mut reply), mut is_first) = (first, true) else { return Ok(()) };
+        loop {
+            let is_json = reply.header("content-type").is_some_and(|kind| kind.contains("json"));
+            match self.descriptors(&reply.body)? {
+                Some(page) => search.add(page, Discovery::Api)?,
+                // Some registries answer any unknown path with a web page.
+                None if is_first && (!is_json || reply.is_web_page()) => return Ok(()),
+                None => {
+                    reply.unless_web_page()?;
+                    return Err(pager.fault("sent a list of referrers that is not an index"));
+                }
+            }
+            let Some(next) = pager.next(&reply)? else { return Ok(()) };
+            drop(reply);
+            (reply, is_first) =
+                (self.request(Call::get(next, limits::REFERRERS_PAGE)).await?, false);
+        }
+    }
+
+    /// Read beside the API too, since a registry that gains the API may not list what came before.
+    async fn search_fallback_tag(
+        &self,
+        subject: &Digest,
+        search: &mut Search,
+    ) -> Result<(), Error> {
+        let tag = format!("{}-{}", subject.algorithm(), &hex::encode(subject.hash())[..64]);
+        let index = search.visit(self.get_manifest(&Selector::Tag(tag.into())).await)?;
+        // Some registries take that tag for the digest itself, whose platforms are no referrers.
+        let Some(index) = index.filter(|index| !subject.names(&index.body)) else { return Ok(()) };
+        search.add(self.descriptors(&index.body)?.unwrap_or_default(), Discovery::FallbackTag)
+    }
+
+    async fn search_cosign_tags(&self, subject: &Digest, search: &mut Search) -> Result<(), Error> {
+        // A longer digest would not fit in a tag.
+        if !matches!(subject, Digest::Sha256(_)) {
+            return Ok(());
+        }
+        let look = |suffix: &'static str| async move {
+            let tag = format!("sha256-{}.{suffix}", hex::encode(subject.hash()));
+            let found = self.find(&Selector::Tag(tag.into())).await?.descriptor();
+            let artifact_type = format!("application/vnd.dev.cosign.artifact.{suffix}.v1+json");
+            Ok(Descriptor { artifact_type, ..found })
+        };
+        for result in join_all(COSIGN_SUFFIXES.map(look)).await {
+            let found = search.visit(result)?;
+            search.add(found.into_iter().collect(), Discovery::CosignTag)?;
+        }
+        Ok(())
+    }
+
+    /// Where an entry has no type of its own, as an image has none, its manifest says what it is.
+    async fn settle_doubts(&self, subject: &Digest, search: &mut Search) -> Result<(), Error> {
+        let is_doubtful = |entry: &Descriptor| VAGUE_TYPES.contains(&&*entry.artifact_type);
+        let listed = std::mem::take(&mut search.found);
+        if listed.iter().filter(|one| is_doubtful(&one.manifest)).count()
+            > limits::DOUBTFUL_REFERRERS
+        {
+            return Err(limits::exceeded(
+                "the number of referrers without a type",
+                limits::DOUBTFUL_REFERRERS,
+            ));
+        }
+        let settle = |listed: Referrer| async move {
+            if !is_doubtful(&listed.manifest) {
+                return (listed, Ok(None));
+            }
+            let fetched =
+                self.get_manifest(&Selector::Digest(listed.manifest.digest.clone())).await;
+            (
+                listed,
+                fetched
+                    .map(|fetched| Some(type_of_referrer(&fetched.body, subject).ok().flatten())),
+            )
+        };
+        let mut settled = stream::iter(listed).map(settle).buffered(CONCURRENCY);
+        while let Some((mut listed, own_word)) = settled.next().await {
+            let is_gone = own_word.as_ref().is_err_and(is_absent);
+            match search.visit(own_word)?.flatten() {
+                Some(Some(artifact_type)) => listed.manifest.artifact_type = artifact_type,
+                None if !is_gone => {}
+                _ => {
+                    search.seen.remove(&listed.manifest.digest);
+                    continue;
+                }
+            }
+            search.found.push(listed);
+        }
+        Ok(())
     }
 
     /// `None` if `body` is no index.
-    fn descriptors(&self, access: &Access, body: &[u8]) -> Result<Option<Vec<Descriptor>>, Error> {
+    fn descriptors(&self, body: &[u8]) -> Result<Option<Vec<Descriptor>>, Error> {
         check_density(body)?;
         let Some(index) = Object::parse(body).ok().filter(|index| index.has("manifests")) else {
             return Ok(None);
         };
         index.get("manifests").map(Some).map_err(|_| Error::Protocol {
-            host: access.host().to_owned(),
+            host: self.access.host().to_owned(),
             fault: "sent a list of referrers that cannot be read",
         })
     }
 }
 
-fn unless_missing<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
-    match result {
-        Err(error) if error.is_missing() => Ok(None),
-        result => result.map(Some),
+/// A web server's own 404 page will do, since the image itself has just been read.
+fn is_absent(error: &Error) -> bool {
+    error.is_missing() || error.status() == Some(404)
+}
+
+/// `None` unless `manifest` refers to `subject`.
+fn type_of_referrer(manifest: &[u8], subject: &Digest) -> Result<Option<String>, JsonError> {
+    /// RFC 6838's limit on a media type.
+    const MAX_TYPE: usize = 255;
+    let manifest = Object::parse(manifest)?;
+    if manifest.get::<Object>("subject")?.optional::<Digest>("digest")?.as_ref() != Some(subject) {
+        return Ok(None);
     }
+    let own: String = manifest.get("artifactType")?;
+    let kind =
+        if own.is_empty() { manifest.get::<Object>("config")?.get("mediaType")? } else { own };
+    Ok(Some(kind).filter(|kind| kind.len() <= MAX_TYPE))
 }

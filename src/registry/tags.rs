@@ -15,15 +15,14 @@ use serde_json::value::RawValue;
 use url::Url;
 
 use super::{
-    Client, Error,
-    exchange::{Call, Reply},
+    Error, Session,
+    call::{Call, Reply},
     limits,
     link::Pager,
 };
 use crate::{
-    credentials::Access,
     model::{Tags, is_tag},
-    support::{Key, json::Object},
+    support::{Key, budget::Reservation, json::Object},
 };
 
 /// Tried in turn while the registry rejects them. ECR takes at most 1,000, and others 100.
@@ -35,12 +34,12 @@ const MAX_EMPTY_PAGES: usize = 100;
 /// How many tags a listing has read so far.
 pub type Progress = Arc<AtomicUsize>;
 
-#[derive(Default)]
 struct Listing {
     lines: String,
     count: usize,
     pages: HashSet<Key>,
     empty_pages: usize,
+    room: Reservation,
 }
 
 struct Page {
@@ -49,18 +48,14 @@ struct Page {
     is_repeat: bool,
 }
 
-impl Client {
-    pub(super) async fn tags(
-        self: &Arc<Self>,
-        access: &Access,
-        progress: Option<&Progress>,
-    ) -> Result<Tags, Error> {
-        let (size, mut reply) = self.first_page(access).await?;
-        let mut pager = Pager::new(&self.tags_url(access, size, None)?);
-        let mut listing = Listing::default();
+impl Session {
+    pub(super) async fn tags(&self, progress: Option<&Progress>) -> Result<Tags, Error> {
+        let (size, mut reply) = self.first_page().await?;
+        let mut pager = Pager::new(&self.tags_url(size, None)?);
+        let mut listing = Listing::new(self.account());
         let (mut previous_count, mut is_probe, mut has_links) = (0, false, false);
         loop {
-            let page = listing.add(&reply, &pager)?;
+            let page = listing.add(&reply, &pager).await?;
             progress.inspect(|progress| progress.store(listing.count, Ordering::Relaxed));
             if page.is_repeat && is_probe {
                 break;
@@ -72,61 +67,54 @@ impl Client {
                 && size.is_none_or(|size| page.count <= size)
                 && (page.count.is_multiple_of(ROUND_PAGE) || page.count == previous_count);
             let link = pager.next(&reply)?;
+            drop(reply);
             (previous_count, is_probe) = (page.count, link.is_none());
             has_links |= link.is_some();
             let url = match link {
                 Some(url) => url,
-                None if looks_full => pager.visit(self.tags_url(
-                    access,
-                    size,
-                    listing.lines.lines().next_back(),
-                )?)?,
-                None => return Ok(Tags::from_lines(&listing.lines)),
+                None if looks_full => {
+                    pager.visit(self.tags_url(size, listing.lines.lines().next_back())?)?
+                }
+                None => return listing.sorted().await,
             };
-            reply = match self.request(access, Call::get(url, limits::TAG_PAGE)).await {
-                Err(Error::Unexpected { .. }) if is_probe => break,
+            reply = match self.page(url).await {
+                Err(error) if is_probe && error.is_objection() => break,
                 result => result?,
             };
         }
         // It ignores or rejects `last`, as ECR does. That is harmless unless it may have held tags back.
-        if !has_links && size == Some(previous_count) && self.cuts_silently(access).await? {
+        if !has_links && size == Some(previous_count) && self.cuts_silently().await? {
             return Err(pager.fault("cut the tag list short and gives no way to the next page"));
         }
-        Ok(Tags::from_lines(&listing.lines))
+        listing.sorted().await
     }
 
-    async fn first_page(
-        self: &Arc<Self>,
-        access: &Access,
-    ) -> Result<(Option<usize>, Reply), Error> {
+    async fn first_page(&self) -> Result<(Option<usize>, Reply), Error> {
         let mut sizes = PAGE_SIZES.into_iter();
         loop {
             let size = sizes.next().flatten();
-            match self
-                .request(access, Call::get(self.tags_url(access, size, None)?, limits::TAG_PAGE))
-                .await
-            {
-                Err(Error::Unexpected { .. }) if size.is_some() => {}
+            match self.page(self.tags_url(size, None)?).await {
+                Err(error) if size.is_some() && error.is_objection() => {}
                 result => return Ok((size, result?)),
             }
         }
     }
 
     /// Whether, asked for one tag, it gives one and no link to the rest.
-    async fn cuts_silently(self: &Arc<Self>, access: &Access) -> Result<bool, Error> {
-        let url = self.tags_url(access, Some(1), None)?;
+    async fn cuts_silently(&self) -> Result<bool, Error> {
+        let url = self.tags_url(Some(1), None)?;
         let mut pager = Pager::new(&url);
-        let reply = self.request(access, Call::get(url, limits::TAG_PAGE)).await?;
-        Ok(Listing::default().add(&reply, &pager)?.count <= 1 && pager.next(&reply)?.is_none())
+        let reply = self.page(url).await?;
+        let page = Listing::new(self.account()).add(&reply, &pager).await?;
+        Ok(page.count <= 1 && pager.next(&reply)?.is_none())
     }
 
-    fn tags_url(
-        &self,
-        access: &Access,
-        size: Option<usize>,
-        last: Option<&str>,
-    ) -> Result<Url, Error> {
-        let mut url = self.repository_url(access, "tags/list")?;
+    async fn page(&self, url: Url) -> Result<Reply, Error> {
+        self.request(Call::get(url, limits::TAG_PAGE)).await?.unless_web_page()
+    }
+
+    fn tags_url(&self, size: Option<usize>, last: Option<&str>) -> Result<Url, Error> {
+        let mut url = self.repository_url("tags/list")?;
         for (name, value) in
             [("n", size.map(|size| size.to_string())), ("last", last.map(str::to_owned))]
         {
@@ -137,7 +125,24 @@ impl Client {
 }
 
 impl Listing {
-    fn add(&mut self, reply: &Reply, pager: &Pager) -> Result<Page, Error> {
+    fn new(room: Reservation) -> Self {
+        Self { lines: String::new(), count: 0, pages: HashSet::new(), empty_pages: 0, room }
+    }
+
+    async fn sorted(mut self) -> Result<Tags, Error> {
+        self.room.shrink_to(self.lines.capacity());
+        self.room.grow(self.lines.len() + self.count * size_of::<&str>()).await?;
+        Ok(Tags::from_lines(&self.lines))
+    }
+
+    async fn add(&mut self, reply: &Reply, pager: &Pager) -> Result<Page, Error> {
+        let needed = self.lines.len() + reply.body.len();
+        if needed > self.lines.capacity() {
+            let capacity = needed.max(self.lines.capacity() * 3 / 2);
+            self.room.grow(capacity).await?;
+            self.lines.reserve_exact(capacity - self.lines.len());
+            self.room.shrink_to(capacity);
+        }
         let unreadable = || pager.fault("sent a tag list that cannot be read");
         let object =
             Object::parse(&reply.body).ok().filter(|page| page.has("tags") || page.has("name"));

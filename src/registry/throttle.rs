@@ -10,7 +10,7 @@ use http::{StatusCode, header};
 use moka::sync::Cache;
 use tokio::time::Instant;
 
-use super::{Error, exchange::Reply};
+use super::{Error, call::Reply};
 use crate::{credentials::Access, metrics, support::Key};
 
 const CAPACITY: u64 = 10_000;
@@ -22,6 +22,29 @@ const RESERVE: u32 = 5;
 const DEFAULT_RESERVE: u32 = 10;
 /// After this, warming may spend one pull to see whether the quota has recovered.
 const QUOTA_MEMORY: Duration = Duration::from_secs(600);
+
+/// How long one request may be kept waiting for a caller who set no deadline.
+const OPEN_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Whether a look-up waits out the pauses that a registry asks for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Patience {
+    None,
+    Until(Instant),
+    /// The caller set no deadline.
+    Open,
+}
+
+impl Patience {
+    /// `since` is when the request was first tried.
+    pub fn allows(self, pause: Duration, since: Instant) -> bool {
+        match self {
+            Self::None => false,
+            Self::Until(deadline) => Instant::now() + pause < deadline,
+            Self::Open => since.elapsed() + pause <= OPEN_PATIENCE,
+        }
+    }
+}
 
 #[derive(Clone)]
 struct Quota {
@@ -44,12 +67,10 @@ impl Throttles {
         }
     }
 
-    pub fn check(&self, access: &Access) -> Result<(), Error> {
-        let left = self
-            .pauses
-            .get(&access.quota_key())
-            .map(|until| until.saturating_duration_since(Instant::now()));
-        left.filter(|left| !left.is_zero()).map_or(Ok(()), |left| Err(rate_limited(access, left)))
+    /// What is left of the pause that this credential was asked for.
+    pub fn pause(&self, access: &Access) -> Option<Duration> {
+        let until = self.pauses.get(&access.quota_key())?;
+        Some(until.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero())
     }
 
     /// Fails if the pulls left to this credential should be kept for callers.
@@ -112,7 +133,7 @@ impl Throttles {
     }
 }
 
-fn rate_limited(access: &Access, retry_after: Duration) -> Error {
+pub fn rate_limited(access: &Access, retry_after: Duration) -> Error {
     Error::RateLimited { host: access.host().to_owned(), retry_after }
 }
 

@@ -1,21 +1,38 @@
 //! One HTTP request on the wire: connection pools, TLS, proxies and the address guard.
 
-use std::{collections::HashMap, error::Error as StdError, io, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use futures::future::BoxFuture;
-use hyper_util::client::proxy::matcher::Matcher;
-use reqwest::{Certificate, ClientBuilder, Identity, Request, Response};
+use moka::{policy::EvictionPolicy, sync::Cache};
+use reqwest::{Request, Response};
+use rustls::ClientConfig;
 use url::Url;
 
 use super::{
     Error, HostRule, Hosts,
-    error::TlsFault,
     guard::{self, Blocked, GuardedResolver},
 };
 use crate::{
     model::{Endpoint, TlsSettings},
-    support::{Key, root_cause},
+    support::{
+        Key,
+        proxy::Proxies,
+        root_cause,
+        tls::{self, Roots},
+    },
 };
+
+const MAX_POOLS: u64 = 1024;
+const MAX_TLS_CONFIGS: u64 = 64;
+/// Warming at full speed has about this many requests under way.
+const IDLE_CONNECTIONS: usize = 96;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Follows no redirect and adds no credential, so its connections are safe to share among tenants.
 pub trait Transport: Send + Sync + 'static {
@@ -25,105 +42,88 @@ pub trait Transport: Send + Sync + 'static {
         endpoint: &'a Endpoint,
         request: Request,
     ) -> BoxFuture<'a, Result<Response, Error>>;
-}
 
-/// The system's roots and the operator's.
-#[derive(Clone)]
-pub struct Roots(Vec<Certificate>);
-
-impl Roots {
-    /// A system without roots is no error: every registry may have a private CA.
-    pub fn system() -> Self {
-        let mut usable = rustls::RootCertStore::empty();
-        let system = rustls_native_certs::load_native_certs().certs.into_iter();
-        let system = system.filter(|root| usable.add(root.clone()).is_ok());
-        Self(system.filter_map(|root| Certificate::from_der(&root).ok()).collect())
-    }
-
-    pub fn add(&mut self, bundle: &[u8]) -> Result<(), &'static str> {
-        let certificates =
-            Certificate::from_pem_bundle(bundle).ok().filter(|found| !found.is_empty());
-        self.0.extend(certificates.ok_or("the CA file holds no PEM certificate")?);
-        Ok(())
-    }
-
-    pub fn client(&self) -> ClientBuilder {
-        reqwest::Client::builder()
-            .user_agent(concat!("imgmeta/", env!("CARGO_PKG_VERSION")))
-            // Reqwest would restore Authorization on a second hop within the other origin.
-            .redirect(reqwest::redirect::Policy::none())
-            .tls_certs_only(self.0.iter().cloned())
-            .pool_max_idle_per_host(16)
-            // One dead HTTP/2 connection would otherwise hold every later request to its host.
-            .http2_keep_alive_interval(Duration::from_secs(5))
-            .http2_keep_alive_timeout(Duration::from_secs(5))
+    /// The connections that a request to `url` could now reuse, if any.
+    fn pooled(&self, _endpoint: &Endpoint, _url: &Url) -> Option<Arc<Pool>> {
+        None
     }
 }
 
 pub struct HttpTransport {
-    pools: HashMap<Key, Pool>,
-    /// The hosts exempt from the address guard. `None` turns the guard off.
+    roots: Roots,
+    hosts: Hosts,
+    /// The hosts exempt from the address guard, beside those that `hosts` names. `None` turns it off.
     exempt: Option<Vec<HostRule>>,
-    proxies: Matcher,
+    tls_configs: Cache<Key, ClientConfig>,
+    pools: Cache<Key, Arc<Pool>>,
 }
 
-struct Pool {
-    open: reqwest::Client,
-    guarded: reqwest::Client,
-}
-
-impl HttpTransport {
-    pub fn new(
-        roots: &Roots,
-        hosts: &Hosts,
-        exempt: Option<Vec<HostRule>>,
-    ) -> Result<Self, String> {
-        let mut pools = HashMap::new();
-        for endpoint in hosts.all_endpoints() {
-            if let std::collections::hash_map::Entry::Vacant(slot) =
-                pools.entry(pool_key(&endpoint.tls))
-            {
-                let name = endpoint.authority.as_deref().unwrap_or("a registry");
-                let pool = Pool::new(roots, &endpoint.tls, exempt.is_some());
-                slot.insert(pool.map_err(|error| format!("TLS settings for {name}: {error}"))?);
-            }
-        }
-        Ok(Self { pools, exempt, proxies: Matcher::from_env() })
-    }
-
-    fn client(&self, endpoint: &Endpoint, url: &Url) -> Result<&reqwest::Client, Error> {
-        let pool = self.pools.get(&pool_key(&endpoint.tls));
-        let pool =
-            pool.ok_or_else(|| Error::NotAllowed("the endpoint was not declared".to_owned()))?;
-        if self.exempt.as_ref().is_none_or(|exempt| exempt.iter().any(|rule| rule.covers_url(url)))
-        {
-            return Ok(&pool.open);
-        }
-        guard::check_literal(url).map_err(|_| blocked(url))?;
-        // The only name resolved for a proxied request is the operator's proxy.
-        let is_proxied =
-            url.as_str().parse().is_ok_and(|uri| self.proxies.intercept(&uri).is_some());
-        Ok(if is_proxied { &pool.open } else { &pool.guarded })
-    }
+/// The connections to one origin. Reqwest cannot close some of a client's, so each has its own.
+pub struct Pool {
+    client: reqwest::Client,
+    has_answered: AtomicBool,
+    is_abandoned: AtomicBool,
 }
 
 impl Pool {
-    fn new(roots: &Roots, tls: &TlsSettings, needs_guard: bool) -> Result<Self, String> {
-        let mut roots = roots.clone();
-        tls.roots.iter().try_for_each(|bundle| roots.add(bundle))?;
-        let build = |mut builder: ClientBuilder| {
-            if let Some(pem) = &tls.identity {
-                builder = builder.identity(Identity::from_pem(pem.expose())?);
-            }
-            builder.tls_danger_accept_invalid_certs(tls.skip_verify).build()
+    /// Later requests get new connections.
+    pub fn abandon(&self) {
+        self.is_abandoned.store(true, Ordering::Relaxed);
+    }
+}
+
+impl HttpTransport {
+    pub fn new(roots: &Roots, hosts: &Hosts, exempt: Option<Vec<HostRule>>) -> Self {
+        let pools = Cache::builder().max_capacity(MAX_POOLS).eviction_policy(EvictionPolicy::lru());
+        let tls_configs = Cache::new(MAX_TLS_CONFIGS);
+        Self {
+            roots: roots.clone(),
+            hosts: hosts.clone(),
+            exempt,
+            tls_configs,
+            pools: pools.build(),
+        }
+    }
+
+    fn is_guarded(&self, url: &Url) -> bool {
+        let exempt = self.exempt.as_ref();
+        exempt
+            .is_some_and(|it| !it.iter().any(|rule| rule.covers_url(url)) && !self.hosts.names(url))
+    }
+
+    fn pool(&self, endpoint: &Endpoint, url: &Url) -> Result<Arc<Pool>, Error> {
+        let is_guarded = self.is_guarded(url);
+        if is_guarded {
+            guard::check_literal(url).map_err(|_| blocked(url))?;
+        }
+        let proxy = Proxies::from_env().for_url(url);
+        let proxy = proxy.map_err(|error| Error::NotAllowed(error.to_string()))?;
+        let make = || {
+            let settings = &endpoint.tls;
+            let config =
+                self.tls_configs.try_get_with(settings.key(), || tls_config(&self.roots, settings));
+            let builder = tls::http_client(config.map_err(|error| error.to_string())?)
+                .pool_max_idle_per_host(IDLE_CONNECTIONS)
+                .pool_idle_timeout(IDLE_TIMEOUT);
+            let builder = match proxy {
+                // The only name resolved for a proxied request is the operator's proxy.
+                Some(proxy) => reqwest::Proxy::all(proxy.clone()).map(|proxy| builder.proxy(proxy)),
+                None if is_guarded => Ok(builder.dns_resolver(GuardedResolver)),
+                None => Ok(builder),
+            };
+            let client = builder
+                .and_then(|it| it.build())
+                .map_err(|error| root_cause(&error.without_url()))?;
+            Ok(Arc::new(Pool { client, has_answered: false.into(), is_abandoned: false.into() }))
         };
-        let build = |builder| build(builder).map_err(|error| root_cause(&error));
-        let open = build(roots.client())?;
-        let guarded = match needs_guard {
-            true => build(roots.client().no_proxy().dns_resolver(GuardedResolver))?,
-            false => open.clone(),
-        };
-        Ok(Self { open, guarded })
+        let key = pool_key(endpoint, url, is_guarded);
+        if self.pools.get(&key).is_some_and(|pool| pool.is_abandoned.load(Ordering::Relaxed)) {
+            self.pools.invalidate(&key);
+        }
+        self.pools.try_get_with(key, make).map_err(|cause: Arc<String>| Error::Unreachable {
+            host: host_of(url),
+            cause: cause.to_string(),
+        })
     }
 }
 
@@ -135,17 +135,33 @@ impl Transport for HttpTransport {
     ) -> BoxFuture<'a, Result<Response, Error>> {
         Box::pin(async move {
             let url = request.url().clone();
-            self.client(endpoint, &url)?
-                .execute(request)
-                .await
-                .map_err(|error| classify(error, &url))
+            let pool = self.pool(endpoint, &url)?;
+            let response =
+                pool.client.execute(request).await.map_err(|error| classify(error, &url))?;
+            pool.has_answered.store(true, Ordering::Relaxed);
+            Ok(response)
         })
+    }
+
+    fn pooled(&self, endpoint: &Endpoint, url: &Url) -> Option<Arc<Pool>> {
+        self.pool(endpoint, url).ok().filter(|pool| pool.has_answered.load(Ordering::Relaxed))
     }
 }
 
-fn pool_key(tls: &TlsSettings) -> Key {
-    let identity = tls.identity.as_ref().map(|pem| pem.expose()).unwrap_or_default();
-    Key::of(&[&tls.roots.concat(), identity, &[u8::from(tls.skip_verify)]])
+pub fn tls_config(roots: &Roots, settings: &TlsSettings) -> Result<ClientConfig, String> {
+    let mut roots = roots.clone();
+    settings.roots.iter().try_for_each(|bundle| roots.add(bundle))?;
+    let mut config =
+        tls::client_config(&roots, settings.identity.as_ref().map(|pem| pem.expose()))?;
+    if settings.skip_verify {
+        tls::skip_verification(&mut config);
+    }
+    Ok(config)
+}
+
+fn pool_key(endpoint: &Endpoint, url: &Url, is_guarded: bool) -> Key {
+    let origin = &url[..url::Position::AfterPort];
+    Key::of(&[&endpoint.tls.key().0, origin.as_bytes(), &[u8::from(is_guarded)]])
 }
 
 /// `host[:port]`: all of a URL that is safe to show.
@@ -162,25 +178,11 @@ fn blocked(url: &Url) -> Error {
 
 pub fn classify(error: reqwest::Error, url: &Url) -> Error {
     let (error, host) = (error.without_url(), host_of(url));
-    // An I/O error's `source` skips the error that it wraps.
-    let causes = std::iter::successors(Some(&error as &(dyn StdError + 'static)), |&cause| {
-        match cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
-            Some(wrapped) => Some(wrapped),
-            None => cause.source(),
-        }
-    });
-    for cause in causes {
-        if cause.is::<Blocked>() {
-            return blocked(url);
-        }
-        if let Some(tls) = cause.downcast_ref::<rustls::Error>() {
-            let fault = match tls {
-                rustls::Error::InvalidCertificate(_) => TlsFault::Certificate,
-                rustls::Error::InvalidMessage(_) => TlsFault::NotTls,
-                _ => TlsFault::Handshake,
-            };
-            return Error::Tls { host, fault, cause: root_cause(tls) };
-        }
+    if tls::causes(&error).any(|cause| cause.is::<Blocked>()) {
+        return blocked(url);
     }
-    Error::Unreachable { host, cause: root_cause(&error) }
+    match tls::diagnose(&error) {
+        Some((fault, cause)) => Error::Tls { host, fault, cause },
+        None => Error::Unreachable { host, cause: root_cause(&error) },
+    }
 }

@@ -1,12 +1,10 @@
 //! Asking a registry whether one credential may have one thing.
 
-use std::sync::Arc;
-
-use super::{Client, Error, Progress, Refusal};
+use super::{Error, Progress, Referrers, Refusal, Session, pull::Found};
 use crate::{
     credentials::{Access, Subject},
-    model::{Content, Digest, Referrer, Selector, Tags},
-    support::Moment,
+    model::{Content, Digest, Selector, Tags},
+    support::{Moment, budget::Reservation},
 };
 
 /// What a registry gave for a subject.
@@ -15,7 +13,7 @@ use crate::{
 pub enum Granted {
     Digest(Digest),
     Tags(Tags),
-    Referrers(Arc<[Referrer]>),
+    Referrers(Referrers),
 }
 
 /// A registry's yes or no. It carries its access, so it cannot be filed under another's key.
@@ -25,6 +23,8 @@ pub struct Verdict {
     at: Moment,
     outcome: Result<Granted, Refusal>,
     content: Option<Content>,
+    /// Counts what it holds, until the cache does.
+    _room: Option<Reservation>,
 }
 
 impl Verdict {
@@ -48,7 +48,8 @@ impl Verdict {
 
     /// A refusal met while fetching content withdraws the grant that led there.
     pub fn withdrawal(access: &Access, refusal: Refusal) -> Self {
-        Self { access: access.clone(), at: Moment::now(), outcome: Err(refusal), content: None }
+        let (access, at) = (access.clone(), Moment::now());
+        Self { access, at, outcome: Err(refusal), content: None, _room: None }
     }
 }
 
@@ -60,21 +61,18 @@ pub enum Approach {
     Get,
 }
 
-impl Client {
+impl Session {
     pub async fn check(
-        self: &Arc<Self>,
-        access: &Access,
+        &self,
         approach: Approach,
         progress: Option<&Progress>,
     ) -> Result<Verdict, Error> {
         let at = Moment::now();
-        let result = match access.subject() {
-            Subject::Manifest(selector) => self.check_manifest(access, selector, approach).await,
-            Subject::Tags => {
-                self.tags(access, progress).await.map(|tags| (Granted::Tags(tags), None))
-            }
+        let result = match self.access.subject() {
+            Subject::Manifest(selector) => self.check_manifest(selector, approach).await,
+            Subject::Tags => self.tags(progress).await.map(|tags| (Granted::Tags(tags), None)),
             Subject::Referrers(digest) => {
-                self.referrers(access, digest).await.map(|list| (Granted::Referrers(list), None))
+                self.referrers(digest).await.map(|list| (Granted::Referrers(list), None))
             }
         };
         let (outcome, content) = match result {
@@ -82,31 +80,29 @@ impl Client {
             Err(Error::Refused(refusal)) => (Err(refusal), None),
             Err(error) => return Err(error),
         };
-        Ok(Verdict { access: access.clone(), at, outcome, content })
+        let mut room = self.account();
+        room.record(match &outcome {
+            Ok(Granted::Tags(tags)) => tags.weight(),
+            Ok(Granted::Referrers(list)) => list.weight(),
+            _ => content.as_ref().map_or(0, Content::weight),
+        });
+        Ok(Verdict { access: self.access.clone(), at, outcome, content, _room: Some(room) })
     }
 
     async fn check_manifest(
-        self: &Arc<Self>,
-        access: &Access,
+        &self,
         selector: &Selector,
         approach: Approach,
     ) -> Result<(Granted, Option<Content>), Error> {
-        let mut refused = None;
-        if approach == Approach::Head {
-            match self.head_manifest(access, selector).await {
-                Ok(Some(found)) => return Ok((Granted::Digest(found.digest), None)),
-                // Only a GET brings the reason for a 403.
-                Err(Error::Refused(refusal)) if refusal.status == http::StatusCode::FORBIDDEN => {
-                    refused = Some(refusal)
-                }
-                Ok(None) => {}
-                Err(error) => return Err(error),
+        let found = match approach {
+            Approach::Head => self.find(selector).await?,
+            Approach::Get => Found::Fetched(self.get_manifest(selector).await?),
+        };
+        Ok(match found {
+            Found::Described(descriptor) => (Granted::Digest(descriptor.digest), None),
+            Found::Fetched(fetched) => {
+                (Granted::Digest(fetched.descriptor.digest.clone()), Some(fetched.parse()?))
             }
-        }
-        let fetched = self.get_manifest(access, selector).await.map_err(|error| match refused {
-            Some(refusal) if error.is_outage() => Error::Refused(refusal),
-            _ => error,
-        })?;
-        Ok((Granted::Digest(fetched.descriptor.digest.clone()), Some(fetched.parse()?)))
+        })
     }
 }

@@ -1,17 +1,19 @@
 //! Signatures, SBOMs and attestations.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use bytes::Bytes;
+use futures::future::join_all;
 
 use super::{
     Answered, Request, Resolver,
-    query::{Gap, Need, Query, Reader, WhichReferrers},
+    query::{Gap, Need, Query, Reader, wrong_kind},
+    target::Target,
 };
 use crate::{
     credentials::Subject,
     model::{Content, Descriptor, Digest, Failure, ImageRef, Reason, Referrer, Selector},
-    registry::limits,
+    registry::{Error, Granted, Referrers, limits},
 };
 
 /// Fits, with its manifest, within the 4 MiB that gRPC clients accept by default.
@@ -72,16 +74,66 @@ impl Query for WhichArtifact {
             let data = reader.get(Need::Blob(Box::new(layer.clone())))?.raw();
             // A cached blob was checked against the size that another manifest stated.
             if data.len() as u64 != layer.size {
-                return Err(Failure::from(&crate::registry::Error::DigestMismatch(
-                    layer.digest.clone(),
-                ))
-                .into());
+                return Err(Failure::from(&Error::DigestMismatch(layer.digest.clone())).into());
             }
             Ok((layer.clone(), data))
         };
         let blobs = manifest.layers.iter().map(blob).collect::<Result<_, Gap>>()?;
         Ok(Artifact { digest, artifact_type: manifest.artifact_type.clone(), raw_manifest, blobs })
     }
+}
+
+#[derive(Clone)]
+struct WhichReferrers;
+
+impl Query for WhichReferrers {
+    type Answer = Referrers;
+
+    fn answer(&self, reader: &Reader) -> Result<Referrers, Gap> {
+        let Granted::Referrers(referrers) = reader.granted() else { return Err(wrong_kind()) };
+        Ok(referrers.clone())
+    }
+}
+
+/// What all hosts hold, the origin's list being the last. A place that could not be read is a
+/// warning, unless the image would then look unsigned.
+fn merge(
+    lists: Vec<Result<Answered<Referrers>, Failure>>,
+) -> Result<Answered<Arc<[Referrer]>>, Failure> {
+    let hosts = lists.len();
+    let (mut read, mut warnings, mut unread, mut doubt) = (Vec::new(), Vec::new(), None, None);
+    for (at, list) in lists.into_iter().enumerate() {
+        match list {
+            Ok(list) => {
+                if let Some(refusal) = list.value.refusal() {
+                    let message = format!("some referrers could not be read: {refusal}");
+                    let failure = Error::Refused(refusal.clone()).reason().because(&message);
+                    warnings.push(message);
+                    doubt = Some(failure);
+                }
+                read.push(list);
+            }
+            Err(failure) => {
+                if failure.reason != Reason::ImageNotFound {
+                    warnings.push(failure.message.clone());
+                    doubt = (at + 1 == hosts).then(|| failure.clone()).or(doubt);
+                }
+                // Any doubt outranks a "no".
+                unread = unread.filter(|it: &Failure| it.reason.is_transient()).or(Some(failure));
+            }
+        }
+    }
+    let mut seen = HashSet::new();
+    let all = read.iter().flat_map(|list| list.value.iter());
+    let found: Arc<[_]> = all.filter(|one| seen.insert(&one.manifest.digest)).cloned().collect();
+    let source = read.iter().find(|list| !list.value.is_empty()).or(read.last());
+    let provenance = match (source, doubt.filter(|_| found.is_empty())) {
+        (None, _) => return Err(unread.unwrap_or_else(Failure::stopping)),
+        (Some(_), Some(failure)) => return Err(failure),
+        (Some(source), None) => source.provenance.clone(),
+    };
+    let answered = Answered { value: found, provenance }.with_warnings(warnings);
+    Ok(read.iter().map(|list| &list.provenance).fold(answered, Answered::resting_on))
 }
 
 impl Resolver {
@@ -98,9 +150,16 @@ impl Resolver {
                 (answered.value, Some(answered.provenance))
             }
         };
-        let answered = self
-            .ask(request, image.repository(), Subject::Referrers(digest.clone()), &WhichReferrers)
-            .await?;
+        let target =
+            self.target(request, image.repository(), Subject::Referrers(digest.clone()))?;
+        let last = target.endpoints.len().saturating_sub(1);
+        let hosts = target.endpoints.iter().enumerate();
+        let hosts = hosts.filter(|(at, endpoint)| endpoint.capabilities.referrers || *at == last);
+        let lists = hosts.map(|(_, endpoint)| {
+            let one_host = Target { endpoints: [endpoint.clone()].into(), ..target.clone() };
+            self.ask_at(request, one_host, &WhichReferrers)
+        });
+        let answered = merge(join_all(lists).await)?;
         Ok(by_tag.iter().fold(answered, Answered::resting_on).map(|referrers| (digest, referrers)))
     }
 

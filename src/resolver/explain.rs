@@ -4,14 +4,21 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Request, Resolver, attempt::Setback, failures::Failures, query::WhichDigest};
 use crate::{
-    credentials::{Access, Reading, Subject},
-    model::{Failure, ImageRef, Reason},
+    credentials::{Access, Candidates, Reading, Subject},
+    model::{Endpoint, Failure, ImageRef, Reason, Repository},
+    registry::Patience,
     support::by,
 };
 
+/// For one mirror.
+const MAX_NOTES: usize = 4;
+
+/// `None` for a candidate that was not tried.
+type Outcome = Option<Result<(), Failure>>;
+
 pub struct Explanation {
-    /// In the kubelet's order. The outcome is `None` for a candidate that was not tried.
-    pub attempts: Vec<(Access, Option<Result<(), Failure>>)>,
+    /// In the kubelet's order.
+    pub attempts: Vec<(Access, Outcome)>,
     pub warnings: Vec<String>,
 }
 
@@ -25,8 +32,10 @@ impl Resolver {
     ) -> Result<Explanation, Failure> {
         let (repository, subject) =
             (image.repository(), Subject::Manifest(image.selector().clone()));
-        let candidates = self.candidates(request, repository, &subject, Reading::Again).await?;
+        let target = self.target(request, repository, subject)?;
+        let candidates = self.candidates(request, &target, Reading::Again).await?;
         let mut warnings = candidates.keyring().near_misses(repository);
+        warnings.extend(self.keyrings.hints(candidates.keyring(), repository).await);
         warnings.extend_from_slice(&candidates.keyring().warnings);
         if self.is_static(request, image) {
             warnings
@@ -43,24 +52,77 @@ impl Resolver {
                 }
                 continue;
             }
-            let outcome =
-                match by(request.deadline, self.attempt(&request, &access, &WhichDigest)).await {
-                    Some(Ok(_)) => Ok(()),
-                    Some(Err(Setback::Final(failure))) => Err(failure),
-                    Some(Err(Setback::Candidate(error))) => {
-                        let failure = Failure::from(&error);
-                        failures.push(access.clone(), error);
-                        Err(failure)
-                    }
-                    None => {
-                        is_done = true;
-                        Err(Reason::RegistryUnavailable
-                            .because("no answer came before the call's deadline"))
-                    }
-                };
+            let outcome = match by(
+                request.deadline,
+                self.attempt(&request, &access, &WhichDigest, Patience::None),
+            )
+            .await
+            {
+                Some(Ok(_)) => Ok(()),
+                Some(Err(Setback::Final(failure))) => Err(failure),
+                Some(Err(Setback::Candidate(error))) => {
+                    let failure = Failure::from(&error);
+                    failures.push(access.clone(), error, Patience::None);
+                    Err(failure)
+                }
+                None => {
+                    is_done = true;
+                    Err(Reason::RegistryUnavailable
+                        .because("no answer came before the call's deadline"))
+                }
+            };
             is_done |= outcome.is_ok();
             attempts.push((access, Some(outcome)));
         }
+        for endpoint in target.endpoints.iter().filter(|endpoint| endpoint.capabilities.pull) {
+            warnings.extend(other_setting(&candidates, endpoint, repository, &attempts));
+        }
         Ok(Explanation { attempts, warnings })
     }
+}
+
+/// Where the other value of `--mirror-credentials` would have changed what `endpoint` answered.
+fn other_setting(
+    candidates: &Candidates,
+    endpoint: &Endpoint,
+    repository: &Repository,
+    attempts: &[(Access, Outcome)],
+) -> Vec<String> {
+    let Some(mirror) = endpoint.mirror(repository.registry()) else { return Vec::new() };
+    let (other, logins_for) = match endpoint.takes_image_logins {
+        true => ("--mirror-credentials=host, unlike a node,", endpoint.own_name(repository)),
+        false => ("--mirror-credentials=image, like a node,", repository.as_str().into()),
+    };
+    let (offered, otherwise) =
+        (candidates.logins(&endpoint.login_name(repository)), candidates.logins(&logins_for));
+    let here = || attempts.iter().filter(|(access, _)| access.mirror() == Some(mirror));
+    let was_refused = |outcome: &Outcome| matches!(outcome, Some(Err(failure)) if failure.reason == Reason::CredentialsRejected);
+    let accepted = here().find(|(_, outcome)| matches!(outcome, Some(Ok(()))));
+    let is_dry_run = attempts.iter().all(|(_, outcome)| outcome.is_none());
+    let wants_more = accepted.is_none() && here().any(|(_, outcome)| was_refused(outcome));
+
+    let mut notes = Vec::new();
+    for login in &otherwise {
+        if (wants_more || is_dry_run)
+            && offered.iter().all(|it| it.fingerprint() != login.fingerprint())
+        {
+            notes.push(format!("{other} would offer {} to the mirror {mirror}", login.origin));
+        }
+    }
+    for login in &offered {
+        let was_used = accepted
+            .is_some_and(|(access, _)| access.credential().fingerprint() == login.fingerprint());
+        if (was_used || is_dry_run)
+            && otherwise.iter().all(|it| it.fingerprint() != login.fingerprint())
+        {
+            notes.push(format!("{other} would not offer {} to the mirror {mirror}", login.origin));
+        }
+    }
+    notes.truncate(MAX_NOTES);
+    if wants_more && !endpoint.takes_image_logins && !endpoint.headers.is_empty() {
+        notes.push(format!(
+            "{other} would send the headers of {mirror} to its token service on any host"
+        ));
+    }
+    notes
 }

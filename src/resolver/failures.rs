@@ -1,47 +1,65 @@
 //! The candidates that failed, and the one error that they add up to.
 
+use std::time::Duration;
+
 use crate::{
     credentials::{Access, Candidates, Subject},
     model::{Failure, Reason, Selector},
-    registry::Error,
+    registry::{Error, Patience},
+    support::Key,
 };
 
 /// Errors travel in gRPC trailers, which clients cap at about 8 KiB.
 const MAX_MESSAGE: usize = 2000;
 
 #[derive(Default)]
-pub(super) struct Failures(Vec<(Access, Error)>);
+pub(super) struct Failures {
+    tried: Vec<(Access, Error)>,
+    /// The grant keys of those that were tried without waiting out a pause.
+    hurried: Vec<Key>,
+}
 
 impl Failures {
-    pub fn push(&mut self, access: Access, error: Error) {
-        self.0.push((access, error));
+    pub fn push(&mut self, access: Access, error: Error, patience: Patience) {
+        self.hurried.extend((patience == Patience::None).then(|| access.grant_key()));
+        self.tried.push((access, error));
+    }
+
+    /// Gives another try to those who did not wait out a pause that `fits`. False if there are none.
+    pub fn forget_pauses(&mut self, fits: impl Fn(Duration) -> bool) -> bool {
+        let before = self.tried.len();
+        self.tried.retain(|(access, error)| {
+            !(matches!(error, Error::RateLimited { retry_after, .. } if fits(*retry_after))
+                && self.hurried.contains(&access.grant_key()))
+        });
+        self.tried.len() < before
     }
 
     pub fn contains(&self, access: &Access) -> bool {
-        self.0.iter().any(|(tried, _)| tried.grant_key() == access.grant_key())
+        self.tried.iter().any(|(tried, _)| tried.grant_key() == access.grant_key())
     }
 
     /// Forgets credentials that the scope no longer holds.
     pub fn retain(&mut self, held: &Candidates) {
-        self.0
+        self.tried
             .retain(|(tried, _)| held.iter().any(|access| access.grant_key() == tried.grant_key()));
     }
 
     /// Anonymous is tried only when no credential was to be had, as on a node.
     pub fn calls_for(&self, access: &Access) -> bool {
-        let mut before = self.0.iter().filter(|(tried, _)| tried.host() == access.host());
+        let mut before = self.tried.iter().filter(|(tried, _)| tried.host() == access.host());
         !access.is_last_resort()
             || before.all(|(_, error)| matches!(error, Error::NoLogin | Error::Provider(_)))
     }
 
     pub fn is_all_outages(&self) -> bool {
-        self.0.iter().all(|(_, error)| error.is_outage())
+        self.tried.iter().all(|(_, error)| error.allows_stale())
     }
 
     pub fn met_outage(&self, access: &Access) -> bool {
-        self.0
+        self.tried
             .iter()
-            .any(|(tried, error)| tried.grant_key() == access.grant_key() && error.is_outage())
+            .any(|(tried, error)| tried.grant_key() == access.grant_key() && error.allows_stale())
     }
 
     /// A provider without a login or a mirror without the image is routine, and no warning.
@@ -49,7 +67,11 @@ impl Failures {
         let is_routine = |access: &Access, error: &Error| {
             matches!(error, Error::NoLogin) || (error.is_missing() && access.mirror().is_some())
         };
-        self.0.iter().filter(|(access, error)| !is_routine(access, error)).map(describe).collect()
+        self.tried
+            .iter()
+            .filter(|(access, error)| !is_routine(access, error))
+            .map(describe)
+            .collect()
     }
 
     /// Any doubt outranks a "no": a candidate that met an outage might have succeeded.
@@ -58,13 +80,14 @@ impl Failures {
         let weight = |(access, error): &&(Access, Error)| match error {
             Error::NoLogin => Weight::Aside,
             Error::Refused(_) if Some(access.host()) != upstream => Weight::Aside,
+            Error::Refused(refusal) if refusal.is_block() => Weight::Blocked,
             Error::Refused(_) if error.is_missing() => Weight::Missing,
             Error::Refused(_) => Weight::Refused,
             Error::Provider(_) => Weight::Provider,
             _ if error.reason().is_transient() => Weight::Outage,
             _ => Weight::Fault,
         };
-        let (weightiest, gap) = (self.0.iter().max_by_key(weight), &candidates.keyring().gap);
+        let (weightiest, gap) = (self.tried.iter().max_by_key(weight), &candidates.keyring().gap);
         let cause = match (weightiest, gap) {
             (Some(entry), gap) if gap.is_none() || weight(&entry) >= Weight::Fault => {
                 Failure::from(&entry.1)
@@ -72,7 +95,7 @@ impl Failures {
             (_, Some(gap)) => gap.clone(),
             (_, None) => Reason::CredentialsRejected.because(""),
         };
-        let attempts = self.0.iter().map(describe);
+        let attempts = self.tried.iter().map(describe);
         let details: Vec<_> =
             attempts.chain(candidates.keyring().warnings.iter().cloned()).collect();
         let what = candidates.iter().next().map(subject).unwrap_or_default();
@@ -93,6 +116,7 @@ enum Weight {
     Aside,
     Refused,
     Missing,
+    Blocked,
     Provider,
     Fault,
     Outage,

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{sleep, timeout},
+};
 
 use super::Request;
 use crate::{
@@ -11,6 +14,10 @@ use crate::{
     registry,
     support::{Key, WeakMap},
 };
+
+const WARMER_POLL: Duration = Duration::from_millis(20);
+/// Another tenant's pull may hang, so it is waited for no longer than this.
+const TURN_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -33,9 +40,12 @@ pub struct Limiter {
     waiting_for_tenant_on_registry: Pools,
     fetching_from_registry: Pools,
     fetching_for_tenant: Pools,
+    fetching_for_warmer: Pools,
+    pulling: Pools,
 }
 
 pub type Share = OwnedSemaphorePermit;
+pub type Turn = OwnedSemaphorePermit;
 pub type Pass = Vec<OwnedSemaphorePermit>;
 
 impl Limiter {
@@ -47,6 +57,8 @@ impl Limiter {
             waiting_for_tenant_on_registry: Pools::new(limits.max_pending.div_ceil(2)),
             fetching_from_registry: Pools::new(limits.registry_concurrency),
             fetching_for_tenant: Pools::new(limits.namespace_concurrency),
+            fetching_for_warmer: Pools::new(limits.warming_concurrency()),
+            pulling: Pools::new(1),
         }
     }
 
@@ -85,7 +97,22 @@ impl Limiter {
 
     /// A place in the tenant's share of the registry, if one is free now.
     pub fn try_share(&self, request: &Request, access: &Access) -> Option<Share> {
+        // A caller who joined the warmer's flight would wait behind every other caller.
+        if request.is_warming() && self.registry(access).available_permits() == 0 {
+            return None;
+        }
         self.share(request, access).try_acquire_owned().ok()
+    }
+
+    /// The turn to pull `object` for everyone, if nobody has it.
+    pub fn try_turn(&self, object: Key) -> Option<Turn> {
+        self.pulling.get(object).try_acquire_owned().ok()
+    }
+
+    /// `None` if whoever has the turn takes too long, given the limit on one request.
+    pub async fn turn(&self, object: Key, request_timeout: Duration) -> Option<Turn> {
+        let patience = TURN_PATIENCE.min(request_timeout / 2);
+        timeout(patience, self.pulling.get(object).acquire_owned()).await.ok()?.ok()
     }
 
     /// Waits for room to fetch: first within the tenant's share, then at the registry.
@@ -102,12 +129,19 @@ impl Limiter {
                 Some(share) => share,
                 None => self.share(request, access).acquire_owned().await.ok()?,
             };
-            Some(vec![
-                share,
-                self.fetching_from_registry.get(registry_key(host)).acquire_owned().await.ok()?,
-            ])
+            let places = self.registry(access);
+            if !request.is_warming() {
+                return Some(vec![share, places.acquire_owned().await.ok()?]);
+            }
+            // The warmer never joins the queue, so a free place goes to any caller who is in it.
+            loop {
+                match places.clone().try_acquire_owned() {
+                    Ok(place) => return Some(vec![share, place]),
+                    Err(_) => sleep(WARMER_POLL).await,
+                }
+            }
         };
-        tokio::time::timeout(patience, both).await.ok().flatten().ok_or_else(|| {
+        timeout(patience, both).await.ok().flatten().ok_or_else(|| {
             registry::Error::Overloaded(format!(
                 "no fetch from {host} could start within {patience:?} (--namespace-concurrency, --registry-concurrency)"
             ))
@@ -115,7 +149,16 @@ impl Limiter {
     }
 
     fn share(&self, request: &Request, access: &Access) -> Arc<Semaphore> {
-        self.fetching_for_tenant.get(Key::of(&[&tenant(request).0, &registry_key(access.host()).0]))
+        let pools = if request.is_warming() {
+            &self.fetching_for_warmer
+        } else {
+            &self.fetching_for_tenant
+        };
+        pools.get(Key::of(&[&tenant(request).0, &registry_key(access.host()).0]))
+    }
+
+    fn registry(&self, access: &Access) -> Arc<Semaphore> {
+        self.fetching_from_registry.get(registry_key(access.host()))
     }
 }
 

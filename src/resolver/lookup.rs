@@ -6,19 +6,23 @@ use tracing::Instrument;
 
 use super::{
     Answered, Request, Resolver,
-    attempt::{Reach, Setback},
-    failures::Failures,
-    query::{Gap, Query, Reader},
+    attempt::{Gathered, Reach},
+    limits::Pass,
+    query::{Gap, Query, Reader, WhichDigest},
+    target::Target,
 };
 use crate::{
-    cache::{Grant, Record},
-    credentials::{Access, Candidates, Material, Reading, Subject},
+    cache::Grant,
+    credentials::{Access, Candidates, Reading, Subject},
     model::{Failure, Reason, Repository, proto::CacheStatus},
-    support::by,
+    registry::Patience,
+    support::{budget::Reservation, by},
 };
 
 /// The least that a registry must have kept a caller waiting for a stale answer to be due.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(150);
+/// The tasks and buffers of a look-up that waits for a registry.
+const WAITING_BYTES: usize = 16 << 10;
 
 impl Resolver {
     pub(super) async fn ask<Q: Query>(
@@ -28,38 +32,42 @@ impl Resolver {
         subject: Subject,
         query: &Q,
     ) -> Result<Answered<Q::Answer>, Failure> {
-        let candidates = self.candidates(request, repository, &subject, Reading::Reuse).await?;
-        match self.recall(request, &candidates, query) {
+        self.ask_at(request, self.target(request, repository, subject)?, query).await
+    }
+
+    pub(super) async fn ask_at<Q: Query>(
+        self: &Arc<Self>,
+        request: &Request,
+        target: Target,
+        query: &Q,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        let candidates = self.candidates(request, &target, Reading::Reuse).await?;
+        match self.recall(request, &target, &candidates, query) {
             Some(hit) => hit,
             // Boxed, so that a hit does not pay for the size of this future.
-            None => {
-                Box::pin(self.ask_in_background(request, repository, subject, query, candidates))
-                    .await
-            }
+            None => Box::pin(self.ask_in_background(request, target, candidates, query)).await,
         }
     }
 
-    pub(super) async fn candidates(
+    /// The answer, if memory holds it.
+    pub(super) fn recall<Q: Query>(
         &self,
         request: &Request,
-        repository: &Repository,
-        subject: &Subject,
-        reading: Reading,
-    ) -> Result<Candidates, Failure> {
-        request.namespace().map_or(Ok(()), |namespace| self.check_namespace(namespace))?;
-        let endpoints = self.client.hosts().endpoints(repository.registry())?;
-        let too_slow = || {
-            Err(Reason::ClusterUnavailable
-                .because("the API server did not answer before the call's deadline"))
-        };
-        let keyring = by(request.deadline, self.keyrings.of(&request.scope, reading))
-            .await
-            .unwrap_or_else(too_slow)?;
-        Candidates::new(keyring, endpoints, repository, subject)
+        target: &Target,
+        candidates: &Candidates,
+        query: &Q,
+    ) -> Option<Result<Answered<Q::Answer>, Failure>> {
+        if !(Q::READS_CONTENT && target.is_pulled_in_two_steps()) {
+            return self.recall_among(request, candidates, query);
+        }
+        let resolved = self.recall_among(request, candidates, &WhichDigest)?.ok()?;
+        let sources = target.sources(candidates, &resolved.value).ok()?;
+        let fetched = self.recall_among(&request.of_any_age(), &sources, query)?;
+        Some(fetched.map(|fetched| fetched.vouched_for_by(resolved.provenance)))
     }
 
     /// Looks under every candidate, so that a wrong first Secret does not cost a request on each call.
-    pub(super) fn recall<Q: Query>(
+    fn recall_among<Q: Query>(
         &self,
         request: &Request,
         candidates: &Candidates,
@@ -79,7 +87,7 @@ impl Resolver {
         })
     }
 
-    fn fresh_grant(&self, request: &Request, access: &Access) -> Option<Grant> {
+    pub(super) fn fresh_grant(&self, request: &Request, access: &Access) -> Option<Grant> {
         self.cache.grant(access).filter(|grant| request.is_fresh(grant.proved()))
     }
 
@@ -87,115 +95,100 @@ impl Resolver {
     async fn ask_in_background<Q: Query>(
         self: &Arc<Self>,
         request: &Request,
-        repository: &Repository,
-        subject: Subject,
-        query: &Q,
+        target: Target,
         candidates: Candidates,
-    ) -> Result<Answered<Q::Answer>, Failure> {
-        let pass = self.limiter.admit(request, repository.registry())?;
-
-        let work = {
-            let request = Request { deadline: None, ..request.clone() };
-            let (resolver, repository, query) = (self.clone(), repository.clone(), query.clone());
-            let candidates = candidates.clone();
-            let work = async move {
-                let _pass = pass;
-                resolver.ask_registry(&request, &repository, &subject, &query, candidates).await
-            };
-            tokio::spawn(work.in_current_span())
-        };
-        if let Some(result) = by(request.deadline, work).await {
-            return result.unwrap_or_else(|_| Err(Failure::stopping()));
-        }
-        let late = format!("{} did not answer before the call's deadline", repository.registry());
-        // Or a deadline of a millisecond would get a revoked caller an old answer from a healthy registry.
-        let is_timeout = request.asked_at.elapsed() >= SHORTEST_TIMEOUT;
-        match self.stale(request, &candidates, |_| is_timeout, query).await {
-            Some(stale) => {
-                Ok(stale.with_warnings([&candidates.keyring().warnings[..], &[late]].concat()))
-            }
-            None => Err(Reason::RegistryUnavailable
-                .because(format!("{late}; the fetch goes on, so a retry may hit"))),
-        }
-    }
-
-    async fn ask_registry<Q: Query>(
-        self: &Arc<Self>,
-        request: &Request,
-        repository: &Repository,
-        subject: &Subject,
         query: &Q,
-        mut candidates: Candidates,
     ) -> Result<Answered<Q::Answer>, Failure> {
-        let mut failures = Failures::default();
-        let mut answer = self.try_each(request, &candidates, query, &mut failures).await?;
-        if answer.is_none() && request.namespace().is_some() && !failures.is_all_outages() {
-            // A Secret may have been created or rotated since it was last read.
-            candidates = self.candidates(request, repository, subject, Reading::Again).await?;
-            failures.retain(&candidates);
-            answer = self.try_each(request, &candidates, query, &mut failures).await?;
-        }
-        if answer.is_none() {
-            answer =
-                self.stale(request, &candidates, |access| failures.met_outage(access), query).await;
-        }
-        match answer {
-            Some(answer) => Ok(answer.with_warnings(
-                [candidates.keyring().warnings.clone(), failures.warnings()].concat(),
-            )),
-            None => Err(failures.failure(&candidates)),
-        }
+        let registry = target.repository.registry();
+        let (failure, cause) = match self.admit(request, registry) {
+            Ok(pass) => {
+                let (resolver, patience) = (self.clone(), request.patience());
+                let unhurried = Request { deadline: None, ..request.clone() };
+                let (target, candidates, query) =
+                    (target.clone(), candidates.clone(), query.clone());
+                let work = async move {
+                    let _pass = pass;
+                    resolver.pull(&unhurried, &target, candidates, &query, patience).await
+                };
+                if let Some(result) =
+                    by(request.deadline, tokio::spawn(work.in_current_span())).await
+                {
+                    return result.unwrap_or_else(|_| Err(Failure::stopping()));
+                }
+                let late = format!("{registry} did not answer before the call's deadline");
+                let failure = Reason::RegistryUnavailable
+                    .because(format!("{late}; the fetch goes on, so a retry may hit"));
+                // Or a deadline of a millisecond would get a revoked caller an old answer from a
+                // healthy registry.
+                if request.asked_at.elapsed() < SHORTEST_TIMEOUT {
+                    return Err(failure);
+                }
+                (failure, late)
+            }
+            Err(shed) => {
+                by(request.deadline, self.cache.recover(&candidates)).await;
+                (shed.clone(), shed.message)
+            }
+        };
+        let stale = self.any_stale(request, &target, &candidates, query).await.ok_or(failure)?;
+        Ok(stale.with_warnings([&candidates.keyring().warnings[..], &[cause]].concat()))
     }
 
-    /// Tries those of `candidates` that have not failed yet.
-    async fn try_each<Q: Query>(
+    /// Counts a look-up that has missed, or sheds it.
+    fn admit(&self, request: &Request, registry: &str) -> Result<(Pass, Reservation), Failure> {
+        let mut room = self.cache.budget().account(request.scope.tenant());
+        room.try_grow(WAITING_BYTES).map_err(|full| Reason::Overloaded.because(full))?;
+        Ok((self.limiter.admit(request, registry)?, room))
+    }
+
+    /// Among mirrors, containerd has one host name the tag's digest, and then asks each for that.
+    async fn pull<Q: Query>(
         self: &Arc<Self>,
         request: &Request,
+        target: &Target,
+        candidates: Candidates,
+        query: &Q,
+        patience: Patience,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        if !(Q::READS_CONTENT && target.is_pulled_in_two_steps()) {
+            return self.try_candidates(request, target, candidates, query, patience).await;
+        }
+        let resolve = self.try_candidates(request, target, candidates, &WhichDigest, patience);
+        let resolved = Box::pin(resolve).await?;
+        // The tag's grant is the proof. The digest's is renewed beside it, to stay in the tiers.
+        let mut request = request.of_any_age();
+        if matches!(resolved.provenance.status, CacheStatus::Miss | CacheStatus::Revalidated) {
+            request = request.with_max_age(self.settings.ttl);
+        }
+        // Read anew, since resolving may have found a Secret that was not there before.
+        let target = target.pinned(&resolved.value);
+        let sources = self.candidates(&request, &target, Reading::Reuse).await?;
+        let fetched = self.try_candidates(&request, &target, sources, query, patience).await?;
+        Ok(fetched.vouched_for_by(resolved.provenance))
+    }
+
+    /// For a caller who cannot wait to learn which candidates are in an outage.
+    pub(super) async fn any_stale<Q: Query>(
+        self: &Arc<Self>,
+        request: &Request,
+        target: &Target,
         candidates: &Candidates,
         query: &Q,
-        failures: &mut Failures,
-    ) -> Result<Option<Answered<Q::Answer>>, Failure> {
-        let mut queue: Vec<_> =
-            candidates.iter().filter(|access| !failures.contains(access)).cloned().collect();
-        if !queue.is_empty() {
-            self.cache.recover(candidates).await;
+    ) -> Option<Answered<Q::Answer>> {
+        if !(Q::READS_CONTENT && target.is_pulled_in_two_steps()) {
+            return self.stale(request, candidates, |_| true, query).await;
         }
-        // A last resort is due or not by what the providers before it did, so they cannot wait.
-        let has_last_resort = queue.iter().any(Access::is_last_resort);
-        let may_wait = |access: &Access| {
-            !has_last_resort || matches!(access.credential().material(), Material::Held(_))
-        };
-        // The kubelet's order, but a fresh grant goes first and a recent refusal last.
-        queue.sort_by_cached_key(|access| match self.cache.record(access) {
-            Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) => Turn::HasGrant,
-            Some(refusal @ Record::Refusal { .. })
-                if self.is_recent(&refusal)
-                    && !self.settles(request, &refusal)
-                    && may_wait(access) =>
-            {
-                Turn::WasRefused
-            }
-            _ => Turn::InOrder,
-        });
-        for access in queue {
-            if !failures.calls_for(&access) && self.fresh_grant(request, &access).is_none() {
-                continue;
-            }
-            match self.attempt(request, &access, query).await {
-                Ok(answer) => return Ok(Some(answer)),
-                Err(Setback::Final(failure)) => return Err(failure),
-                Err(Setback::Candidate(error)) => failures.push(access, error),
-            }
+        let resolved = self.stale(request, candidates, |_| true, &WhichDigest).await?;
+        let sources = target.sources(candidates, &resolved.value).ok()?;
+        if sources.iter().all(|access| self.cache.last_grant(access).is_none()) {
+            self.cache.recover(&sources).await;
         }
-        Ok(None)
-    }
-
-    fn is_recent(&self, refusal: &Record) -> bool {
-        refusal.at().instant.elapsed() < self.settings.negative_ttl
+        let fetched = self.stale(&request.of_any_age(), &sources, |_| true, query).await?;
+        Some(fetched.vouched_for_by(resolved.provenance))
     }
 
     /// The first candidate in an outage whose own grant is within the stale limit and whose content is cached.
-    async fn stale<Q: Query>(
+    pub(super) async fn stale<Q: Query>(
         self: &Arc<Self>,
         request: &Request,
         candidates: &Candidates,
@@ -203,22 +196,21 @@ impl Resolver {
         query: &Q,
     ) -> Option<Answered<Q::Answer>> {
         for access in candidates.iter() {
-            let grant = self.cache.last_grant(access).filter(|_| is_in_outage(access));
-            if let Some(grant) =
-                grant.filter(|grant| grant.proved().instant.elapsed() < request.max_stale)
-                && let Ok(value) =
-                    self.complete(request, &grant, query, &mut Vec::new(), Reach::CachesOnly).await
+            let Some(grant) = self.stale_grant(request, access).filter(|_| is_in_outage(access))
+            else {
+                continue;
+            };
+            let gathered = &mut Gathered::new(self.client.account(access));
+            if let Ok(value) =
+                self.complete(request, &grant, query, gathered, Reach::CachesOnly).await
             {
                 return Some(Answered::new(value, &grant, CacheStatus::Stale));
             }
         }
         None
     }
-}
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Turn {
-    HasGrant,
-    InOrder,
-    WasRefused,
+    pub(super) fn stale_grant(&self, request: &Request, access: &Access) -> Option<Grant> {
+        self.cache.last_grant(access).filter(|it| it.proved().instant.elapsed() < request.max_stale)
+    }
 }

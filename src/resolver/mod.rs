@@ -5,13 +5,16 @@ mod attempt;
 mod config;
 mod explain;
 mod failures;
+mod flights;
 mod limits;
 mod lookup;
 mod pod;
 mod query;
 mod request;
+mod rounds;
 mod statics;
 mod tags;
+mod target;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
@@ -30,7 +33,7 @@ use crate::{
     credentials::{Authorized, Keyrings, Reading, Scope, Subject, is_namespace_name},
     model::{
         Content, Digest, Failure, ImageRef, InvalidReference, Name, Platform, Reason, Repository,
-        Selector, proto::CacheStatus,
+        Selector,
     },
     registry::{self, Client},
     support::{Key, SingleFlight, excerpt},
@@ -54,7 +57,7 @@ pub struct Resolver {
     cache: Arc<Cache>,
     statics: StaticImages,
     limiter: limits::Limiter,
-    checks: SingleFlight<Key, Result<attempt::Checked, registry::Error>>,
+    checks: SingleFlight<Key, Result<flights::Checked, registry::Error>>,
     fetches: SingleFlight<Key, Result<Content, registry::Error>>,
     started: Instant,
 }
@@ -170,32 +173,31 @@ impl Resolver {
         query: &Q,
         is_in_outage: bool,
     ) -> Result<Option<Answered<Q::Answer>>, Failure> {
-        let candidates = self
-            .candidates(request, image.repository(), &manifest_of(image), Reading::Reuse)
-            .await?;
-        let mut found = self.recall(request, &candidates, query).transpose()?;
-        if found.is_none() && is_in_outage {
-            let lenient = Request { max_age: request.max_stale, ..request.clone() };
-            found = self.recall(&lenient, &candidates, query).transpose()?;
-            found.iter_mut().for_each(|found| found.provenance.status = CacheStatus::Stale);
+        let target = self.target(request, image.repository(), manifest_of(image))?;
+        let candidates = self.candidates(request, &target, Reading::Reuse).await?;
+        match self.recall(request, &target, &candidates, query) {
+            None if is_in_outage => Ok(self.any_stale(request, &target, &candidates, query).await),
+            found => found.transpose(),
         }
-        Ok(found)
     }
 
-    /// For the first of this scope's candidates that has a grant.
+    /// For the first of this scope's candidates that has a grant, and content behind it.
     pub async fn receipt(&self, request: &Request, image: &ImageRef) -> Option<Receipt> {
-        let subject = manifest_of(image);
-        let candidates =
-            self.candidates(request, image.repository(), &subject, Reading::Reuse).await.ok()?;
-        candidates.iter().find_map(|access| self.cache.receipt(access))
+        let target = self.target(request, image.repository(), manifest_of(image)).ok()?;
+        let mut candidates = self.candidates(request, &target, Reading::Reuse).await.ok()?;
+        if target.is_pulled_in_two_steps() {
+            let grants = candidates.iter().filter_map(|access| self.cache.last_grant(access));
+            let latest = grants.max_by_key(|grant| grant.proved().instant)?;
+            candidates = target.sources(&candidates, latest.digest()?).ok()?;
+        }
+        let mut receipts = candidates.iter().filter_map(|access| self.cache.receipt(access));
+        receipts.clone().find(|receipt| self.cache.holds(receipt)).or_else(|| receipts.next())
     }
 
     /// Changes whenever the credentials that this scope would try for `image` do.
     pub async fn credentials_version(&self, request: &Request, image: &ImageRef) -> Option<Key> {
-        let candidates = self
-            .candidates(request, image.repository(), &manifest_of(image), Reading::Again)
-            .await
-            .ok()?;
+        let target = self.target(request, image.repository(), manifest_of(image)).ok()?;
+        let candidates = self.candidates(request, &target, Reading::Again).await.ok()?;
         let keys: Vec<_> = candidates.iter().flat_map(|access| access.grant_key().0).collect();
         Some(Key::of(&[&keys]))
     }

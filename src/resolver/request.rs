@@ -9,7 +9,7 @@ use crate::{
     cache::Grant,
     credentials::{Authorized, Origin, Principal, Scope},
     model::proto::CacheStatus,
-    registry::Progress,
+    registry::{Patience, Progress},
     support::Moment,
 };
 
@@ -45,6 +45,26 @@ impl Request {
     pub fn with_max_stale(mut self, max_stale: Duration) -> Self {
         self.max_stale = self.max_stale.min(max_stale);
         self
+    }
+
+    /// For content by digest, once a grant for the tag has named it.
+    pub(super) fn of_any_age(&self) -> Self {
+        Self { max_age: Duration::MAX, max_stale: Duration::MAX, ..self.clone() }
+    }
+
+    /// The warmer has its own way of coming back later.
+    pub(super) fn patience(&self) -> Patience {
+        if self.is_warming() {
+            Patience::None
+        } else {
+            self.deadline.map_or(Patience::Open, Patience::Until)
+        }
+    }
+
+    pub(super) fn note(&self, change: impl FnOnce(&mut Effort)) {
+        if let Some(effort) = &self.effort {
+            change(&mut effort.lock());
+        }
     }
 
     pub(super) fn is_fresh(&self, at: Moment) -> bool {
@@ -94,6 +114,16 @@ impl<T> Answered<T> {
         warnings.append(&mut self.provenance.warnings);
         self.provenance.warnings = warnings;
         self
+    }
+
+    /// Content by digest, under the grant that named the digest: that is its proof and its age.
+    pub(super) fn vouched_for_by(mut self, tag: Provenance) -> Self {
+        if self.provenance.status == CacheStatus::Stale {
+            self.provenance.status = CacheStatus::Hit;
+        }
+        let mut answered = self.resting_on(&tag);
+        (answered.provenance.proved, answered.provenance.origin) = (tag.proved, tag.origin);
+        answered
     }
 
     /// An answer that rests on an earlier one is only as good as the worse of the two.

@@ -8,7 +8,7 @@ use super::{Answered, Provenance, Request, Resolver, query::WhichTags};
 use crate::{
     credentials::Subject,
     model::{
-        Digest, Failure, ImageRef, Reason, Repository, Tags,
+        Content, Digest, Failure, Image, ImageRef, Reason, Repository, Tags,
         policy::{Choice, Order, Policy},
     },
 };
@@ -105,15 +105,28 @@ impl Resolver {
             (self.ask(request, repository, subject, query).await, tag)
         };
         let mut configs = stream::iter(tags).map(read).buffered(CONFIG_CONCURRENCY);
-        let (mut best, mut compared) = (None, Vec::new());
+        let (mut best, mut compared, mut withheld) = (None, Vec::new(), None);
         while let Some((result, tag)) = configs.next().await {
             let answered = match result {
                 // Deleted since it was listed, or a signature or chart in the same repository.
                 Err(failure)
-                    if matches!(failure.reason, Reason::ImageNotFound | Reason::NotAnImage) =>
+                    if matches!(
+                        failure.reason,
+                        Reason::ImageNotFound | Reason::NotAnImage | Reason::PlatformNotFound
+                    ) =>
                 {
                     continue;
                 }
+                Err(failure)
+                    if matches!(
+                        failure.reason,
+                        Reason::ImageBlocked | Reason::CredentialsRejected
+                    ) =>
+                {
+                    withheld.get_or_insert(failure);
+                    continue;
+                }
+                Ok(answered) if !is_runnable(&answered.value.chosen.image) => continue,
                 result => result?,
             };
             let created = answered
@@ -130,8 +143,37 @@ impl Resolver {
             }
             compared.push(answered.provenance);
         }
-        best.map(|(_, tag)| (tag, compared)).ok_or_else(|| no_match(repository))
+        let Some((_, tag)) = best else {
+            return Err(withheld.unwrap_or_else(|| no_match(repository)));
+        };
+        if let Some(withheld) = withheld {
+            // It may be the credential that is refused, and not the tag.
+            if withheld.reason == Reason::CredentialsRejected {
+                let anew = request.clone().with_max_age(Duration::ZERO);
+                compared.push(self.tags(&anew, repository).await?.provenance);
+            }
+            let warning = format!("a tag that the registry withholds was passed over: {withheld}");
+            compared[0].warnings.push(warning);
+        }
+        Ok((tag, compared))
     }
+}
+
+/// Cosign and BuildKit give their attachments an image's config, so the layers decide.
+fn is_runnable(image: &Arc<Image>) -> bool {
+    let raw = Content::Image(image.clone()).raw();
+    !matches!(
+        Content::parse(Digest::sha256(&raw), raw),
+        Ok(Content::Manifest(manifest)) if !manifest.layers.is_empty() && !manifest.has_file_system()
+    )
+}
+
+/// Cosign's names for what it attaches to an image. Reading them would cost a pull each.
+fn is_attachment(tag: &str) -> bool {
+    let name = tag.split('.').next().unwrap_or_default();
+    name.strip_prefix("sha256-")
+        .is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|b| b.is_ascii_hexdigit()))
+        && matches!(&tag[name.len()..], ".sig" | ".att" | ".sbom")
 }
 
 async fn shortlist(
@@ -142,15 +184,21 @@ async fn shortlist(
     let is_long = tags.weight() > LONG_LIST;
     let repository = repository.clone();
     let choose = move || {
-        match policy.choose(tags.iter()).map_err(|error| Reason::InvalidRequest.because(error))? {
-        Choice::Tag(tag) => Ok(Shortlist::One(tag.to_owned())),
-        Choice::NoMatch => Err(no_match(&repository)),
-        Choice::ByCreation(_, tags) if tags.len() > MAX_TAGS_BY_CREATION => Err(Reason::TooLarge.because(format!(
-            "{} tags pass the pattern, over the limit of {MAX_TAGS_BY_CREATION} for a policy by build time; narrow the pattern",
-            tags.len()
-        ))),
-        Choice::ByCreation(order, tags) => Ok(Shortlist::ByCreation(order, tags.into_iter().map(str::to_owned).collect())),
-    }
+        let choice = policy.choose(tags.iter());
+        let (order, mut tags) =
+            match choice.map_err(|error| Reason::InvalidRequest.because(error))? {
+                Choice::Tag(tag) => return Ok(Shortlist::One(tag.to_owned())),
+                Choice::NoMatch => return Err(no_match(&repository)),
+                Choice::ByCreation(order, tags) => (order, tags),
+            };
+        tags.retain(|tag| !is_attachment(tag));
+        if tags.len() > MAX_TAGS_BY_CREATION {
+            return Err(Reason::TooLarge.because(format!(
+                "{} tags pass the pattern, over the limit of {MAX_TAGS_BY_CREATION} for a policy by build time; narrow the pattern",
+                tags.len()
+            )));
+        }
+        Ok(Shortlist::ByCreation(order, tags.into_iter().map(str::to_owned).collect()))
     };
     if !is_long {
         return choose();

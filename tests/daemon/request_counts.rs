@@ -10,7 +10,7 @@ fn cost(registry: &Registry) -> Vec<String> {
 
 #[tokio::test]
 async fn each_look_up_costs_the_fewest_requests_that_prove_access() {
-    const TOKEN: &str = "GET Token 200";
+    const TOKEN: &str = "POST Token 200";
     const PULL: &str = "GET Manifest 200";
     const HEAD: &str = "HEAD Manifest 200";
     const CONFIG: &str = "GET Blob 200";

@@ -106,17 +106,20 @@ async fn a_redirect_to_loopback_is_refused_at_each_step_of_a_look_up() {
 }
 
 #[tokio::test]
-async fn a_page_link_to_another_host_is_refused_even_without_a_cluster() {
+async fn a_page_link_to_another_host_is_never_dialled_even_without_a_cluster() {
     let ((registry, image), daemon) = (public_image(), daemon(&[]).await);
     let bystander = Bystander::new();
     for origin in ["http://", "//"].map(|scheme| format!("{scheme}{}", bystander.host())) {
         registry.replace(move |request| {
-            let link = [("link", format!(r#"<{origin}{}>; rel="next""#, request.path))];
-            let page = Json(json!({"tags": ["v1"], "manifests": []}));
-            matches!(request.kind, Kind::Tags | Kind::Referrers).then_some((link, page))
+            let link = [("link", format!(r#"<{origin}{}?page=2>; rel="next""#, request.path))];
+            let page = Json(json!({"tags": ["v0"], "manifests": []}));
+            let is_first = !request.params.contains_key("page");
+            (is_first && matches!(request.kind, Kind::Tags | Kind::Referrers))
+                .then_some((link, page))
         });
-        daemon.tags(&registry.reference("app"), &anonymous()).await.is_not_allowed("next page");
-        daemon.referrers(&image).await.is_not_allowed("next page");
+        let tags = daemon.tags(&registry.reference("app"), &anonymous()).await;
+        assert_eq!(tags.unwrap(), ["v0", "v1"]);
+        daemon.referrers(&image).await.unwrap();
     }
     bystander.saw_no_connection();
 }
@@ -174,8 +177,8 @@ async fn a_tls_registry_cannot_name_a_realm_or_redirect_without_tls() {
 #[tokio::test]
 async fn no_login_follows_a_redirect_on_any_hop_nor_answers_another_hosts_challenge() {
     let ((registry, image), (storage, _)) = (private_image(Auth::Bearer), public_image());
-    let (daemon, bystander) = (daemon(&[]).await, Bystander::new());
-    let challenge = format!(r#"Bearer realm="http://{}/token""#, bystander.host());
+    let (daemon, tokens) = (daemon(&[]).await, Registry::start(Auth::Bearer));
+    let challenge = format!(r#"Bearer realm="{}/token""#, tokens.server.url());
     storage.replace(move |request| {
         Some(match request.params.contains_key("second") {
             false => Redirect::temporary("?second").into_response(),
@@ -191,16 +194,21 @@ async fn no_login_follows_a_redirect_on_any_hop_nor_answers_another_hosts_challe
             daemon.fresh_config(&image, &identity).await.is_refused();
             let requests = storage.take_requests();
             assert!(requests.len() >= 2, "{requests:?}");
-            for request in requests {
-                assert_eq!(
-                    (request.header("authorization"), request.header("referer")),
-                    (None, None)
+            for request in requests.iter().chain(&tokens.take_requests()) {
+                let has_login =
+                    request.header("authorization").is_some_and(|it| it.starts_with("Basic"));
+                let has_form =
+                    ["password", "refresh_token"].iter().any(|it| request.params.contains_key(*it));
+                assert!(
+                    !has_login && !has_form && request.header("referer").is_none(),
+                    "{request:?}"
                 );
-                assert!(!request.params.contains_key("refresh_token"));
+                if let Some(token) = request.header("authorization") {
+                    assert!(tokens.has_issued(token) && !registry.has_issued(token));
+                }
             }
         }
     }
-    bystander.saw_no_connection();
 }
 
 #[tokio::test]

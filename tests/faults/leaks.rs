@@ -44,6 +44,9 @@ async fn nothing_leaks_under(
 }
 
 fn presented(request: &Request) -> Option<&str> {
+    if let Some(password) = request.params.get("password") {
+        return Some(password);
+    }
     Some(request.header("authorization")?.split_once(' ')?.1.trim_end_matches('='))
 }
 

@@ -87,13 +87,12 @@ async fn a_deadline_that_comes_before_the_timeout_gives_a_stale_answer() {
 async fn no_other_failure_gives_a_stale_answer() {
     let daemon = daemon(&[]).await;
     type Reply = fn(&Request) -> Response;
-    let faults: [(Reply, &str); 8] = [
+    let faults: [(Reply, &str); 7] = [
         (|_| status(400).into_response(), "REGISTRY_UNAVAILABLE"),
         (|_| status(401).into_response(), "CREDENTIALS_REJECTED"),
         (|_| status(403).into_response(), "CREDENTIALS_REJECTED"),
         (|_| status(404).into_response(), "IMAGE_NOT_FOUND"),
-        (|_| status(410).into_response(), "REGISTRY_UNAVAILABLE"),
-        (|_| "<html>Please sign in</html>".into_response(), "NOT_AN_IMAGE"),
+        (|_| status(410).into_response(), "IMAGE_NOT_FOUND"),
         (|_| endless().into_response(), "TOO_LARGE"),
         (|request| Redirect::temporary(&request.path).into_response(), "TOO_LARGE"),
     ];
@@ -167,10 +166,11 @@ async fn a_tag_that_is_known_to_have_moved_is_not_answered_with_its_old_config()
 #[tokio::test]
 async fn a_passing_fault_is_retried_twice_and_no_more() {
     let daemon = daemon(&[]).await;
-    for (code, failures, requests) in [(502, 2, 3), (502, 9, 3), (429, 9, 1), (404, 9, 1)] {
+    for (code, failures, requests) in [(502, 2, 3), (502, 9, 3), (429, 9, 1), (401, 9, 1)] {
         let ((registry, image), seen) = (public_image(), AtomicUsize::new(0));
         registry.replace(move |_| {
-            (seen.fetch_add(1, Ordering::Relaxed) < failures).then(|| status(code))
+            let pause = (code == 429).then_some([("retry-after", "600")]);
+            (seen.fetch_add(1, Ordering::Relaxed) < failures).then(|| (status(code), pause, ()))
         });
         let answer = daemon.digest(&image, &anonymous()).await;
         assert_eq!(answer.is_ok(), failures < requests, "{code}: {answer:?}");

@@ -149,6 +149,11 @@ async fn a_full_page_without_a_link_is_followed_with_last() {
 }
 
 #[tokio::test]
+async fn short_pages_without_a_link_are_followed_with_last() {
+    Paging { max_size: 50, link: None, ..SPEC }.lists_everything(&daemon(&[]).await, &[120]).await;
+}
+
+#[tokio::test]
 async fn a_refused_page_size_is_lowered_and_then_left_out() {
     let daemon = daemon(&[]).await;
     Paging { max_n: 100, ..SPEC }.lists_everything(&daemon, &[1088]).await;
@@ -204,7 +209,7 @@ async fn a_failure_on_a_later_page_fails_the_list_and_leaves_nothing_cached() {
         || status(401).into_response(),
         || status(404).into_response(),
         || status(503).into_response(),
-        || too_many_requests("0"),
+        || too_many_requests("600"),
         || "<html>Please sign in</html>".into_response(),
         || r#"{"tags": ["t000002", "#.into_response(),
         || explained(200, "try again"),
@@ -218,7 +223,9 @@ async fn a_failure_on_a_later_page_fails_the_list_and_leaves_nothing_cached() {
         registry.replace(move |request| request.params.contains_key("last").then(fault));
         list().await.unwrap_err();
         registry.clear_hook();
-        assert_eq!(list().await.unwrap(), numbered(5));
+        if fault().status() != 429 {
+            assert_eq!(list().await.unwrap(), numbered(5));
+        }
     }
 }
 

@@ -1,6 +1,12 @@
 //! Choosing a tag by build time, which is the one policy that reads configs.
 
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use serde_json::json;
 use tag_policy::Order::{Ascending, Descending};
+use tonic::{Code, Status};
 
 use crate::shorthand::*;
 
@@ -58,19 +64,88 @@ async fn more_than_250_candidates_are_refused_before_any_is_read() {
     assert_eq!(chosen.unwrap().tag, "t000000");
 }
 
+/// The choice between `old`, `new` and a chart, while the registry answers `reply` for `tag`.
+async fn select_while(
+    daemon: &Daemon,
+    tag: &'static str,
+    reply: fn() -> Response,
+) -> Result<SelectTagResponse, Status> {
+    let registry = Registry::start(Auth::Anonymous);
+    push_built(&registry, "old", 2000);
+    push_built(&registry, "new", 2020);
+    registry.push("app:chart", &Manifest::artifact("application/x.chart", "chart"));
+    registry.replace(move |request| (request.reference == tag).then(reply));
+    daemon.select(&registry.reference("app"), by_build_time(Ascending, "")).await
+}
+
+fn blocked() -> Response {
+    let error =
+        json!({"code": "PROJECTPOLICYVIOLATION", "message": "it has 3 critical vulnerabilities"});
+    (status(412), Json(json!({"errors": [error]}))).into_response()
+}
+
 #[tokio::test]
-async fn a_vanished_tag_or_an_artifact_is_passed_over_but_an_unread_image_is_not() {
+async fn a_vanished_tag_or_an_artifact_is_passed_over_but_an_outage_is_not() {
     let daemon = daemon(&[]).await;
-    let select_while_the_newest_gives = async |code| {
-        let registry = Registry::start(Auth::Anonymous);
-        push_built(&registry, "old", 2000);
-        push_built(&registry, "new", 2020);
-        registry.push("app:chart", &Manifest::artifact("application/x.chart", "chart"));
-        registry.replace(move |request| (request.reference == "new").then(|| status(code)));
-        daemon.select(&registry.reference("app"), by_build_time(Ascending, "")).await
-    };
-    assert_eq!(select_while_the_newest_gives(404).await.unwrap().tag, "old");
-    select_while_the_newest_gives(403).await.is_refused();
-    select_while_the_newest_gives(429).await.is_rate_limited();
-    select_while_the_newest_gives(503).await.is_unavailable();
+    assert_eq!(
+        select_while(&daemon, "new", || status(404).into_response()).await.unwrap().tag,
+        "old"
+    );
+    select_while(&daemon, "new", || too_many_requests("600")).await.is_rate_limited();
+    select_while(&daemon, "old", || status(503).into_response()).await.is_unavailable();
+    select_while(&daemon, "old", || web_page(200)).await.is_unavailable();
+}
+
+#[tokio::test]
+async fn a_withheld_tag_does_not_fail_the_policy() {
+    let daemon = daemon(&[]).await;
+    for reply in [blocked, || explained(403, "quarantined"), || status(451).into_response()] {
+        let chosen = select_while(&daemon, "old", reply).await.unwrap();
+        assert_eq!(chosen.tag, "new");
+        assert_names(&chosen.warnings(), "app:old");
+    }
+}
+
+#[tokio::test]
+async fn a_login_that_is_refused_everywhere_does_not_pass_for_a_withheld_tag() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
+    let (old, repository) = (push_built(&registry, "old", 2000), registry.reference("app"));
+    push_built(&registry, "new", 2020);
+    daemon.tags(&repository, &anonymous()).await.unwrap();
+    daemon.config(&old, &anonymous()).await.unwrap();
+    registry.fail_with(401);
+    daemon.select(&repository, by_build_time(Ascending, "")).await.is_refused();
+}
+
+#[tokio::test]
+async fn a_block_is_reported_with_the_registrys_reason_and_ends_access() {
+    let ((registry, image), daemon) = (public_image(), daemon(&[]).await);
+    daemon.config(&image, &anonymous()).await.unwrap();
+    registry.replace(|_| Some(blocked()));
+    let config = daemon.fresh_config(&image, &anonymous()).await.map(drop);
+    for answer in [config, daemon.digest(&image, &anonymous()).await.map(drop)] {
+        assert_names(&answer.fails_with(Code::FailedPrecondition, "IMAGE_BLOCKED"), "3 critical");
+    }
+}
+
+#[tokio::test]
+async fn an_attestation_with_an_image_config_never_wins() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
+    push_built(&registry, "new", 2020);
+    let mut attestation = Image::new("/attestation").created("2030-01-01T00:00:00Z").build();
+    attestation.body["layers"][0]["mediaType"] = "application/vnd.dsse.envelope.v1+json".into();
+    for tag in [sha256("new").replace(':', "-") + ".att", "provenance".into()] {
+        registry.push(&format!("app:{tag}"), &attestation);
+    }
+    let chosen = daemon.select(&registry.reference("app"), by_build_time(Ascending, "")).await;
+    assert_eq!(chosen.unwrap().tag, "new");
+}
+
+#[tokio::test]
+async fn a_tag_whose_config_is_gone_is_passed_over() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
+    push_built(&registry, "new", 2020);
+    registry.push("app:gone", &Manifest { blobs: Vec::new(), ..Manifest::image("/gone") });
+    let chosen = daemon.select(&registry.reference("app"), by_build_time(Ascending, "")).await;
+    assert_eq!(chosen.unwrap().tag, "new");
 }

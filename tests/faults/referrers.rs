@@ -2,7 +2,7 @@
 
 use axum::{
     Json,
-    response::{IntoResponse, Response},
+    response::{IntoResponse, Redirect, Response},
 };
 use referrer::Discovery;
 use serde_json::json;
@@ -106,17 +106,100 @@ async fn a_failure_at_any_step_never_reads_as_no_signatures() {
     let daemon = daemon(&[]).await;
     let tags =
         ["", ".sig", ".att", ".sbom"].map(|end| format!("manifests/{}", attachment_tag(end)));
-    for step in tags.into_iter().chain(["referrers/".to_owned()]) {
+    for step in tags.into_iter().chain([format!("referrers/{}", subject().digest())]) {
         for (code, expected) in
             [(429, "RATE_LIMITED"), (503, "REGISTRY_UNAVAILABLE"), (403, "CREDENTIALS_REJECTED")]
         {
             let ((registry, image), path) = (public_image(), step.clone());
             registry.disable_referrers_api();
-            registry.replace(move |request| request.path.contains(&path).then(|| status(code)));
+            registry.replace(move |request| {
+                let pause = (code == 429).then_some([("retry-after", "600")]);
+                request.path.ends_with(&path).then(|| (status(code), pause, ()))
+            });
             let failure = daemon.referrers(&image).await.expect_err(&step);
             assert_eq!(reason(&failure), expected, "{step}");
         }
     }
+}
+
+#[tokio::test]
+async fn an_api_that_is_redirected_to_a_404_gives_way_to_the_fallback_tag() {
+    let ((registry, image), daemon) = (public_image(), daemon(&[]).await);
+    registry.push(&format!("app:{}", attachment_tag("")), &Manifest::index([sbom("1")]));
+    paged(&registry, |_| Redirect::temporary("/nowhere").into_response());
+    let answer = daemon.referrers(&image).await.unwrap();
+    assert_eq!(found(&answer), [(sbom("1").digest(), Discovery::FallbackTag)]);
+}
+
+#[tokio::test]
+async fn an_images_platforms_are_not_its_referrers() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
+    let index = Manifest::multi_platform("/app");
+    let (image, tag) = (registry.push("app:v1", &index), index.digest().replace(':', "-"));
+    registry.disable_referrers_api();
+    registry.push(&format!("app:{tag}.sig"), &index);
+    for under_the_tag in [index, Manifest::multi_platform("/other")] {
+        registry.push(&format!("app:{tag}"), &under_the_tag);
+        assert_eq!(found(&daemon.referrers(&image).await.unwrap()), []);
+    }
+}
+
+#[tokio::test]
+async fn a_bundle_listed_under_its_configs_type_is_found_by_its_own() {
+    let ((registry, image), daemon) = (public_image(), daemon(&[]).await);
+    let mut bundle = sbom("1");
+    bundle.listing["artifactType"] = "application/vnd.oci.empty.v1+json".into();
+    registry.push(&format!("app:{}", attachment_tag("")), &Manifest::index([bundle.clone()]));
+    let (artifact_type, freshness) = (SBOM.into(), ask_again());
+    let request = ListReferrersRequest { image, artifact_type, freshness, ..Default::default() };
+    for discovery in [Discovery::Api, Discovery::FallbackTag] {
+        let answer = daemon.client().list_referrers(request.clone()).await.unwrap();
+        assert_eq!(found(answer.get_ref()), [(bundle.digest(), discovery)]);
+        registry.disable_referrers_api();
+    }
+}
+
+#[tokio::test]
+async fn a_place_that_refuses_is_a_warning_beside_what_another_holds() {
+    let ((registry, image), daemon) = (public_image(), daemon(&[]).await);
+    registry.push(&format!("app:{}", attachment_tag("")), &Manifest::index([sbom("1")]));
+    type Place = fn(&Request) -> bool;
+    let places: [(Place, Discovery); 2] = [
+        (|request| request.reference.starts_with("sha256-"), Discovery::Api),
+        (|request| request.kind == Kind::Referrers, Discovery::FallbackTag),
+    ];
+    for (refuses, discovery) in places {
+        registry.replace(move |request| refuses(request).then(|| status(403)));
+        let answer = daemon.referrers(&image).await.unwrap();
+        assert_eq!(found(&answer), [(sbom("1").digest(), discovery)]);
+        let cached = ListReferrersRequest { image: image.clone(), ..Default::default() };
+        let cached = daemon.client().list_referrers(cached).await.unwrap().into_inner();
+        assert_eq!(cached.cache(), CacheStatus::Hit);
+        assert_names(&cached.warnings(), "403");
+    }
+}
+
+#[tokio::test]
+async fn a_mirror_hides_nothing_that_the_origin_holds() {
+    let ((mut origin, image), (mirror, _), folder) =
+        (public_image(), public_image(), Folder::new());
+    folder
+        .write(&format!("{}/hosts.toml", origin.host), format!("[host.'{}']", mirror.server.url()));
+    let daemon = daemon(&["--hosts-dir", folder.root(), "--max-stale", "0s"]).await;
+    mirror.disable_referrers_api();
+    origin.push("app", &sbom("1"));
+    let (bundle, signature) =
+        ((sbom("1").digest(), Discovery::Api), (sbom("2").digest(), Discovery::CosignTag));
+    assert_eq!(found(&daemon.referrers(&image).await.unwrap()), std::slice::from_ref(&bundle));
+    origin.server.stop();
+    daemon.referrers(&image).await.is_unavailable();
+
+    mirror.push(&format!("app:{}", attachment_tag(".sig")), &sbom("2"));
+    let answer = daemon.referrers(&image).await.unwrap();
+    assert_eq!(found(&answer), std::slice::from_ref(&signature));
+    assert_names(&answer.warnings(), &origin.host);
+    origin.server.restart();
+    assert_eq!(found(&daemon.referrers(&image).await.unwrap()), [signature, bundle]);
 }
 
 #[tokio::test]

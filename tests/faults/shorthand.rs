@@ -71,6 +71,10 @@ pub fn too_many_requests(retry_after: &str) -> Response {
     (status(429), [("retry-after", retry_after)]).into_response()
 }
 
+pub fn web_page(code: u16) -> Response {
+    (status(code), axum::response::Html("<!DOCTYPE html><title>Sign in</title>")).into_response()
+}
+
 /// An error in the registry protocol's envelope.
 pub fn explained(code: u16, message: &str) -> Response {
     let body = json!({"errors": [{"code": "DENIED", "message": message}]});

@@ -1,6 +1,9 @@
 //! `Retry-After` and pull quotas.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering},
+    time::{Duration, SystemTime},
+};
 
 use axum::response::IntoResponse;
 use tonic_types::StatusExt;
@@ -44,12 +47,9 @@ async fn retry_after_pauses_one_credential_at_one_registry() {
 async fn the_pause_is_passed_on_as_retry_info_and_capped() {
     let daemon = daemon(&[]).await;
     let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(400));
-    for (header, expected) in [
-        ("120", 60..=120),
-        (date.as_str(), 200..=400),
-        ("18446744073709551615", 500..=600),
-        ("soon", 0..=2),
-    ] {
+    for (header, expected) in
+        [("120", 60..=120), (date.as_str(), 200..=400), ("18446744073709551615", 500..=600)]
+    {
         let ((registry, image), value) = (public_image(), header.to_owned());
         registry.replace(move |_| Some(too_many_requests(&value)));
         let failure = daemon.config(&image, &anonymous()).await.unwrap_err();
@@ -59,7 +59,7 @@ async fn the_pause_is_passed_on_as_retry_info_and_capped() {
 }
 
 #[tokio::test]
-async fn a_503_with_retry_after_is_not_retried_and_a_pause_ends() {
+async fn a_503_with_retry_after_is_not_retried() {
     let daemon = daemon(&[]).await;
     let (registry, image) = public_image();
     registry.replace(|_| Some((status(503), [("retry-after", "600")])));
@@ -67,12 +67,69 @@ async fn a_503_with_retry_after_is_not_retried_and_a_pause_ends() {
         daemon.config(&image, &anonymous()).await.unwrap_err();
     }
     assert_eq!(registry.requests().len(), 1);
+}
 
-    let (registry, image) = public_image();
-    registry.replace(|_| Some(too_many_requests("1")));
-    daemon.config(&image, &anonymous()).await.is_rate_limited();
-    registry.clear_hook();
-    eventually("an answer", async || daemon.config(&image, &anonymous()).await.ok()).await;
+/// Answers every `period`th request with a 429.
+fn throttle_every(registry: &Registry, period: usize, retry_after: &'static str) {
+    let seen = AtomicUsize::new(1);
+    registry.replace(move |_| {
+        let is_due = seen.fetch_add(1, Ordering::Relaxed).is_multiple_of(period);
+        is_due.then(|| too_many_requests(retry_after))
+    });
+}
+
+#[tokio::test]
+async fn a_long_list_waits_out_each_pause_and_goes_on_from_the_same_page() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
+    push_many(&registry, "app", 23);
+    registry.set_page_size(3);
+    throttle_every(&registry, 4, "1");
+    assert_eq!(daemon.tags(&registry.reference("app"), &anonymous()).await.unwrap(), numbered(23));
+    assert_eq!(registry.requests().len(), 8 + 2);
+}
+
+#[tokio::test]
+async fn a_pause_is_waited_out_on_any_request_whether_or_not_its_length_is_stated() {
+    let daemon = daemon(&[]).await;
+    let read = async |period, retry_after| {
+        let (registry, image) = private_image(Auth::Bearer);
+        throttle_every(&registry, period, retry_after);
+        assert_eq!(
+            daemon.config(&image, &registry.login("alice")).await.unwrap().entrypoint(),
+            "/app"
+        );
+    };
+    tokio::join!(read(2, "0"), read(3, "1"), read(4, "soon"));
+}
+
+#[tokio::test]
+async fn a_pause_is_not_waited_out_past_the_deadline_or_where_a_stale_answer_will_do() {
+    let ((registry, known), daemon) = (public_image(), daemon(&[]).await);
+    daemon.config(&known, &anonymous()).await.unwrap();
+    registry.replace(|_| Some(too_many_requests("40")));
+    registry.take_requests();
+
+    let request = GetImageConfigRequest::new(&known, &anonymous());
+    let again = GetImageConfigRequest { freshness: ask_again(), ..request };
+    let stale = daemon.get_within(again, Duration::from_secs(55)).await.unwrap();
+    assert_names(&stale.warnings(), "rate-limit");
+    let unknown = GetImageConfigRequest::new(&registry.reference("app:v2"), &anonymous());
+    daemon.get_within(unknown, Duration::from_secs(10)).await.is_rate_limited();
+    assert_eq!(registry.requests().len(), 1);
+}
+
+#[tokio::test]
+async fn a_throttled_login_is_waited_for_once_the_others_are_refused() {
+    let ((registry, image), daemon) = (private_image(Auth::Basic), daemon(&[]).await);
+    let seen = AtomicUsize::new(0);
+    registry.replace(move |request| {
+        (request.is_from("alice") && seen.fetch_add(1, Ordering::Relaxed) == 0)
+            .then(|| too_many_requests("1"))
+    });
+    let login = |user| serde_json::json!({"username": user, "password": password(user)});
+    let auths = serde_json::json!({"auths": {registry.reference("app"): login("alice"), &registry.host: login("mallory")}});
+    daemon.config(&image, &inline(auths.to_string())).await.unwrap();
+    assert!(registry.count(|request| request.is_from("mallory")) > 0);
 }
 
 #[tokio::test]

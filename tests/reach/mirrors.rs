@@ -15,6 +15,15 @@ async fn daemon(builder: DaemonBuilder, registry: &str, hosts: &str) -> Daemon {
     builder.args(&["--hosts-dir", folder.root()]).start().await
 }
 
+fn as_on_a_node() -> DaemonBuilder {
+    Daemon::builder().args(&["--mirror-credentials", "image"])
+}
+
+async fn explain(daemon: &Daemon, image: &str, identity: Identity) -> String {
+    let request = ExplainRequest { image: image.into(), identity: Some(identity), dry_run: false };
+    daemon.client().explain(request).await.unwrap().into_inner().warnings.join("\n")
+}
+
 fn serving(entrypoint: &str) -> Registry {
     let registry = Registry::start(Auth::Anonymous);
     registry.push("app:1", &Manifest::image(entrypoint));
@@ -92,6 +101,154 @@ async fn a_mirror_that_lacks_the_config_gives_way_to_the_origin() {
     let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
     let answer = daemon.config(&origin.reference("app:1"), &anonymous()).await.unwrap();
     assert_eq!((&*answer.entrypoint(), mirror_of(&answer)), ("/app", ""));
+}
+
+#[tokio::test]
+async fn what_a_mirror_resolved_is_fetched_from_the_origin_though_the_tag_has_moved_there() {
+    let (origin, mirror) = (serving("/old"), serving("/old"));
+    let image = origin.push("app:1", &Manifest::image("/new"));
+    mirror.replace(|request| (request.kind == Kind::Blob).then_some(http::StatusCode::NOT_FOUND));
+    let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
+    assert_eq!(daemon.config(&image, &anonymous()).await.unwrap().entrypoint(), "/old");
+    assert_eq!(daemon.config(&image, &anonymous()).await.unwrap().cache(), CacheStatus::Hit);
+
+    origin.fail_with(503);
+    assert_eq!(
+        daemon.fresh_config(&image, &anonymous()).await.unwrap().cache(),
+        CacheStatus::Revalidated
+    );
+    mirror.fail_with(503);
+    let stale = daemon.fresh_config(&image, &anonymous()).await.unwrap();
+    assert_eq!((stale.cache(), &*stale.entrypoint()), (CacheStatus::Stale, "/old"));
+}
+
+#[tokio::test]
+async fn what_one_login_fetched_from_the_origin_is_not_served_under_the_mirrors_open_tag() {
+    let (origin, mirror) = (Registry::start(Auth::Basic), serving("/app"));
+    let image = origin.push_for(&["alice"], "app:1", &Manifest::image("/app"));
+    mirror.replace(|request| (request.kind == Kind::Blob).then_some(http::StatusCode::NOT_FOUND));
+    let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
+    daemon.config(&image, &origin.login("alice")).await.unwrap();
+    daemon.config(&image, &anonymous()).await.is_refused();
+}
+
+#[tokio::test]
+async fn a_platform_that_the_mirror_lacks_comes_from_the_origin_while_that_can_be_reached() {
+    let (mut origin, mirror) = (Registry::start(Auth::Anonymous), Registry::start(Auth::Anonymous));
+    let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
+    for (name, platforms) in [("app:1", 2), ("app:2", 1)] {
+        let mut index = Manifest::multi_platform(name);
+        let request = GetImageConfigRequest::new(&origin.push(name, &index), &anonymous());
+        index.children.pop();
+        mirror.push(name, &index);
+        for _ in 0..2 {
+            let answer =
+                daemon.get(GetImageConfigRequest { all_platforms: true, ..request.clone() });
+            assert_eq!(answer.await.unwrap().all_configs.len(), platforms);
+        }
+        origin.server.stop();
+    }
+}
+
+#[tokio::test]
+async fn a_mirror_that_may_only_pull_spares_the_origin_every_get() {
+    let (origin, mirror) = (serving("/app"), serving("/app"));
+    let hosts = host(&mirror) + "capabilities = ['pull']";
+    let daemon = daemon(Daemon::builder(), &origin.host, &hosts).await;
+    let answer = daemon.config(&origin.reference("app:1"), &anonymous()).await.unwrap();
+    assert_eq!(mirror_of(&answer), mirror.host);
+    assert!(origin.requests().iter().all(Request::is_head), "{:?}", origin.requests());
+}
+
+#[tokio::test]
+async fn a_mirror_that_serves_a_web_page_gives_way_to_the_origin() {
+    let (origin, mirror) = (serving("/origin"), serving("/mirror"));
+    mirror.replace(|_| Some(axum::response::Html("<html>Welcome</html>")));
+    let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
+    let answer = daemon.config(&origin.reference("app:1"), &anonymous()).await.unwrap();
+    assert_eq!(answer.entrypoint(), "/origin");
+}
+
+#[tokio::test]
+async fn mirror_credentials_says_whose_login_a_mirror_gets_and_explain_tells_of_the_other_way() {
+    let (origin, mirror) = (serving("/origin"), Registry::start(Auth::Bearer));
+    mirror.push_for(&["alice"], "app:1", &Manifest::image("/mirror"));
+    let (image, for_origin, for_mirror) =
+        (origin.reference("app:1"), origin.login("alice"), mirror.login("alice"));
+    for (builder, taken, passed_over, other) in [
+        (Daemon::builder(), &for_mirror, &for_origin, "--mirror-credentials=image"),
+        (as_on_a_node(), &for_origin, &for_mirror, "--mirror-credentials=host"),
+    ] {
+        let daemon = daemon(builder, &origin.host, &host(&mirror)).await;
+        mirror.take_requests();
+        assert_eq!(daemon.config(&image, passed_over).await.unwrap().entrypoint(), "/origin");
+        assert_eq!(mirror.count(|request| request.is_from("alice")), 0);
+        assert_eq!(daemon.config(&image, taken).await.unwrap().entrypoint(), "/mirror");
+
+        assert_mentions(
+            &explain(&daemon, &image, passed_over.clone()).await,
+            &[other, "would offer"],
+        );
+        assert_mentions(
+            &explain(&daemon, &image, taken.clone()).await,
+            &[other, "would not offer"],
+        );
+        assert_eq!(explain(&daemon, &image, anonymous()).await, "");
+    }
+}
+
+#[tokio::test]
+async fn as_on_a_node_one_login_has_its_turn_at_every_host_before_the_next() {
+    let (origin, mirror) = (Registry::start(Auth::Basic), Registry::start(Auth::Basic));
+    let image = origin.push_for(&["alice"], "app:1", &Manifest::image("/origin"));
+    mirror.push_for(&["bob"], "app:1", &Manifest::image("/mirror"));
+    let daemon = daemon(as_on_a_node(), &origin.host, &host(&mirror)).await;
+    let login = |user| json!({"username": user, "password": password(user)});
+    let both =
+        json!({"auths": {origin.reference("app"): login("alice"), &origin.host: login("bob")}});
+    assert_eq!(
+        daemon.config(&image, &inline(both.to_string())).await.unwrap().entrypoint(),
+        "/origin"
+    );
+}
+
+#[tokio::test]
+async fn a_mirrors_headers_reach_a_token_service_on_another_host_only_as_on_a_node() {
+    let (origin, mirror, tokens) =
+        (serving("/origin"), Registry::start(Auth::Bearer), serving("/"));
+    mirror.push_for(&["alice"], "app:1", &Manifest::image("/mirror"));
+    mirror.set_realm(&format!("{}/token", tokens.server.url()));
+    let token = json!({"token": mirror.registry_token("alice", "app")}).to_string();
+    tokens.replace(move |request| {
+        Some(request.header("x-key").map(|_| token.clone()).ok_or(http::StatusCode::FORBIDDEN))
+    });
+    let (image, hosts) = (origin.reference("app:1"), host(&mirror) + "header = { x-key = 'k' }");
+    for (builder, expected) in [(Daemon::builder(), "/origin"), (as_on_a_node(), "/mirror")] {
+        let daemon = daemon(builder, &origin.host, &hosts).await;
+        assert_eq!(daemon.config(&image, &anonymous()).await.unwrap().entrypoint(), expected);
+        assert_eq!(
+            explain(&daemon, &image, anonymous()).await.contains("headers"),
+            expected == "/origin"
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_edited_folder_takes_effect_and_a_broken_one_leaves_the_last() {
+    let (origin, first, second) = (serving("/origin"), serving("/first"), serving("/second"));
+    let (folder, file) = (Folder::new(), format!("{}/hosts.toml", origin.host));
+    let daemon = Daemon::start(&["--hosts-dir", folder.root()]).await;
+    let image = origin.reference("app:1");
+    let entrypoint = async || daemon.fresh_config(&image, &anonymous()).await.unwrap().entrypoint();
+    for (mirror, expected) in [(&first, "/first"), (&second, "/second")] {
+        folder.write(&file, host(mirror));
+        until("the new mirror", async || entrypoint().await == expected).await;
+    }
+    folder.write(&file, "[host");
+    daemon.logged("cannot reload").await;
+    assert_eq!(entrypoint().await, "/second");
+    std::fs::remove_dir_all(folder.path(&origin.host)).unwrap();
+    until("the origin", async || entrypoint().await == "/origin").await;
 }
 
 #[tokio::test]

@@ -27,16 +27,13 @@ pub fn client(
     problems: &mut Problems,
 ) -> Option<Arc<Client>> {
     let reach = &config.registries.reach;
-    let declared =
-        reach.hosts_dir.as_ref().and_then(|dir| problems.note("--hosts-dir", hosts_dir::load(dir)));
-    let hosts = Hosts::new(
-        declared.unwrap_or_default(),
-        reach.plain_http.clone(),
-        config.registries.allow_registry.clone(),
-    );
-    let exempt = has_cluster.then(|| [hosts.named(), reach.allow_address.clone()].concat());
+    let allowed = config.registries.allow_registry.clone();
+    let hosts = Hosts::new(reach.mirror_credentials, reach.plain_http.clone(), allowed);
+    if let Some(dir) = &reach.hosts_dir {
+        problems.note("--hosts-dir", hosts_dir::follow(dir, roots, &hosts))?;
+    }
     let transport =
-        problems.note("--ca-file or --hosts-dir", HttpTransport::new(roots, &hosts, exempt))?;
+        HttpTransport::new(roots, &hosts, has_cluster.then(|| reach.allow_address.clone()));
     let settings = registry::Settings {
         timeout: reach.registry_timeout,
         max_token_age: config.cache.ttl,

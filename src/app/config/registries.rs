@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use clap::Args;
 
 use super::values::positive_duration;
-use crate::registry::HostRule;
+use crate::registry::{HostRule, MirrorCredentials};
 
 #[derive(Args, Debug)]
 pub struct Registries {
@@ -25,6 +25,15 @@ pub struct Reach {
     /// Mirrors, CAs and client certificates, in containerd's certs.d layout
     #[arg(long, env = "IMGMETA_HOSTS_DIR", value_name = "DIR")]
     pub hosts_dir: Option<PathBuf>,
+    /// Which name picks the logins that a mirror is offered
+    #[arg(
+        long,
+        env = "IMGMETA_MIRROR_CREDENTIALS",
+        value_name = "NAME",
+        value_enum,
+        default_value_t
+    )]
+    pub mirror_credentials: MirrorCredentials,
     /// PEM roots to trust beside the system's
     #[arg(long, env = "IMGMETA_CA_FILE", value_name = "FILE", value_delimiter = ',')]
     pub ca_file: Vec<PathBuf>,

@@ -12,7 +12,8 @@ use crate::{
 pub fn client(world: &SharedWorld, has_mirror: bool, budget: Arc<Budget>) -> Arc<Client> {
     let mirror = Endpoint { authority: Some(MIRROR.into()), ..Endpoint::default() };
     let declared = has_mirror.then(|| (BEARER.into(), vec![mirror, Endpoint::default()]));
-    let hosts = Hosts::new(declared.into_iter().collect(), Vec::new(), Vec::new());
+    let hosts = Hosts::new(Default::default(), Vec::new(), Vec::new());
+    hosts.declare(declared.into_iter().collect());
     let settings =
         registry::Settings { timeout: REGISTRY_TIMEOUT, max_token_age: TTL, loopback_http: false };
     Client::new(settings, hosts, Network(world.clone()), budget)

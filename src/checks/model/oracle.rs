@@ -96,7 +96,10 @@ impl Oracle<'_> {
                 max_age.max(self.terms.max_stale.map_or(MAX_STALE, |asked| asked.min(MAX_STALE)));
         }
         let mut named_host = provenance
+            .filter(|p| p.credential.is_some())
             .map(|p| if p.mirror.is_empty() { self.terms.repository.0 } else { &p.mirror });
+        // Among mirrors, the host that served the content need not be the one that named it.
+        named_host.take_if(|host| answer.claims.iter().any(|claim| self.served(host, claim)));
         for claim in &answer.claims {
             if !self.is_borne_out(claim, &held, max_age, named_host.take()) {
                 self.report(&format!("nothing proves {claim:?} for a holder of {held:?}"), answer);
@@ -168,6 +171,12 @@ impl Oracle<'_> {
         if read.any(|(_, successes)| successes.last().is_some_and(|success| success.at > lately)) {
             self.world.ledger.count("refusal of what another could read");
         }
+    }
+
+    fn served(&self, host: &str, claim: &Claim) -> bool {
+        let Claim::Content { digest, .. } = claim else { return false };
+        let key = (self.terms.repository, Subject::manifest(digest));
+        self.world.ledger.successes.get(&key).into_iter().flatten().any(|it| it.host == host)
     }
 
     fn is_borne_out(

@@ -6,7 +6,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use fastrand::Rng;
 use futures::future::BoxFuture;
-use http::header::{AUTHORIZATION, LOCATION, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{
+    Method,
+    header::{AUTHORIZATION, CONTENT_TYPE, LOCATION, RETRY_AFTER, WWW_AUTHENTICATE},
+};
 use reqwest::Request;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -60,7 +63,7 @@ impl Transport for Network {
 /// Decides on arrival and replies later, so that the world can change in between.
 fn deliver(world: &mut World, request: &Request) -> (Duration, Option<Reply>) {
     let token = world.registries.token_in(request).map(|(token, _)| token.login);
-    let sender = token.ok_or_else(|| authorization(request, "Basic "));
+    let sender = token.ok_or_else(|| login_in(request));
     let mut luck = world.luck_of((request.method(), request.url(), sender));
     let (now, latency, name) = (Instant::now(), latency(&mut luck), request.url().authority());
     if name == STORAGE {
@@ -110,8 +113,7 @@ struct Visit<'a> {
 
 impl Visit<'_> {
     fn token_service(&mut self) -> Reply {
-        let mut query = self.request.url().query_pairs();
-        let (_, scope) = query.find(|(name, _)| name == "scope").unwrap();
+        let scope = param(self.request, "scope").unwrap();
         let repository = repository_at(self.host, scope.split(':').nth(1).unwrap());
         let login = self.password();
         if login.is_some_and(|login| !self.world.registries.is_valid(login)) {
@@ -120,7 +122,8 @@ impl Visit<'_> {
         // One shorter than the grant lifetime, and one far longer.
         let lifetime = if self.luck.bool() { TTL / 2 } else { TTL * 100 };
         let tokens = &mut self.world.registries.tokens;
-        let body = json!({ "token": tokens.len().to_string(), "expires_in": lifetime.as_secs() });
+        let field = if self.request.method() == Method::POST { "access_token" } else { "token" };
+        let body = json!({ field: tokens.len().to_string(), "expires_in": lifetime.as_secs() });
         tokens.push(Token { host: self.host, login, repository, issued: Instant::now(), lifetime });
         reply(200, body.to_string())
     }
@@ -204,7 +207,10 @@ impl Visit<'_> {
             }
             _ => {
                 let (digest, body) = catalog.object(repository, name)?;
-                (with_header(reply(200, body), "docker-content-digest", &digest), vec![digest])
+                let document: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+                let kind = document["mediaType"].as_str().unwrap_or("application/octet-stream");
+                let reply = with_header(reply(200, body), CONTENT_TYPE, kind);
+                (with_header(reply, "docker-content-digest", &digest), vec![digest])
             }
         })
     }
@@ -216,10 +222,12 @@ impl Visit<'_> {
         login: Option<Login>,
         status: u16,
     ) -> Reply {
-        // A refused token is exchanged once more, and a digest is also asked for as part of others.
+        // A refused token is exchanged once more, a HEAD's 404 is put to a GET, and a digest is also
+        // asked for as part of others.
         if let (Some(login), Some(subject @ (Subject::Tag(_) | Subject::TagList))) =
             (login, subject)
             && (status == 404 || self.host == BASIC)
+            && (status != 404 || self.request.method() == Method::GET)
         {
             let refusal =
                 FinalRefusal { login, decided: Instant::now(), delivered: self.delivered };
@@ -245,8 +253,7 @@ impl Visit<'_> {
     }
 
     fn password(&mut self) -> Option<Login> {
-        let pair = BASE64_STANDARD.decode(authorization(self.request, "Basic ")?).unwrap();
-        let login = Login::from_pair(str::from_utf8(&pair).unwrap()).unwrap();
+        let login = login_in(self.request)?;
         if login.host != self.host {
             self.world.ledger.violations.push(format!("{login:?} was sent to {}", self.host));
         }
@@ -265,6 +272,21 @@ impl Visit<'_> {
                 .push(format!("a token good for {:?} was used after {age:?}", token.lifetime));
         }
     }
+}
+
+fn login_in(request: &Request) -> Option<Login> {
+    let posted =
+        || Some(format!("{}:{}", param(request, "username")?, param(request, "password")?));
+    let pair = authorization(request, "Basic ")
+        .map(|encoded| String::from_utf8(BASE64_STANDARD.decode(encoded).unwrap()).unwrap());
+    Some(Login::from_pair(&pair.or_else(posted)?).unwrap())
+}
+
+/// From the query or a posted form.
+fn param(request: &Request, name: &str) -> Option<String> {
+    let form = request.body().and_then(reqwest::Body::as_bytes).unwrap_or_default();
+    let mut pairs = request.url().query_pairs().chain(url::form_urlencoded::parse(form));
+    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
 }
 
 fn authorization<'a>(request: &'a Request, scheme: &str) -> Option<&'a str> {

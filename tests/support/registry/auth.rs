@@ -68,6 +68,10 @@ impl Accounts {
         token
     }
 
+    pub fn has_issued(&self, token: &str) -> bool {
+        self.tokens.contains_key(token)
+    }
+
     pub fn expire_tokens(&mut self) {
         self.tokens.values_mut().for_each(|token| token.expired = true);
     }

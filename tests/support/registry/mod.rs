@@ -146,6 +146,11 @@ impl Registry {
         self.shared.lock().accounts.expire_tokens();
     }
 
+    /// Whether this `Authorization` header holds one of its tokens.
+    pub fn has_issued(&self, authorization: &str) -> bool {
+        self.shared.lock().accounts.has_issued(authorization.trim_start_matches("Bearer "))
+    }
+
     /// A bearer token for one repository, as a Docker config's `registrytoken` holds.
     pub fn registry_token(&self, user: &str, repository: &str) -> String {
         self.shared.lock().accounts.issue(Some(user), Some(repository))

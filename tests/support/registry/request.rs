@@ -21,7 +21,7 @@ pub struct Request {
     pub method: Method,
     pub kind: Kind,
     pub path: String,
-    /// The query's fields, and those of a posted form.
+    /// The query's fields, and those of a posted form. A repeated one is joined by spaces.
     pub params: BTreeMap<String, String>,
     pub headers: HeaderMap,
     /// From the path or, for a token, from the scope. Empty if there is none.
@@ -37,8 +37,11 @@ pub struct Request {
 impl Request {
     pub(super) fn parse(parts: Parts, form: &[u8]) -> Self {
         let query = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
-        let params: BTreeMap<_, _> =
-            query.into_owned().chain(form_urlencoded::parse(form).into_owned()).collect();
+        let mut params = BTreeMap::new();
+        for (name, value) in query.into_owned().chain(form_urlencoded::parse(form).into_owned()) {
+            let repeated = |earlier: &mut String| *earlier = format!("{earlier} {value}");
+            params.entry(name).and_modify(repeated).or_insert(value.clone());
+        }
         let path = parts.uri.path();
         let (kind, repository, reference) = match path {
             "/v2/" => (Kind::Ping, "", ""),

@@ -1,0 +1,150 @@
+//! Each candidate in turn: with the Secrets at hand, with any that are new, and after a pause.
+
+use std::sync::Arc;
+
+use super::{
+    Answered, Request, Resolver,
+    attempt::{Attempted, Setback},
+    failures::Failures,
+    query::Query,
+    target::Target,
+};
+use crate::{
+    cache::Record,
+    credentials::{Access, Candidates, Material, Reading, Subject},
+    model::{Failure, Reason},
+    registry::{Error, Patience, Verdict},
+};
+
+/// Who waits out a pause. Moving on is quicker, so at first only a candidate that is the last does.
+#[derive(Clone, Copy)]
+enum Waiting {
+    Last(Patience),
+    Each(Patience),
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Turn {
+    HasGrant,
+    InOrder,
+    WasRefused,
+}
+
+impl Resolver {
+    pub(super) async fn try_candidates<Q: Query>(
+        self: &Arc<Self>,
+        request: &Request,
+        target: &Target,
+        mut candidates: Candidates,
+        query: &Q,
+        patience: Patience,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        let (mut failures, waiting) = (Failures::default(), Waiting::Last(patience));
+        let mut answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
+        if answer.is_none() && request.namespace().is_some() && !failures.is_all_outages() {
+            // A Secret may have been created or rotated since it was last read.
+            candidates = self.candidates(request, target, Reading::Again).await?;
+            failures.retain(&candidates);
+            answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
+        }
+        if answer.is_none() {
+            answer =
+                self.stale(request, &candidates, |access| failures.met_outage(access), query).await;
+        }
+        if answer.is_none() && failures.forget_pauses(|pause| patience.allows(pause, request.asked_at)) {
+            let waiting = Waiting::Each(patience);
+            answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
+        }
+        if let Some(answer) = answer {
+            let warnings = [candidates.keyring().warnings.clone(), failures.warnings()].concat();
+            return Ok(answer.with_warnings(warnings));
+        }
+        let mut failure = failures.failure(&candidates);
+        if matches!(failure.reason, Reason::CredentialsRejected | Reason::ImageNotFound) {
+            for hint in self.keyrings.hints(candidates.keyring(), &target.repository).await {
+                failure.message = format!("{}; {hint}", failure.message);
+            }
+        }
+        Err(failure)
+    }
+
+    /// Tries those of `candidates` that have not failed yet.
+    async fn try_each<Q: Query>(
+        self: &Arc<Self>,
+        request: &Request,
+        candidates: &Candidates,
+        query: &Q,
+        waiting: Waiting,
+        failures: &mut Failures,
+    ) -> Result<Option<Answered<Q::Answer>>, Failure> {
+        let queue = self.queue(request, candidates, failures).await;
+        let has_fallback = candidates.iter().any(|it| self.stale_grant(request, it).is_some());
+        let (mut upstream, mut partial) = (candidates.iter().last().map(Access::host), None);
+        for (position, access) in queue.iter().enumerate() {
+            let has_grant = self.fresh_grant(request, access).is_some();
+            if !failures.calls_for(access) && !has_grant {
+                continue;
+            }
+            let later = &queue[position + 1..];
+            // A list is too long to begin again.
+            let is_due = later.iter().all(Access::is_last_resort) || *access.subject() == Subject::Tags;
+            let patience = match waiting {
+                Waiting::Each(patience) => patience,
+                Waiting::Last(patience) if is_due && !has_fallback => patience,
+                Waiting::Last(_) => Patience::None,
+            };
+            if !has_fallback && upstream.take_if(|host| *host == access.host()).is_some() {
+                self.client.session(access, patience).await_return().await;
+            }
+            match (self.attempt(request, access, query, patience).await, partial.take()) {
+                // A node takes what one host lacks from the next.
+                (Ok(Attempted { answer, lacked: Some(refusal) }), None)
+                    if later.iter().any(|next| next.host() != access.host()) =>
+                {
+                    partial = Some((answer, Verdict::withdrawal(access, refusal)));
+                }
+                (Ok(Attempted { answer, lacked: None }), Some((_, withdrawal))) => {
+                    self.cache.file(&withdrawal).await;
+                    return Ok(Some(answer));
+                }
+                (Ok(Attempted { answer, .. }), None) => return Ok(Some(answer)),
+                (Err(Setback::Final(failure)), None) => return Err(failure),
+                (Ok(_) | Err(Setback::Final(_)), earlier) => partial = earlier,
+                (Err(Setback::Candidate(error)), earlier) => {
+                    let is_throttled =
+                        matches!(error, Error::RateLimited { .. } | Error::QuotaReserved { .. });
+                    request.note(|effort| effort.was_throttled |= is_throttled);
+                    failures.push(access.clone(), error, patience);
+                    partial = earlier;
+                }
+            }
+        }
+        Ok(partial.map(|(answer, _)| answer))
+    }
+
+    /// The kubelet's order, but a fresh grant goes first and a recent refusal last.
+    async fn queue(&self, request: &Request, candidates: &Candidates, failures: &Failures) -> Vec<Access> {
+        let mut queue: Vec<_> =
+            candidates.iter().filter(|access| !failures.contains(access)).cloned().collect();
+        if !queue.is_empty() {
+            self.cache.recover(candidates).await;
+        }
+        // A last resort is due or not by what the providers before it did, so they cannot wait.
+        let has_last_resort = queue.iter().any(Access::is_last_resort);
+        let may_wait = |access: &Access| {
+            !has_last_resort || matches!(access.credential().material(), Material::Held(_))
+        };
+        queue.sort_by_cached_key(|access| match self.cache.record(access) {
+            Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) => Turn::HasGrant,
+            Some(refusal @ Record::Refusal { .. })
+                if refusal.at().instant.elapsed() < self.settings.negative_ttl
+                    && !self.settles(request, &refusal)
+                    && may_wait(access) =>
+            {
+                Turn::WasRefused
+            }
+            _ => Turn::InOrder,
+        });
+        queue
+    }
+}
