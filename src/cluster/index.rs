@@ -1,46 +1,34 @@
-//! What the watches have seen, by namespace: names only, apart from watched pull Secrets.
+//! What the watches have seen, by namespace: names and digests only, apart from watched pull Secrets.
 
 use std::{
     collections::{BTreeMap, HashSet},
+    hash::Hash,
     sync::Arc,
 };
 
-use super::Kind;
-use crate::credentials::{PodScope, StoredSecret};
+use super::{
+    Kind,
+    workload::{Template, Workload},
+};
+use crate::credentials::{PodScope, StoredAccount, StoredSecret};
 
-type Name = (Kind, Arc<str>);
+/// Bytes of memory for a namespace, an object, and a distinct workload, template or scope.
+const NAMESPACE_WEIGHT: usize = 4096;
+const OBJECT_WEIGHT: usize = 150;
+const SHARED_WEIGHT: usize = 270;
 
 #[derive(Clone)]
 pub enum Item {
-    Workload(Workload),
-    ServiceAccount(Vec<String>),
+    Workload(Arc<Workload>),
+    ServiceAccount(Box<StoredAccount>),
     Secret(Box<StoredSecret>),
 }
 
-#[derive(Clone, PartialEq)]
-pub struct Workload {
-    pub template: Arc<Template>,
-    pub owner: Option<Name>,
-    /// False for a finished Pod or Job, and a superseded ReplicaSet.
-    pub is_active: bool,
-}
-
-/// Shared by all the pods of one workload.
-#[derive(PartialEq, Eq, Hash)]
-pub struct Template {
-    pub scope: Arc<PodScope>,
-    /// Each container's name and image.
-    pub containers: Box<[(Arc<str>, Arc<str>)]>,
-}
-
-/// One container of one workload. There is no map from an image to credentials, here or anywhere.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Binding {
-    pub kind: Kind,
-    pub name: Arc<str>,
-    pub container: Arc<str>,
-    pub image: Arc<str>,
-    pub scope: Arc<PodScope>,
+pub struct Entry {
+    pub item: Item,
+    pub stamp: Stamp,
+    /// In Unix seconds.
+    pub created: u32,
 }
 
 /// Which list of which watch last reported an object.
@@ -64,10 +52,12 @@ pub struct Index {
 }
 
 #[derive(Default)]
-struct Namespace {
-    objects: BTreeMap<Name, (Stamp, Item)>,
-    templates: HashSet<Arc<Template>>,
-    revision: Revision,
+pub struct Namespace {
+    objects: BTreeMap<Kind, BTreeMap<Arc<str>, Entry>>,
+    workloads: Pool<Workload>,
+    templates: Pool<Template>,
+    scopes: Pool<PodScope>,
+    pub revision: Revision,
 }
 
 impl Item {
@@ -85,20 +75,14 @@ impl Item {
 
 impl Index {
     /// Whether anything changed. Most updates, being to a status, change nothing.
-    pub fn apply(
-        &mut self,
-        namespace: &str,
-        kind: Kind,
-        name: &str,
-        stamp: Stamp,
-        mut item: Item,
-    ) -> bool {
+    pub fn apply(&mut self, namespace: &str, kind: Kind, name: &str, mut entry: Entry) -> bool {
         let namespace = self.namespaces.entry(namespace.into()).or_default();
-        if let Item::Workload(workload) = &mut item {
-            workload.template = namespace.intern(&workload.template);
+        if let Item::Workload(workload) = &mut entry.item {
+            namespace.share(workload);
         }
-        let before = namespace.objects.insert((kind, name.into()), (stamp, item.clone()));
-        let has_changed = before.is_none_or(|(_, before)| !before.is_same(&item));
+        let objects = namespace.objects.entry(kind).or_default();
+        let has_changed = objects.get(name).is_none_or(|held| !held.item.is_same(&entry.item));
+        objects.insert(name.into(), entry);
         if has_changed {
             namespace.touch(kind, &mut self.changes);
         }
@@ -107,77 +91,75 @@ impl Index {
 
     pub fn delete(&mut self, namespace_name: &str, kind: Kind, name: &str, watch: u32) {
         let Some(namespace) = self.namespaces.get_mut(namespace_name) else { return };
-        let name = (kind, name.into());
         // A Secret made again with the other type belongs to the other watch.
-        if namespace.objects.get(&name).is_some_and(|(stamp, _)| stamp.watch == watch) {
-            namespace.objects.remove(&name);
+        if let Some(objects) = namespace.objects.get_mut(&kind)
+            && objects.get(name).is_some_and(|entry| entry.stamp.watch == watch)
+        {
+            objects.remove(name);
             namespace.touch(kind, &mut self.changes);
         }
-        if namespace.objects.is_empty() {
+        if namespace.objects.values().all(BTreeMap::is_empty) {
             self.namespaces.remove(namespace_name);
         }
     }
 
-    /// Removes what this watch reported once but not in its latest list, and names each.
-    pub fn sweep(&mut self, latest: Stamp) -> Vec<(Arc<str>, Arc<str>)> {
+    /// Removes what a watch reported once but not in its latest list, and names each.
+    pub fn sweep(
+        &mut self,
+        only: Option<&str>,
+        kind: Kind,
+        latest: Stamp,
+    ) -> Vec<(Arc<str>, Arc<str>)> {
         let mut vanished = Vec::new();
         for (namespace, content) in &self.namespaces {
-            let stale = content
-                .objects
-                .iter()
-                .filter(|(_, (stamp, _))| stamp.watch == latest.watch && *stamp != latest);
+            let objects = content.objects.get(&kind);
+            let objects = objects.filter(|_| only.is_none_or(|only| *only == **namespace));
+            let stale = objects
+                .into_iter()
+                .flatten()
+                .filter(|(_, entry)| entry.stamp.watch == latest.watch && entry.stamp != latest);
             vanished.extend(stale.map(|(name, _)| (namespace.clone(), name.clone())));
         }
-        for (namespace, (kind, name)) in &vanished {
-            self.delete(namespace, *kind, name, latest.watch);
+        for (namespace, name) in &vanished {
+            self.delete(namespace, kind, name, latest.watch);
         }
-        vanished.into_iter().map(|(namespace, (_, name))| (namespace, name)).collect()
+        vanished
     }
 
-    pub fn get(&self, namespace: &str, kind: Kind, name: &str) -> Option<&(Stamp, Item)> {
-        self.namespaces.get(namespace)?.objects.get(&(kind, name.into()))
+    pub fn namespace(&self, name: &str) -> Option<&Namespace> {
+        self.namespaces.get(name)
+    }
+
+    pub fn get(&self, namespace: &str, kind: Kind, name: &str) -> Option<&Entry> {
+        Some(self.namespace(namespace)?.get(kind, name)?.1)
+    }
+
+    pub fn weight(&self) -> usize {
+        let weigh = |one: &Namespace| {
+            let objects: usize = one.objects.values().map(BTreeMap::len).sum();
+            let shared = one.workloads.0.len() + one.templates.0.len() + one.scopes.0.len();
+            NAMESPACE_WEIGHT + objects * OBJECT_WEIGHT + shared * SHARED_WEIGHT
+        };
+        self.namespaces.values().map(weigh).sum()
     }
 
     /// In order of name.
     pub fn revisions(&self) -> Vec<(Arc<str>, Revision)> {
         self.namespaces.iter().map(|(name, namespace)| (name.clone(), namespace.revision)).collect()
     }
-
-    /// By kind and name, then in spec order. A container that an owner already stands for is left out.
-    pub fn bindings(&self, namespace: &str) -> Vec<Binding> {
-        let Some(namespace) = self.namespaces.get(namespace) else { return Vec::new() };
-        let mut bindings = Vec::new();
-        for ((kind, name), (_, item)) in &namespace.objects {
-            let Item::Workload(workload @ Workload { is_active: true, template, .. }) = item else {
-                continue;
-            };
-            let owners = std::iter::successors(namespace.owner_of(workload), |owner| {
-                namespace.owner_of(owner)
-            });
-            let owners = owners.filter(|owner| {
-                owner.is_active && namespace.pulls_alike(&owner.template.scope, &template.scope)
-            });
-            let covered: Vec<_> = owners
-                .flat_map(|owner| &owner.template.containers)
-                .map(|(_, image)| image)
-                .collect();
-            bindings.extend(
-                template.containers.iter().filter(|(_, image)| !covered.contains(&image)).map(
-                    |(container, image)| Binding {
-                        kind: *kind,
-                        name: name.clone(),
-                        container: container.clone(),
-                        image: image.clone(),
-                        scope: template.scope.clone(),
-                    },
-                ),
-            );
-        }
-        bindings
-    }
 }
 
 impl Namespace {
+    pub fn get(&self, kind: Kind, name: &str) -> Option<(&Arc<str>, &Entry)> {
+        self.objects.get(&kind)?.get_key_value(name)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (Kind, &Arc<str>, &Entry)> {
+        self.objects
+            .iter()
+            .flat_map(|(kind, objects)| objects.iter().map(|(name, entry)| (*kind, name, entry)))
+    }
+
     fn touch(&mut self, kind: Kind, changes: &mut u64) {
         *changes += 1;
         if kind != Kind::Secret {
@@ -188,36 +170,39 @@ impl Namespace {
         }
     }
 
-    fn intern(&mut self, template: &Arc<Template>) -> Arc<Template> {
-        if let Some(known) = self.templates.get(template) {
-            return known.clone();
-        }
-        if self.templates.len() == self.templates.capacity() {
-            self.templates.retain(|template| Arc::strong_count(template) > 1);
-        }
-        self.templates.insert(template.clone());
-        template.clone()
+    fn share(&mut self, workload: &mut Arc<Workload>) {
+        self.workloads.share(workload, |workload| {
+            self.templates.share(&mut workload.template, |template| {
+                self.scopes.share(&mut template.scope, |_| {});
+            });
+        });
     }
+}
 
-    fn owner_of(&self, workload: &Workload) -> Option<&Workload> {
-        let (_, Item::Workload(owner)) = self.objects.get(workload.owner.as_ref()?)? else {
-            return None;
-        };
-        Some(owner)
+/// One copy of each value that is in use.
+struct Pool<T>(HashSet<Arc<T>>);
+
+impl<T> Default for Pool<T> {
+    fn default() -> Self {
+        Self(HashSet::new())
     }
+}
 
-    /// A Pod has its ServiceAccount's pull secrets copied in, where its owner's template has none.
-    fn pulls_alike(&self, owner: &PodScope, owned: &PodScope) -> bool {
-        let inherited = || match self
-            .objects
-            .get(&(Kind::ServiceAccount, owner.service_account.as_str().into()))
-        {
-            Some((_, Item::ServiceAccount(names))) => *names == owned.pull_secrets,
-            _ => false,
-        };
-        owner == owned
-            || (owner.pull_secrets.is_empty()
-                && owner.service_account == owned.service_account
-                && inherited())
+impl<T: Eq + Hash> Pool<T> {
+    /// Swaps `value` for the pool's copy. One that is new has its parts shared, and is kept.
+    fn share(&mut self, value: &mut Arc<T>, share_parts: impl FnOnce(&mut T)) {
+        if let Some(known) = self.0.get(value) {
+            *value = known.clone();
+            return;
+        }
+        if let Some(value) = Arc::get_mut(value) {
+            share_parts(value);
+        }
+        // Sweep only when full, and leave room after, so that the cost is amortised.
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|held| Arc::strong_count(held) > 1);
+            self.0.reserve(self.0.len() / 4);
+        }
+        self.0.insert(value.clone());
     }
 }

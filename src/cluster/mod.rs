@@ -1,6 +1,9 @@
 //! Secrets, watched workloads and caller review: the only user of `kube`.
 
+mod annotations;
+mod binding;
 mod connect;
+mod feed;
 mod index;
 mod kind;
 mod object;
@@ -9,17 +12,20 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod watch;
+mod workload;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+pub use binding::Binding;
 pub use connect::*;
-pub use index::{Binding, Revision};
+pub use index::Revision;
 use index::{Index, Item};
 pub use kind::Kind;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 pub use review::{Permission, Reviewer, User};
-use tokio::sync::{Semaphore, watch as channel};
+use tokio::sync::watch as channel;
 use watch::{Health, Watch};
+pub use workload::PolicyText;
 
 use crate::{
     credentials::PodScope,
@@ -27,7 +33,6 @@ use crate::{
     support::excerpt,
 };
 
-const READ_CONCURRENCY: usize = 64;
 /// How long a call waits for the first lists, which take a moment after each start.
 const FIRST_LIST_PATIENCE: Duration = Duration::from_secs(5);
 /// How long it waits for a workload that was created just now to come down the watch.
@@ -43,12 +48,13 @@ pub struct Settings {
 
 pub struct Cluster {
     client: kube::Client,
-    read_slots: Semaphore,
     reads: store::Reads,
     /// Those of one kind are adjacent.
     watches: Vec<Watch>,
     /// Of each of `watches`.
     health: channel::Sender<Vec<Health>>,
+    /// Why the last request of each of `watches` failed, until a page is listed.
+    list_errors: Mutex<BTreeMap<u32, String>>,
     index: RwLock<Index>,
     changes: channel::Sender<()>,
 }
@@ -58,10 +64,10 @@ impl Cluster {
         let watches = Watch::all(settings);
         Arc::new(Self {
             client,
-            read_slots: Semaphore::new(READ_CONCURRENCY),
             reads: store::Reads::default(),
             health: channel::Sender::new(vec![Health::NeverListed; watches.len()]),
             watches,
+            list_errors: Mutex::default(),
             index: RwLock::default(),
             changes: channel::Sender::new(()),
         })
@@ -77,7 +83,37 @@ impl Cluster {
             return Err(Reason::NoCluster.because("workloads are not watched (--no-watch)"));
         }
         let listed = tokio::time::timeout(FIRST_LIST_PATIENCE, self.listed()).await;
-        listed.map_err(|_| Reason::ClusterUnavailable.because("workloads have not been listed yet"))
+        let because = |message: &str| Reason::ClusterUnavailable.because(message);
+        listed.map_err(|_| match self.list_errors.lock().values().next() {
+            Some(error) => because(&format!("workloads cannot be listed: {error}")),
+            None => Failure {
+                retry_after: Some(Duration::from_secs(1)),
+                ..because("workloads have not been listed yet")
+            },
+        })
+    }
+
+    /// Why the bindings of the wanted namespaces may be incomplete.
+    pub fn blind_spots(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
+        let health = self.health.borrow();
+        let watches = self.watches.iter().zip(health.iter()).filter(|(watch, _)| {
+            Kind::WORKLOADS.contains(&watch.kind)
+                && watch.namespace.as_deref().is_none_or(&is_wanted)
+        });
+        let describe = |(watch, health): (&Watch, &Health)| {
+            let what = || match &watch.namespace {
+                Some(namespace) => format!("{} in {namespace}", watch.kind.resource().plural),
+                None => watch.kind.resource().plural,
+            };
+            match health {
+                Health::Forbidden => Some(format!("RBAC forbids list or watch on {}", what())),
+                Health::Down => {
+                    Some(format!("the watch on {} is down, so changes are missing", what()))
+                }
+                Health::NeverListed | Health::Up => None,
+            }
+        };
+        watches.filter_map(describe).collect()
     }
 
     pub async fn scope_of(
@@ -86,8 +122,8 @@ impl Cluster {
         kind: Kind,
         name: &str,
     ) -> Result<Arc<PodScope>, Failure> {
-        let find = || match self.index.read().get(namespace, kind, name) {
-            Some((_, Item::Workload(workload))) => Some(workload.template.scope.clone()),
+        let find = || match &self.index.read().get(namespace, kind, name)?.item {
+            Item::Workload(workload) => Some(workload.template.scope.clone()),
             _ => None,
         };
         if let Some(scope) = find() {
@@ -113,8 +149,18 @@ impl Cluster {
         self.index.read().revisions()
     }
 
+    pub fn revision(&self, namespace: &str) -> Revision {
+        self.index.read().namespace(namespace).map(|content| content.revision).unwrap_or_default()
+    }
+
+    /// In order of position.
     pub fn bindings(&self, namespace: &str) -> Vec<Binding> {
-        self.index.read().bindings(namespace)
+        self.index.read().namespace(namespace).map(binding::of).unwrap_or_default()
+    }
+
+    /// Roughly the bytes of memory that the index holds.
+    pub fn weight(&self) -> usize {
+        self.index.read().weight()
     }
 
     pub fn changes(&self) -> channel::Receiver<()> {
@@ -123,8 +169,9 @@ impl Cluster {
 
     /// An object as its watch last reported it, while that watch is up.
     fn watched_item(&self, namespace: &str, kind: Kind, name: &str) -> Option<Item> {
-        let (stamp, item) = self.index.read().get(namespace, kind, name)?.clone();
-        (self.health.borrow()[stamp.watch as usize] == Health::Up).then_some(item)
+        let index = self.index.read();
+        let entry = index.get(namespace, kind, name)?;
+        (self.health.borrow()[entry.stamp.watch as usize] == Health::Up).then(|| entry.item.clone())
     }
 
     fn is_watch_up(&self, namespace: &str, kind: Kind) -> bool {

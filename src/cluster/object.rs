@@ -1,27 +1,31 @@
 //! Objects as they come off the wire, with only the fields that matter ever allocated.
 
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::{
-    Resource,
-    api::{ApiResource, ObjectMeta},
-    core::DynamicResourceScope,
+use k8s_openapi::{
+    api::core::v1::ServiceAccount,
+    apimachinery::pkg::apis::meta::v1::{OwnerReference, Time},
 };
+use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
 use super::{
     Kind,
-    index::{Item, Template, Workload},
+    annotations::{self, Annotations},
+    index::Item,
+    workload::{Report, Slot, Template, Workload},
 };
 use crate::{
-    credentials::{PULL_SECRET_TYPES, PodScope, StoredSecret},
-    model::pod::{Named, PodSpec, lenient},
+    credentials::{Keyrings, PULL_SECRET_TYPES, PodScope, StoredAccount, StoredSecret},
+    model::pod::{PodSpec, Role, lenient},
     support::{Secret, json::nullable},
 };
 
-/// `S` is the shape of `spec`. The fields after `status` are a ServiceAccount's and a Secret's.
+/// Why a container waits when the kubelet has tried to pull its image, and failed.
+const PULL_FAILURES: [&str; 2] = ["ErrImagePull", "ImagePullBackOff"];
+
+/// `S` is the shape of `spec`. The fields after `status` are a Secret's.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Object<S> {
@@ -30,8 +34,6 @@ pub struct Object<S> {
     spec: S,
     #[serde(deserialize_with = "nullable")]
     status: Status,
-    #[serde(deserialize_with = "nullable")]
-    image_pull_secrets: Vec<Named>,
     #[serde(rename = "type")]
     type_name: String,
     #[serde(deserialize_with = "nullable")]
@@ -51,17 +53,30 @@ lenient! {
         name: String,
         namespace: String,
         resource_version: String,
+        creation_timestamp: Option<Time>,
+        annotations: Annotations,
         owner_references: Vec<OwnerReference>,
     }
 
     struct Status {
         phase: String,
         conditions: Vec<Condition>,
+        init_container_statuses: Vec<ContainerStatus>,
+        container_statuses: Vec<ContainerStatus>,
+        ephemeral_container_statuses: Vec<ContainerStatus>,
     }
 
     struct Condition {
         r#type: String,
         status: String,
+    }
+
+    struct ContainerState {
+        waiting: Waiting,
+    }
+
+    struct Waiting {
+        reason: String,
     }
 
     pub struct ControllerSpec {
@@ -71,11 +86,38 @@ lenient! {
     }
 
     struct PodTemplate {
+        metadata: TemplateMetadata,
         spec: PodSpec,
+    }
+
+    struct TemplateMetadata {
+        annotations: Annotations,
     }
 
     struct JobTemplate {
         spec: Option<Box<ControllerSpec>>,
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    name: String,
+    #[serde(rename = "imageID", deserialize_with = "nullable")]
+    image_id: String,
+    #[serde(deserialize_with = "nullable")]
+    state: ContainerState,
+}
+
+impl ContainerStatus {
+    /// Only the digest is taken. The name before it may be one that another namespace pulled it by.
+    fn report(&self) -> Report {
+        if PULL_FAILURES.contains(&&*self.state.waiting.reason) {
+            return Report::CannotPull;
+        }
+        // `NAME@DIGEST`, or a config's digest: bare, after a scheme, or without its algorithm.
+        let id = self.image_id.rsplit(['@', '/']).next().unwrap_or_default();
+        id.parse().or_else(|_| format!("sha256:{id}").parse()).map_or(Report::Nothing, Report::Runs)
     }
 }
 
@@ -85,13 +127,16 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         name: Some(slim.name),
         namespace: Some(slim.namespace),
         resource_version: Some(slim.resource_version),
+        creation_timestamp: slim.creation_timestamp,
+        annotations: Some(slim.annotations.0),
         owner_references: Some(slim.owner_references),
         ..ObjectMeta::default()
     })
 }
 
 pub trait Spec: Clone + Default + DeserializeOwned + Send + Sync + 'static {
-    fn pod(&self) -> &PodSpec;
+    /// With the annotations of its template, if it is in one.
+    fn pod(&self) -> (&PodSpec, Option<&Annotations>);
 
     fn is_scaled_to_zero(&self) -> bool {
         false
@@ -99,14 +144,15 @@ pub trait Spec: Clone + Default + DeserializeOwned + Send + Sync + 'static {
 }
 
 impl Spec for PodSpec {
-    fn pod(&self) -> &PodSpec {
-        self
+    fn pod(&self) -> (&PodSpec, Option<&Annotations>) {
+        (self, None)
     }
 }
 
 impl Spec for ControllerSpec {
-    fn pod(&self) -> &PodSpec {
-        self.job_template.spec.as_ref().map_or(&self.template.spec, |job| job.pod())
+    fn pod(&self) -> (&PodSpec, Option<&Annotations>) {
+        let own = (&self.template.spec, Some(&self.template.metadata.annotations));
+        self.job_template.spec.as_ref().map_or(own, |job| job.pod())
     }
 
     fn is_scaled_to_zero(&self) -> bool {
@@ -114,27 +160,51 @@ impl Spec for ControllerSpec {
     }
 }
 
-impl<S: Spec> Object<S> {
-    pub fn namespace(&self) -> &str {
-        self.metadata.namespace.as_deref().unwrap_or_default()
+/// What a watch delivers.
+pub trait Watched: DeserializeOwned + Send + Sync + 'static {
+    fn meta(&self) -> &ObjectMeta;
+
+    /// What the index keeps of it.
+    fn project(&self, kind: Kind, keyrings: &Keyrings) -> Item;
+
+    /// Its namespace and name.
+    fn names(&self) -> (&str, &str) {
+        let ObjectMeta { namespace, name, .. } = self.meta();
+        (namespace.as_deref().unwrap_or_default(), name.as_deref().unwrap_or_default())
+    }
+}
+
+impl Watched for ServiceAccount {
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
     }
 
-    pub fn name(&self) -> &str {
-        self.metadata.name.as_deref().unwrap_or_default()
+    fn project(&self, _: Kind, keyrings: &Keyrings) -> Item {
+        let mut annotations = self.metadata.annotations.clone().unwrap_or_default();
+        annotations.retain(|key, _| keyrings.reads_annotation(key));
+        let pull_secrets = self.image_pull_secrets.iter().flatten();
+        Item::ServiceAccount(Box::new(StoredAccount {
+            uid: self.metadata.uid.clone().unwrap_or_default(),
+            pull_secrets: pull_secrets.map(|secret| secret.name.clone()).collect(),
+            annotations,
+        }))
+    }
+}
+
+impl<S: Spec> Watched for Object<S> {
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
     }
 
-    pub fn project(&self, kind: Kind) -> Item {
+    fn project(&self, kind: Kind, _: &Keyrings) -> Item {
         match kind {
             Kind::Secret => Item::Secret(Box::new(self.secret())),
-            Kind::ServiceAccount => Item::ServiceAccount(self.pull_secrets()),
-            _ => Item::Workload(self.workload(kind)),
+            _ => Item::Workload(Arc::new(self.workload(kind))),
         }
     }
+}
 
-    pub fn pull_secrets(&self) -> Vec<String> {
-        self.image_pull_secrets.iter().map(|secret| secret.name.clone()).collect()
-    }
-
+impl<S: Spec> Object<S> {
     pub fn secret(&self) -> StoredSecret {
         let by_type = PULL_SECRET_TYPES.iter().zip([&self.data.config_json, &self.data.dockercfg]);
         let encoded = by_type
@@ -147,71 +217,56 @@ impl<S: Spec> Object<S> {
     }
 
     fn workload(&self, kind: Kind) -> Workload {
-        let pod = self.spec.pod();
-        let scope = PodScope::new(
-            self.namespace().to_owned(),
-            pod.service_account().to_owned(),
-            pod.pull_secrets(),
-        );
-        let containers = pod
-            .containers()
-            .map(|container| (container.name.as_str().into(), container.image.as_str().into()));
-        let mut owners = self.metadata.owner_references.iter().flatten();
-        let is_owned = owners.clone().next().is_some();
+        let (pod, in_template) = self.spec.pod();
+        let owner = self.metadata.owner_references.iter().flatten().find_map(|owner| {
+            let owner_kind =
+                Kind::of_workload(&owner.kind).filter(|owner| kind.folds_into(*owner))?;
+            Some((owner_kind, owner.name.as_str().into()))
+        });
+        // What an owned object has is a copy, which was not meant for a container injected since.
+        let annotated = [self.metadata.annotations.as_ref(), in_template.map(|own| &own.0)];
+        let annotated = if owner.is_none() { annotated } else { [None; 2] };
+        let is_active = self.is_active(kind);
+        let slots = pod.images().filter(|one| is_active && !one.image.is_empty()).map(|one| Slot {
+            image: one.image.into(),
+            is_volume: one.role == Role::Volume,
+            name: one.name.into(),
+            policy: annotations::policy(annotated.iter().flatten().copied(), one.name),
+        });
+        let mut slots: Box<[_]> = slots.collect();
+        slots.sort_unstable();
+        let (namespace, account) = (self.names().0.to_owned(), pod.service_account().to_owned());
+        let scope = Arc::new(PodScope::new(namespace, account, pod.pull_secrets()));
+        Workload {
+            reports: self.status.reports(&slots),
+            template: Arc::new(Template { scope, placement: pod.placement(), slots }),
+            owner,
+        }
+    }
+
+    fn is_active(&self, kind: Kind) -> bool {
+        let is_owned = self.metadata.owner_references.iter().flatten().next().is_some();
         let has_ended = |condition: &Condition| {
             matches!(&*condition.r#type, "Complete" | "Failed") && condition.status == "True"
         };
-        Workload {
-            template: Arc::new(Template {
-                scope: Arc::new(scope),
-                containers: containers.collect(),
-            }),
-            owner: owners.find_map(|owner| {
-                let owner_kind =
-                    Kind::of_workload(&owner.kind).filter(|owner| kind.folds_into(*owner))?;
-                Some((owner_kind, owner.name.as_str().into()))
-            }),
-            is_active: match kind {
-                Kind::Pod => !matches!(&*self.status.phase, "Succeeded" | "Failed"),
-                Kind::Job => !self.status.conditions.iter().any(has_ended),
-                Kind::ReplicaSet => !(is_owned && self.spec.is_scaled_to_zero()),
-                _ => true,
-            },
+        match kind {
+            Kind::Pod => !matches!(&*self.status.phase, "Succeeded" | "Failed"),
+            Kind::Job => !self.status.conditions.iter().any(has_ended),
+            Kind::ReplicaSet => !(is_owned && self.spec.is_scaled_to_zero()),
+            _ => true,
         }
     }
 }
 
-impl<S> fmt::Debug for Object<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Object({:?}, {:?})", self.metadata.namespace, self.metadata.name)
-    }
-}
-
-impl<S> Resource for Object<S> {
-    type DynamicType = ApiResource;
-    type Scope = DynamicResourceScope;
-
-    fn kind(resource: &ApiResource) -> Cow<'_, str> {
-        resource.kind.as_str().into()
-    }
-
-    fn group(resource: &ApiResource) -> Cow<'_, str> {
-        resource.group.as_str().into()
-    }
-
-    fn version(resource: &ApiResource) -> Cow<'_, str> {
-        resource.version.as_str().into()
-    }
-
-    fn plural(resource: &ApiResource) -> Cow<'_, str> {
-        resource.plural.as_str().into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
+impl Status {
+    fn reports(&self, slots: &[Slot]) -> Box<[Report]> {
+        let statuses = self.init_container_statuses.iter().chain(&self.container_statuses);
+        let statuses = statuses.chain(&self.ephemeral_container_statuses);
+        let by_name: HashMap<_, _> = statuses.map(|status| (&*status.name, status)).collect();
+        let report = |slot: &Slot| {
+            let status = by_name.get(&*slot.name).filter(|_| !slot.is_volume);
+            status.map(|status| status.report()).unwrap_or_default()
+        };
+        if by_name.is_empty() { Box::default() } else { slots.iter().map(report).collect() }
     }
 }

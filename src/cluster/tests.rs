@@ -1,7 +1,10 @@
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::{
+    convert::Infallible,
+    sync::atomic::{AtomicU16, Ordering},
+};
 
-use serde_json::json;
-use tokio::time::sleep;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
 
 use super::*;
 use crate::{
@@ -10,6 +13,7 @@ use crate::{
         api_server::{ApiServer, workload},
     },
     credentials,
+    model::Digest,
     support::Secret,
 };
 
@@ -21,17 +25,82 @@ fn watched() -> (ApiServer, Arc<Cluster>, Arc<AtomicU16>) {
         let code = refusal.load(Ordering::Relaxed);
         (Duration::from_millis(1), (code > 0).then(|| (code, json!({ "code": code }))))
     });
+    (server, follow(client), status)
+}
+
+fn follow(client: kube::Client) -> Arc<Cluster> {
     let settings = Settings { namespaces: Vec::new(), watch_workloads: true, watch_secrets: false };
     let (cluster, (secret_ttl, max_stale)) = (Cluster::new(client, &settings), Default::default());
     let (keyrings, _) =
         checks::keyrings(credentials::Settings { secret_ttl, max_stale }, None, &Secret::default());
     tokio::spawn(cluster.clone().watch(keyrings));
-    (server, cluster, status)
+    cluster
 }
 
 async fn bound_after(seconds: u64, cluster: &Cluster) -> Vec<String> {
     sleep(Duration::from_secs(seconds)).await;
-    cluster.bindings("team").iter().map(|one| format!("{}/{}", one.name, one.container)).collect()
+    cluster.bindings("team").iter().map(|one| format!("{}/{}", one.name, one.slot().name)).collect()
+}
+
+fn own(object: &mut Value, kind: &str, name: &str) {
+    object["metadata"]["ownerReferences"] =
+        json!([{ "kind": kind, "name": name, "apiVersion": "", "uid": "" }]);
+}
+
+/// A pod of the ReplicaSet `web-1`, with one container.
+fn pod(name: &str, image: &str, image_id: &str) -> Value {
+    let mut pod = workload("Pod", ["team", name], &[["app", image]], &[]);
+    pod["status"] = json!({ "containerStatuses": [{ "name": "app", "imageID": image_id }] });
+    own(&mut pod, "ReplicaSet", "web-1");
+    pod
+}
+
+fn deploy(server: &ApiServer, image: &str) {
+    let mut replicas = workload("ReplicaSet", ["team", "web-1"], &[["app", image]], &[]);
+    own(&mut replicas, "Deployment", "web");
+    server.apply(replicas);
+    server.apply(workload("Deployment", ["team", "web"], &[["app", image]], &[]));
+}
+
+type Requests = Arc<Mutex<Vec<(Instant, String)>>>;
+
+/// Serves 40 Deployments in pages of 5, and nothing else. `refuse` gets the number and query of
+/// each request for them, and may give a status. Each refusal asks for a wait of 3 s.
+fn paged(refuse: fn(usize, &str) -> Option<u16>) -> (Arc<Cluster>, Requests) {
+    let requests = Requests::default();
+    let log = requests.clone();
+    let serve = move |request: http::Request<kube::client::Body>| {
+        let query = request.uri().query().unwrap_or_default().to_owned();
+        let is_ours = request.uri().path().ends_with("deployments");
+        log.lock().extend(is_ours.then(|| (Instant::now(), query.clone())));
+        let refusal = refuse(log.lock().len(), &query).filter(|_| is_ours);
+        async move {
+            let token = query.split('&').find_map(|pair| pair.strip_prefix("continue="));
+            let first = token.map_or(if is_ours { 0 } else { 40 }, |token| token.parse().unwrap());
+            let deployment =
+                |n| workload("Deployment", ["team", &format!("d{n}")], &[["c", "a"]], &[]);
+            let items = Vec::from_iter((first..40).take(5).map(deployment));
+            let token = if first + 5 < 40 { (first + 5).to_string() } else { String::new() };
+            let metadata = json!({ "resourceVersion": "1", "continue": token });
+            let body = match (refusal, query.contains("watch=true")) {
+                (Some(_), _) => "refused".to_owned(),
+                (None, true) => std::future::pending().await,
+                (None, false) => json!({ "metadata": metadata, "items": items }).to_string(),
+            };
+            let response = http::Response::builder().status(refusal.unwrap_or(200));
+            Ok::<_, Infallible>(response.header("retry-after", "3").body(body).unwrap())
+        }
+    };
+    let service = tower::ServiceBuilder::new()
+        .map_response(|response: http::Response<String>| {
+            response.map(|body| kube::client::Body::from(body.into_bytes()))
+        })
+        .service_fn(serve);
+    (follow(kube::Client::new(service, "default")), requests)
+}
+
+fn is_first_page(query: &str) -> bool {
+    !query.contains("watch=true") && !query.contains("continue=")
 }
 
 #[tokio::test(start_paused = true)]
@@ -39,8 +108,7 @@ async fn a_pod_is_bound_only_for_what_its_owner_lacks() {
     let (server, cluster, _) = watched();
     let owner = workload("StatefulSet", ["team", "db"], &[["app", "a"]], &[]);
     let mut pod = workload("Pod", ["team", "db-0"], &[["app", "a"], ["proxy", "p"]], &[]);
-    pod["metadata"]["ownerReferences"] =
-        json!([{ "kind": "StatefulSet", "name": "db", "apiVersion": "", "uid": "" }]);
+    own(&mut pod, "StatefulSet", "db");
     server.apply(owner.clone());
     server.apply(pod);
     assert_eq!(bound_after(1, &cluster).await, ["db-0/proxy", "db/app"]);
@@ -63,4 +131,134 @@ async fn bindings_stand_through_an_outage_but_not_a_lasting_denial() {
     assert_eq!(bound_after(10, &cluster).await, ["new/c"]);
     status.store(403, Ordering::Relaxed);
     assert!(bound_after(600, &cluster).await.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn bindings_stand_through_the_denials_of_each_restart() {
+    let (server, cluster, status) = watched();
+    server.apply(workload("Job", ["team", "old"], &[["c", "a"]], &[]));
+    assert_eq!(bound_after(1, &cluster).await, ["old/c"]);
+    let revision = cluster.revision("team");
+    for _ in 0..10 {
+        server.end_watches();
+        for code in [503, 403] {
+            status.store(code, Ordering::Relaxed);
+            sleep(Duration::from_secs(3)).await;
+        }
+        assert!(cluster.blind_spots(|_| true).iter().any(|spot| spot.contains("jobs is down")));
+        status.store(0, Ordering::Relaxed);
+        sleep(Duration::from_secs(15)).await;
+    }
+    assert_eq!(cluster.revision("team"), revision, "not even for a moment");
+    server.apply(workload("Job", ["team", "new"], &[["c", "a"]], &[]));
+    assert_eq!(bound_after(1, &cluster).await, ["new/c", "old/c"]);
+    assert_eq!(cluster.blind_spots(|_| true), [""; 0]);
+
+    status.store(403, Ordering::Relaxed);
+    server.end_watches();
+    assert!(bound_after(30, &cluster).await.is_empty());
+    assert!(cluster.blind_spots(|_| true).contains(&"RBAC forbids list or watch on jobs".into()));
+    status.store(0, Ordering::Relaxed);
+    assert_eq!(bound_after(16, &cluster).await, ["new/c", "old/c"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_throttled_list_waits_as_told_and_goes_on_from_its_token() {
+    let (cluster, requests) = paged(|number, _| (number % 4 == 0).then_some(429));
+    assert_eq!(bound_after(60, &cluster).await.len(), 40);
+    let requests = requests.lock();
+    assert_eq!(requests.iter().filter(|(_, query)| is_first_page(query)).count(), 1);
+    for refused in [3, 7] {
+        let ((at, query), (next_at, next_query)) = (&requests[refused], &requests[refused + 1]);
+        assert_eq!((query, (*next_at - *at).as_secs()), (next_query, 3));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_expired_token_or_version_is_followed_by_a_new_list() {
+    // The third page, and then the first watch.
+    let (cluster, requests) = paged(|number, _| [3, 12].contains(&number).then_some(410));
+    assert_eq!(bound_after(60, &cluster).await.len(), 40);
+    let requests = requests.lock();
+    assert!(requests[11].1.contains("watch=true"));
+    assert_eq!(requests.iter().filter(|(_, query)| is_first_page(query)).count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_role_that_may_not_watch_is_not_listed_again_and_again() {
+    let (cluster, requests) = paged(|_, query| query.contains("watch=true").then_some(403));
+    assert!(bound_after(600, &cluster).await.is_empty());
+    assert_eq!(requests.lock().iter().filter(|(_, query)| is_first_page(query)).count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_list_that_fails_says_why() {
+    let (_server, cluster, status) = watched();
+    status.store(401, Ordering::Relaxed);
+    let failure = cluster.check_listed().await.unwrap_err();
+    assert!(failure.message.contains("401") && failure.retry_after.is_none(), "{failure:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_form_of_image_id_is_counted_under_the_pods_highest_owner() {
+    let (server, cluster, _) = watched();
+    let [old, new] = [b"old", b"new"].map(|content| Digest::sha256(content));
+    deploy(&server, "app:v1");
+    let ids = [
+        format!("docker.io/library/app@{old}"),
+        format!("docker-pullable://example.com:5000/other/name@{old}"),
+        format!("docker://{old}"),
+        old.to_string(),
+        hex::encode(old.hash()),
+        "no digest".to_owned(),
+        String::new(),
+    ];
+    for (n, id) in ids.iter().enumerate() {
+        server.apply(pod(&format!("web-{n}"), "app:v1", id));
+    }
+    server.apply(pod("pinned", &format!("app:v1@{new}"), &format!("app@{new}")));
+    let mut finished = pod("finished", "app:v1", &new.to_string());
+    finished["status"]["phase"] = "Succeeded".into();
+    server.apply(finished);
+
+    assert_eq!(bound_after(1, &cluster).await, ["web/app", "pinned/app"]);
+    let [web, pinned] = &cluster.bindings("team")[..] else { unreachable!() };
+    assert_eq!(web.running.len(), 2);
+    assert!(web.running.contains(&(old, 5)) && web.running.contains(&(new.clone(), 1)));
+    assert_eq!(*pinned.running, [(new, 1)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_pods_of_one_template_share_all_but_their_names() {
+    let (server, cluster, _) = watched();
+    deploy(&server, "app:v1");
+    for name in ["a", "b"] {
+        server.apply(pod(name, "app:v1", &Digest::sha256(b"").to_string()));
+    }
+    assert_eq!(bound_after(1, &cluster).await, ["web/app"]);
+    let [a, b, web] =
+        [(Kind::Pod, "a"), (Kind::Pod, "b"), (Kind::Deployment, "web")].map(|(kind, name)| {
+            match cluster.watched_item("team", kind, name) {
+                Some(Item::Workload(workload)) => workload,
+                _ => panic!("{name} is missing"),
+            }
+        });
+    assert!(Arc::ptr_eq(&a, &b) && Arc::ptr_eq(&a.template, &web.template));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_containers_own_policy_comes_before_the_general_one() {
+    let (server, cluster, _) = watched();
+    let containers = ["a", "b", "c", "d"].map(|name| [name, "app"]);
+    let mut web = workload("Deployment", ["team", "web"], &containers, &[]);
+    web["metadata"]["annotations"] =
+        json!({ "imgmeta/policy": "semver:1.x\n", "imgmeta/policy.b": "", "other": "x" });
+    web["spec"]["template"]["metadata"] =
+        json!({ "annotations": { "imgmeta/policy.c": "numerical", "imgmeta/policy": "created" } });
+    server.apply(web);
+    bound_after(1, &cluster).await;
+    let bindings = cluster.bindings("team");
+    let rules = bindings.iter().map(|one| one.slot().policy.as_ref().map(|text| &*text.rule));
+    let general = Some("semver:1.x");
+    assert_eq!(Vec::from_iter(rules), [general, None, Some("numerical"), general]);
 }

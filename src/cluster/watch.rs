@@ -2,31 +2,36 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use futures::StreamExt;
-use kube::{
-    Api,
-    runtime::watcher::{self, Event, watcher},
+use futures::TryStreamExt;
+use http::StatusCode;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::api::WatchEvent;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until},
 };
-use tokio::task::JoinSet;
 
+pub use super::feed::WATCH_SECONDS;
 use super::{
     Cluster, Kind, Settings,
-    index::Stamp,
-    object::{ControllerSpec, Object, Spec},
+    feed::{Feed, Setback},
+    index::{Entry, Stamp},
+    object::{ControllerSpec, Object, Watched},
 };
 use crate::{
     credentials::{Keyrings, PULL_SECRET_TYPES},
     metrics,
     model::pod::PodSpec,
-    support::{jittered, root_cause},
+    support::jittered,
 };
 
-pub const WATCH_SECONDS: u32 = 60;
-/// A page is held whole while it is parsed, and a real Pod is some 10 KiB.
-const PAGE_SIZE: u32 = 250;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(8);
-const FORBIDDEN_RETRY: Duration = Duration::from_secs(15);
+const SLOWEST_FORBIDDEN_RETRY: Duration = Duration::from_secs(15);
+/// An API server that has just started refuses everyone until it has read its RBAC rules.
+const DENIAL_GRACE: Duration = Duration::from_secs(20);
+/// A watch that stayed open this long was sound, however it ended.
+const SOUND_WATCH: Duration = Duration::from_secs(10);
 
 pub struct Watch {
     pub kind: Kind,
@@ -75,17 +80,32 @@ impl Watch {
 impl Cluster {
     /// Runs every watch, for as long as it is polled.
     pub async fn watch(self: Arc<Self>, keyrings: Arc<Keyrings>) {
+        self.follow(keyrings, false).await;
+    }
+
+    /// Fills the index and leaves it at that, which takes no right to watch.
+    pub async fn list_once(self: Arc<Self>, keyrings: Arc<Keyrings>) {
+        self.follow(keyrings, true).await;
+    }
+
+    async fn follow(self: Arc<Self>, keyrings: Arc<Keyrings>, lists_once: bool) {
         let mut tasks = JoinSet::new();
-        for (id, watch) in self.watches.iter().enumerate() {
+        for (id, Watch { kind, namespace, selector }) in self.watches.iter().enumerate() {
             let follower = Follower {
+                feed: Feed::new(self.client.clone(), *kind, namespace.as_deref(), selector.clone()),
                 cluster: self.clone(),
                 keyrings: keyrings.clone(),
-                kind: watch.kind,
-                id,
+                kind: *kind,
+                stamp: Stamp { watch: id as u32, list: 0 },
+                position: Position::Listing(None),
+                retry: FIRST_RETRY,
+                denied_since: None,
+                has_warned: false,
             };
-            match watch.kind {
-                Kind::Pod => tasks.spawn(follower.run::<PodSpec>()),
-                _ => tasks.spawn(follower.run::<ControllerSpec>()),
+            match kind {
+                Kind::Pod => tasks.spawn(follower.run::<Object<PodSpec>>(lists_once)),
+                Kind::ServiceAccount => tasks.spawn(follower.run::<ServiceAccount>(lists_once)),
+                _ => tasks.spawn(follower.run::<Object<ControllerSpec>>(lists_once)),
             };
         }
         tasks.join_all().await;
@@ -103,115 +123,181 @@ impl Cluster {
     }
 }
 
+/// Where to go on from, also after a setback.
+#[derive(Clone)]
+enum Position {
+    /// With the token of the next page, after the first.
+    Listing(Option<String>),
+    /// With the last resource version seen.
+    Watching(String),
+    /// The role may list but not watch. Nothing is listed again until a watch is let in.
+    Barred(String),
+}
+
 struct Follower {
     cluster: Arc<Cluster>,
     keyrings: Arc<Keyrings>,
+    feed: Feed,
     kind: Kind,
-    id: usize,
+    stamp: Stamp,
+    position: Position,
+    retry: Duration,
+    /// Set while every answer is 403.
+    denied_since: Option<Instant>,
+    has_warned: bool,
 }
 
 impl Follower {
-    /// Lists anew after any error. The watcher could resume, but would not say when it had.
-    async fn run<S: Spec>(self) {
-        let watch = &self.cluster.watches[self.id];
-        let (client, resource) = (self.cluster.client.clone(), self.kind.resource());
-        let api: Api<Object<S>> = match &watch.namespace {
-            Some(namespace) => Api::namespaced_with(client, namespace, &resource),
-            None => Api::all_with(client, &resource),
+    async fn run<O: Watched>(mut self, lists_once: bool) {
+        while !lists_once || self.health() == Health::NeverListed {
+            let result = match self.position.clone() {
+                Position::Listing(token) => self.list::<O>(token).await,
+                Position::Watching(version) => self.watch::<O>(&version).await,
+                Position::Barred(version) => {
+                    let events = self.feed.events::<O>(&version).await;
+                    events.map(|_| self.position = Position::Listing(None))
+                }
+            };
+            let Err(setback) = result else { continue };
+            let slowest = match setback.status() {
+                Some(StatusCode::FORBIDDEN) => self.meet_denial(),
+                _ => self.meet_outage(&setback),
+            };
+            let backoff = jittered(self.retry.min(slowest), 0.5, 1.0);
+            sleep(backoff.max(setback.retry_after().unwrap_or_default())).await;
+            self.retry = slowest.min(self.retry * 2);
+        }
+    }
+
+    async fn list<O: Watched>(&mut self, token: Option<String>) -> Result<(), Setback> {
+        self.stamp.list += u32::from(token.is_none());
+        let page = self.feed.page::<O>(token).await?;
+        self.denied_since = None;
+        self.cluster.list_errors.lock().remove(&self.stamp.watch);
+        page.items.iter().flatten().for_each(|object| self.apply(object));
+        if let Some(token) = page.metadata.r#continue.filter(|token| !token.is_empty()) {
+            (self.position, self.retry) = (Position::Listing(Some(token)), FIRST_RETRY);
+        } else {
+            self.position = Position::Watching(page.metadata.resource_version);
+            self.sweep();
+            self.set_health(Health::Up);
+        }
+        Ok(())
+    }
+
+    async fn watch<O: Watched>(&mut self, version: &str) -> Result<(), Setback> {
+        let began = Instant::now();
+        let mut events = pin!(self.feed.events::<O>(version).await?);
+        self.denied_since = None;
+        self.set_health(Health::Up);
+        let result = loop {
+            let version = match events.try_next().await {
+                Ok(Some(WatchEvent::Added(object) | WatchEvent::Modified(object))) => {
+                    self.apply(&object);
+                    object.meta().resource_version.clone()
+                }
+                Ok(Some(WatchEvent::Deleted(object))) => {
+                    let (namespace, name) = object.names();
+                    self.cluster.index.write().delete(namespace, self.kind, name, self.stamp.watch);
+                    self.changed(namespace, name);
+                    object.meta().resource_version.clone()
+                }
+                Ok(Some(WatchEvent::Bookmark(mark))) => Some(mark.metadata.resource_version),
+                Ok(Some(WatchEvent::Error(status))) => break Err(Setback::reported(&status)),
+                Ok(None) => break Ok(()),
+                Err(setback) => break Err(setback),
+            };
+            if let Some(version) = version {
+                self.position = Position::Watching(version);
+            }
         };
-        let mut config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
-        config.field_selector.clone_from(&watch.selector);
-        let mut stamp = Stamp { watch: self.id as u32, list: 0 };
-        let (mut retry, mut warned_of) = (FIRST_RETRY, None);
-        loop {
-            let began = tokio::time::Instant::now();
-            let error = self.follow(watcher(api.clone(), config.clone()), &mut stamp).await;
-            // A role with list but not watch fails straight after each list, and that is no recovery.
-            if began.elapsed() > FORBIDDEN_RETRY
-                || error.as_ref().is_none_or(|error| code(error) == Some(410))
-            {
-                (retry, warned_of) = (FIRST_RETRY, None);
+        if began.elapsed() > SOUND_WATCH {
+            (self.retry, self.has_warned) = (FIRST_RETRY, false);
+        }
+        if result.is_ok() {
+            // A proxy that ends each watch at once must not set off a spin.
+            sleep_until(began + FIRST_RETRY).await;
+        }
+        result
+    }
+
+    /// Forgets what was listed if the denial lasts. Gives the longest wait before the next try.
+    fn meet_denial(&mut self) -> Duration {
+        let kind = self.kind.name();
+        metrics::watch_error(kind, "forbidden");
+        let denied_for = self.denied_since.get_or_insert_with(Instant::now).elapsed();
+        match self.health() {
+            Health::Up | Health::Down if denied_for < DENIAL_GRACE => {
+                self.set_health(Health::Down);
+                return SLOWEST_RETRY;
             }
-            let is_forbidden = error.as_ref().and_then(code) == Some(403);
-            let is_news = warned_of.replace(is_forbidden) != Some(is_forbidden);
-            let (kind, namespace) =
-                (self.kind.name(), watch.namespace.as_deref().unwrap_or("all namespaces"));
-            metrics::watch_error(kind, if is_forbidden { "forbidden" } else { "error" });
-            if is_forbidden {
-                if is_news {
-                    let needs = format!("list and watch on {}", resource.plural);
-                    tracing::warn!(
-                        kind,
-                        namespace,
-                        needs,
-                        "RBAC forbids this watch; going on without it"
-                    );
-                }
-                stamp.list += 1;
-                self.sweep(stamp);
-                self.set_health(|_| Health::Forbidden);
-            } else {
-                if let Some(error) = error.filter(|error| is_news && code(error) != Some(410)) {
-                    tracing::warn!(
-                        kind,
-                        namespace,
-                        error = root_cause(&error),
-                        "watch failed; retrying"
-                    );
-                }
-                self.set_health(|health| if health == Health::Up { Health::Down } else { health });
+            Health::Forbidden => {}
+            Health::NeverListed | Health::Up | Health::Down => {
+                let namespace = self.namespace().unwrap_or("all namespaces");
+                let needs = format!("list and watch on {}", self.kind.resource().plural);
+                tracing::warn!(
+                    kind,
+                    namespace,
+                    needs,
+                    "RBAC forbids this watch; going on without it"
+                );
             }
-            tokio::time::sleep(jittered(
-                if is_forbidden { FORBIDDEN_RETRY } else { retry },
-                0.5,
-                1.0,
-            ))
-            .await;
-            retry = SLOWEST_RETRY.min(retry * 2);
+        }
+        self.position = match &self.position {
+            Position::Listing(_) => Position::Listing(None),
+            Position::Watching(version) | Position::Barred(version) => {
+                Position::Barred(version.clone())
+            }
+        };
+        self.stamp.list += 1;
+        self.sweep();
+        self.set_health(Health::Forbidden);
+        SLOWEST_FORBIDDEN_RETRY
+    }
+
+    /// Keeps what was listed. Gives the longest wait before the next try.
+    fn meet_outage(&mut self, setback: &Setback) -> Duration {
+        let (kind, status) = (self.kind.name(), setback.status());
+        metrics::watch_error(kind, "error");
+        self.denied_since = None;
+        // 410 says that the token or version has expired, and 504 may say that it lies in the future.
+        let is_lost = match (&self.position, setback) {
+            _ if status == Some(StatusCode::GONE) => true,
+            (Position::Listing(_), _) => status == Some(StatusCode::BAD_REQUEST),
+            (_, Setback::Undecodable) => true,
+            _ => status == Some(StatusCode::GATEWAY_TIMEOUT),
+        };
+        if is_lost {
+            self.position = Position::Listing(None);
+        }
+        if !matches!(status, Some(StatusCode::GONE | StatusCode::TOO_MANY_REQUESTS)) {
+            self.cluster.list_errors.lock().insert(self.stamp.watch, setback.to_string());
+            if !std::mem::replace(&mut self.has_warned, true) {
+                let namespace = self.namespace().unwrap_or("all namespaces");
+                tracing::warn!(kind, namespace, error = %setback, "watch failed; retrying");
+            }
+        }
+        if self.health() == Health::Up {
+            self.set_health(Health::Down);
+        }
+        SLOWEST_RETRY
+    }
+
+    fn apply(&self, object: &impl Watched) {
+        let (namespace, name) = object.names();
+        let created = object.meta().creation_timestamp.as_ref();
+        let entry = Entry {
+            item: object.project(self.kind, &self.keyrings),
+            stamp: self.stamp,
+            created: created.and_then(|time| time.0.as_second().try_into().ok()).unwrap_or(0),
+        };
+        if self.cluster.index.write().apply(namespace, self.kind, name, entry) {
+            self.changed(namespace, name);
         }
     }
 
-    async fn follow<S: Spec>(
-        &self,
-        events: impl futures::Stream<Item = Result<Event<Object<S>>, watcher::Error>>,
-        stamp: &mut Stamp,
-    ) -> Option<watcher::Error> {
-        let mut events = pin!(events);
-        loop {
-            match events.next().await? {
-                Ok(Event::Init) => stamp.list += 1,
-                Ok(Event::InitApply(object) | Event::Apply(object)) => {
-                    let item = object.project(self.kind);
-                    if self.cluster.index.write().apply(
-                        object.namespace(),
-                        self.kind,
-                        object.name(),
-                        *stamp,
-                        item,
-                    ) {
-                        self.changed(object.namespace(), object.name());
-                    }
-                }
-                Ok(Event::Delete(object)) => {
-                    self.cluster.index.write().delete(
-                        object.namespace(),
-                        self.kind,
-                        object.name(),
-                        stamp.watch,
-                    );
-                    self.changed(object.namespace(), object.name());
-                }
-                Ok(Event::InitDone) => {
-                    self.sweep(*stamp);
-                    self.set_health(|_| Health::Up);
-                }
-                Err(error) => return Some(error),
-            }
-        }
-    }
-
-    fn sweep(&self, latest: Stamp) {
-        let vanished = self.cluster.index.write().sweep(latest);
+    fn sweep(&self) {
+        let vanished = self.cluster.index.write().sweep(self.namespace(), self.kind, self.stamp);
         for (namespace, name) in vanished {
             self.changed(&namespace, &name);
         }
@@ -226,18 +312,17 @@ impl Follower {
         self.cluster.changes.send_replace(());
     }
 
-    fn set_health(&self, update: impl FnOnce(Health) -> Health) {
-        self.cluster.health.send_modify(|health| health[self.id] = update(health[self.id]));
+    fn namespace(&self) -> Option<&str> {
+        self.cluster.watches[self.stamp.watch as usize].namespace.as_deref()
     }
-}
 
-fn code(error: &watcher::Error) -> Option<u16> {
-    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
-    match error {
-        InitialListFailed(kube::Error::Api(status))
-        | WatchStartFailed(kube::Error::Api(status))
-        | WatchFailed(kube::Error::Api(status))
-        | WatchError(status) => Some(status.code),
-        _ => None,
+    fn health(&self) -> Health {
+        self.cluster.health.borrow()[self.stamp.watch as usize]
+    }
+
+    fn set_health(&self, new: Health) {
+        self.cluster.health.send_if_modified(|health| {
+            std::mem::replace(&mut health[self.stamp.watch as usize], new) != new
+        });
     }
 }

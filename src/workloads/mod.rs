@@ -1,37 +1,59 @@
-//! Fetches each bound image with its own workload's credentials, ahead of admission.
+//! Fetches each bound image with its own workload's credentials, ahead of admission, and tells what
+//! has become of each binding.
 
-mod pace;
-mod status;
+mod agenda;
+mod attempt;
+mod export;
+mod filter;
+mod inventory;
+mod policy;
+mod progress;
+mod queue;
+mod roster;
+mod runnable;
+mod shared;
 mod target;
 pub mod thread;
+mod triggers;
+mod window;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
-
-use pace::Pace;
-use parking_lot::RwLock;
-pub use status::Status;
-use target::{State, Target};
-use tokio::sync::{Semaphore, watch};
-use tokio_util::task::AbortOnDropHandle;
-
-use crate::{
-    cache::Cache,
-    cluster::{Binding, Cluster, Revision},
-    credentials::{Authority, PodScope},
-    metrics,
-    model::ImageRef,
-    resolver::Resolver,
-    support::WeakMap,
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
 
-/// A rollout's many events are taken together.
-const SETTLE: Duration = Duration::from_millis(100);
+use agenda::Agenda;
+pub use filter::Filter;
+pub use inventory::{Entry, Status};
+use parking_lot::RwLock;
+use queue::Queue;
+use roster::Roster;
+pub use shared::SharedList;
+use target::{Goal, Held};
+use tokio::{
+    sync::{OnceCell, watch},
+    task::JoinSet,
+    time::Instant,
+};
+
+use crate::{
+    cache::{Cache, tier::Turn},
+    cluster::Cluster,
+    credentials::{Authority, PodScope, Principal, Scope},
+    model::ImageRef,
+    resolver::{Request, Resolver},
+    support::WeakMap,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub ttl: Duration,
-    /// Per second and registry.
-    pub rate: u32,
+    /// The most look-ups a second at one registry, whatever it would allow.
+    pub ceiling: Option<u32>,
 }
 
 pub struct Warmer {
@@ -40,26 +62,17 @@ pub struct Warmer {
     cluster: Arc<Cluster>,
     resolver: Arc<Resolver>,
     cache: Arc<Cache>,
-    namespaces: RwLock<HashMap<Arc<str>, Namespace>>,
-    paces: WeakMap<String, Pace>,
-    shares: WeakMap<(String, String), Semaphore>,
-    turns: WeakMap<ImageRef, tokio::sync::Mutex<()>>,
-    progress: watch::Sender<()>,
-}
-
-#[derive(Default)]
-struct Namespace {
-    revision: Revision,
-    targets: HashMap<(Arc<PodScope>, Arc<str>), Running>,
-    /// Bindings whose image is no valid reference.
-    invalid: usize,
-}
-
-/// Dropping it stops the warming.
-struct Running {
-    target: Arc<Target>,
-    bindings: usize,
-    _task: AbortOnDropHandle<()>,
+    rosters: RwLock<HashMap<Arc<str>, Arc<Roster>>>,
+    agenda: Agenda,
+    /// This replica's turn at an image, so that only the first replica pays for the pull.
+    turns: WeakMap<ImageRef, OnceCell<Option<Turn>>>,
+    /// By namespace and revision.
+    lists: WeakMap<(Arc<str>, u64), SharedList>,
+    news: watch::Sender<()>,
+    is_running: AtomicBool,
+    /// Whether each binding of the first lists has its target.
+    is_reconciled: AtomicBool,
+    started: Instant,
 }
 
 impl Warmer {
@@ -71,108 +84,92 @@ impl Warmer {
         cache: Arc<Cache>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            agenda: Agenda::new(Queue::new(resolver.warming_concurrency(), settings.ceiling)),
             settings,
             authority,
             cluster,
             resolver,
             cache,
-            namespaces: RwLock::default(),
-            paces: WeakMap::default(),
-            shares: WeakMap::default(),
+            rosters: RwLock::default(),
             turns: WeakMap::default(),
-            progress: watch::Sender::new(()),
+            lists: WeakMap::default(),
+            news: watch::Sender::new(()),
+            is_running: AtomicBool::new(false),
+            is_reconciled: AtomicBool::new(false),
+            started: Instant::now(),
         })
     }
 
-    /// Follows the cluster's bindings, for as long as it is polled.
+    /// Keeps the cluster's bindings warm, for as long as it is polled.
     pub async fn run(self: Arc<Self>) {
+        self.is_running.store(true, Ordering::Release);
         self.cluster.listed().await;
-        let mut changes = self.cluster.changes();
+        tokio::join!(
+            self.follow_bindings(),
+            self.follow_invalidations(),
+            self.dispatch(),
+            self.log_progress()
+        );
+    }
+
+    /// Changes whenever a look-up finds something new, in any namespace.
+    pub fn news(&self) -> watch::Receiver<()> {
+        self.news.subscribe()
+    }
+
+    /// Changes whenever one does in this namespace.
+    pub fn news_of(&self, namespace: &str) -> u64 {
+        self.roster(namespace).map_or(0, |roster| roster.news())
+    }
+
+    async fn dispatch(self: &Arc<Self>) {
+        let mut attempts = JoinSet::new();
         loop {
-            let revisions = self.cluster.revisions();
-            self.namespaces
-                .write()
-                .retain(|name, _| revisions.binary_search_by(|(other, _)| other.cmp(name)).is_ok());
-            for (name, revision) in revisions {
-                self.reconcile(name, revision);
-                tokio::task::consume_budget().await;
-            }
-            if changes.changed().await.is_err() {
-                return;
-            }
-            tokio::time::sleep(SETTLE).await;
-            changes.mark_unchanged();
-        }
-    }
-
-    /// Changes whenever an image has been tried.
-    pub fn progress(&self) -> watch::Receiver<()> {
-        self.progress.subscribe()
-    }
-
-    pub fn report_metrics(&self) {
-        let (mut ready, mut pending, mut failing) = (0, 0, 0);
-        for namespace in self.namespaces.read().values() {
-            failing += namespace.invalid;
-            for running in namespace.targets.values() {
-                *match *running.target.state.lock() {
-                    State::Ready | State::Stale => &mut ready,
-                    State::Pending => &mut pending,
-                    State::Failing(_) => &mut failing,
-                } += running.bindings;
+            tokio::select! {
+                (target, ticket) = self.agenda.next() => {
+                    attempts.spawn(self.clone().attempt(target, ticket));
+                }
+                Some(ended) = attempts.join_next() => {
+                    // Its place in the queue would be lost for good.
+                    if let Err(Ok(panic)) = ended.map_err(|error| error.try_into_panic()) {
+                        std::panic::resume_unwind(panic);
+                    }
+                }
             }
         }
-        for (state, count) in [("ready", ready), ("pending", pending), ("failing", failing)] {
-            metrics::bindings(state, count);
-        }
     }
 
-    fn reconcile(self: &Arc<Self>, name: Arc<str>, revision: Revision) {
-        let mut namespaces = self.namespaces.write();
-        let namespace = namespaces.entry(name.clone()).or_default();
-        let before = std::mem::replace(&mut namespace.revision, revision);
-        if before.credentials != revision.credentials {
-            namespace.targets.values().for_each(|running| running.target.nudge.notify_one());
-        }
-        if before.workloads == revision.workloads {
-            return;
-        }
-        namespace.invalid = 0;
-        namespace.targets.values_mut().for_each(|running| running.bindings = 0);
-        for Binding { scope, image, .. } in self.cluster.bindings(&name) {
-            let key = (scope, image);
-            if let Some(running) = namespace.targets.get_mut(&key) {
-                running.bindings += 1;
-            } else if let Ok(image) = key.1.parse() {
-                let running = self.start(key.0.clone(), image);
-                namespace.targets.insert(key, running);
-            } else {
-                namespace.invalid += 1;
+    fn roster(&self, namespace: &str) -> Option<Arc<Roster>> {
+        self.rosters.read().get(namespace).cloned()
+    }
+
+    fn all_rosters(&self) -> Vec<Arc<Roster>> {
+        self.rosters.read().values().cloned().collect()
+    }
+
+    fn request(&self, scope: &Arc<PodScope>) -> Request {
+        self.resolver
+            .request(self.authority.authorize(Principal::Warmer, Scope::Pod(scope.clone())))
+    }
+
+    /// With the credentials that it was read with. Asks nobody, and leaves no trace in the cache.
+    fn would_hit(&self, goal: &Goal, held: &Held) -> bool {
+        match held {
+            Held::Static => true,
+            Held::Cached { proved, receipt } => {
+                proved.elapsed() < self.settings.ttl
+                    && self.cache.holds(receipt)
+                    && !self.is_invalidated(goal, *proved)
             }
+            Held::Lost => false,
         }
-        namespace.targets.retain(|_, running| running.bindings > 0);
     }
 
-    fn start(self: &Arc<Self>, scope: Arc<PodScope>, image: ImageRef) -> Running {
-        let registry = image.repository().registry().to_ascii_lowercase();
-        let target = Arc::new(Target {
-            share: self.shares.get((scope.namespace.clone(), registry.clone()), || {
-                Semaphore::new(pace::CONCURRENCY)
-            }),
-            pace: self.paces.get(registry, || Pace::new(self.settings.rate)),
-            turn: self.turns.get(image.clone(), Default::default),
-            scope,
-            image,
-            state: Default::default(),
-            nudge: Default::default(),
-        });
-        let task = tokio::spawn(self.clone().keep_warm(target.clone()));
-        Running { target, bindings: 1, _task: AbortOnDropHandle::new(task) }
-    }
-
-    fn target(&self, binding: &Binding) -> Option<Arc<Target>> {
-        let namespaces = self.namespaces.read();
-        let targets = &namespaces.get(binding.scope.namespace.as_str())?.targets;
-        Some(targets.get(&(binding.scope.clone(), binding.image.clone()))?.target.clone())
+    fn is_invalidated(&self, goal: &Goal, since: Instant) -> bool {
+        let may_be = self.cache.invalidations().borrow().is_some_and(|latest| latest >= since);
+        may_be
+            && goal.image().is_some_and(|image| {
+                self.cache.is_invalidated(image.repository(), &goal.subject(&image), since)
+            })
     }
 }

@@ -1,4 +1,4 @@
-//! Warming's own thread, so that no hit queues behind the parsing of a manifest.
+//! The thread of watches and warming, so that no hit queues behind the parsing of a list or a manifest.
 
 use std::sync::OnceLock;
 

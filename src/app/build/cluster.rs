@@ -38,7 +38,7 @@ pub async fn connect(
     Some(Cluster::new(client, &settings))
 }
 
-/// Starts the watches and warming.
+/// Starts the watches and warming, away from the threads that answer calls.
 pub fn workloads(
     config: &Config,
     authority: Authority,
@@ -48,11 +48,20 @@ pub fn workloads(
     cache: Arc<Cache>,
     background: &mut JoinSet<()>,
 ) -> Workloads {
-    let settings = workloads::Settings { ttl: config.cache.ttl, rate: config.cluster.warm_rate };
+    let (flags, thread) = (&config.cluster, workloads::thread::handle());
+    let settings = workloads::Settings { ttl: config.cache.ttl, ceiling: flags.warm_rate };
     let warmer = Warmer::new(settings, authority, cluster.clone(), resolver, cache);
-    background.spawn(cluster.clone().watch(keyrings));
-    if !config.cluster.no_warm {
-        background.spawn_on(warmer.clone().run(), &workloads::thread::handle());
+    match flags.one_shot {
+        true => background.spawn_on(cluster.clone().list_once(keyrings), &thread),
+        false => background.spawn_on(cluster.clone().watch(keyrings), &thread),
+    };
+    background.spawn_on(warmer.clone().account_for_memory(), &thread);
+    if !flags.no_warm {
+        background.spawn_on(warmer.clone().run(), &thread);
+    }
+    if flags.workload_metrics {
+        let export = warmer.clone().export(flags.workload_metrics_max_series as usize);
+        background.spawn_on(export, &thread);
     }
     Workloads { cluster, warmer }
 }

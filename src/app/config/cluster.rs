@@ -36,9 +36,15 @@ pub struct Cluster {
     /// Fetch nothing ahead of callers
     #[arg(long)]
     pub no_warm: bool,
-    /// Images warmed or renewed per second and registry
-    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "20")]
-    pub warm_rate: u32,
+    /// The most images to warm or renew per second and registry [default: as the registry allows]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS))]
+    pub warm_rate: Option<u32>,
+    /// Export each container's status, running digests and newer tag as metrics
+    #[arg(long)]
+    pub workload_metrics: bool,
+    /// The cap on those series
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "20000")]
+    pub workload_metrics_max_series: u32,
     /// Set by the other commands, which follow kubectl's rules.
     #[arg(skip)]
     pub location: Option<crate::cluster::Location>,

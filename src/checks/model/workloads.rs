@@ -19,7 +19,7 @@ pub fn start(
     resolver: Arc<Resolver>,
     cache: Arc<Cache>,
 ) -> Workloads {
-    let settings = workloads::Settings { ttl: TTL, rate: 20 };
+    let settings = workloads::Settings { ttl: TTL, ceiling: None };
     let warmer = Warmer::new(settings, authority, cluster.clone(), resolver, cache);
     tokio::spawn(cluster.clone().watch(keyrings));
     tokio::spawn(warmer.clone().run());

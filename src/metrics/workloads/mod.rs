@@ -1,7 +1,10 @@
 //! Watches, bindings and warming.
 
+mod containers;
+
 use std::time::SystemTime;
 
+pub use containers::{ContainerFamily, ContainerSeries, per_container, publish_per_container};
 use metrics::{counter, gauge};
 
 use super::RESULTS;
@@ -11,8 +14,10 @@ declare! {
     describe_gauge WATCH_UP = "imgmeta_watch_up" "1 while every watch of a kind is listed and connected.";
     describe_counter WATCH_ERRORS = "imgmeta_watch_errors_total" "Failed lists and watches.";
     describe_gauge WATCH_SUCCESS = "imgmeta_watch_last_success_timestamp_seconds" "When a kind's watch was last up.";
-    describe_gauge BINDINGS = "imgmeta_bindings" "Containers being warmed.";
+    describe_gauge BINDINGS = "imgmeta_bindings" "Containers and image volumes being warmed.";
     describe_counter WARM = "imgmeta_warm_total" "Warming look-ups.";
+    describe_gauge WARM_REMAINING = "imgmeta_warm_remaining" "Images and tag policies not yet tried.";
+    describe_gauge WARM_IN_FLIGHT = "imgmeta_warm_in_flight" "Warming look-ups under way.";
 }
 
 pub(super) fn start() {
@@ -24,6 +29,11 @@ pub(super) fn start() {
 
 pub fn warmed(result: Option<CacheStatus>) {
     counter!(WARM, "result" => RESULTS[result.unwrap_or_default() as usize]).increment(1);
+}
+
+pub fn warming(remaining: usize, in_flight: usize) {
+    gauge!(WARM_REMAINING).set(remaining as f64);
+    gauge!(WARM_IN_FLIGHT).set(in_flight as f64);
 }
 
 pub fn watch_state(kind: &'static str, up: bool) {

@@ -1,0 +1,54 @@
+//! A binding as the API tells it.
+
+use crate::{
+    api::convert::with_caveats,
+    cluster::Binding,
+    model::{Failure, proto},
+    workloads::{Entry, Status},
+};
+
+/// Only what says which binding it is.
+pub fn bare(binding: &Binding) -> proto::Binding {
+    proto::Binding {
+        workload: Some(proto::WorkloadRef {
+            namespace: binding.scope().namespace.clone(),
+            kind: binding.kind.name().to_owned(),
+            name: binding.name.to_string(),
+        }),
+        container: binding.slot().name.to_string(),
+        volume: binding.slot().is_volume,
+        image: binding.slot().image.to_string(),
+        ..Default::default()
+    }
+}
+
+pub fn whole(entry: Entry) -> proto::Binding {
+    let running = entry.binding.running.iter().map(|(digest, pods)| proto::RunningImage {
+        digest: digest.to_string(),
+        count: (*pods).try_into().unwrap_or(i32::MAX),
+    });
+    let mut message = proto::Binding {
+        status: entry.status().into(),
+        digest: entry.digest().map(ToString::to_string).unwrap_or_default(),
+        running: running.collect(),
+        drifted: entry.has_drifted(),
+        newer: entry.newer().map(|newer| proto::NewerImage {
+            tag: newer.image.tag().unwrap_or_default().to_owned(),
+            digest: newer.digest.to_string(),
+        }),
+        ..bare(entry.binding)
+    };
+    match entry.image {
+        Status::Pending => {}
+        Status::Read(read) => {
+            message.platforms = read.value.platforms.iter().map(ToString::to_string).collect();
+            (message.user, message.created) = (read.value.user, read.value.created);
+            message.provenance = Some(with_caveats(read.provenance.into(), read.value.caveats));
+        }
+        Status::Failing(failure) => message.failure = Some(Failure::clone(&failure).into()),
+    }
+    if let Some(Status::Failing(failure)) = entry.choice {
+        message.policy_failure = Some(Failure::clone(&failure).into());
+    }
+    message
+}

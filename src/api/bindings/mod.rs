@@ -1,0 +1,148 @@
+//! `ListBindings` and `WatchBindings`.
+
+mod message;
+mod stream;
+
+use std::sync::Arc;
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use stream::Watcher;
+
+use super::{Api, Call, call::observed, caller::Caller, convert::invalid, streams::Replies};
+use crate::{
+    cluster::{Binding, Permission},
+    model::{Failure, Reason, proto},
+    workloads::Filter,
+};
+
+const DEFAULT_PAGE: usize = 500;
+const MAX_PAGE: usize = 1000;
+/// How many bindings are looked up at a time.
+const CHUNK: usize = 32;
+/// Ends the page token after an image volume, which may have a container's name.
+const VOLUME_MARK: &str = "/volume";
+
+impl Api {
+    pub async fn list_bindings(
+        &self,
+        call: &Call,
+        message: proto::ListBindingsRequest,
+    ) -> Result<proto::ListBindingsResponse, Failure> {
+        observed("ListBindings", self.binding_page(&call.caller, message)).await
+    }
+
+    pub async fn watch_bindings(
+        self: &Arc<Self>,
+        call: &Call,
+        message: proto::WatchBindingsRequest,
+    ) -> Result<Replies<proto::WatchBindingsResponse>, Failure> {
+        let open = async {
+            self.visible(&call.caller, Permission::WATCH_BINDINGS, &message.namespace).await?;
+            let filter = message.filter.unwrap_or_default().try_into()?;
+            let watcher =
+                Watcher::new(self.clone(), call.caller.clone(), message.namespace, filter)?;
+            self.until_drain(Box::new(watcher), Watcher::next)
+        };
+        observed("WatchBindings", open).await
+    }
+
+    async fn binding_page(
+        &self,
+        caller: &Caller,
+        message: proto::ListBindingsRequest,
+    ) -> Result<proto::ListBindingsResponse, Failure> {
+        let namespaces =
+            self.visible(caller, Permission::LIST_BINDINGS, &message.namespace).await?;
+        let workloads = self.workloads()?;
+        let size = match usize::try_from(message.page_size)
+            .map_err(|_| invalid("page_size must not be negative"))?
+        {
+            0 => DEFAULT_PAGE,
+            size => size.min(MAX_PAGE),
+        };
+        let filter = Filter::try_from(message.filter.unwrap_or_default())?;
+        let ([first, kind, name, container], is_volume) = decode_token(&message.page_token)?;
+        let after = (&*first, (&*kind, &*name, &*container, is_volume));
+
+        // A namespace in which nothing could be listed is not among `namespaces`.
+        let mut page = proto::ListBindingsResponse::default();
+        let sees_all = message.namespace.is_empty()
+            && caller.authorize(Permission::LIST_BINDINGS, None).await.is_ok();
+        page.warnings = workloads.cluster.blind_spots(|namespace| {
+            sees_all || namespaces.binary_search_by(|one| (**one).cmp(namespace)).is_ok()
+        });
+        let mut last = String::new();
+        for namespace in namespaces.iter().filter(|namespace| ***namespace >= *after.0) {
+            let bindings = workloads.cluster.bindings(namespace);
+            let start = bindings.partition_point(|one| (&**namespace, one.position()) <= after);
+            for chunk in bindings[start..].chunks(CHUNK) {
+                let wanted = chunk.iter().filter(|binding| filter.may_match(binding)).collect();
+                let entries = workloads.warmer.entries(wanted).await;
+                for entry in entries.into_iter().filter(|entry| filter.matches(entry)) {
+                    if page.bindings.len() == size {
+                        page.next_page_token = last;
+                        return Ok(page);
+                    }
+                    if page.bindings.len() + 1 == size {
+                        last = encode_token(entry.binding);
+                    }
+                    page.bindings.push(message::whole(entry));
+                }
+            }
+            tokio::task::consume_budget().await;
+        }
+        Ok(page)
+    }
+
+    /// `namespace` if the caller may see it or, for an empty one, all that it may. In order.
+    async fn visible(
+        &self,
+        caller: &Caller,
+        permission: Permission,
+        namespace: &str,
+    ) -> Result<Vec<Arc<str>>, Failure> {
+        match namespace {
+            "" => caller.authenticate().await?,
+            named => self.checks.enter(caller, permission, named).await?,
+        }
+        let cluster = &self.workloads()?.cluster;
+        cluster.check_listed().await?;
+        if !namespace.is_empty() {
+            return Ok(vec![namespace.into()]);
+        }
+        let is_allowed =
+            async |namespace: Option<&str>| match caller.authorize(permission, namespace).await {
+                Err(failure) if failure.reason == Reason::NamespaceNotAllowed => Ok(false),
+                result => result.map(|()| true),
+            };
+        let (sees_all, mut visible) = (is_allowed(None).await?, Vec::new());
+        for (namespace, _) in cluster.revisions() {
+            if sees_all || is_allowed(Some(&namespace)).await? {
+                visible.push(namespace);
+            }
+        }
+        Ok(visible)
+    }
+}
+
+fn encode_token(last: &Binding) -> String {
+    let (namespace, (kind, name, container, is_volume)) =
+        (&last.scope().namespace, last.position());
+    let mark = if is_volume { VOLUME_MARK } else { "" };
+    BASE64_URL_SAFE_NO_PAD.encode(format!("{namespace}/{kind}/{name}/{container}{mark}"))
+}
+
+/// The namespace, kind, workload and container to go on after, and whether that is a volume.
+fn decode_token(token: &str) -> Result<([String; 4], bool), Failure> {
+    if token.is_empty() {
+        return Ok(Default::default());
+    }
+    let decode = || {
+        let text = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
+        let parts: Vec<_> = text.splitn(4, '/').map(str::to_owned).collect();
+        let [namespace, kind, name, last] = parts.try_into().ok()?;
+        let volume = last.strip_suffix(VOLUME_MARK);
+        Some(([namespace, kind, name, volume.unwrap_or(&last).to_owned()], volume.is_some()))
+    };
+    decode().ok_or_else(|| invalid("page_token did not come from ListBindings"))
+}

@@ -1,0 +1,63 @@
+//! The daemon's own annotations on a workload.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{IgnoredAny, MapAccess, Visitor},
+};
+
+use super::workload::PolicyText;
+
+const PREFIX: &str = "imgmeta/";
+
+/// The others are never copied. One of them often holds the whole object, a Secret's data included.
+#[derive(Clone, Default)]
+pub struct Annotations(pub BTreeMap<String, String>);
+
+impl<'de> Deserialize<'de> for Annotations {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Annotations {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a map of annotations")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(key) = map.next_key::<String>()? {
+            if key.starts_with(PREFIX) {
+                self.0.insert(key, map.next_value()?);
+            } else {
+                map.next_value::<IgnoredAny>()?;
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// The policy for one container. Its own annotation comes before the general one, and of equals the
+/// first in `sources`. An empty one exempts the container.
+pub fn policy<'a>(
+    sources: impl Iterator<Item = &'a BTreeMap<String, String>> + Clone,
+    container: &str,
+) -> Option<Arc<PolicyText>> {
+    if sources.clone().all(BTreeMap::is_empty) {
+        return None;
+    }
+    let find = |key: String| sources.clone().find_map(|source| source.get(&key));
+    let value = |name| {
+        let value = find(format!("{PREFIX}{name}.{container}"));
+        // A YAML block scalar leaves a line break at the end.
+        value
+            .or_else(|| find(format!("{PREFIX}{name}")))
+            .map_or("", |value| value.trim())
+            .to_owned()
+    };
+    let rule = Some(value("policy")).filter(|rule| !rule.is_empty())?;
+    Some(Arc::new(PolicyText { rule, pattern: value("pattern"), extract: value("extract") }))
+}

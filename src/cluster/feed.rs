@@ -1,0 +1,128 @@
+//! The requests of a list and a watch. kube's own watcher begins a list again after any error, and
+//! drops the `Retry-After` header.
+
+use std::{io, time::Duration};
+
+use futures::{AsyncBufReadExt, Stream, StreamExt, TryStreamExt};
+use http::{StatusCode, header};
+use http_body_util::BodyExt;
+use kube::{
+    Resource,
+    api::{DynamicObject, ListParams, WatchEvent, WatchParams},
+    client::Body,
+};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use super::Kind;
+use crate::support::root_cause;
+
+pub const WATCH_SECONDS: u32 = 60;
+/// A page is held whole while it is parsed, and a real Pod is some 10 KiB.
+const PAGE_SIZE: u32 = 250;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
+
+pub struct Feed {
+    client: kube::Client,
+    request: kube::core::Request,
+    selector: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Page<O> {
+    pub metadata: PageMetadata,
+    pub items: Option<Vec<O>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PageMetadata {
+    pub resource_version: String,
+    /// Asks for the next page.
+    pub r#continue: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Setback {
+    #[error("the API server answered {status}")]
+    Answered { status: StatusCode, retry_after: Option<Duration> },
+    /// The decoder's own message may quote a Secret.
+    #[error("the API server's reply could not be decoded")]
+    Undecodable,
+    #[error("{0}")]
+    Broken(String),
+}
+
+impl Setback {
+    /// From the event with which a watch ends early.
+    pub fn reported(status: &kube::core::Status) -> Self {
+        let asked = status.details.as_ref().map(|details| details.retry_after_seconds.into());
+        let status = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        Self::answered(status, asked)
+    }
+
+    pub fn status(&self) -> Option<StatusCode> {
+        if let Self::Answered { status, .. } = self { Some(*status) } else { None }
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        if let Self::Answered { retry_after, .. } = self { *retry_after } else { None }
+    }
+
+    fn answered(status: StatusCode, seconds: Option<u64>) -> Self {
+        let retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(MAX_RETRY_AFTER));
+        Self::Answered { status, retry_after }
+    }
+
+    fn broken(error: impl std::error::Error + 'static) -> Self {
+        Self::Broken(root_cause(&error))
+    }
+}
+
+impl Feed {
+    pub fn new(
+        client: kube::Client,
+        kind: Kind,
+        namespace: Option<&str>,
+        selector: Option<String>,
+    ) -> Self {
+        let path = DynamicObject::url_path(&kind.resource(), namespace);
+        Self { client, request: kube::core::Request::new(path), selector }
+    }
+
+    /// The first page, or the one that `token` names.
+    pub async fn page<O: DeserializeOwned>(
+        &self,
+        token: Option<String>,
+    ) -> Result<Page<O>, Setback> {
+        let mut params = ListParams::default().limit(PAGE_SIZE);
+        (params.continue_token, params.field_selector) = (token, self.selector.clone());
+        let body = self.send(self.request.list(&params).map_err(Setback::broken)?).await?;
+        let bytes = body.collect_bytes().await.map_err(Setback::broken)?;
+        serde_json::from_slice(&bytes).map_err(|_| Setback::Undecodable)
+    }
+
+    /// What has happened since `version`, until the API server ends the watch.
+    pub async fn events<O: DeserializeOwned>(
+        &self,
+        version: &str,
+    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
+        let mut params = WatchParams::default().timeout(WATCH_SECONDS);
+        params.field_selector.clone_from(&self.selector);
+        let body =
+            self.send(self.request.watch(&params, version).map_err(Setback::broken)?).await?;
+        let bytes = TryStreamExt::map_err(body.into_data_stream(), io::Error::other);
+        Ok(bytes.into_async_read().lines().map(|line| {
+            serde_json::from_str(&line.map_err(Setback::broken)?).map_err(|_| Setback::Undecodable)
+        }))
+    }
+
+    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<Body, Setback> {
+        let response = self.client.send(request.map(Body::from)).await.map_err(Setback::broken)?;
+        if response.status().is_success() {
+            return Ok(response.into_body());
+        }
+        let asked = response.headers().get(header::RETRY_AFTER);
+        let asked = asked.and_then(|seconds| seconds.to_str().ok()?.trim().parse().ok());
+        Err(Setback::answered(response.status(), asked))
+    }
+}

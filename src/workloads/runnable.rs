@@ -1,0 +1,74 @@
+//! Whether a pod would pull an image and find a platform in it, and what the inventory tells of it.
+
+use std::sync::Arc;
+
+use crate::{
+    model::{Caveat, CaveatReason, Digest, Failure, Index, Platform, Reason, pod::Placement},
+    resolver::{Answered, Configs, Resolver, WhichConfig},
+    support::excerpt,
+};
+
+/// An image chooses these, and a page repeats them for each of its bindings.
+const MAX_PLATFORMS: usize = 64;
+const MAX_USER_BYTES: usize = 256;
+
+pub struct Runnable {
+    /// `None` only for a static entry that states none.
+    pub digest: Option<Digest>,
+    pub platforms: Vec<Platform>,
+    pub user: String,
+    pub created: Option<prost_types::Timestamp>,
+    pub caveats: Vec<Caveat>,
+    index: Option<Arc<Index>>,
+    /// The manifest and config of each image that was read.
+    parts: Vec<Digest>,
+}
+
+/// What `ResolvePod` asks for such a pod, so that it then hits.
+pub fn query(resolver: &Resolver, placement: &Placement, is_volume: bool) -> WhichConfig {
+    let query = resolver.query_for(placement);
+    if is_volume { query.for_volume() } else { query }
+}
+
+/// Fails if no node that the pod may land on can run the image.
+pub fn check_platform(configs: &Configs, query: &WhichConfig) -> Result<(), Failure> {
+    if !configs.runs_on.is_empty() {
+        return Ok(());
+    }
+    let (wanted, offered) = (names(&query.platforms), names(&configs.platforms));
+    Err(Reason::PlatformNotFound.because(format!(
+        "the pod may land on {wanted} (its selector, or --platforms), but the image offers {offered}"
+    )))
+}
+
+pub fn names(platforms: &[Platform]) -> String {
+    excerpt(&platforms.iter().map(Platform::as_str).collect::<Vec<_>>().join(","))
+}
+
+impl Runnable {
+    pub fn of(answered: Answered<Configs>, query: &WhichConfig) -> Result<Answered<Self>, Failure> {
+        let Answered { value: configs, mut provenance } = answered;
+        check_platform(&configs, query)?;
+        let Configs { digest, index, chosen, all, mut platforms, caveats, .. } = configs;
+        platforms.truncate(MAX_PLATFORMS);
+        // Some of its pods would not start, which a client that knows no caveats must see too.
+        let unread = caveats.iter().filter(|one| one.reason == CaveatReason::PlatformUnread);
+        provenance.warnings.extend(unread.map(|caveat| caveat.message.to_string()));
+        let summaries = all.iter().map(|pick| pick.image.summary());
+        let parts = summaries.flat_map(|one| [one.manifest_digest, one.config_digest]);
+        let parts = parts.filter_map(|digest| digest.parse().ok()).collect();
+        let summary = chosen.image.summary();
+        let user =
+            if summary.user.len() > MAX_USER_BYTES { excerpt(&summary.user) } else { summary.user };
+        let value =
+            Self { digest, platforms, user, created: summary.created, caveats, index, parts };
+        Ok(Answered { value, provenance })
+    }
+
+    /// Whether a runtime may report `digest` for this image: as its index, a manifest or a config.
+    pub fn goes_by(&self, digest: &Digest) -> bool {
+        let entries = self.index.iter().flat_map(|index| &index.entries);
+        let listed = entries.filter_map(|entry| entry.digest.as_ref().ok());
+        self.digest.iter().chain(&self.parts).chain(listed).any(|own| own == digest)
+    }
+}
