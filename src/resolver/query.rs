@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::{Request, Resolver};
 use crate::{
     cache::{Address, Bundle, Cache, Grant, Piece},
-    model::{Content, Descriptor, Digest, Failure, Flaw, Manifest, Reason, Referrer, Tags},
+    model::{Content, Descriptor, Digest, Failure, Flaw, Manifest, Reason, Tags},
     registry::Granted,
 };
 
@@ -178,19 +178,5 @@ impl Query for WhichTags {
     fn answer(&self, reader: &Reader) -> Result<Tags, Gap> {
         let Granted::Tags(tags) = reader.granted() else { return Err(wrong_kind()) };
         Ok(tags.clone())
-    }
-}
-
-#[derive(Clone)]
-pub struct WhichReferrers;
-
-impl Query for WhichReferrers {
-    type Answer = Arc<[Referrer]>;
-
-    fn answer(&self, reader: &Reader) -> Result<Self::Answer, Gap> {
-        let Granted::Referrers(referrers) = reader.grant.granted() else {
-            return Err(wrong_kind());
-        };
-        Ok(referrers[..].into())
     }
 }
