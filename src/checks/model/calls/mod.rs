@@ -1,5 +1,7 @@
 //! Makes each call, and turns its reply into claims for the oracle.
 
+mod http;
+
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
@@ -42,6 +44,9 @@ pub enum Call {
     ListReferrers(String),
     GetArtifact(String),
     Invalidate(Option<String>),
+    Admission(String),
+    Gatekeeper(String),
+    Push(Option<String>),
 }
 
 pub struct Client {
@@ -52,14 +57,17 @@ pub struct Client {
 
 impl Client {
     pub async fn make(mut self, call: Call) {
+        let call = self.by_some_way_in(call);
         // Not every call can state a freshness, and some have their own.
         let Terms { max_age, max_stale, deadline, .. } = &mut self.terms;
         match call {
             Call::Explain(_) => (*max_age, *max_stale) = (Some(Duration::ZERO), None),
-            Call::ResolvePod(_) => {
+            Call::ResolvePod(_) | Call::Admission(_) => {
                 (*max_age, *max_stale) = (max_age.filter(Duration::is_zero), None)
             }
-            Call::ListBindings | Call::Invalidate(_) => (*max_age, *max_stale) = (None, None),
+            Call::ListBindings | Call::Invalidate(_) | Call::Gatekeeper(_) => {
+                (*max_age, *max_stale) = (None, None)
+            }
             Call::WatchImage(_) => (*max_age, *max_stale, *deadline) = (None, None, None),
             _ => {}
         }
@@ -105,14 +113,7 @@ impl Client {
                 (vec![resolves(name, reply.digest)], reply.provenance)
             }
             (Call::ResolvePod(name), Caller::Pod { namespace, secrets }) => {
-                let mut pod = workload(
-                    "Pod",
-                    [namespace, "p"],
-                    &[["c", &self.reference(Some(name))]],
-                    &secrets,
-                );
-                let policy = if self.terms.max_age.is_some() { "Always" } else { "IfNotPresent" };
-                pod["spec"]["containers"][0]["imagePullPolicy"] = json!(policy);
+                let pod = self.pod(namespace, name, &secrets);
                 let request =
                     ResolvePodRequest { pod_json: pod.to_string().into(), ..Default::default() };
                 let reply = api.resolve_pod(call, request).await?.containers.remove(0);
@@ -155,7 +156,17 @@ impl Client {
                 }
                 (vec![resolves(tag, binding.digest)], binding.provenance)
             }
-            (Call::ResolvePod(_) | Call::ListBindings, _) => return Ok(None),
+            (Call::Admission(name), Caller::Pod { namespace, secrets }) => {
+                return self.admission(call, namespace, name, &secrets).await;
+            }
+            (Call::Gatekeeper(name), Caller::Pod { namespace, secrets }) => {
+                return self.gatekeeper(call, namespace, name, &secrets).await.map(Some);
+            }
+            (Call::Push(tag), _) => return self.push(call, tag.as_deref()).map(|()| None),
+            (
+                Call::ResolvePod(_) | Call::ListBindings | Call::Admission(_) | Call::Gatekeeper(_),
+                _,
+            ) => return Ok(None),
             (Call::ListTags, _) => {
                 let request =
                     ListTagsRequest { repository, identity, freshness, report_progress: false };
@@ -227,6 +238,14 @@ impl Client {
             self.judge("WatchImage", opened.max(Instant::now() - LONGEST_POLL), outcome);
         }
         Ok(())
+    }
+
+    fn pod(&self, namespace: &str, name: &str, secrets: &[String]) -> serde_json::Value {
+        let image = self.reference(Some(name));
+        let mut pod = workload("Pod", [namespace, "p"], &[["c", &image]], secrets);
+        let policy = if self.terms.max_age.is_some() { "Always" } else { "IfNotPresent" };
+        pod["spec"]["containers"][0]["imagePullPolicy"] = json!(policy);
+        pod
     }
 
     fn reference(&self, name: Option<&str>) -> String {

@@ -1,0 +1,80 @@
+//! The operations that only HTTP has. JSON calls are gRPC's own.
+
+use prost::Message;
+use serde_json::json;
+
+use super::{Answer, Call, Claim, Client, Subject, digest_of, resolves, with_content};
+use crate::{
+    api::{
+        self,
+        admission::{Change, Rules},
+        gatekeeper::Data,
+        push::{Push, Pushes},
+    },
+    model::{
+        Failure, Reason,
+        proto::{CacheStatus, ImageConfig, Provenance},
+    },
+};
+
+impl Client {
+    /// Some of what could be asked over HTTP is.
+    pub(super) fn by_some_way_in(&self, call: Call) -> Call {
+        let luck = self.world.lock().luck_of(format!("{call:?}")).u32(..10);
+        match (call, luck) {
+            (Call::ResolveDigest(name), 0..2) => Call::Admission(name),
+            (Call::GetImageConfig(name), 0..2) => Call::Gatekeeper(name),
+            (Call::Invalidate(tag), 0..4) => Call::Push(tag),
+            (call, _) => call,
+        }
+    }
+
+    pub(super) async fn admission(
+        &self,
+        call: &api::Call,
+        namespace: &str,
+        name: &str,
+        secrets: &[String],
+    ) -> Result<Option<Answer>, Failure> {
+        let pod = self.pod(namespace, name, secrets).to_string();
+        let rules = Rules { pin: true, platforms: false, pullable: true, deny_on_outage: true };
+        let change = Change { namespace, user: "", pod: pod.as_bytes(), old: None };
+        let decision = self.daemon.api.admit_pod(call, rules, change).await?;
+        if let Some(refusal) = decision.refusal() {
+            return Err(Reason::named(refusal.split(": ").nth(1).unwrap()).unwrap().because(""));
+        }
+        let claim = match json!(decision.patch)[0]["value"].as_str() {
+            Some(pinned) => resolves(name, digest_of(pinned)),
+            None => Claim::Readable(vec![Subject::manifest(name)]),
+        };
+        let is_stale = decision.warnings.iter().any(|warning| warning.contains("last answer was"));
+        let cache = if is_stale { CacheStatus::Stale } else { CacheStatus::Unspecified };
+        let provenance =
+            Provenance { cache: cache.into(), warnings: decision.warnings, ..Default::default() };
+        Ok(Some(Answer { claims: vec![claim], provenance: Some(provenance) }))
+    }
+
+    pub(super) async fn gatekeeper(
+        &self,
+        call: &api::Call,
+        namespace: &str,
+        name: &str,
+        secrets: &[String],
+    ) -> Result<Answer, Failure> {
+        let image = self.reference(Some(name));
+        let key = json!({"image": image, "namespace": namespace, "pullSecrets": secrets});
+        let mut found = self.daemon.api.external_data(call, &[key.to_string()], None).await?;
+        let Data::Image(image) = found.remove(0)? else { panic!("{key} is no bare image") };
+        let marker = ImageConfig::decode(image.config).unwrap().cmd.concat();
+        Ok(Answer {
+            claims: with_content(name, image.digest, marker),
+            provenance: image.provenance,
+        })
+    }
+
+    /// It claims nothing, and later answers must hold up all the same.
+    pub(super) fn push(&self, call: &api::Call, tag: Option<&str>) -> Result<(), Failure> {
+        self.world.lock().ledger.count("push event");
+        Pushes::new(&self.daemon.api).announce(call, Push::of(&self.reference(tag)).unwrap())
+    }
+}
