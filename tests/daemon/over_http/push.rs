@@ -4,7 +4,10 @@ use aws_lc_rs::hmac;
 use serde_json::{Value, json};
 
 use super::client::*;
-use crate::support::{api::*, *};
+use crate::{
+    scene::Scene,
+    support::{api::*, *},
+};
 
 async fn start(listen: &str, flags: &[&str]) -> (Folder, Daemon, Http) {
     let folder = Folder::new();
@@ -126,4 +129,22 @@ async fn the_url_can_say_what_pods_call_the_registry() {
     http.post(&format!("/push/quay?token={TOKEN}&registry={}", registry.host), &event).await;
     let shows = async || daemon.digest(&image, &anonymous()).await.unwrap().digest == new.digest();
     until("the push to show", shows).await;
+}
+
+#[tokio::test]
+async fn a_workloads_image_is_warmed_again_with_its_own_secret() {
+    let Some(scene) = Scene::new().await else { return };
+    let (image, folder) = (scene.push("alice", "app:1"), Folder::new());
+    scene.login(&scene.team, "pull", "alice").await;
+    scene.deploy(&scene.team, "web", &[&image], &["pull"]).await;
+    let flags = ["--push-token-file", &folder.write("tokens", TOKEN), "--ttl", "1h"];
+    let daemon = scene.daemon(&[&LISTEN[..], &flags].concat()).await;
+    scene.settled(&daemon, &scene.team, 1).await;
+
+    let new = Manifest::image("/new");
+    scene.registry.push("app:1", &new);
+    Http::plain(&daemon).with_token(TOKEN).post("/push/quay", &quay(&scene.registry)).await;
+    let is_warm = async || daemon.bindings(&scene.team).await.unwrap()[0].digest == new.digest();
+    until("the binding to follow", is_warm).await;
+    assert!(daemon.config(&image, &anonymous()).await.is_err());
 }

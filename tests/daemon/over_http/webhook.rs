@@ -185,3 +185,27 @@ async fn the_user_sees_why_a_pod_is_refused_or_unchecked_and_never_the_token() {
     assert_eq!(unseen.status, 201);
     assert!(!format!("{}{}", unseen.warnings, unseen.object).contains(TOKEN));
 }
+
+#[tokio::test]
+async fn the_manuals_policy_fails_closed_without_the_webhook() {
+    let Some(mut webhook) = Webhook::start().await else { return };
+    let Scene { cluster, team, .. } = &webhook.scene;
+    let manual = include_str!("../../../docs/admission.md");
+    let yaml = manual.split("```yaml").nth(1).unwrap().split("```").next().unwrap();
+    let yaml =
+        yaml.replace("imgmeta/admit: enabled", &format!("kubernetes.io/metadata.name: {team}"));
+    let kinds = ["validatingadmissionpolicies", "validatingadmissionpolicybindings"];
+    for (kind, document) in kinds.iter().zip(yaml.split("---")) {
+        let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}");
+        cluster.post(&path, &serde_saphyr::from_str::<Value>(document).unwrap()).await;
+    }
+    webhook.daemon.process.kill();
+
+    let create = async |image: &str| {
+        webhook.send(Method::POST, "?dryRun=All", &webhook.pod(image, &["pull"])).await
+    };
+    let is_refused =
+        async || create(&webhook.image).await.object.to_string().contains("must be pinned");
+    until("the policy to count", is_refused).await;
+    assert_eq!(create(&webhook.pinned).await.status, 201);
+}
