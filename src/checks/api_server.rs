@@ -52,6 +52,9 @@ impl ApiServer {
                 let (head, body) = request.into_parts();
                 let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes());
                 let (latency, scripted) = script(head.uri.path(), &body.unwrap_or_default());
+                let pause = scripted
+                    .as_ref()
+                    .and_then(|(_, body)| body["details"]["retryAfterSeconds"].as_u64());
                 let (status, values) = match scripted {
                     Some((status, body)) => (status, stream::iter([body]).boxed()),
                     None => state.lock().answer(&head.uri),
@@ -59,7 +62,11 @@ impl ApiServer {
                 sleep(latency).await;
                 let line = |value| http_body::Frame::data(Bytes::from(format!("{value}\n")));
                 let body = StreamBody::new(values.map(line).map(Ok::<_, Infallible>));
-                http::Response::builder().status(status).body(body)
+                let head = http::Response::builder().status(status);
+                pause
+                    .into_iter()
+                    .fold(head, |head, pause| head.header("retry-after", pause))
+                    .body(body)
             }
         };
         kube::Client::new(tower::service_fn(serve), "default")

@@ -157,3 +157,90 @@ impl fmt::Display for Account {
         write!(f, "ServiceAccount {}/{}", self.namespace, self.name)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+    use serde_json::json;
+    use tokio::time::advance;
+
+    use super::*;
+    use crate::credentials::{Silence, Stored, StoredAccount, StoredSecret};
+
+    /// Issues tokens of the account whose UID is 1.
+    #[derive(Default)]
+    struct Store(parking_lot::Mutex<(usize, Option<StoreError>)>);
+
+    impl SecretStore for Store {
+        fn secret<'a>(&'a self, _: &'a str, _: &'a str) -> Stored<'a, StoredSecret> {
+            Box::pin(async { Ok(None) })
+        }
+
+        fn service_account<'a>(&'a self, _: &'a str, _: &'a str) -> Stored<'a, StoredAccount> {
+            Box::pin(async { Ok(None) })
+        }
+
+        fn token<'a>(&'a self, _: &'a str, _: &'a str, _: &'a str) -> Stored<'a, Secret> {
+            let (requests, failure) = &mut *self.0.lock();
+            *requests += 1;
+            let claims = json!({
+                "iss": "issuer", "iat": 0, "exp": 600, "kubernetes.io": {"serviceaccount": {"uid": "1"}},
+            });
+            let token = format!("e30.{}.", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()));
+            Box::pin(std::future::ready(failure.clone().map_or(Ok(Some(Secret::new(token))), Err)))
+        }
+
+        fn silence(&self) -> Arc<Silence> {
+            Arc::default()
+        }
+    }
+
+    fn account(uid: &str) -> (Arc<Store>, Account) {
+        let store = Arc::new(Store::default());
+        let issuer = TokenIssuer { store: store.clone(), api_audiences: vec!["api".into()] };
+        (store, Account::new(Arc::new(issuer), ["team", "app", uid], BTreeMap::new()))
+    }
+
+    /// The seconds that the token has left, or whether its failure is an outage.
+    async fn after(seconds: u64, account: &Account) -> Result<u64, bool> {
+        advance(Duration::from_secs(seconds)).await;
+        let token = account.token("cloud").await;
+        token
+            .map(|token| token.time_left().as_secs())
+            .map_err(|error| matches!(error, TokenError::Unavailable(_)))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_token_is_renewed_at_half_its_life_and_lasts_through_an_outage() {
+        let (store, account) = account("1");
+        for (seconds, left) in [(0, 600), (299, 301), (1, 600)] {
+            assert_eq!(after(seconds, &account).await, Ok(left));
+        }
+        store.0.lock().1 = Some(StoreError::Unavailable("down".into()));
+        assert_eq!(after(500, &account).await, Ok(100));
+        assert_eq!(after(50, &account).await, Err(true));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_lasting_denial_ends_a_token() {
+        let (store, account) = account("1");
+        after(0, &account).await.unwrap();
+        store.0.lock().1 = Some(StoreError::Forbidden);
+        assert_eq!(after(400, &account).await, Ok(200));
+        assert_eq!(after(10, &account).await, Err(false));
+    }
+
+    #[tokio::test]
+    async fn no_token_is_handed_out_for_the_api_server_or_of_another_account() {
+        for (uid, audience, requests) in
+            [("1", "api", 0), ("1", "", 0), ("1", "issuer", 1), ("0", "cloud", 1)]
+        {
+            let (store, account) = account(uid);
+            assert!(
+                matches!(account.token(audience).await, Err(TokenError::Refused(_))),
+                "{audience}"
+            );
+            assert_eq!(store.0.lock().0, requests);
+        }
+    }
+}

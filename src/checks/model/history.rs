@@ -12,11 +12,11 @@ use super::{
     accounts::{Fault, Outage},
     calls::{Call, Client},
     catalog::{REPOSITORIES, Repository, TAGS},
-    cluster::{CALLERS, NAMESPACES, SECRETS},
+    cluster::{self, CALLERS, NAMESPACES, SECRETS},
     daemon,
     ledger::Ledger,
     oracle::{Caller, Terms},
-    settings::{CLOUD, HOSTS, Host, MAX_STALE, SECRET_TTL, TTL, USERS, latency},
+    settings::{CLOUD, HOSTS, Host, MAX_STALE, ROLES, SECRET_TTL, TTL, USERS, latency},
     tier::HostileTier,
     world::World,
 };
@@ -125,19 +125,20 @@ impl World {
         let until = Instant::now()
             + self.pick(&[SECRET_TTL, TTL, MAX_STALE * 2]).mul_f64(self.rng.f64().powi(2));
         match self.rng.u32(..100) {
-            0..20 => self.rotate_secret(namespace, name),
+            0..14 => self.rotate_secret(namespace, name),
             20..25 => self.redeploy(namespace),
             25..30 => self.reassign_role(caller, namespace),
             30..36 => self.cluster.set_secret(namespace, name, None),
-            36..42 => self.relink_account(namespace),
+            14..20 | 36..42 => self.relink_account(namespace),
             42..52 => self.registries.revoke_password(host, user),
             52..55 => self.registries.void_tokens(),
             55..72 => self.reassign_readers(host, repository),
             72..86 => self.catalog.push(repository, tag),
             86..88 => self.catalog.untag(repository, tag),
             88..91 => {
-                self.cluster.down_until = Some(until);
-                self.cluster.server.end_watches();
+                use cluster::Fault::*;
+                let fault = self.pick(&[ServerError, Silent, Forbidding, Overloaded, ProxyPage]);
+                self.cluster.fail(fault, until);
             }
             _ => {
                 let faults =
@@ -155,8 +156,15 @@ impl World {
     }
 
     fn relink_account(&mut self, namespace: &str) {
-        let names = self.some_secret_names();
-        self.cluster.set_account(namespace, names);
+        let current = self.cluster.accounts.get(namespace).map(|account| account.current().clone());
+        let mut account = current.unwrap_or_default();
+        // One change at a time, so that each must show in the fingerprint by itself.
+        match self.rng.u32(..3) {
+            0 => account.secrets = self.some_secret_names(),
+            1 => account.role = (!self.one_in(3)).then(|| self.rng.usize(..3)),
+            _ => account.uid += 1,
+        }
+        self.cluster.set_account(namespace, account);
     }
 
     fn redeploy(&mut self, namespace: &'static str) {
@@ -171,7 +179,7 @@ impl World {
     }
 
     fn reassign_readers(&mut self, host: Host, repository: Repository) {
-        for user in USERS.into_iter().chain([CLOUD.user]).map(Some).chain([None]) {
+        for user in USERS.into_iter().chain(ROLES).chain([CLOUD.user]).map(Some).chain([None]) {
             let may_read = if user.is_some() { !self.one_in(3) } else { self.one_in(8) };
             self.registries.readers.remove(&(host, repository, user));
             self.registries.readers.extend(may_read.then_some((host, repository, user)));

@@ -1,18 +1,24 @@
 //! The real keyrings and reviews, on the simulated API server and cloud.
 
-use std::{collections::HashMap, sync::Arc};
+mod load;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use futures::future::BoxFuture;
-use serde_json::json;
-use tokio::time::Instant;
 
-use super::{settings::*, world::SharedWorld};
+use super::{
+    settings::{self, *},
+    world::SharedWorld,
+};
 use crate::{
     api::Authentication,
     cluster::{self, Cluster, Reviewer},
     credentials::{
-        self, Authorities, Fingerprinter, Keyrings, Login, Minted, Provider, ProviderError, Reuse,
-        Sources,
+        self, Account, AccountProvider, AccountTerms, Authorities, Claims, Fingerprinter, Keyrings,
+        Login, Minted, OwnIdentity, Provider, ProviderError, Reuse, Sources, TokenIssuer,
     },
     support::Secret,
 };
@@ -20,14 +26,21 @@ use crate::{
 pub fn keyrings(cluster: &Arc<Cluster>, key: &Secret) -> (Arc<Keyrings>, Authorities) {
     let fingerprinter = Fingerprinter::new(key);
     let lent_to = HashMap::from([(CLOUD.user.into(), vec![CLOUD_NAMESPACE.into()])]);
-    let sources = Sources::new(vec![Arc::new(Cloud)], REGISTRY_TIMEOUT, lent_to, &fingerprinter);
+    let cloud = Cloud(AccountTerms {
+        annotation_keys: vec![ROLE_ANNOTATION.into()],
+        identity: Vec::new(),
+        own_identity: OwnIdentity::WhenLent,
+    });
+    let mut sources =
+        Sources::new(vec![Arc::new(cloud)], REGISTRY_TIMEOUT, lent_to, &fingerprinter);
+    sources.use_account_tokens(TokenIssuer { store: cluster.clone(), api_audiences: Vec::new() });
     let settings = credentials::Settings { secret_ttl: SECRET_TTL, max_stale: MAX_STALE };
 
     Keyrings::new(settings, Some(cluster.clone()), sources, fingerprinter)
 }
 
 pub fn authentication(cluster: &Arc<Cluster>) -> Arc<Authentication> {
-    let reviewer = Some(Reviewer::new(cluster, AUTH_TTL));
+    let reviewer = Some(Reviewer::new(cluster, AUTH_TTL).with_max_stale(MAX_STALE));
     Authentication::new(reviewer, vec!["imgmeta".into()])
 }
 
@@ -35,20 +48,26 @@ pub fn cluster(world: &SharedWorld) -> Arc<Cluster> {
     let (server, world) = (world.lock().cluster.server.clone(), world.clone());
     let client = server.client(move |path, request| {
         let mut world = world.lock();
-        let (now, latency) = (Instant::now(), latency(&mut world.luck_of(path)) / 2);
-        let cluster = &mut world.cluster;
-        if cluster.down_until.is_some_and(|end| now < end) {
-            cluster.last_outage = Some(now + latency).max(cluster.last_outage);
-            return (latency, Some((503, json!({ "status": "Failure", "code": 503 }))));
+        // Short enough that no caller gives up on a healthy API server.
+        let latency = latency(&mut world.luck_of(path)) / 2;
+        let fate = world.cluster.serve(path, request, latency);
+        if path.ends_with("/token") {
+            world.ledger.count("token of a ServiceAccount");
         }
-        (latency, cluster.review(request).map(|reviewed| (201, reviewed)))
+        // Without a token, an account's registry is as good as down.
+        if world.cluster.is_down() && (path.ends_with("/token") || matches!(fate.1, Some((429, _))))
+        {
+            world.ledger.last_outage = world.ledger.last_outage.max(world.cluster.last_outage);
+        }
+        fate
     });
     let settings =
         cluster::Settings { namespaces: Vec::new(), watch_workloads: true, watch_secrets: false };
     Cluster::new(client, &settings)
 }
 
-struct Cloud;
+/// Acts as each annotated ServiceAccount, and as the daemon in the namespace that it is lent to.
+struct Cloud(AccountTerms);
 
 impl Provider for Cloud {
     fn name(&self) -> &str {
@@ -64,8 +83,38 @@ impl Provider for Cloud {
     }
 
     fn mint<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
-        let login = Login::basic(CLOUD.user, Secret::new(CLOUD.password()));
-        let logins = vec![(CLOUD.host.into(), login)];
-        Box::pin(async { Ok(Minted { logins, reuse: Reuse::Registry, lifetime: MAX_STALE }) })
+        Box::pin(async { Ok(minted(CLOUD)) })
     }
+
+    fn for_accounts(&self) -> Option<&dyn AccountProvider> {
+        Some(self)
+    }
+}
+
+impl AccountProvider for Cloud {
+    fn terms(&self) -> &AccountTerms {
+        &self.0
+    }
+
+    fn objection(&self, annotations: &BTreeMap<String, String>) -> Option<String> {
+        (!annotations.contains_key(ROLE_ANNOTATION)).then(|| "has no role".into())
+    }
+
+    fn mint_as<'a>(
+        &'a self,
+        account: &'a Account,
+        _: &'a str,
+    ) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+        Box::pin(async {
+            let claims = Claims::of(account.token(CLOUD.host).await?.value.expose()).unwrap();
+            let [uid, role] =
+                [claims.service_account_uid().unwrap(), &account.annotations[ROLE_ANNOTATION]];
+            Ok(minted(settings::Login::of_account(uid.parse().unwrap(), role.parse().unwrap())))
+        })
+    }
+}
+
+fn minted(login: settings::Login) -> Minted {
+    let logins = vec![(login.host.into(), Login::basic(login.user, Secret::new(login.password())))];
+    Minted { logins, reuse: Reuse::Registry, lifetime: MAX_STALE }
 }

@@ -25,6 +25,10 @@ pub const USERS: [&str; 3] = ["ann", "bob", "cat"];
 /// The daemon's own identity, lent to one namespace.
 pub const CLOUD: Login = Login { host: BEARER, user: "cloud", generation: 0 };
 pub const CLOUD_NAMESPACE: &str = "blue";
+/// What the cloud takes ServiceAccounts for.
+pub const ROLES: [&str; 12] =
+    ["r0", "r1", "r2", "r3", "r4", "r5", "r6", "r7", "r8", "r9", "r10", "r11"];
+pub const ROLE_ANNOTATION: &str = "cloud.test/role";
 
 /// One password of one account. Only the latest generation is valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +39,11 @@ pub struct Login {
 }
 
 impl Login {
+    /// Both an account's UID and its annotation decide who it is in the cloud.
+    pub fn of_account(uid: usize, role: usize) -> Self {
+        Self { user: ROLES[(uid * 3 + role) % ROLES.len()], ..CLOUD }
+    }
+
     pub fn password(&self) -> String {
         format!("{}/{}", self.host, self.generation)
     }
@@ -44,7 +53,11 @@ impl Login {
         let (host, generation) = password.split_once('/')?;
         Some(Self {
             host: HOSTS.into_iter().find(|known| *known == host)?,
-            user: USERS.into_iter().chain([CLOUD.user]).find(|known| *known == user)?,
+            user: USERS
+                .into_iter()
+                .chain(ROLES)
+                .chain([CLOUD.user])
+                .find(|known| *known == user)?,
             generation: generation.parse().ok()?,
         })
     }
