@@ -46,12 +46,19 @@ async fn an_outage_and_restart_lose_no_binding_and_leave_no_ghost() {
         answer.fails_with(Code::Unavailable, "CLUSTER_UNAVAILABLE");
     }
 
-    // Paused, so that it can learn of these changes only by listing again.
-    daemon.signal(Signal::STOP);
-    scene.cluster.restart().await;
+    // As it starts, it answers 403 until it has loaded its roles.
+    let keep_asking = async {
+        loop {
+            daemon.config(&image, &kept).await.unwrap();
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    tokio::select! {
+        () = scene.cluster.restart() => {}
+        () = keep_asking => {}
+    }
     scene.cluster.delete("Deployment", &team, "ghost").await;
     scene.deploy(&team, "new", &[&image], &["pull"]).await;
-    daemon.signal(Signal::CONT);
 
     bound(&daemon, &team, &["Deployment/kept/c0", "Deployment/new/c0"]).await;
     until("the watch to be up", async || watch_up().await == 1.).await;

@@ -243,7 +243,7 @@ async fn taking_a_role_away_ends_calls_and_open_streams() {
 }
 
 #[tokio::test]
-async fn checks_fail_closed_while_the_api_server_is_down() {
+async fn while_the_api_server_is_down_only_its_last_yes_stands() {
     let Some(cluster) = Cluster::start().await else { return };
     let mut service = Service::on(Scene::on(cluster).await, &["--auth-ttl", "500ms"]).await;
     let team = service.scene.team.clone();
@@ -256,11 +256,16 @@ async fn checks_fail_closed_while_the_api_server_is_down() {
         service.get(client, &team).await.unwrap();
     }
 
+    let (_, unused) = service.caller(&EVERYTHING).await;
     service.scene.cluster.stop();
     sleep(Duration::from_millis(500)).await;
     for client in &clients {
-        service.get(client, &team).await.fails_with(Code::Unavailable, "CLUSTER_UNAVAILABLE");
+        service.get(client, &team).await.unwrap();
+        let unreviewed = service.get(client, &service.scene.other).await;
+        unreviewed.fails_with(Code::Unavailable, "CLUSTER_UNAVAILABLE");
     }
+    let unknown = service.get(&service.with_token(Some(&unused)), &team).await;
+    unknown.fails_with(Code::Unavailable, "CLUSTER_UNAVAILABLE");
 }
 
 #[tokio::test]

@@ -132,10 +132,17 @@ async fn a_service_accounts_secrets_apply_only_when_the_pod_lists_none() {
     };
     let builder = Identity { source: Some(identity::Source::Pod(builder)) };
 
+    let elsewhere = Registry::start(Auth::Basic);
+
     for flags in [&[][..], &["--no-watch"]] {
-        let daemon = scene.daemon(flags).await;
+        let daemon = scene.daemon(&[flags, &["--plain-http", &elsewhere.host]].concat()).await;
         daemon.config(&image, &pod(team, &[])).await.unwrap();
-        daemon.config(&image, &pod(team, &["bob"])).await.is_refused();
+        let said = daemon.config(&image, &pod(team, &["bob"])).await.is_refused();
+        let hint =
+            format!("Secret {team}/alice of ServiceAccount default matches but is not tried");
+        assert!(said.contains(&hint), "{said}");
+        let said = daemon.config(&elsewhere.reference("app:1"), &pod(team, &["bob"])).await;
+        assert!(!said.is_refused().contains("matches but"));
         assert!(daemon.config(&image, &builder).await.is_refused().contains("/bob"));
     }
 }

@@ -346,3 +346,32 @@ async fn a_token_is_renewed_before_it_expires() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn fips_and_dual_stack_settings_move_sts_and_ecr_unless_an_endpoint_is_given() {
+    let (fips, dual_stack) =
+        (("AWS_USE_FIPS_ENDPOINT", "true"), ("AWS_USE_DUALSTACK_ENDPOINT", "TRUE"));
+    let folder = Folder::new();
+    let both = "[default]\nuse_fips_endpoint = true\nuse_dualstack_endpoint = true\n";
+    let both = folder.write("config", both);
+    let (both, own) =
+        (("AWS_CONFIG_FILE", &*both), ("AWS_ENDPOINT_URL_STS", "https://sts.example"));
+    for (settings, sts, api) in [
+        (&[fips][..], "sts-fips.eu-west-1.amazonaws.com", "api.ecr-fips.eu-west-1.amazonaws.com"),
+        (&[dual_stack], "sts.eu-west-1.api.aws", "ecr.eu-west-1.api.aws"),
+        (&[both], "sts-fips.eu-west-1.api.aws", "ecr-fips.eu-west-1.api.aws"),
+        (&[both, (fips.0, "false")], "sts.eu-west-1.api.aws", "ecr.eu-west-1.api.aws"),
+        (&[fips, own], "sts.example", "api.ecr-fips.eu-west-1.amazonaws.com"),
+    ] {
+        let internet = Internet::start().await;
+        let aws = Cloud::aws(&internet);
+        let issuer = aws.issuer.clone();
+        let _sts = internet.service(sts, sts_answer);
+        let _api = internet.service(api, move |call| issuer.ecr_answer(call, "eu-west-1/ecr"));
+        let daemon = settings
+            .iter()
+            .fold(internet.daemon(), |daemon, (name, value)| daemon.env(name, value));
+        assert_reads(&aws, aws.enable(daemon)).await;
+        assert_eq!(internet.hosts(), [ECR, api, sts]);
+    }
+}

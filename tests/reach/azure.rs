@@ -1,5 +1,7 @@
 //! ACR, with each kind of identity.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use axum::Json;
 use http::StatusCode;
 use serde_json::{Value, json};
@@ -10,7 +12,7 @@ use crate::{
         Internet, Service, assert_mentions,
         clouds::{ACR, ACR_AUDIENCE, Cloud, ENTRA_TOKEN, SUBJECT_TOKEN, assert_reads},
     },
-    support::*,
+    support::{api::CacheStatus, *},
 };
 
 fn with_config(azure: &Cloud, daemon: DaemonBuilder, config: &Value) -> DaemonBuilder {
@@ -148,4 +150,31 @@ async fn a_redirected_exchange_does_not_carry_the_entra_token_away() {
     let error = daemon.config(&azure.image, &anonymous()).await;
     assert_mentions(&error.fails_with(Code::Unavailable, "PROVIDER_FAILED"), &["307"]);
     assert!(other.calls().is_empty());
+}
+
+#[tokio::test]
+async fn the_metadata_services_404_and_410_are_retried_and_then_count_as_an_outage() {
+    let internet = Internet::start().await;
+    let (azure, calls) = (Cloud::azure(&internet), AtomicUsize::new(0));
+    azure.issuer.set_lifetime(0);
+    let metadata = Service::start(None, move |_| match calls.fetch_add(1, Ordering::Relaxed) {
+        0 => Err(StatusCode::NOT_FOUND),
+        2 => Ok(Json(json!({"access_token": ENTRA_TOKEN}))),
+        _ => Err(StatusCode::GONE),
+    });
+    let daemon = internet.daemon().env("AZURE_POD_IDENTITY_AUTHORITY_HOST", &metadata.server.url());
+    let daemon = azure.lend(ACR, daemon).start().await;
+    daemon.config(&azure.image, &anonymous()).await.unwrap();
+
+    let answer = daemon.fresh_config(&azure.image, &anonymous()).await.unwrap();
+    assert_eq!(answer.cache(), CacheStatus::Stale);
+    assert_mentions(&answer.warnings(), &["410"]);
+
+    metadata.fail_with(400, "Identity not found");
+    let before = metadata.calls().len();
+    daemon
+        .fresh_config(&azure.image, &anonymous())
+        .await
+        .fails_with(Code::Unavailable, "PROVIDER_FAILED");
+    assert_eq!(metadata.calls().len(), before + 1);
 }

@@ -6,6 +6,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod accounts;
+mod api_server;
 #[cfg(feature = "aws")]
 mod aws;
 #[cfg(feature = "azure")]

@@ -224,20 +224,13 @@ async fn a_plugin_that_never_answers_delays_only_its_own_hosts_and_is_killed() {
 }
 
 #[tokio::test]
-async fn a_plugin_that_requires_a_service_account_token_is_skipped_with_a_warning() {
+async fn plugins_run_in_the_order_of_their_config_and_only_until_one_is_accepted() {
     let (internet, _registry, mut plugins) = setting().await;
-    for (name, required) in [("per-pod", true), ("optional", false)] {
-        plugins.add(name, HOST, &answer(HOST, "node"))["tokenAttributes"] = json!({
-            "serviceAccountTokenAudience": "registry",
-            "cacheType": "ServiceAccount",
-            "requireServiceAccount": required,
-        });
-    }
+    plugins.add("broad", HOST, &answer(PATTERN, "node"));
+    plugins.add("specific", HOST, &answer(&format!("{HOST}/app"), "node"));
     let daemon = plugins.attach(internet.daemon()).start().await;
-    let warning = daemon.logged("requires a service account token").await;
-    assert_eq!([&warning["level"], &warning["plugin"]], ["WARN", "per-pod"]);
-    assert_eq!(daemon.config(IMAGE, &anonymous()).await.unwrap().credential().kind, "optional");
-    assert!(plugins.requests("per-pod").is_empty());
+    assert_eq!(daemon.config(IMAGE, &anonymous()).await.unwrap().credential().kind, "broad");
+    assert!(plugins.requests("specific").is_empty());
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@
 #![cfg_attr(not(all(feature = "aws", feature = "azure", feature = "google")), allow(unused))]
 
 pub mod clouds;
+pub mod federation;
 mod internet;
 mod plugin;
 mod service;

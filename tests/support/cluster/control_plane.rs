@@ -5,7 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use rcgen::KeyPair;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::json;
 
 use super::super::{Ca, Folder, Process, free_port, process::clean_command};
@@ -17,6 +17,10 @@ pub struct ControlPlane {
     pub api_server: Process,
     etcd: Process,
     pub ca: Ca,
+    /// The file of the API server's own certificate.
+    pub certificate: String,
+    /// Signs users' certificates.
+    pub client_ca: CertifiedIssuer<'static, KeyPair>,
     pub folder: Folder,
 }
 
@@ -37,6 +41,9 @@ impl ControlPlane {
         let etcd = Process::spawn(command);
 
         let (tls, signer) = (ca.server(), KeyPair::generate().unwrap());
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let client_ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
         // A request is logged before it is handled, so the log is never behind a response.
         let audit = json!({
             "apiVersion": "audit.k8s.io/v1",
@@ -54,6 +61,7 @@ impl ControlPlane {
             format!("--tls-private-key-file={}", tls.key_file),
             format!("--audit-log-path={}", folder.path("audit.log")),
             file("audit-policy-file", audit.to_string()),
+            file("client-ca-file", client_ca.pem()),
             file("service-account-key-file", signer.public_key_pem()),
             file("service-account-signing-key-file", signer.serialize_pem()),
             file("token-auth-file", format!("{ADMIN_TOKEN},admin,admin,system:masters\n")),
@@ -67,7 +75,8 @@ impl ControlPlane {
             "--feature-gates=ImageVolume=true",
             "--enable-priority-and-fairness=false",
         ]);
-        let mut plane = Self { port, api_server: Process::spawn(command), etcd, ca, folder };
+        let (api_server, certificate) = (Process::spawn(command), tls.file);
+        let mut plane = Self { port, api_server, etcd, ca, certificate, client_ca, folder };
         plane.ready().await;
         plane
     }

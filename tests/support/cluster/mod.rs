@@ -85,6 +85,15 @@ impl Cluster {
         &self.plane.ca
     }
 
+    /// The file of the API server's own certificate.
+    pub fn certificate(&self) -> &str {
+        &self.plane.certificate
+    }
+
+    pub fn client_ca(&self) -> &rcgen::CertifiedIssuer<'static, rcgen::KeyPair> {
+        &self.plane.client_ca
+    }
+
     /// Creates a namespace with a name of its own, and its `default` ServiceAccount.
     pub async fn namespace(&self, prefix: &str) -> String {
         let name = unique(prefix);
