@@ -1,6 +1,6 @@
 //! Who a caller is and what it may do, by the API server's word. In an outage its last yes stands.
 
-use std::{collections::BTreeMap, slice, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
@@ -64,10 +64,6 @@ impl Reviewer {
             users: Reviews::new(client, reads, lifetimes),
             decisions: Reviews::new(client, reads, lifetimes),
         }
-    }
-
-    pub async fn authenticate(&self, token: &Secret, audience: &str) -> Result<Arc<User>, Failure> {
-        self.authenticate_any(token, slice::from_ref(&audience.to_owned())).await
     }
 
     /// The token must be for one of `audiences`.

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     credentials::{SecretStore, Silence, StoreError, Stored, StoredAccount, StoredSecret},
     metrics,
-    support::{Secret, root_cause},
+    support::Secret,
 };
 
 /// The least that the API server grants.
@@ -83,7 +83,7 @@ impl Cluster {
         kind: Kind,
         name: &str,
     ) -> Result<Option<T>, StoreError> {
-        let object = self.reads.get(&self.client, &path(namespace, kind, name)).await;
+        let object = self.reads.get(&self.client, namespace, &path(namespace, kind, name)).await;
         metrics::secret_read(kind.name(), label(&object));
         match object {
             Err(StoreError::Forbidden) if self.is_watch_up(namespace, kind) => Ok(None),
@@ -111,16 +111,5 @@ fn stored(account: ServiceAccount) -> StoredAccount {
         uid: account.metadata.uid.unwrap_or_default(),
         pull_secrets: pull_secrets.map(|secret| secret.name).collect(),
         annotations: account.metadata.annotations.unwrap_or_default(),
-    }
-}
-
-pub fn describe(error: &kube::Error) -> String {
-    match error {
-        kube::Error::Api(status) => {
-            format!("it answered {} {}", status.code, crate::support::excerpt(&status.reason))
-        }
-        // The decoder's message may quote a Secret.
-        kube::Error::SerdeError(_) => "its reply could not be decoded".to_owned(),
-        other => root_cause(other),
     }
 }

@@ -128,7 +128,7 @@ impl Access {
     }
 
     pub fn lookup_name(&self) -> Cow<'_, str> {
-        lookup_name(&self.endpoint, &self.repository)
+        self.endpoint.login_name(&self.repository)
     }
 
     pub fn place_key(&self) -> Key {
@@ -168,14 +168,4 @@ impl Access {
         let [kind, name] = self.subject.parts();
         Key::of(&[b"hint", &self.place.0, kind, name])
     }
-}
-
-/// The `host/path` that credentials are matched against: a mirror's own, never the origin's.
-pub(super) fn lookup_name<'a>(endpoint: &Endpoint, repository: &'a Repository) -> Cow<'a, str> {
-    let Some(mirror) = endpoint.mirror(repository.registry()) else {
-        return repository.as_str().into();
-    };
-    let root = endpoint.api_root.as_deref().unwrap_or_default();
-    let prefix = root.strip_prefix("/v2").or_else(|| root.strip_suffix("/v2")).unwrap_or(root);
-    [mirror, prefix, "/", repository.path()].concat().into()
 }

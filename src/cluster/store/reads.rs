@@ -14,10 +14,12 @@ use tokio::{
 
 use crate::{
     credentials::{Silence, StoreError},
-    support::{excerpt, root_cause},
+    support::{WeakMap, excerpt, root_cause},
 };
 
 const CONCURRENCY: usize = 64;
+/// So that one namespace holds neither every slot nor that many large Secrets at once.
+const NAMESPACE_CONCURRENCY: usize = 16;
 /// etcd stores no larger object.
 const MAX_BODY: usize = 4 << 20;
 /// A request gives up rather than wait for longer, so that its error still names the cause.
@@ -28,6 +30,7 @@ const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_sec
 #[derive(Clone)]
 pub struct Reads {
     slots: Arc<Semaphore>,
+    shares: Arc<WeakMap<String, Semaphore>>,
     /// The API server sheds load by user, so its `Retry-After` holds for every request.
     paused_until: Arc<Mutex<Instant>>,
     pub silence: Arc<Silence>,
@@ -37,6 +40,7 @@ impl Default for Reads {
     fn default() -> Self {
         Self {
             slots: Arc::new(Semaphore::new(CONCURRENCY)),
+            shares: Arc::default(),
             paused_until: Arc::new(Mutex::new(Instant::now())),
             silence: Arc::default(),
         }
@@ -48,9 +52,11 @@ impl Reads {
     pub async fn get<T: DeserializeOwned>(
         &self,
         client: &Client,
+        namespace: &str,
         path: &str,
     ) -> Result<Option<T>, StoreError> {
-        let _slot = self.slots.acquire().await;
+        let share = self.shares.get(namespace.to_owned(), || Semaphore::new(NAMESPACE_CONCURRENCY));
+        let _slots = (share.acquire().await, self.slots.acquire().await);
         self.send(client, Request::get(path).body(Vec::new())).await
     }
 
