@@ -23,7 +23,10 @@ pub async fn serve(
     let scrape = move || async move {
         refresh();
 
-        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], scraped.render())
+        (
+            [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+            scraped.render() + &metrics::per_container(),
+        )
     };
     let readiness = move || async move {
         if lifecycle.is_ready() {
