@@ -83,15 +83,25 @@ fn parse(bytes: Vec<u8>) -> Result<Vec<FoundPod>, String> {
     let documents = match as_json {
         Ok(documents) => documents,
         Err(json_error) => {
-            from_yaml(&text).map_err(|yaml_error| match text.trim_start().starts_with('{') {
-                true => format!("invalid JSON: {json_error}"),
-                false => format!("invalid YAML: {yaml_error}"),
-            })?
+            from_yaml(&text).map_err(|yaml_error| fault(&text, &json_error, &yaml_error))?
         }
     };
     let mut found = Vec::new();
     documents.iter().try_for_each(|document| collect(document, &mut found))?;
     Ok(found)
+}
+
+fn fault(text: &str, json_error: &serde_json::Error, yaml_error: &serde_saphyr::Error) -> String {
+    let fault = match text.trim_start() {
+        start if start.starts_with("//") => "invalid JSON: it cannot have comments".to_owned(),
+        start if start.starts_with('{') => format!("invalid JSON: {json_error}"),
+        _ => format!("invalid YAML: {yaml_error}"),
+    };
+    // Text pasted from a web page has them, and no editor shows them.
+    match text.lines().position(|line| line.contains('\u{a0}')) {
+        Some(index) => format!("{fault}; line {} has a no-break space", index + 1),
+        None => fault,
+    }
 }
 
 fn from_yaml(text: &str) -> Result<Vec<Value>, serde_saphyr::Error> {

@@ -33,8 +33,14 @@ async fn several_files_and_folders_are_read_in_order() {
     assert_eq!(documents.len(), 2);
 
     assert_mentions(&pod(&["-f", "deep"]).exits_with(2).await, &["deep", "-R"]);
-    folder.write("broken.yaml", "kind: Pod\nspec: [unclosed");
-    assert_mentions(&pod(&["-f", "."]).exits_with(2).await, &["broken.yaml"]);
+    for (content, cause) in [
+        ("kind: Pod\nspec: [unclosed", "invalid YAML"),
+        ("kind:\u{a0}Pod\nspec: {}", "line 1 has a no-break space"),
+        ("// A pod\n{\n  \"kind\": \"Pod\"\n}", "comments"),
+    ] {
+        folder.write("broken.yaml", content);
+        assert_mentions(&pod(&["-f", "."]).exits_with(2).await, &["broken.yaml", cause]);
+    }
 }
 
 #[tokio::test]
