@@ -16,6 +16,7 @@ type proof struct {
 func (l *ledger) noteConfig(q question, confirmed time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.answered[q.namespace] = q.start
 	if key, certain := l.proofFor(q); certain && confirmed.After(l.proofs[key]) {
 		l.proofs[key] = confirmed
 	}
@@ -41,10 +42,16 @@ func (l *ledger) isKnown(q question) bool {
 	defer l.mu.Unlock()
 	key, certain := l.proofFor(q)
 	since := l.proofs[key].Add(-slack)
-	if !certain || q.end.Sub(since) > maxStale || l.pushes[q.repository+":"+q.tag].After(since) {
+	if !certain || l.lacksSecret(q) || q.end.Sub(since) > maxStale || l.pushes[q.repository+":"+q.tag].After(since) {
 		return false
 	}
 	return !slices.ContainsFunc(l.events[key.subject], func(e event) bool { return e.Refused && e.at.After(since) })
+}
+
+// lacksSecret reports whether the API server failed before a restarted daemon had read the caller's
+// Secret. No Secret is kept on disk.
+func (l *ledger) lacksSecret(q question) bool {
+	return q.namespace != "" && l.clusterFailed(q) && len(l.restarts) > 0 && l.answered[q.namespace].Before(l.restarts[len(l.restarts)-1].until)
 }
 
 // proofFor is uncertain while the daemon may hold either of two versions of the namespace's Secret.

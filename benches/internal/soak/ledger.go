@@ -38,6 +38,8 @@ type ledger struct {
 	outages, restarts []span
 	// proofs holds when the registry last confirmed each config that the daemon gave out.
 	proofs map[proof]time.Time
+	// answered holds when each namespace last asked for a config and got it.
+	answered map[string]time.Time
 	// pushes holds when each repository:tag last moved.
 	pushes map[string]time.Time
 }
@@ -71,7 +73,10 @@ type question struct {
 }
 
 func newLedger() *ledger {
-	return &ledger{logins: map[string][]login{}, events: map[subject][]event{}, proofs: map[proof]time.Time{}, pushes: map[string]time.Time{}}
+	return &ledger{
+		logins: map[string][]login{}, events: map[subject][]event{},
+		proofs: map[proof]time.Time{}, answered: map[string]time.Time{}, pushes: map[string]time.Time{},
+	}
 }
 
 func (l *ledger) noteEvent(e registry.Event, at time.Time) {
