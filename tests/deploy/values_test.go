@@ -139,3 +139,23 @@ func TestValkeyValuesShareAnswersAcrossAnUpgrade(t *testing.T) {
 	_, client = replica()
 	rig.Eventually(t, func() error { return lookUp(t, client, asked) })
 }
+
+func TestARestartedContainerAnswersFromItsVolume(t *testing.T) {
+	registry := rig.StartRegistry(t)
+	home, tenant, rival := newNamespace(t), newTenant(t, registry), newNamespace(t)
+	image := registry.PushApp("team/app:v1", "/app").Reference
+	release, _ := installSidecar(home, registry.Values(Map{"access": "read", "memoryLimit": "200MiB"}))
+	pod := release.Schedule()
+	daemon := pod.StartDaemon()
+	succeeds(t, lookUp(t, sidecarClient(t, pod), podOf(tenant, image, "pull")))
+	if metrics := daemon.Metrics(t); !strings.Contains(metrics, fmt.Sprintln("imgmeta_memory_limit_bytes", 200<<20)) {
+		t.Errorf("the memory limit is not the value's:\n%s", metrics)
+	}
+	daemon.Terminate(t)
+	registry.Kill()
+
+	pod.StartDaemon()
+	client := sidecarClient(t, pod)
+	rig.Eventually(t, func() error { return lookUp(t, client, podOf(tenant, image, "pull")) })
+	failsWith(t, lookUp(t, client, podOf(rival, image)), imgmeta.ErrRegistryUnavailable)
+}
