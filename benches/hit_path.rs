@@ -99,7 +99,7 @@ fn hit_path(criterion: &mut Criterion) {
 
     let spec = support::cluster::objects::pod_spec(&[&images[0], &images[1], &images[2]], &[]);
     let pod_json = json!({ "spec": spec }).to_string().into();
-    let pod = [ResolvePodRequest { namespace: "team".into(), pod_json }];
+    let pod = [ResolvePodRequest { namespace: "team".into(), pod_json, ..Default::default() }];
     bench.time("ResolvePod, three containers", RESOLVE_POD, &pod, |reply: ResolvePodResponse| {
         reply.containers.iter().filter(|one| one.cache() == CacheStatus::Hit).count() == 3
     });
