@@ -146,3 +146,22 @@ async fn a_cluster_holds_entries_on_every_shard() {
     let errors = [("result", "error")];
     assert_eq!(replicas.first.metric("imgmeta_shared_cache_operations_total", &errors).await, 0.);
 }
+
+#[tokio::test]
+async fn a_self_signed_certificate_as_openssl_makes_it_is_accepted_once_trusted() {
+    let (folder, port, key) = (Folder::new(), free_port(), rcgen::KeyPair::generate().unwrap());
+    let mut params = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let file = folder.write("tls.crt", params.self_signed(&key).unwrap().pem());
+    let key_file = folder.write("tls.key", key.serialize_pem());
+    let config = format!(
+        "tls-port {port}\ntls-cert-file {file}\ntls-key-file {key_file}\ntls-auth-clients no"
+    );
+    let Some(valkey) = Valkey::start_with(&config, &[]).await else { return };
+
+    let (url, flags) = (
+        format!("rediss://127.0.0.1:{port}"),
+        [&["--valkey-ca-file", &file][..], &PATIENT].concat(),
+    );
+    Replicas::start(&valkey, &url, &flags).await.share_entries_and_invalidations().await;
+}

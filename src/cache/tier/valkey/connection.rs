@@ -1,17 +1,25 @@
 //! Reaching Valkey: alone, behind Sentinel, or as a cluster.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, io, str::FromStr, sync::Arc};
 
 use redis::{
-    Client, Cmd, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo,
-    RedisResult, TlsCertificates, TlsMode, Value,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, IntoConnectionInfo,
+    RedisConnectionInfo, RedisResult, TlsCertificates, TlsMode, Value,
     aio::MultiplexedConnection,
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
     sentinel::{SentinelClientBuilder, SentinelServerType},
 };
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use crate::{model::split_port, support::Secret};
+use crate::{
+    model::split_port,
+    support::{
+        Secret,
+        tls::{self, Roots},
+    },
+};
 
 /// A parsed `--valkey-url`.
 #[derive(Clone)]
@@ -109,11 +117,7 @@ impl Target {
             self.tls.then(|| TlsCertificates { client_tls: None, root_cert: self.roots.clone() });
         let client = match &self.topology {
             Topology::Single { database } => {
-                let info = self.connection_info(&self.nodes[0], *database)?;
-                match certificates {
-                    Some(certificates) => Client::build_with_tls(info, certificates)?,
-                    None => Client::open(info)?,
-                }
+                Client::open(self.connection_info(&self.nodes[0], *database)?)?
             }
             Topology::Cluster => {
                 let nodes = self.nodes.iter().map(|node| self.connection_info(node, 0));
@@ -134,11 +138,30 @@ impl Target {
                 }
             }
         };
-        let unhurried = redis::AsyncConnectionConfig::new().set_response_timeout(None);
-        client
-            .get_multiplexed_async_connection_with_config(&unhurried)
-            .await
-            .map(Connection::Single)
+        let unhurried = AsyncConnectionConfig::new().set_response_timeout(None);
+        let info = client.get_connection_info();
+        let ConnectionAddr::TcpTls { host, port, .. } = info.addr() else {
+            let plain = client.get_multiplexed_async_connection_with_config(&unhurried);
+            return plain.await.map(Connection::Single);
+        };
+        let stream = self.secure(host, *port).await?;
+        let (connection, driver) =
+            MultiplexedConnection::new_with_config(info.redis_settings(), stream, unhurried)
+                .await?;
+        tokio::spawn(driver);
+        Ok(Connection::Single(connection))
+    }
+
+    /// The redis crate takes no verifier, and its own refuses certificates that Go accepts.
+    async fn secure(&self, host: &str, port: u16) -> io::Result<TlsStream<TcpStream>> {
+        let roots = self.roots.as_deref().map_or_else(|| Ok(Roots::system()), Roots::from_pem);
+        let config = tls::client_config(&roots.map_err(io::Error::other)?, None)
+            .map_err(io::Error::other)?;
+        let name = host.to_owned().try_into().map_err(io::Error::other)?;
+        let socket = TcpStream::connect((host, port)).await?;
+        socket.set_nodelay(true)?;
+        let handshake = TlsConnector::from(Arc::new(config)).connect(name, socket).await;
+        handshake.map_err(|error| tls::explain(&error).map_or(error, io::Error::other))
     }
 
     async fn find_master(
