@@ -57,10 +57,14 @@ impl CallMemory {
 
     pub async fn reserve_request(&self, length: usize) -> Result<(), Failure> {
         let mut held = self.take();
+        let bytes = length.saturating_mul(REQUEST_COPIES);
         if length > LARGE_REQUEST_BYTES {
+            // Waiting unread, it would fill the window of a connection that other tenants share.
             held.charge_to(Tenant::of(Overhead::LargeRequests)).map_err(overloaded)?;
+            held.try_grow(bytes).map_err(overloaded)?;
+        } else {
+            held.grow(bytes).await.map_err(overloaded)?;
         }
-        held.grow(length.saturating_mul(REQUEST_COPIES)).await.map_err(overloaded)?;
         *self.0.lock() = held;
         Ok(())
     }

@@ -15,7 +15,6 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 
 const HELD_PER_FREE: u64 = 4;
-/// Short, since a request that waits unread takes up its connection's window.
 const PATIENCE: Duration = Duration::from_millis(250);
 /// Code, stacks, small caches and the allocator's own slack.
 const UNCOUNTED: u64 = 40 << 20;

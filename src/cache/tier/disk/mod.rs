@@ -34,9 +34,10 @@ const OPENING_PATIENCE: Duration = Duration::from_secs(20);
 const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 const CONCURRENT_READS: usize = 2;
-/// Past this, values too large to be a refusal are dropped. Past twice this, all are.
+/// What may wait to be written in each class of size, so that large values crowd out no small one.
 const QUEUE_BYTES: usize = 4 << 20;
-const SMALL_BYTES: usize = 2 << 10;
+/// The bounds between classes: grants and refusals, ordinary content, and the rest.
+const SIZE_CLASSES: [usize; 2] = [2 << 10, 64 << 10];
 
 pub struct Disk {
     path: PathBuf,
@@ -52,10 +53,11 @@ pub struct Disk {
 struct State {
     database: Option<Arc<Database>>,
     queue: Vec<(String, Change)>,
-    queued_bytes: usize,
+    queued_bytes: [usize; SIZE_CLASSES.len() + 1],
     /// The round in which the queue will be written.
     next_round: u64,
-    is_stalled: bool,
+    are_reads_stalled: bool,
+    are_writes_stalled: bool,
     /// Why the file can no longer be relied on.
     fault: Option<String>,
 }
@@ -129,7 +131,7 @@ impl Disk {
                 if let Some(fault) = state.fault.take() {
                     return fault;
                 }
-                (state.queued_bytes, state.next_round) = (0, state.next_round + 1);
+                (state.queued_bytes, state.next_round) = (Default::default(), state.next_round + 1);
                 (mem::take(&mut state.queue), state.next_round - 1)
             };
             let is_sweep_due = swept.elapsed() >= SWEEP_INTERVAL;
@@ -147,7 +149,8 @@ impl Disk {
             {
                 // Only now, so that no read sees what the changes queued meanwhile had replaced.
                 let mut state = self.state.lock();
-                (state.database, state.is_stalled) = (Some(database.clone()), false);
+                state.database = Some(database.clone());
+                (state.are_reads_stalled, state.are_writes_stalled) = (false, false);
             }
             self.rounds.send_replace(round);
             _ = timeout(SWEEP_INTERVAL, self.wake.notified()).await;
@@ -164,7 +167,7 @@ impl Disk {
     ) -> Result<T, Unavailable> {
         let database = {
             let state = self.state.lock();
-            state.database.clone().filter(|_| !state.is_stalled && state.fault.is_none())
+            state.database.clone().filter(|_| !state.are_reads_stalled && state.fault.is_none())
         };
         let result = async {
             let database = database?;
@@ -178,7 +181,7 @@ impl Disk {
             self.wake.notify_one();
             None
         };
-        self.patiently(result).await
+        self.patiently(result, |state| state.are_reads_stalled = true).await
     }
 
     /// Completes once the change would outlast a crash.
@@ -186,17 +189,18 @@ impl Disk {
         let bytes = 2 * name.len() + if let Change::Put(value) = &change { value.len() } else { 0 };
         let round = {
             let mut state = self.state.lock();
-            let is_small = bytes <= SMALL_BYTES;
-            if is_small && state.queued_bytes > 2 * QUEUE_BYTES {
+            let class = SIZE_CLASSES.partition_point(|bound| *bound < bytes);
+            if class == 0 && state.queued_bytes[class] >= QUEUE_BYTES {
                 state.fault = Some("it fell too far behind".to_owned());
-                (state.queue, state.queued_bytes) = (Vec::new(), 0);
+                (state.queue, state.queued_bytes) = Default::default();
             }
-            let is_queued = is_small || state.queued_bytes < QUEUE_BYTES;
+            let is_queued = state.queued_bytes[class] < QUEUE_BYTES;
             if is_queued {
                 state.queue.push((name.to_owned(), change));
-                state.queued_bytes += bytes;
+                state.queued_bytes[class] += bytes;
             }
-            (is_queued && state.database.is_some() && !state.is_stalled).then_some(state.next_round)
+            (is_queued && state.database.is_some() && !state.are_writes_stalled)
+                .then_some(state.next_round)
         };
         self.wake.notify_one();
         let mut rounds = self.rounds.subscribe();
@@ -205,12 +209,16 @@ impl Disk {
             let is_over = |done: &u64| *done >= round || self.state.lock().database.is_none();
             rounds.wait_for(is_over).await.ok().filter(|done| **done >= round).map(drop)
         };
-        self.patiently(written).await
+        self.patiently(written, |state| state.are_writes_stalled = true).await
     }
 
-    async fn patiently<T>(&self, work: impl Future<Output = Option<T>>) -> Result<T, Unavailable> {
+    async fn patiently<T>(
+        &self,
+        work: impl Future<Output = Option<T>>,
+        note_stall: fn(&mut State),
+    ) -> Result<T, Unavailable> {
         let result = timeout(PATIENCE, work).await.unwrap_or_else(|_| {
-            self.state.lock().is_stalled = true;
+            note_stall(&mut self.state.lock());
             self.wake.notify_one();
             None
         });
