@@ -93,7 +93,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
         servers.spawn(listener.serve(handler, tls.clone(), lifecycle.draining()));
         tracing::info!(server = "grpc", %address, "listening");
     }
-    http.start(&api, authentication.as_ref(), tls.as_ref(), &lifecycle, &mut servers).await?;
+    http.serve(&api, authentication.as_ref(), &lifecycle, &mut servers).await?;
 
     background.spawn(return_memory());
     background.spawn(admin::serve(admin_listener, recorder, lifecycle.clone(), move || {

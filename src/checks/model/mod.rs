@@ -40,6 +40,7 @@ const MUST_OCCUR: &[&str] = &[
     "answered ListReferrers",
     "answered GetArtifact",
     "answered Invalidate",
+    "token of a ServiceAccount",
     "answered ListBindings",
     "cache Hit",
     "cache Miss",
