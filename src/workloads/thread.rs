@@ -1,4 +1,4 @@
-//! The thread of watches and warming, so that no hit queues behind the parsing of a list or a manifest.
+//! Warming's own thread, so that no hit queues behind the parsing of a manifest.
 
 use std::sync::OnceLock;
 

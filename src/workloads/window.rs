@@ -36,7 +36,8 @@ pub enum Response {
 pub enum Advice {
     Grow,
     Hold,
-    Shrink,
+    /// To no less than this size.
+    Shrink(f64),
 }
 
 /// Keeps starts apart.
@@ -87,14 +88,14 @@ impl Window {
     pub fn judge(&mut self, response: Response) -> Advice {
         let is_slow = match response {
             Response::NotAsked | Response::Refused(None) => return Advice::Hold,
-            Response::Throttled { .. } => return Advice::Shrink,
+            Response::Throttled { .. } => return Advice::Shrink(1.),
             Response::Outage => true,
             Response::Served(None) => false,
             Response::Served(Some(latency)) => {
                 let usual = self.usual_latency.unwrap_or(latency);
-                // With one look-up at a time, whatever slows the registry is not warming.
-                let is_alone = self.size() == 1;
-                self.usual_latency = Some(if is_alone {
+                // At the gentlest pace, whatever slows the registry is not warming.
+                let is_gentle = self.shrunk_at.is_some() && self.size <= FIRST_SIZE;
+                self.usual_latency = Some(if is_gentle {
                     latency
                 } else {
                     usual - usual.saturating_sub(latency) / 8
@@ -105,7 +106,8 @@ impl Window {
         };
         self.slow_in_a_row = if is_slow { self.slow_in_a_row.saturating_add(1) } else { 0 };
         match (self.slow_in_a_row, response) {
-            (SLOW_IN_A_ROW.., _) => Advice::Shrink,
+            // Only the registry's own word takes warming below the pace that it starts at.
+            (SLOW_IN_A_ROW.., _) => Advice::Shrink(FIRST_SIZE),
             (0, Response::Served(_)) => Advice::Grow,
             _ => Advice::Hold,
         }
@@ -117,9 +119,9 @@ impl Window {
     }
 
     /// Once for all the look-ups that were under way together.
-    pub fn shrink(&mut self, started: Instant, now: Instant) {
+    pub fn shrink(&mut self, least: f64, started: Instant, now: Instant) {
         if self.shrunk_at.is_none_or(|shrunk_at| started >= shrunk_at) {
-            (self.size, self.shrunk_at) = ((self.size / 2.).max(1.), Some(now));
+            (self.size, self.shrunk_at) = ((self.size / 2.).max(least.min(self.size)), Some(now));
         }
     }
 

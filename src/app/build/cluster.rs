@@ -38,7 +38,7 @@ pub async fn connect(
     Some(Cluster::new(client, &settings))
 }
 
-/// Starts the watches and warming, away from the threads that answer calls.
+/// Starts the watches and warming.
 pub fn workloads(
     config: &Config,
     authority: Authority,
@@ -51,9 +51,10 @@ pub fn workloads(
     let (flags, thread) = (&config.cluster, workloads::thread::handle());
     let settings = workloads::Settings { ttl: config.cache.ttl, ceiling: flags.warm_rate };
     let warmer = Warmer::new(settings, authority, cluster.clone(), resolver, cache);
+    // Not on warming's thread: a deleted Secret must count at once, however busy that is.
     match flags.one_shot {
-        true => background.spawn_on(cluster.clone().list_once(keyrings), &thread),
-        false => background.spawn_on(cluster.clone().watch(keyrings), &thread),
+        true => background.spawn(cluster.clone().list_once(keyrings)),
+        false => background.spawn(cluster.clone().watch(keyrings)),
     };
     background.spawn_on(warmer.clone().account_for_memory(), &thread);
     if !flags.no_warm {

@@ -208,7 +208,7 @@ impl<T> Flow<T> {
             line.window.in_flight -= 1;
             match line.window.judge(response) {
                 Advice::Grow if !line.waiting.is_empty() => line.window.grow(limits.places),
-                Advice::Shrink => line.window.shrink(ticket.started, now),
+                Advice::Shrink(least) => line.window.shrink(least, ticket.started, now),
                 Advice::Grow | Advice::Hold => {}
             }
             if let Response::Throttled { pause } = response {
@@ -218,11 +218,11 @@ impl<T> Flow<T> {
         self.window.in_flight -= 1;
         match self.window.judge(response) {
             Advice::Grow if !self.turns.is_empty() => self.window.grow(shared_places(limits)),
-            Advice::Shrink => {
+            Advice::Shrink(least) => {
                 // It takes two namespaces to say that the registry itself is strained.
                 let last = self.last_strained.replace(namespace.clone());
                 if last.is_some_and(|last| last != *namespace) {
-                    self.window.shrink(ticket.started, now);
+                    self.window.shrink(least, ticket.started, now);
                 }
             }
             Advice::Grow | Advice::Hold => {}

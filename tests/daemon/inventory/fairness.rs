@@ -1,5 +1,7 @@
 //! Warming among namespaces.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use super::*;
 
 #[tokio::test]
@@ -46,26 +48,22 @@ async fn a_binding_whose_renewal_hangs_stops_counting_as_ready() {
 
 #[tokio::test]
 async fn one_image_in_60_namespaces_is_checked_in_parallel_and_pulled_once() {
-    let Some(scene) = Scene::new().await else { return };
-    let (registry, cluster, mut namespaces) = (&scene.registry, &scene.cluster, Vec::new());
+    let Some(cluster) = Cluster::start().await else { return };
+    let scene = Scene::on(cluster).await;
+    let (registry, cluster) = (&scene.registry, &scene.cluster);
     for n in 0..60 {
         let (namespace, user) = (cluster.namespace("many").await, format!("user{n}"));
         let image = registry.push_for(&[&user], "shared:v1", &Manifest::image("/app"));
         scene.login(&namespace, "pull", &user).await;
         scene.deploy(&namespace, "web", &[&image], &["pull"]).await;
-        namespaces.push(namespace);
     }
     // The first half pass, so that warming speeds up. Those that follow must pile up.
-    let heads = std::sync::atomic::AtomicUsize::new(0);
+    let heads = AtomicUsize::new(0);
     let gate = registry.hold(move |request| {
-        request.is_head()
-            && request.status == 200
-            && heads.fetch_add(1, std::sync::atomic::Ordering::Relaxed) >= 30
+        request.is_head() && request.status == 200 && heads.fetch_add(1, Ordering::Relaxed) >= 30
     });
-    let account = cluster.account(&[], &cluster::rbac::default_rules()).await;
-    let daemon =
-        account.daemon().args(&["--plain-http", &registry.host, "--registry-timeout", "5m"]);
-    let daemon = daemon.args(&["--namespace", &namespaces.join(",")]).start().await;
+    let flags = ["--plain-http", &registry.host, "--registry-timeout", "5m"];
+    let daemon = cluster.daemon(&[]).await.args(&flags).start().await;
 
     gate.reached_by(8).await;
     gate.open();

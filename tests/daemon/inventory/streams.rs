@@ -59,6 +59,7 @@ async fn twelve_unread_streams_over_20_000_bindings_cost_little() {
     scene.login(&scene.team, "pull", "alice").await;
     scene.deploy_all(&scene.team, "web", &images).await;
     let daemon = scene.daemon(&["--no-warm"]).await;
+    until("the lists", async || daemon.bindings(&scene.other).await.is_ok()).await;
     let mut whole = watch(&daemon, &scene.team, BindingFilter::default()).await;
     assert_eq!(read_until(&mut whole, |event, _| event == Event::Synced).await.len(), 20_001);
 
