@@ -57,12 +57,14 @@ impl Session {
                 self.client.tokens.prefer_get(token);
             }
             let rejected = token.filter(|_| matches!(reply.status.as_u16(), 400 | 401 | 403));
-            let rejected = rejected.inspect(|token| self.client.tokens.forget(token));
             let named = self
                 .challenge_in(&reply)
                 .filter(|named| call.is_home(&reply.url) && Some(named) != challenge.as_ref());
-            if let Some(named) = &named {
-                self.remember(named);
+            match (&named, &rejected) {
+                // The token is still good for what it was issued for.
+                (Some(named), _) => self.remember(named),
+                (None, Some(token)) => self.client.tokens.forget(token),
+                (None, None) => {}
             }
             match (named, refused.take()) {
                 (Some(named), Some((tried, error))) if named == tried => return Err(error),

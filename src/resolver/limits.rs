@@ -16,8 +16,10 @@ use crate::{
 };
 
 const WARMER_POLL: Duration = Duration::from_millis(20);
-/// Another tenant's pull may hang, so it is waited for no longer than this.
-const TURN_PATIENCE: Duration = Duration::from_secs(1);
+/// Another tenant's pull may hang, so it is waited for a fifth of a request's limit, and at most this.
+const MAX_TURN_PATIENCE: Duration = Duration::from_secs(5);
+/// How many slow pulls of one object are waited for, one after another, before all pull their own.
+const RELAYS: u8 = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -90,11 +92,6 @@ impl Limiter {
         .collect()
     }
 
-    pub fn has_callers(&self, registry: &str) -> bool {
-        self.waiting_on_registry.get(registry_key(registry)).available_permits()
-            < self.waiting_on_registry.size
-    }
-
     /// A place in the tenant's share of the registry, if one is free now.
     pub fn try_share(&self, request: &Request, access: &Access) -> Option<Share> {
         // A caller who joined the warmer's flight would wait behind every other caller.
@@ -109,10 +106,16 @@ impl Limiter {
         self.pulling.get(object).try_acquire_owned().ok()
     }
 
-    /// `None` if whoever has the turn takes too long, given the limit on one request.
-    pub async fn turn(&self, object: Key, request_timeout: Duration) -> Option<Turn> {
-        let patience = TURN_PATIENCE.min(request_timeout / 2);
-        timeout(patience, self.pulling.get(object).acquire_owned()).await.ok()?.ok()
+    /// `None` if those who have the turn take too long, given the limit on one request.
+    pub async fn turn(&self, mut object: Key, request_timeout: Duration) -> Option<Turn> {
+        let patience = MAX_TURN_PATIENCE.min(request_timeout / 5);
+        for _ in 0..RELAYS {
+            match timeout(patience, self.pulling.get(object).acquire_owned()).await {
+                Ok(turn) => return turn.ok(),
+                Err(_) => object = Key::of(&[&object.0]),
+            }
+        }
+        None
     }
 
     /// Waits for room to fetch: first within the tenant's share, then at the registry.

@@ -138,19 +138,6 @@ impl Resolver {
         }
     }
 
-    /// The digest that this scope's present credentials hold a grant for. Asks no registry.
-    pub async fn peek(
-        self: &Arc<Self>,
-        request: &Request,
-        image: &ImageRef,
-        is_in_outage: bool,
-    ) -> Result<Option<Answered<Digest>>, Failure> {
-        if let Some(known) = self.static_digest(request, image) {
-            return Ok(Some(known));
-        }
-        self.peek_at(request, image, &WhichDigest, is_in_outage).await
-    }
-
     /// What `config` would answer from memory with this scope's present credentials.
     pub async fn peek_config(
         self: &Arc<Self>,
@@ -250,17 +237,13 @@ impl Resolver {
         Ok(())
     }
 
-    pub fn is_static(&self, request: &Request, image: &ImageRef) -> bool {
+    fn is_static(&self, request: &Request, image: &ImageRef) -> bool {
         self.static_image(request, image).is_some()
     }
 
     /// The most fetches that warming may have under way at one registry.
     pub fn warming_concurrency(&self) -> usize {
         self.settings.limits.warming_concurrency()
-    }
-
-    pub fn has_callers_waiting(&self, registry: &str) -> bool {
-        self.limiter.has_callers(registry)
     }
 
     pub fn report_metrics(&self) {

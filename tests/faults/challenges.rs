@@ -4,7 +4,7 @@ use axum::{
     Json,
     response::{IntoResponse, Redirect},
 };
-use http::Method;
+use http::{HeaderValue, Method};
 use serde_json::json;
 
 use crate::shorthand::*;
@@ -14,8 +14,11 @@ async fn logs_in_under(auth: Auth, challenges: &'static [&'static str]) {
     let (registry, image) = private_image(auth);
     let realm = format!("{}/token", registry.server.url());
     registry.replace(move |request| {
-        let headers = challenges.iter().map(|it| ("www-authenticate", it.replace("REALM", &realm)));
-        let headers = axum::response::AppendHeaders(headers.collect::<Vec<_>>());
+        let mut headers = http::HeaderMap::new();
+        for challenge in challenges {
+            let value = HeaderValue::from_bytes(challenge.replace("REALM", &realm).as_bytes());
+            headers.append("www-authenticate", value.unwrap());
+        }
         (request.status == 401).then(|| (status(401), headers, ()))
     });
     daemon(&[]).await.config(&image, &registry.login("alice")).await.expect(challenges[0]);

@@ -187,9 +187,9 @@ async fn no_command_passes_escapes_on_to_the_terminal() {
     let registry = Registry::start(Auth::Anonymous);
     let text = ["User", "WorkingDir", "StopSignal"].map(|field| (field, json!(HOSTILE)));
     let lists = ["Cmd", "Env"].map(|field| (field, json!([HOSTILE])));
-    let maps =
-        ["Labels", "Volumes", "ExposedPorts"].map(|field| (field, json!({HOSTILE: HOSTILE})));
-    let fields = text.into_iter().chain(lists).chain(maps);
+    let sets = ["Volumes", "ExposedPorts"].map(|field| (field, json!({HOSTILE: {}})));
+    let labels = ("Labels", json!({HOSTILE: HOSTILE}));
+    let fields = text.into_iter().chain(lists).chain(sets).chain([labels]);
     let mut manifest =
         fields.fold(Image::new(HOSTILE), |image, (field, value)| image.set(field, value)).build();
     manifest.body["annotations"] = json!({HOSTILE: HOSTILE});

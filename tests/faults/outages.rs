@@ -270,7 +270,8 @@ async fn the_last_secret_read_serves_while_the_api_server_fails_but_not_once_it_
         .await;
     }
 
-    api_server.fail_with(403);
+    let forbidden = json!({"kind": "Status", "status": "Failure", "code": 403});
+    api_server.replace(move |_| Some((status(403), Json(forbidden.clone()))));
     let failure = eventually("the refusal to count", async || ask().await.err()).await;
     Err::<(), _>(failure).fails_with(Code::FailedPrecondition, "SECRET_UNREADABLE");
 }

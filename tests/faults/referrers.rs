@@ -246,7 +246,7 @@ async fn an_artifact_over_its_cap_is_refused_before_any_of_it_is_read() {
         .artifact(&stating(16 * MIB + 1, 1), 99 * MIB)
         .await
         .is_too_large(&(16 * MIB).to_string());
-    daemon.artifact(&stating(1 << 63, 2), 0).await.is_too_large("max_bytes");
+    daemon.artifact(&stating(i64::MAX as usize, 3), 0).await.is_too_large("max_bytes");
     daemon.artifact(&stating(10, 129), 0).await.is_too_large("layers");
     let runnable = daemon.artifact(&registry.push("app", &subject()), 0).await;
     runnable.fails_with(Code::InvalidArgument, "INVALID_REQUEST");

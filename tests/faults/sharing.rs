@@ -14,8 +14,8 @@ async fn an_image_that_sixty_logins_share_is_checked_in_parallel_and_pulled_once
     let calls: Vec<JoinSet<_>> =
         users.iter().map(|user| look_up_all(&daemon, &image, &registry.login(user))).collect();
     gate.reached_by(60).await;
-    daemon.config(&image[0], &registry.login("mallory")).await.is_refused();
     gate.open();
+    daemon.config(&image[0], &registry.login("mallory")).await.is_refused();
     for call in calls {
         all_succeed(call).await;
     }

@@ -243,7 +243,7 @@ impl ClientCertVerifier for OnlyClient {
 
 #[tokio::test]
 async fn a_version_1_client_certificate_is_presented() {
-    let (ca, key) = (Ca::new(), KeyPair::generate().unwrap());
+    let (ca, key) = (Ca::new(), KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap());
     let (server, certificate) = (ca.server(), version_1(&key));
     let pem = format!(
         "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",

@@ -7,6 +7,8 @@ use crate::registry::{Hosts, Roots, transport::tls_config};
 
 /// Polling needs no knowledge of how the kubelet swaps the links in a mounted volume.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A change counts once it has stood for this long, so that a folder is not read in mid-edit.
+const SETTLE: Duration = Duration::from_millis(100);
 
 /// Declares what `dir` holds now, and again whenever that changes. A folder that cannot be used
 /// leaves the last in place, since it may be half written.

@@ -60,7 +60,7 @@ impl Roots {
     }
 }
 
-pub fn verifier(roots: &Roots) -> Arc<dyn ServerCertVerifier> {
+fn verifier(roots: &Roots) -> Arc<dyn ServerCertVerifier> {
     Arc::new(Verifier::new(roots.anchors(), roots.0.clone()))
 }
 
