@@ -92,7 +92,8 @@ impl Search {
 impl Session {
     pub(super) async fn referrers(&self, subject: &Digest) -> Result<Referrers, Error> {
         // Some registries answer 404 to a stranger, which below would pass for an unsigned image.
-        self.find(&Selector::Digest(subject.clone())).await?;
+        let image = Selector::Digest(subject.clone());
+        self.find(&image).await?;
 
         let seen = HashSet::from([subject.clone()]);
         let mut search = Search { found: Vec::new(), seen, refusal: None, room: self.account() };
@@ -100,6 +101,8 @@ impl Session {
         self.search_fallback_tag(subject, &mut search).await?;
         self.settle_doubts(subject, &mut search).await?;
         self.search_cosign_tags(subject, &mut search).await?;
+        // Access may have ended on the way, with the same effect.
+        self.find(&image).await?;
         let found = search.found.into();
         Ok(match search.refusal {
             Some(refusal) => Referrers::Partial { found, refusal },

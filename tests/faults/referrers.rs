@@ -1,5 +1,7 @@
 //! Finding what is attached to an image, and reading it within its caps.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use axum::{
     Json,
     response::{IntoResponse, Redirect, Response},
@@ -207,6 +209,10 @@ async fn a_registry_that_hides_behind_404_does_not_make_an_image_look_unsigned()
     let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
     let image = registry.push("app", &subject());
     registry.fail_with(404);
+    daemon.referrers(&image).await.fails_with(Code::NotFound, "IMAGE_NOT_FOUND");
+
+    let is_revoked = AtomicBool::new(false);
+    registry.replace(move |_| is_revoked.swap(true, Ordering::Relaxed).then(|| status(404)));
     daemon.referrers(&image).await.fails_with(Code::NotFound, "IMAGE_NOT_FOUND");
 }
 

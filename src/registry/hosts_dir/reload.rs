@@ -22,6 +22,10 @@ pub fn follow(dir: &Path, roots: &Roots, hosts: &Hosts) -> Result<(), String> {
         if loaded == seen {
             continue;
         }
+        std::thread::sleep(SETTLE);
+        if load(&dir) != loaded {
+            continue;
+        }
         seen = loaded.clone();
         match usable(loaded, &roots) {
             Ok(declared) => {
