@@ -3,7 +3,13 @@
 use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
-use prost_types::{FileDescriptorSet, field_descriptor_proto::Type};
+use prost_types::{
+    FieldDescriptorProto, FileDescriptorSet,
+    field_descriptor_proto::{Label, Type},
+};
+use tonic_prost_build::Builder;
+
+const CONFIG: &str = ".imgmeta.v1.ImageConfig";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
@@ -16,7 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let daemon_dir = out_dir.join("daemon");
     fs::create_dir_all(&daemon_dir)?;
-    tonic_prost_build::configure()
+    with_json_replies(tonic_prost_build::configure(), &descriptors)
         .out_dir(daemon_dir)
         .use_arc_self(true)
         .bytes(".")
@@ -31,10 +37,47 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn with_configs_as_bytes(mut descriptors: FileDescriptorSet) -> FileDescriptorSet {
     let messages = descriptors.file.iter_mut().flat_map(|file| &mut file.message_type);
     for field in messages.flat_map(|message| &mut message.field) {
-        if field.type_name() == ".imgmeta.v1.ImageConfig" {
+        if field.type_name() == CONFIG {
             field.set_type(Type::Bytes);
             field.type_name = None;
         }
     }
     descriptors
+}
+
+/// Derives protobuf's JSON form for all that a reply can hold, so that a hit needs no reflection.
+fn with_json_replies(mut builder: Builder, descriptors: &FileDescriptorSet) -> Builder {
+    let own = descriptors.file.iter().filter(|file| file.package() == "imgmeta.v1");
+    for message in own.flat_map(|file| &file.message_type) {
+        if message.name().ends_with("Request") || !message.oneof_decl.is_empty() {
+            continue;
+        }
+        let path = format!(".imgmeta.v1.{}", message.name());
+        builder = builder.message_attribute(&path, "#[derive(serde::Serialize)]");
+        for field in &message.field {
+            let attribute = format!("#[serde({})]", json_form(field));
+            builder = builder.field_attribute(format!("{path}.{}", field.name()), attribute);
+        }
+    }
+    builder
+}
+
+/// The functions are in `model::proto::forms`.
+fn json_form(field: &FieldDescriptorProto) -> String {
+    let (kind, name) = (field.r#type(), field.type_name());
+    let is_single = field.label() != Label::Repeated;
+    let function = match kind {
+        Type::Int64 => Some("text".to_owned()),
+        Type::Bytes => Some("base64".to_owned()),
+        Type::Enum => name.rsplit('.').next().map(str::to_lowercase),
+        _ if name == CONFIG => Some(if is_single { "config" } else { "configs" }.to_owned()),
+        _ => name.starts_with(".google.protobuf.").then(|| "time".to_owned()),
+    };
+    let is_unset = if name == CONFIG { "bytes::Bytes::is_empty" } else { "Option::is_none" };
+    let parts = [
+        Some(format!("rename = {:?}", field.json_name())),
+        function.map(|function| format!("serialize_with = \"forms::{function}\"")),
+        (kind == Type::Message && is_single).then(|| format!("skip_serializing_if = {is_unset:?}")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -105,7 +105,7 @@ impl Route {
         let review =
             json!({"apiVersion": API_VERSION, "kind": "AdmissionReview", "response": response});
         // What was reserved for the request covers a patch to it.
-        json_reply(&call, 0, || Ok(review)).await
+        json_reply(&call, 0, review).await
     }
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::StatusCode;
 use prost::Message;
 use prost_reflect::DynamicMessage;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{
@@ -42,7 +42,7 @@ pub async fn answer(api: &Api, method: &str, exchange: &mut Exchange) -> Result<
         ($operation:ident, $request:expr) => {{
             let request = $request;
             let message = Box::pin(api.$operation(call, request)).await?;
-            codec.encode(call, method, message).await
+            codec.encode(call, message).await
         }};
     }
     match method {
@@ -126,14 +126,10 @@ impl Codec {
     async fn encode(
         self,
         call: &Call,
-        method: &str,
-        message: impl Message,
+        message: impl Message + Serialize,
     ) -> Result<Reply, Refusal> {
         match self {
-            Self::Json => {
-                let name = [method, "Response"].concat();
-                json_reply(call, room_for(&message), move || proto::json(&name, &message)).await
-            }
+            Self::Json => json_reply(call, room_for(&message), message).await,
             Self::Proto => {
                 let memory = call.reserve_reply(message.encoded_len()).await?;
                 Ok(reply(StatusCode::OK, PROTO, memory.attach(message.encode_to_vec().into())))

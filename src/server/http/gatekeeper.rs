@@ -47,7 +47,7 @@ struct Response {
 #[serde(untagged)]
 enum Item {
     Pinned { key: String, value: String },
-    Image { key: String, value: proto::Json },
+    Image { key: String, value: Box<proto::ResolvedContainer> },
     Failed { key: String, error: String },
 }
 
@@ -72,21 +72,13 @@ pub async fn answer(api: &Api, exchange: &mut Exchange) -> Result<Reply, Refusal
     };
     let room = |data: &Data| if let Data::Image(image) = data { room_for(&**image) } else { 0 };
     let room = body.len() * 2 + found.iter().flatten().map(room).sum::<usize>();
-    let item = |(key, found): (String, Result<Data, Failure>)| {
-        Ok(match found {
-            Ok(Data::Pinned(value)) => Item::Pinned { key, value },
-            Ok(Data::Image(image)) => {
-                Item::Image { key, value: proto::json("ResolvedContainer", &*image)? }
-            }
-            Err(failure) => Item::Failed { key, error: describe(&failure) },
-        })
+    let item = |(key, found): (String, Result<Data, Failure>)| match found {
+        Ok(Data::Pinned(value)) => Item::Pinned { key, value },
+        Ok(Data::Image(value)) => Item::Image { key, value },
+        Err(failure) => Item::Failed { key, error: describe(&failure) },
     };
-    let build = || {
-        let items =
-            keys.into_iter().zip(found).map(item).collect::<Result<_, prost::DecodeError>>();
-        Ok(envelope(items?, String::new()))
-    };
-    json_reply(&call, room, build).await
+    let items = keys.into_iter().zip(found).map(item).collect();
+    json_reply(&call, room, envelope(items, String::new())).await
 }
 
 /// Gatekeeper decodes this form whatever the status.

@@ -29,28 +29,21 @@ pub fn reply(status: StatusCode, media_type: &'static str, body: impl Into<Bytes
     reply
 }
 
-/// Reserves `room` for what `build` makes and for its text, and keeps the text's share until it
-/// is sent.
-pub async fn json_reply<T: Serialize>(
-    call: &Call,
-    room: usize,
-    build: impl FnOnce() -> Result<T, prost::DecodeError>,
-) -> Result<Reply, Refusal> {
+/// `room` is about the length of the text, whose memory stays reserved until it is sent.
+pub async fn json_reply(call: &Call, room: usize, value: impl Serialize) -> Result<Reply, Refusal> {
     let mut memory = call.reserve_reply(room).await?;
-    let text = build()
-        .map_err(|error| error.to_string())
-        .and_then(|value| serde_json::to_vec(&value).map_err(|error| error.to_string()));
-    let text = text.map_err(|error| {
-        let why = format!("the answer has no JSON form: {}", excerpt(&error));
+    let mut text = Vec::with_capacity(room);
+    serde_json::to_writer(&mut text, &value).map_err(|error| {
+        let why = format!("the answer has no JSON form: {}", excerpt(&error.to_string()));
         Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, &why)
     })?;
     memory.shrink_to(text.capacity());
     Ok(reply(StatusCode::OK, JSON, memory.attach(text.into())))
 }
 
-/// JSON is longer than the wire form, and is made from a tree of the fields.
+/// JSON has names, empty fields and base64 on top of the wire form.
 pub fn room_for(message: &impl Message) -> usize {
-    message.encoded_len().saturating_mul(2)
+    message.encoded_len() / 2 * 3 + 1024
 }
 
 /// Names the field at fault but not its value, which may be a password.

@@ -2,6 +2,8 @@
 
 #![allow(clippy::enum_variant_names, reason = "generated")]
 
+mod forms;
+
 use std::{fmt, sync::LazyLock};
 
 use prost::Message;
@@ -25,6 +27,8 @@ pub fn descriptor(name: &str) -> MessageDescriptor {
 
 /// Protobuf's JSON form with empty fields present, since a policy's rule on an absent `user`
 /// would be undefined and let root through. A message that is not set stays absent.
+///
+/// A reply's own `Serialize` gives the same, without the cost of reflection.
 pub struct Json(DynamicMessage);
 
 /// `name` is as for [`descriptor`].
