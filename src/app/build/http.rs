@@ -64,17 +64,6 @@ impl Http {
         }
     }
 
-    pub async fn start(
-        self,
-        api: &Arc<Api>,
-        authentication: Option<&Arc<Authentication>>,
-        _tls: Option<&Tls>,
-        lifecycle: &Lifecycle,
-        servers: &mut JoinSet<()>,
-    ) -> Result<(), Error> {
-        self.serve(api, authentication, lifecycle, servers).await
-    }
-
     /// Binds each listener, and serves it in `servers` until the drain.
     pub async fn serve(
         self,
