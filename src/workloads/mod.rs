@@ -13,6 +13,8 @@ mod roster;
 mod runnable;
 mod shared;
 mod target;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 pub mod thread;
 mod triggers;
 mod window;

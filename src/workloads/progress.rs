@@ -13,7 +13,7 @@ use crate::metrics;
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// Bytes of memory for a target, with its places in a roster and on the agenda.
-const TARGET_WEIGHT: usize = 450;
+pub const TARGET_WEIGHT: usize = 450;
 
 /// In images, counted once for each set of credentials, and tag policies.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,4 +1,4 @@
-//! A restarting API server.
+//! A restart of the API server, or of the daemon.
 
 use super::*;
 use crate::support::cluster::rbac;
@@ -34,4 +34,25 @@ async fn bindings_stand_and_pods_are_admitted_through_a_restart_and_its_denials(
     scene.deploy(&team, "new", &[&image], &["pull"]).await;
     let is_new = |_, binding: &Binding| binding.workload.as_ref().unwrap().name == "new";
     assert!(read_until(&mut stream, is_new).await.iter().all(|one| one.event() == Event::Set));
+}
+
+#[tokio::test]
+async fn what_the_disk_has_is_warmed_without_regard_to_the_rate() {
+    let Some(scene) = Scene::new().await else { return };
+    let (folder, team) = (Folder::new(), &scene.team);
+    let push =
+        |n| scene.registry.push_for(&["alice"], &format!("app:{n}"), &Manifest::image("/app"));
+    scene.login(team, "pull", "alice").await;
+    scene.deploy_all(team, "web", &Vec::from_iter((0..100).map(push))).await;
+    let flags = ["--cache-dir", folder.root(), "--ttl", "1h"];
+    let mut first = scene.daemon(&flags).await;
+    until("warming", async || gauge(&first, "ready").await == 100).await;
+    first.signal(Signal::TERM);
+    first.exit().await;
+
+    // At this rate they would take longer than a test may wait.
+    scene.registry.take_requests();
+    let second = scene.daemon(&[&flags[..], &["--warm-rate", "1"]].concat()).await;
+    until("warming from the disk", async || gauge(&second, "ready").await == 100).await;
+    assert_eq!(scene.registry.requests().len(), 0);
 }

@@ -1,0 +1,104 @@
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use super::{
+    agenda::Agenda,
+    progress::TARGET_WEIGHT,
+    queue::{Class, Queue},
+    roster::Roster,
+};
+use crate::{
+    checks,
+    cluster::{Cluster, Settings},
+    credentials,
+    support::Secret,
+};
+
+const DEPLOYMENTS: usize = 15_000;
+const REPLICAS: usize = 10;
+const NAMESPACES: usize = 1000;
+const PAGE: usize = 250;
+
+/// The object of this number in the order of a list: by namespace, then name.
+fn object(plural: &str, number: usize) -> String {
+    let n = if plural == "pods" { number / REPLICAS } else { number };
+    let (namespace, app) = (n / (DEPLOYMENTS / NAMESPACES), format!("checkout-{n:05}"));
+    let both = |one: &dyn Fn(usize) -> String| format!("[{},{}]", one(0), one(1));
+    let containers = both(&|c: usize| {
+        format!(
+            r#"{{"name":"c{c}","image":"registry.example.com/team-{namespace}/{app}-{c}:v1.2.3"}}"#
+        )
+    });
+    let spec = format!(r#"{{"containers":{containers},"imagePullSecrets":[{{"name":"pull"}}]}}"#);
+    let metadata = |name: &str, kind: &str, owner: &str| {
+        let owners = format!(r#"[{{"apiVersion":"","uid":"","kind":"{kind}","name":"{owner}"}}]"#);
+        format!(
+            r#""metadata":{{"namespace":"team-{namespace:04}","name":"{name}","ownerReferences":{owners}}}"#
+        )
+    };
+    let replica_set = format!("{app}-5d9c7b6f48");
+    if plural == "pods" {
+        let metadata = metadata(
+            &format!("{replica_set}-{:05}", number % REPLICAS),
+            "ReplicaSet",
+            &replica_set,
+        );
+        let statuses =
+            both(&|c: usize| format!(r#"{{"name":"c{c}","imageID":"sha256:{:064x}"}}"#, 2 * n + c));
+        return format!(
+            r#"{{{metadata},"spec":{spec},"status":{{"containerStatuses":{statuses}}}}}"#
+        );
+    }
+    let metadata = match plural {
+        "replicasets" => metadata(&replica_set, "Deployment", &app),
+        _ => metadata(&app, "Release", "checkout"),
+    };
+    format!(r#"{{{metadata},"spec":{{"template":{{"spec":{spec}}}}}}}"#)
+}
+
+fn page(uri: &http::Uri) -> String {
+    let plural = uri.path().rsplit('/').next().unwrap();
+    let count = match plural {
+        "pods" => DEPLOYMENTS * REPLICAS,
+        "deployments" | "replicasets" => DEPLOYMENTS,
+        _ => 0,
+    };
+    let token = uri.query().unwrap().split('&').find_map(|pair| pair.strip_prefix("continue="));
+    let first: usize = token.map_or(0, |token| token.parse().unwrap());
+    let items = Vec::from_iter((first..count).take(PAGE).map(|n| object(plural, n))).join(",");
+    let token = if first + PAGE < count { (first + PAGE).to_string() } else { String::new() };
+    format!(r#"{{"metadata":{{"resourceVersion":"1","continue":"{token}"}},"items":[{items}]}}"#)
+}
+
+fn resident_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
+#[tokio::test]
+#[ignore = "it measures the whole process, so it must run alone"]
+async fn the_largest_cluster_fits_in_60_mib_and_the_budget_is_told_as_much() {
+    let serve = |request: http::Request<kube::client::Body>| {
+        let body = kube::client::Body::from(page(request.uri()).into_bytes());
+        std::future::ready(Ok::<_, Infallible>(http::Response::new(body)))
+    };
+    let settings = Settings { namespaces: Vec::new(), watch_workloads: true, watch_secrets: false };
+    let cluster = Cluster::new(kube::Client::new(tower::service_fn(serve), "default"), &settings);
+    let settings = credentials::Settings { secret_ttl: Duration::ZERO, max_stale: Duration::ZERO };
+    let (keyrings, _) = checks::keyrings(settings, None, &Secret::default());
+    let before = resident_bytes();
+
+    Arc::clone(&cluster).list_once(keyrings).await;
+    let (agenda, mut rosters) = (Agenda::new(Queue::new(1, None)), Vec::new());
+    for (namespace, _) in cluster.revisions() {
+        let (roster, bindings) = (Roster::default(), cluster.bindings(&namespace));
+        assert!(bindings.iter().all(|one| one.running[0].1 as usize == REPLICAS));
+        roster.reconcile(&bindings, &agenda, Class::Backlog);
+        rosters.push(roster);
+    }
+    let targets: usize = rosters.iter().map(|roster| roster.targets.read().len()).sum();
+    let (used, told) = (resident_bytes() - before, cluster.weight() + targets * TARGET_WEIGHT);
+    println!("{} KiB resident, {} KiB told to the budget", used >> 10, told >> 10);
+    assert_eq!(targets, 2 * DEPLOYMENTS);
+    assert!(used < 60 << 20 && used.abs_diff(told) < used / 4);
+}
