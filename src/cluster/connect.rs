@@ -1,6 +1,7 @@
 //! Finding the API server.
 
 mod context;
+mod lenient;
 
 use std::{
     env, fs,
@@ -80,6 +81,9 @@ impl Location {
 fn client(mut config: Config) -> Result<Client, String> {
     (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
     config.default_retry = false;
+    if let Some(client) = lenient::client(&config) {
+        return client;
+    }
     Client::try_from(config).map_err(|error| match error {
         // Its own message has the URL, which may hold a password.
         kube::Error::ProxyProtocolUnsupported { .. } => {

@@ -14,7 +14,7 @@ use tokio::{
 
 use crate::{
     credentials::{Silence, StoreError},
-    support::{WeakMap, excerpt, root_cause},
+    support::{WeakMap, excerpt, root_cause, tls},
 };
 
 const CONCURRENCY: usize = 64;
@@ -129,6 +129,6 @@ fn decode<T: DeserializeOwned>(code: StatusCode, body: &[u8]) -> Result<Option<T
     }
 }
 
-fn unavailable(error: &dyn std::error::Error) -> StoreError {
-    StoreError::Unavailable(root_cause(error))
+fn unavailable(error: &(dyn std::error::Error + 'static)) -> StoreError {
+    StoreError::Unavailable(tls::explain(error).unwrap_or_else(|| root_cause(error)))
 }

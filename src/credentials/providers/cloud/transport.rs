@@ -6,7 +6,10 @@ use url::{Position, form_urlencoded};
 
 use crate::{
     credentials::ProviderError,
-    support::{excerpt, root_cause},
+    support::{
+        excerpt, root_cause,
+        tls::{self, Fault},
+    },
 };
 
 const MAX_BODY: usize = 256 << 10;
@@ -71,11 +74,17 @@ impl Transport {
 }
 
 fn connection_error(host: &str, error: &reqwest::Error) -> ProviderError {
-    let cause = root_cause(error);
-    if cause.contains("certificate") {
-        return ProviderError::Failed(format!("{host}: {cause}; add its CA with --ca-file"));
+    match tls::diagnose(error) {
+        None | Some((Fault::Handshake, _)) => {
+            ProviderError::Unavailable(format!("cannot reach {host}: {}", root_cause(error)))
+        }
+        Some((Fault::Untrusted, cause)) => {
+            ProviderError::Failed(format!("{host}: {cause}; add its CA with --ca-file"))
+        }
+        Some((fault, cause)) => {
+            ProviderError::Failed(format!("{host}: {cause}; {}", fault.advice()))
+        }
     }
-    ProviderError::Unavailable(format!("cannot reach {host}: {cause}"))
 }
 
 fn refusal(host: &str, status: StatusCode, cause: &str) -> ProviderError {
