@@ -43,7 +43,7 @@ impl SecretStore for Cluster {
     ) -> Stored<'a, StoredAccount> {
         Box::pin(async move {
             match self.watched_item(namespace, Kind::ServiceAccount, name) {
-                Some(Item::ServiceAccount(account)) => Ok(Some(account.into())),
+                Some(Item::ServiceAccount(account)) => Ok(Some(*account)),
                 _ => Ok(self.read(namespace, Kind::ServiceAccount, name).await?.map(stored)),
             }
         })

@@ -53,18 +53,6 @@ pub struct StoredAccount {
     pub annotations: BTreeMap<String, String>,
 }
 
-impl From<Vec<String>> for StoredAccount {
-    fn from(pull_secrets: Vec<String>) -> Self {
-        Self { pull_secrets, ..Self::default() }
-    }
-}
-
-impl From<Box<StoredAccount>> for StoredAccount {
-    fn from(account: Box<StoredAccount>) -> Self {
-        *account
-    }
-}
-
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("forbidden")]
