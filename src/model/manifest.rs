@@ -44,6 +44,14 @@ pub enum InvalidContent {
     TooManyValues,
 }
 
+impl InvalidContent {
+    /// False for a reply that is no manifest at all.
+    pub fn is_broken_image(&self) -> bool {
+        use go_json::Error::{NotAnObject, Syntax};
+        !matches!(self, Self::Unknown | Self::Manifest(Syntax { .. } | NotAnObject))
+    }
+}
+
 pub fn check_density(raw: &[u8]) -> Result<(), InvalidContent> {
     if count_values(raw) > MAX_VALUES { Err(InvalidContent::TooManyValues) } else { Ok(()) }
 }
