@@ -40,7 +40,8 @@ impl ControlPlane {
         ]);
         let etcd = Process::spawn(command);
 
-        let (tls, signer) = (ca.server(), KeyPair::generate().unwrap());
+        let tls = ca.server();
+        let signer = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let client_ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
