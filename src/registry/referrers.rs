@@ -6,7 +6,7 @@ use futures::{StreamExt, future::join_all, stream};
 use oci_client::manifest::{IMAGE_CONFIG_MEDIA_TYPE, IMAGE_DOCKER_CONFIG_MEDIA_TYPE};
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Refusal, Session, call::Call, limits, link::Pager};
+use super::{Error, Refusal, Session, call::Call, limits, link::Pager, pull::Fetched};
 use crate::{
     model::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
     support::{
@@ -179,25 +179,25 @@ impl Session {
                 limits::DOUBTFUL_REFERRERS,
             ));
         }
-        let settle = |listed: Referrer| async move {
-            if !is_doubtful(&listed.manifest) {
-                return (listed, Ok(None));
-            }
-            let fetched =
-                self.get_manifest(&Selector::Digest(listed.manifest.digest.clone())).await;
-            (
-                listed,
-                fetched
-                    .map(|fetched| Some(type_of_referrer(&fetched.body, subject).ok().flatten())),
-            )
+        let read = |listed: Referrer| async move {
+            let own = Selector::Digest(listed.manifest.digest.clone());
+            let type_in =
+                |fetched: Fetched| type_of_referrer(&fetched.body, subject).ok().flatten();
+            let kind = match is_doubtful(&listed.manifest) {
+                true => self.get_manifest(&own).await.map(type_in),
+                false => Ok(Some(listed.manifest.artifact_type.clone())),
+            };
+            (listed, kind)
         };
-        let mut settled = stream::iter(listed).map(settle).buffered(CONCURRENCY);
-        while let Some((mut listed, own_word)) = settled.next().await {
-            let is_gone = own_word.as_ref().is_err_and(is_absent);
-            match search.visit(own_word)?.flatten() {
-                Some(Some(artifact_type)) => listed.manifest.artifact_type = artifact_type,
-                None if !is_gone => {}
-                _ => {
+        let mut entries = stream::iter(listed).map(read).buffered(CONCURRENCY);
+        while let Some((mut listed, kind)) = entries.next().await {
+            // The registry keeps the API's list itself, while a tag's may be anything.
+            let is_dangling =
+                listed.discovery != Discovery::Api && kind.as_ref().is_err_and(is_absent);
+            match search.visit(kind)? {
+                Some(Some(kind)) => listed.manifest.artifact_type = kind,
+                None if !is_dangling => {}
+                Some(None) | None => {
                     search.seen.remove(&listed.manifest.digest);
                     continue;
                 }
@@ -225,16 +225,18 @@ fn is_absent(error: &Error) -> bool {
     error.is_missing() || error.status() == Some(404)
 }
 
-/// `None` unless `manifest` refers to `subject`.
+/// `None` if `manifest` refers to something other than `subject`, or is an image in its own right.
 fn type_of_referrer(manifest: &[u8], subject: &Digest) -> Result<Option<String>, JsonError> {
     /// RFC 6838's limit on a media type.
     const MAX_TYPE: usize = 255;
     let manifest = Object::parse(manifest)?;
-    if manifest.get::<Object>("subject")?.optional::<Digest>("digest")?.as_ref() != Some(subject) {
-        return Ok(None);
+    let mut kind: String = manifest.get("artifactType")?;
+    if kind.is_empty() {
+        kind = manifest.get::<Object>("config")?.get("mediaType")?;
     }
-    let own: String = manifest.get("artifactType")?;
-    let kind =
-        if own.is_empty() { manifest.get::<Object>("config")?.get("mediaType")? } else { own };
-    Ok(Some(kind).filter(|kind| kind.len() <= MAX_TYPE))
+    let refers = match manifest.get::<Object>("subject")?.optional::<Digest>("digest")? {
+        Some(named) => named == *subject,
+        None => !VAGUE_TYPES.contains(&&*kind),
+    };
+    Ok((refers && kind.len() <= MAX_TYPE).then_some(kind))
 }

@@ -27,7 +27,11 @@ pub(super) enum Setback {
 
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
-        Self::Candidate(error)
+        match &error {
+            // A node stops at a broken image, and asks no other host.
+            Error::Content(content) if content.is_broken_image() => Self::Final((&error).into()),
+            _ => Self::Candidate(error),
+        }
     }
 }
 

@@ -161,6 +161,16 @@ async fn a_mirror_that_may_only_pull_spares_the_origin_every_get() {
 }
 
 #[tokio::test]
+async fn a_malformed_image_at_a_mirror_is_not_passed_over_for_the_origins() {
+    let (origin, mirror) = (serving("/origin"), Registry::start(Auth::Anonymous));
+    mirror.push("app:1", &Image::new("/mirror").set("Cmd", json!(1)).build());
+    let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
+    let answer = daemon.config(&origin.reference("app:1"), &anonymous()).await;
+    answer.fails_with(tonic::Code::FailedPrecondition, "NOT_AN_IMAGE");
+    assert!(origin.requests().is_empty());
+}
+
+#[tokio::test]
 async fn a_mirror_that_serves_a_web_page_gives_way_to_the_origin() {
     let (origin, mirror) = (serving("/origin"), serving("/mirror"));
     mirror.replace(|_| Some(axum::response::Html("<html>Welcome</html>")));
