@@ -34,6 +34,9 @@ type releases struct {
 func newReleases(t *testing.T) *releases {
 	r := &releases{rig.Connect(t), t, rig.NewRegistry(t)}
 	r.forward("default", "kubernetes", "443", "6443")
+	// The kubelet reports no address on loopback, and exec and logs need one.
+	r.must(nil, "kubectl", "patch", "node", "node", "--subresource=status", "--type=merge",
+		`--patch={"status":{"addresses":[{"type":"InternalIP","address":"127.0.0.1"}]}}`)
 	r.push("imgmeta:test", "/bin/imgmeta", r.daemonFiles())
 	return r
 }
