@@ -115,6 +115,9 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
         counter!(ERRORS, "reason" => reason.as_str()).increment(0);
     }
     counter!(WARMING_SKIPPED).increment(0);
+    for operations in [DISK_OPERATIONS, SHARED_OPERATIONS] {
+        counter!(operations, "result" => "error").increment(0);
+    }
     for kind in ["bulk", "image"] {
         counter!(EVICTIONS, "kind" => kind).increment(0);
     }
