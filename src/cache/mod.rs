@@ -34,6 +34,7 @@ use crate::{
 
 /// Refusals get one part in this many of the cache, so that a flood of them evicts no grant.
 const REFUSAL_SHARE: u64 = 16;
+const MAX_REFUSAL_BYTES: u64 = 4 << 20;
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
@@ -92,7 +93,7 @@ pub struct Cache {
 impl Cache {
     pub fn new(settings: Settings, tiers: Vec<SealedTier>, budget: Arc<Budget>) -> Arc<Self> {
         let Settings { size, ttl, retention } = settings;
-        let for_refusals = size / REFUSAL_SHARE;
+        let for_refusals = MAX_REFUSAL_BYTES.min(size / REFUSAL_SHARE);
         Arc::new(Self {
             values: Space::new(size - for_refusals, ttl, retention, budget.clone()),
             refusals: bounded_cache(for_refusals, Entry::weight).time_to_live(retention).build(),

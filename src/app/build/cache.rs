@@ -92,7 +92,8 @@ pub async fn start(
 fn size(asked: Option<ByteSize>, limit: Option<u64>) -> u64 {
     match (asked.map(|size| size.as_u64()), limit) {
         (None, None) => UNLIMITED_CACHE_SIZE,
-        (None, Some(limit)) => LARGEST_DEFAULT_CACHE_SIZE.min(limit / 2),
+        // At 256 MiB, room for the 30,000 images of the largest cluster.
+        (None, Some(limit)) => LARGEST_DEFAULT_CACHE_SIZE.min(limit / 16 * 9),
         (Some(size), Some(limit)) if size > limit / 4 * 3 => {
             let size = ByteSize(limit / 4 * 3);
             tracing::warn!(%size, "--cache-size is cut to three quarters of --memory-limit");

@@ -89,7 +89,7 @@ pub struct Cache {
     /// The most memory that the daemon uses [default: the cgroup's limit]
     #[arg(long, value_name = "SIZE", value_parser = size_of_at_least::<32>)]
     pub memory_limit: Option<ByteSize>,
-    /// The bound on grants, content and lists [default: half of --memory-limit up to 512MiB, else 64MiB]
+    /// The bound on grants, content and lists [default: 9/16 of --memory-limit up to 512MiB, else 64MiB]
     #[arg(long, value_name = "SIZE")]
     pub cache_size: Option<ByteSize>,
     /// Keep the cache in this folder too, so that a restart pulls nothing again
