@@ -22,8 +22,8 @@ import (
 
 // Image is what a reference names.
 type Image struct {
-	// Configs has one entry for each platform, the preferred one first. An empty Platform is
-	// linux/amd64, and no entry at all is one empty config.
+	// Configs has one entry for each platform. An empty Platform is linux/amd64, and no entry at all
+	// is one empty config.
 	Configs []*pb.ImageConfig
 	// PullSecret, as "namespace/name", makes the image private to pods that list that Secret.
 	PullSecret       string
@@ -99,16 +99,27 @@ func (s stored) provenance() *pb.Provenance {
 	return &pb.Provenance{Cache: pb.CacheStatus_CACHE_STATUS_HIT, Credential: credential, Caveats: slices.Clone(s.Caveats)}
 }
 
-// on returns the configs for an OS and architecture. An empty one is any.
-func (s stored) on(os, architecture string) ([]*pb.ImageConfig, *pb.Failure) {
-	configs := slices.DeleteFunc(slices.Clone(s.Configs), func(config *pb.ImageConfig) bool {
-		ownOS, ownArchitecture := split(config.Platform)
-		return cmp.Or(os, ownOS) != ownOS || cmp.Or(architecture, ownArchitecture) != ownArchitecture
-	})
-	if len(configs) == 0 {
+func (s stored) forPlatforms(platforms ...string) (configs configList, failure *pb.Failure) {
+	for _, platform := range platforms {
+		configs = append(configs, configList(s.Configs).on(split(platform))...)
+	}
+	if configs == nil {
 		return nil, because(imgmeta.ErrPlatformNotFound, "the image offers only %v", platformsOf(s.Configs))
 	}
 	return configs, nil
+}
+
+type configList []*pb.ImageConfig
+
+// on returns the configs for an OS and architecture. An empty one is any.
+func (l configList) on(os, architecture string) (matching configList) {
+	for _, config := range l {
+		ownOS, ownArchitecture := split(config.Platform)
+		if cmp.Or(os, ownOS) == ownOS && cmp.Or(architecture, ownArchitecture) == ownArchitecture {
+			matching = append(matching, config)
+		}
+	}
+	return matching
 }
 
 func split(platform string) (os, architecture string) {
@@ -137,7 +148,7 @@ func (s service) GetImageConfig(_ context.Context, request *pb.GetImageConfigReq
 	if failure != nil {
 		return nil, asStatus(failure)
 	}
-	configs, failure := image.on(split(request.Platform))
+	configs, failure := image.forPlatforms(request.Platform)
 	if failure != nil {
 		return nil, asStatus(failure)
 	}

@@ -28,6 +28,15 @@ type podSpec struct {
 	Template, JobTemplate *struct{ Spec podSpec }
 }
 
+// platforms are those that the pod may land on, in a cluster with the daemon's default ones.
+func (p podSpec) platforms() []string {
+	os := cmp.Or(p.NodeSelector[corev1.LabelOSStable], string(p.OS.Name), "linux")
+	if architecture := p.NodeSelector[corev1.LabelArchStable]; architecture != "" {
+		return []string{os + "/" + architecture}
+	}
+	return []string{os + "/amd64", os + "/arm64"}
+}
+
 func (s service) ResolvePod(_ context.Context, request *pb.ResolvePodRequest) (*pb.ResolvePodResponse, error) {
 	var object struct {
 		Metadata struct{ Namespace string }
@@ -49,18 +58,17 @@ func (s service) ResolvePod(_ context.Context, request *pb.ResolvePodRequest) (*
 		return nil, asStatus(because(imgmeta.ErrInvalidRequest, "a pod needs a namespace and a container"))
 	}
 
-	reply, isAnyRead := &pb.ResolvePodResponse{}, false
+	reply, common := &pb.ResolvePodResponse{}, spec.platforms()
 	for _, container := range containers {
 		resolved, configs := s.container(request, identity, &spec, container)
 		reply.Containers = append(reply.Containers, resolved)
-		if platforms := platformsOf(configs); platforms != nil {
-			if !isAnyRead {
-				reply.Platforms, isAnyRead = platforms, true
-			}
-			reply.Platforms = slices.DeleteFunc(reply.Platforms, func(p string) bool { return !slices.Contains(platforms, p) })
+		if configs != nil || resolved.Failure.GetReason() == string(imgmeta.ErrPlatformNotFound) {
+			common = slices.DeleteFunc(common, func(platform string) bool { return configs.on(split(platform)) == nil })
 		}
 	}
-	reply.NoCommonPlatform = isAnyRead && len(reply.Platforms) == 0
+	if !request.DigestsOnly {
+		reply.Platforms, reply.NoCommonPlatform = common, len(common) == 0
+	}
 	for _, volume := range spec.Volumes {
 		if volume.Image != nil {
 			resolved, _ := s.pin(identity, volume.Name, volume.Image.Reference)
@@ -81,7 +89,7 @@ func (s service) pin(identity *pb.PodIdentity, name, reference string) (*pb.Reso
 }
 
 // container also returns the configs of the platforms that the pod may land on.
-func (s service) container(request *pb.ResolvePodRequest, identity *pb.PodIdentity, spec *podSpec, container corev1.Container) (*pb.ResolvedContainer, []*pb.ImageConfig) {
+func (s service) container(request *pb.ResolvePodRequest, identity *pb.PodIdentity, spec *podSpec, container corev1.Container) (*pb.ResolvedContainer, configList) {
 	bare := &pb.ResolvedContainer{Name: container.Name, Image: container.Image}
 	if bare.Skipped = request.SkipWithCommand && len(container.Command) > 0; bare.Skipped {
 		return bare, nil
@@ -103,8 +111,7 @@ func (s service) container(request *pb.ResolvePodRequest, identity *pb.PodIdenti
 		return resolved, nil
 	}
 
-	os := cmp.Or(spec.NodeSelector[corev1.LabelOSStable], string(spec.OS.Name))
-	configs, failure := image.on(os, spec.NodeSelector[corev1.LabelArchStable])
+	configs, failure := image.forPlatforms(spec.platforms()...)
 	if failure == nil && len(command(container, configs[0])) == 0 {
 		failure = because(imgmeta.ErrInvalidRequest, "neither the container nor its image has a command")
 	}

@@ -145,3 +145,11 @@ func TestBindingsAreFilteredAndWatched(t *testing.T) {
 	expect("EVENT_REMOVED web false")
 	expect("EVENT_REMOVED db false")
 }
+
+func TestAnIndexHasItsOwnAnnotations(t *testing.T) {
+	server, annotations := imgmetatest.NewServer(t), map[string]string{"org.opencontainers.image.revision": "abc"}
+	server.Push("r.test/app:v1", imgmetatest.Image{IndexAnnotations: annotations})
+	reply, err := server.Client().API().GetImageConfig(ctx, &pb.GetImageConfigRequest{Image: "r.test/app:v1"})
+	is(t, err, nil)
+	equal(t, reply.IndexAnnotations, annotations)
+}
