@@ -164,7 +164,7 @@ async fn bindings_stand_through_the_denials_of_each_restart() {
 
 #[tokio::test(start_paused = true)]
 async fn a_throttled_list_waits_as_told_and_goes_on_from_its_token() {
-    let (cluster, requests) = paged(|number, _| (number % 4 == 0).then_some(429));
+    let (cluster, requests) = paged(|number, _| number.is_multiple_of(4).then_some(429));
     assert_eq!(bound_after(60, &cluster).await.len(), 40);
     let requests = requests.lock();
     assert_eq!(requests.iter().filter(|(_, query)| is_first_page(query)).count(), 1);

@@ -53,6 +53,7 @@ async fn an_invalidation_rewarms_every_namespace_with_nobody_asking() {
 }
 
 #[tokio::test]
+#[ignore = "the API server is slow to take 20,000 containers"]
 async fn twelve_unread_streams_over_20_000_bindings_cost_little() {
     let Some(scene) = Scene::new().await else { return };
     let images = Vec::from_iter((0..20_000).map(|n| scene.registry.reference(&format!("app:{n}"))));
