@@ -157,6 +157,11 @@ async fn logins_stay_with_their_workload(scene: &Scene, places: [(&str, &str); 2
         }
     }
 
+    // Each list reads every Secret again, so polling it would take the CPU that warming needs.
+    let ready = async || daemon.metric("imgmeta_bindings", &[("state", "ready")]).await;
+    for rounds in 1..=24 {
+        until("more bindings to heal", async || ready().await >= f64::from(rounds * 4)).await;
+    }
     let bindings = eventually("every binding to heal", async || {
         let bindings = daemon.bindings("").await.ok()?;
         (bindings.iter().filter(|b| !b.digest.is_empty()).count() == 24 * 4).then_some(bindings)
