@@ -7,6 +7,8 @@ use url::Url;
 use super::{Error, limits::BodyLimit, transport::host_of};
 use crate::support::{Secret, budget::Reservation, without_bom};
 
+pub const RETRIES: u32 = 2;
+
 #[derive(Clone)]
 pub struct Call {
     pub method: Method,
@@ -18,12 +20,22 @@ pub struct Call {
     /// Whether that host gets the endpoint's headers even if it is not the endpoint.
     pub shares_headers: bool,
     pub limit: BodyLimit,
+    /// After a lost connection or a passing 5xx.
+    pub retries: u32,
 }
 
 impl Call {
     pub fn get(url: Url, limit: BodyLimit) -> Self {
-        let (method, shares_headers) = (Method::GET, false);
-        Self { method, url, accept: None, authorization: None, form: None, shares_headers, limit }
+        Self {
+            method: Method::GET,
+            url,
+            accept: None,
+            authorization: None,
+            form: None,
+            shares_headers: false,
+            limit,
+            retries: RETRIES,
+        }
     }
 
     /// Whether `url` is on the host that this call is for. A move to TLS is no move.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::select_ok;
-use http::{HeaderValue, Method, StatusCode, header};
+use http::{HeaderValue, Method, header};
 use reqwest::{Request, Response};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use url::Url;
@@ -20,14 +20,13 @@ use crate::{
     support::{budget::Reservation, jittered},
 };
 
-const RETRIES: u32 = 2;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
 const ERROR_BODY_PATIENCE: Duration = Duration::from_millis(500);
 
 impl Session {
     /// Retries a lost connection or a passing 5xx. A timeout has used up the caller's time already.
     pub(super) async fn exchange(&self, call: &Call) -> Result<Reply, Error> {
-        for retry in 0..RETRIES {
+        for retry in 0..call.retries {
             match self.exchange_once(call).await {
                 Ok(reply) if is_passing(&reply) => {}
                 Err(Error::Unreachable { .. }) => {}
@@ -35,9 +34,7 @@ impl Session {
             }
             sleep(jittered(FIRST_RETRY_DELAY * 2_u32.pow(retry), 0.5, 1.5)).await;
         }
-        // It may be HEAD alone that the registry fails at.
-        let method = if call.method == Method::HEAD { Method::GET } else { call.method.clone() };
-        self.exchange_once(&Call { method, ..call.clone() }).await
+        self.exchange_once(call).await
     }
 
     #[tracing::instrument(name = "request", level = "debug", skip_all, fields(host = host_of(&call.url), method = %call.method, reads = call.limit.what))]
@@ -162,9 +159,7 @@ struct Deadline {
 }
 
 fn is_passing(reply: &Reply) -> bool {
-    reply.status.is_server_error()
-        && reply.status != StatusCode::NOT_IMPLEMENTED
-        && reply.status <= StatusCode::GATEWAY_TIMEOUT
+    matches!(reply.status.as_u16(), 500 | 502..=504)
         && !reply.headers.contains_key(header::RETRY_AFTER)
 }
 

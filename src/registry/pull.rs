@@ -7,7 +7,7 @@ use http::{HeaderValue, Method, StatusCode, header};
 
 use super::{
     Error, Session,
-    call::{Call, Reply},
+    call::{Call, RETRIES, Reply},
     limits::{self, BodyLimit},
 };
 use crate::{
@@ -76,7 +76,8 @@ impl Session {
     /// By HEAD where that will do, since registries meter only GETs. Only a GET can say that a
     /// manifest is missing, or why it is withheld.
     pub(super) async fn find(&self, selector: &Selector) -> Result<Found, Error> {
-        let head = Call { method: Method::HEAD, ..self.manifest_call(selector)? };
+        let mut get = self.manifest_call(selector)?;
+        let head = Call { method: Method::HEAD, retries: RETRIES - 1, ..get.clone() };
         let refusal = match self.request(head).await {
             Ok(reply) => match described(&reply, selector) {
                 Some(descriptor) => return Ok(Found::Described(descriptor)),
@@ -88,19 +89,30 @@ impl Session {
             }
             Err(Error::Unexpected { .. } | Error::WebPage { .. }) => None,
             Err(error) if error.status() == Some(501) => None,
+            // The last try is a GET, since it may be HEAD alone that the registry fails at.
+            Err(Error::Server { .. } | Error::Unreachable { .. }) if !self.is_paused() => {
+                get.retries = 0;
+                None
+            }
             Err(error) => return Err(error),
         };
-        self.get_manifest(selector).await.map(Found::Fetched).map_err(|error| match refusal {
-            // A page's first byte, which HEAD does not bring, may be all that gives it away.
-            _ if matches!(error, Error::WebPage { .. }) => error,
-            Some(refusal) if error.allows_stale() => Error::Refused(refusal),
-            _ => error,
-        })
+        self.fetch_manifest(selector, get).await.map(Found::Fetched).map_err(
+            |error| match refusal {
+                // A page's first byte, which HEAD does not bring, may be all that gives it away.
+                _ if matches!(error, Error::WebPage { .. }) => error,
+                Some(refusal) if error.allows_stale() => Error::Refused(refusal),
+                _ => error,
+            },
+        )
+    }
+
+    pub(super) async fn get_manifest(&self, selector: &Selector) -> Result<Fetched, Error> {
+        self.fetch_manifest(selector, self.manifest_call(selector)?).await
     }
 
     /// A tag's digest is computed from the body, since registries get the header wrong.
-    pub(super) async fn get_manifest(&self, selector: &Selector) -> Result<Fetched, Error> {
-        let reply = self.request(self.manifest_call(selector)?).await?.unless_web_page()?;
+    async fn fetch_manifest(&self, selector: &Selector, get: Call) -> Result<Fetched, Error> {
+        let reply = self.request(get).await?.unless_web_page()?;
         let digest = match selector {
             Selector::Digest(digest) if digest.names(&reply.body) => digest.clone(),
             Selector::Digest(digest) => return Err(Error::DigestMismatch(digest.clone())),
