@@ -54,7 +54,8 @@ pub fn push_many(registry: &Registry, repository: &str, count: usize) -> Vec<Str
 
 /// An image whose config has exactly this many bytes, nearly all in its command.
 pub fn image_with_config_of(bytes: usize) -> Manifest {
-    let (head, tail) = (r#"{"architecture":"s390x","config":{"Cmd":[""#, r#""]}}"#);
+    let head = r#"{"architecture":"s390x","config":{"Cmd":[""#;
+    let tail = &format!(r#""]}},"rootfs":{{"type":"layers","diff_ids":["{}"]}}}}"#, sha256(""));
     let padding = "x".repeat(bytes - head.len() - tail.len());
     Image::new("").raw_config([head, &padding, tail].concat()).build()
 }

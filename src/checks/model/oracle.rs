@@ -174,7 +174,8 @@ impl Oracle<'_> {
     }
 
     fn served(&self, host: &str, claim: &Claim) -> bool {
-        let Claim::Content { digest, .. } = claim else { return false };
+        let Claim::Is(Subject::Tag(_), values) = claim else { return false };
+        let [digest] = &values[..] else { return false };
         let key = (self.terms.repository, Subject::manifest(digest));
         self.world.ledger.successes.get(&key).into_iter().flatten().any(|it| it.host == host)
     }
