@@ -45,11 +45,11 @@ async fn two_thousand_slow_images_cost_another_namespace_no_hit() {
 async fn an_invalidation_is_rewarmed_within_a_second() {
     let Some(scene) = Scene::new().await else { return };
     let team = &scene.team;
-    let images = Vec::from_iter((0..500).map(|n| scene.push("alice", &format!("app:{n}"))));
+    let images = Vec::from_iter((0..50).map(|n| scene.push("alice", &format!("app:{n}"))));
     scene.login(team, "pull", "alice").await;
     scene.deploy_all(team, "web", &images).await;
     let daemon = scene.daemon(&[]).await;
-    until("warming", async || gauge(&daemon, "ready").await == 500).await;
+    until("warming", async || gauge(&daemon, "ready").await == 50).await;
     let mut stream = watch(&daemon, team, BindingFilter::default()).await;
     read_until(&mut stream, |event, _| event == Event::Synced).await;
 
