@@ -102,7 +102,8 @@ impl Oracle<'_> {
         named_host.take_if(|host| answer.claims.iter().any(|claim| self.served(host, claim)));
         for claim in &answer.claims {
             if !self.is_borne_out(claim, &held, max_age, named_host.take()) {
-                self.report(&format!("nothing proves {claim:?} for a holder of {held:?}"), answer);
+                let past = self.past(claim);
+                self.report(&format!("nothing proves {claim:?} for {held:?}\n{past}"), answer);
             }
         }
 
@@ -171,6 +172,20 @@ impl Oracle<'_> {
         if read.any(|(_, successes)| successes.last().is_some_and(|success| success.at > lately)) {
             self.world.ledger.count("refusal of what another could read");
         }
+    }
+
+    /// What the registries last said that bears on `claim`.
+    fn past(&self, claim: &Claim) -> String {
+        const SHOWN: usize = 12;
+        let Claim::Is(subject, values) = claim else { return String::new() };
+        let (ledger, key) = (&self.world.ledger, (self.terms.repository, subject.clone()));
+        let time = |at: Instant| at - self.world.began;
+        let successes = ledger.successes.get(&key).into_iter().flatten().rev();
+        let yes = successes.filter(|it| it.values == *values).take(SHOWN);
+        let yes: Vec<_> = yes.map(|it| (time(it.at), it.host, it.login)).collect();
+        let no = ledger.final_refusals.get(&key).into_iter().flatten().rev().take(SHOWN);
+        let no: Vec<_> = no.map(|it| (time(it.decided), it.login)).collect();
+        format!("yes: {yes:?}\nno: {no:?}\ninvalidated: {:?}", time(self.invalidated_at(subject)))
     }
 
     fn served(&self, host: &str, claim: &Claim) -> bool {
