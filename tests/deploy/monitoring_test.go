@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -34,10 +35,11 @@ func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
 	home.Secret("valkey", Map{"password": "open sesame"})
 	on := Map{"enabled": true}
 	release, _ := installSidecar(home, registry.Values(Map{
-		"namespaces": []string{tenant.Name},
-		"monitoring": Map{"podMonitor": on, "alerts": on, "dashboard": on},
-		"valkey":     Map{"url": "redis://" + rig.StartValkey(t, "open sesame"), "passwordSecret": "valkey"},
-		"extraArgs":  rig.FailingPlugin(t, registry.Host+"/plugin"),
+		"namespaces":  []string{tenant.Name},
+		"memoryLimit": "256MiB",
+		"monitoring":  Map{"podMonitor": on, "alerts": on, "dashboard": on, "workloads": on},
+		"valkey":      Map{"url": "redis://" + rig.StartValkey(t, "open sesame"), "passwordSecret": "valkey"},
+		"extraArgs":   rig.FailingPlugin(t, registry.Host+"/plugin"),
 	}))
 	name := release.Name + "-imgmeta"
 
@@ -75,7 +77,7 @@ func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
 	succeeds(t, lookUp(t, client, asked))
 	succeeds(t, lookUp(t, client, asked))
 	failsWith(t, lookUp(t, client, podOf(tenant, registry.Host+"/plugin/app:v1")), imgmeta.ErrProviderFailed)
-	tenant.Must(t, "POST", tenant.Path("pods"), asked, nil)
+	t.Run("real output raises the alerts on workloads", func(t *testing.T) { alertsOnWorkloads(t, registry, tenant, daemon) })
 	registry.Kill()
 	asked.Spec.Containers[0].ImagePullPolicy = corev1.PullAlways
 	succeeds(t, lookUp(t, client, asked))
@@ -89,6 +91,55 @@ func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+// alertsOnWorkloads has promtool evaluate the rules over one scrape, repeated for longer than any rule waits.
+func alertsOnWorkloads(t *testing.T, registry *rig.Registry, tenant rig.Namespace, daemon *rig.Process) {
+	moved, current := registry.PushApp("team/web:1.0.0", "/old"), registry.PushApp("team/web:1.0.0", "/new")
+	registry.PushApp("team/web:1.0.1", "/newer")
+	deleted := rig.Image{Reference: registry.Host + "/team/web:0.9.0", Digest: moved.Digest}
+	for name, image := range map[string]rig.Image{"current": current, "drifted": moved, "deleted": deleted} {
+		pod := podOf(tenant, image.Reference, "pull")
+		pod.Name, pod.Annotations = name, map[string]string{"imgmeta/policy": "semver:~1.0"}
+		tenant.Must(t, "POST", tenant.Path("pods"), pod, nil)
+		tenant.Must(t, "PATCH", tenant.Path("pods/"+name+"/status"), Map{"status": corev1.PodStatus{
+			Phase: corev1.PodRunning,
+			ContainerStatuses: []corev1.ContainerStatus{{
+				Name: "app", Image: image.Reference, ImageID: registry.Host + "/team/web@" + image.Digest,
+				State: corev1.ContainerState{Running: &corev1.ContainerStateRunning{}},
+			}},
+		}}, nil)
+	}
+	var metrics string
+	daemon.Await(t, func() error {
+		metrics = daemon.Metrics(t)
+		for _, pattern := range []string{`status="ready"`, `reason="IMAGE_NOT_FOUND"`, `drifted="true"`, `drifted="false"`, `tag="1.0.1"`} {
+			if !regexp.MustCompile(`(?m)^imgmeta_workload_.*` + pattern).MatchString(metrics) {
+				return fmt.Errorf("no series has %s:\n%s", pattern, metrics)
+			}
+		}
+		return nil
+	})
+	lint := exec.Command(rig.Program(t, "promtool"), "check", "metrics")
+	lint.Stdin = strings.NewReader(metrics)
+	if output, err := lint.CombinedOutput(); err != nil {
+		t.Errorf("promtool check metrics: %v\n%s", err, output)
+	}
+
+	var series []Map
+	for _, sample := range regexp.MustCompile(`(?m)^(imgmeta_workload_.*) (\S+)$`).FindAllStringSubmatch(metrics, -1) {
+		series = append(series, Map{"series": sample[1], "values": sample[2] + "x70"})
+	}
+	promtool(t, "test", "rules", rig.Write(t.TempDir(), "test.yaml", rig.JSON(Map{
+		"rule_files": []string{rig.Must(filepath.Abs(rig.LibraryChart + "/files/alerts.yaml"))},
+		"tests": []Map{{"interval": "1m", "input_series": series, "promql_expr_test": []Map{{
+			"expr": `count by (alertname, workload) (ALERTS{alertstate="firing"})`, "eval_time": "70m",
+			"exp_samples": []Map{
+				{"labels": `{alertname="ImgmetaImageUnpullable",workload="deleted"}`, "value": 1},
+				{"labels": `{alertname="ImgmetaImageDrifted",workload="drifted"}`, "value": 1},
+			},
+		}}}},
+	})))
 }
 
 // collect finds the strings under a key, at any depth.
@@ -114,7 +165,7 @@ var (
 	matcher  = regexp.MustCompile(`(\w+)=~?"([^"]*)"`)
 	grouping = regexp.MustCompile(`by \(([^)]*)\)`)
 	// Prometheus adds these when it scrapes.
-	targetLabels = []string{"namespace", "job"}
+	targetLabels = []string{"namespace", "job", "instance"}
 )
 
 // exported checks a query's metrics, and the labels and values that it matches or groups by.

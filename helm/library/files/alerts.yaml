@@ -52,3 +52,85 @@ groups:
         annotations:
           summary: The daemon's view of the cluster is out of date.
           description: "{{ $labels.job }} cannot watch {{ $labels.kind }} objects. Check its RBAC and its route to the API server."
+
+      - alert: ImgmetaCacheTooSmall
+        expr: sum by (namespace, job) (rate(imgmeta_cache_warming_skipped_total[15m])) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: The cluster's images do not all fit in the cache.
+          description: "{{ $labels.job }} leaves some unwarmed, so their pods wait for a registry. Raise its memory limit, or --cache-size if that is set."
+
+      - alert: ImgmetaMemoryExhausted
+        expr: sum by (namespace, job) (rate(imgmeta_memory_refusals_total[5m])) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Calls are refused for want of memory.
+          description: "{{ $labels.job }} is refusing its heaviest callers as OVERLOADED. Slow them down, or raise its memory limit."
+
+      - alert: ImgmetaSharedCacheFailing
+        expr: sum by (namespace, job) (rate(imgmeta_shared_cache_operations_total{result="error"}[5m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Valkey is unreachable or refuses commands.
+          description: "Refusals and invalidations in {{ $labels.job }} may not reach its other replicas. Its log has the cause."
+
+      - alert: ImgmetaDiskCacheFailing
+        expr: sum by (namespace, job) (rate(imgmeta_disk_cache_operations_total{result="error"}[5m])) > 0
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: The cache's folder cannot be used.
+          description: "After a restart, {{ $labels.job }} will pull every image again. Its log has the cause."
+
+      - alert: ImgmetaPodsUnchecked
+        expr: sum by (namespace, job) (rate(imgmeta_admissions_total{result="unchecked"}[5m])) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The webhook admits pods whose images it cannot read.
+          description: "{{ $labels.job }} neither pins nor checks those pods. kubectl shows each one's cause as a warning."
+
+  # These need --workload-metrics.
+  - name: imgmeta-workloads
+    rules:
+      - alert: ImgmetaImageUnpullable
+        # An outage says nothing about the image, and would raise this for every workload at once.
+        expr: |
+          max by (namespace, job, workload_namespace, workload_kind, workload, workload_container, image, reason) (
+            imgmeta_workload_image_status{status="failing", reason!~"(REGISTRY|CLUSTER)_UNAVAILABLE|PROVIDER_FAILED|RATE_LIMITED|OVERLOADED"}
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A workload's next pod would not start.
+          description: "{{ $labels.workload_kind }} {{ $labels.workload_namespace }}/{{ $labels.workload }} cannot pull {{ $labels.image }}: {{ $labels.reason }}."
+
+      - alert: ImgmetaImageDrifted
+        expr: |
+          max by (namespace, job, workload_namespace, workload_kind, workload, workload_container, image) (
+            imgmeta_workload_image_running_pods{drifted="true"}
+          ) > 0
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: Pods run an image that their tag no longer names.
+          description: "{{ $labels.workload_kind }} {{ $labels.workload_namespace }}/{{ $labels.workload }} runs another {{ $labels.image }} than the registry has now."
+
+      - alert: ImgmetaWorkloadSeriesDropped
+        expr: max by (namespace, job) (imgmeta_workload_series_dropped) > 0
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: Some containers have no series.
+          description: "{{ $labels.job }} leaves out {{ $value }} series, healthy containers' first. Raise --workload-metrics-max-series."

@@ -24,6 +24,27 @@ tests:
       - {series: 'imgmeta_watch_up{job="never-listed",kind="Pod"}', values: 0x70}
       - {series: 'imgmeta_watch_last_success_timestamp_seconds{job="current",kind="Pod"}', values: 0+60x70}
       - {series: 'imgmeta_watch_up{job="current",kind="Pod"}', values: 1x66 0 1x3}
+
+      - {series: 'imgmeta_cache_warming_skipped_total{job="outgrown"}', values: 0+5x70}
+      - {series: 'imgmeta_cache_warming_skipped_total{job="enlarged"}', values: 0+5x30 150x40}
+
+      - {series: 'imgmeta_memory_refusals_total{job="swamped"}', values: 0+5x70}
+      - {series: 'imgmeta_memory_refusals_total{job="burst"}', values: 0x65 90x5}
+
+      - {series: 'imgmeta_shared_cache_operations_total{job="full",result="error"}', values: 0+5x70}
+      - {series: 'imgmeta_shared_cache_operations_total{job="fine",result="miss"}', values: 0+5x70}
+      - {series: 'imgmeta_disk_cache_operations_total{job="read-only",result="error"}', values: 0+5x70}
+      - {series: 'imgmeta_disk_cache_operations_total{job="fine",result="miss"}', values: 0+5x70}
+
+      - {series: 'imgmeta_admissions_total{job="blind",result="unchecked"}', values: 0+1x70}
+      - {series: 'imgmeta_admissions_total{job="strict",result="denied"}', values: 0+1x70}
+
+      - {series: 'imgmeta_workload_image_status{job="deleted",status="failing",reason="IMAGE_NOT_FOUND"}', values: 1x70}
+      - {series: 'imgmeta_workload_image_status{job="outage",status="failing",reason="REGISTRY_UNAVAILABLE"}', values: 1x70}
+      - {series: 'imgmeta_workload_image_running_pods{job="moved",drifted="true"}', values: 2x70}
+      - {series: 'imgmeta_workload_image_running_pods{job="rolling-out",drifted="true"}', values: _x50 2x20}
+      - {series: 'imgmeta_workload_series_dropped{job="capped"}', values: 40x70}
+      - {series: 'imgmeta_workload_series_dropped{job="fine"}', values: 0x70}
     promql_expr_test:
       - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
         eval_time: 70m
@@ -34,3 +55,11 @@ tests:
           - {labels: '{alertname="ImgmetaBindingsFailing",job="refused"}', value: 1}
           - {labels: '{alertname="ImgmetaWatchLag",job="stuck"}', value: 1}
           - {labels: '{alertname="ImgmetaWatchLag",job="never-listed"}', value: 1}
+          - {labels: '{alertname="ImgmetaCacheTooSmall",job="outgrown"}', value: 1}
+          - {labels: '{alertname="ImgmetaMemoryExhausted",job="swamped"}', value: 1}
+          - {labels: '{alertname="ImgmetaSharedCacheFailing",job="full"}', value: 1}
+          - {labels: '{alertname="ImgmetaDiskCacheFailing",job="read-only"}', value: 1}
+          - {labels: '{alertname="ImgmetaPodsUnchecked",job="blind"}', value: 1}
+          - {labels: '{alertname="ImgmetaImageUnpullable",job="deleted"}', value: 1}
+          - {labels: '{alertname="ImgmetaImageDrifted",job="moved"}', value: 1}
+          - {labels: '{alertname="ImgmetaWorkloadSeriesDropped",job="capped"}', value: 1}
