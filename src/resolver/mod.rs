@@ -163,7 +163,10 @@ impl Resolver {
         let target = self.target(request, image.repository(), manifest_of(image))?;
         let candidates = self.candidates(request, &target, Reading::Reuse).await?;
         match self.recall(request, &target, &candidates, query) {
-            None if is_in_outage => Ok(self.any_stale(request, &target, &candidates, query).await),
+            None if is_in_outage => {
+                let stale = self.any_stale(request, &target, &candidates, query).await;
+                Ok(stale.map(|stale| stale.with_warnings(candidates.keyring().warnings.clone())))
+            }
             found => found.transpose(),
         }
     }
