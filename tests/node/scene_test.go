@@ -30,6 +30,9 @@ type scene struct {
 	// The daemon notices a changed hosts.toml only after a moment.
 	awaitsReload bool
 
+	// The mirrors whose capabilities lack "pull".
+	nonPulling []string
+
 	notes []string // what the generator chose
 }
 
