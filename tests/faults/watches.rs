@@ -24,6 +24,8 @@ async fn a_watch_outlives_each_outage_and_then_sends_only_what_changed() {
     polls_go_by(&daemon).await;
     registry.clear_hook();
     assert_eq!(change(&mut stream).await.digest, Manifest::image("/app").digest());
+    // The last try after a failing HEAD is a GET. From here on, no poll may need one.
+    registry.take_requests();
 
     registry.replace(|_| Some(too_many_requests("1")));
     polls_go_by(&daemon).await;
