@@ -110,7 +110,12 @@ impl Resolver {
             })?;
         }
         let reach = Reach::Registry(patience);
-        let value = self.complete(request, &grant, query, &mut gathered, reach).await?;
+        let value = self.complete(request, &grant, query, &mut gathered, reach).await;
+        // Even if the answer failed: memory keeps too little of a config to store it later.
+        if was_asked || gathered.pieces.iter().any(|piece| piece.is_new) {
+            self.cache.share_content(&grant, &gathered.pieces).await;
+        }
+        let value = value?;
         let is_unchanged =
             matches!(before, Some(Record::Grant(before)) if before.granted() == grant.granted());
         let status = match (was_asked, is_unchanged, gathered.pieces.iter().any(|it| it.is_new)) {
@@ -118,9 +123,6 @@ impl Resolver {
             (true, true, false) => CacheStatus::Revalidated,
             _ => CacheStatus::Miss,
         };
-        if status != CacheStatus::Hit {
-            self.cache.share_content(&grant, &gathered.pieces).await;
-        }
         Ok(Attempted { answer: Answered::new(value, &grant, status), lacked: gathered.lacked })
     }
 

@@ -85,7 +85,12 @@ impl Resolver {
         let is_list = *access.subject() == Subject::Tags;
         let patience = if is_list { LISTING_PATIENCE } else { FETCH_PATIENCE };
         let ask = |approach| {
-            self.within(patience, &request, &session, session.check(approach, request.progress.as_ref()))
+            self.within(
+                patience,
+                &request,
+                &session,
+                session.check(approach, request.progress.as_ref()),
+            )
         };
         if turn.is_none() {
             let verdict = ask(Approach::Head).await?;
@@ -122,7 +127,8 @@ impl Resolver {
         let object = [need.kind(), need.address().digest().hash()].concat();
         loop {
             session.ready().await?;
-            let (key, share) = self.lane(&self.fetches, access.flight_key(&object), request, access);
+            let (key, share) =
+                self.lane(&self.fetches, access.flight_key(&object), request, access);
             let mut ticket = self.fetches.join(key, || {
                 let (request, session) = (request.clone(), session.clone());
                 self.clone().fetch_and_keep(request, session, share, grant.clone(), need.clone())
@@ -234,7 +240,9 @@ impl Resolver {
 fn is_anothers(error: &Error, request: &Request, session: &Session) -> bool {
     match error {
         Error::QuotaReserved { .. } => !request.is_warming(),
-        Error::RateLimited { retry_after, .. } => session.patience().allows(*retry_after, request.asked_at),
+        Error::RateLimited { retry_after, .. } => {
+            session.patience().allows(*retry_after, request.asked_at)
+        }
         _ => false,
     }
 }

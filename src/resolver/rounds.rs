@@ -51,7 +51,9 @@ impl Resolver {
             answer =
                 self.stale(request, &candidates, |access| failures.met_outage(access), query).await;
         }
-        if answer.is_none() && failures.forget_pauses(|pause| patience.allows(pause, request.asked_at)) {
+        if answer.is_none()
+            && failures.forget_pauses(|pause| patience.allows(pause, request.asked_at))
+        {
             let waiting = Waiting::Each(patience);
             answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
         }
@@ -87,7 +89,8 @@ impl Resolver {
             }
             let later = &queue[position + 1..];
             // A list is too long to begin again.
-            let is_due = later.iter().all(Access::is_last_resort) || *access.subject() == Subject::Tags;
+            let is_due =
+                later.iter().all(Access::is_last_resort) || *access.subject() == Subject::Tags;
             let patience = match waiting {
                 Waiting::Each(patience) => patience,
                 Waiting::Last(patience) if is_due && !has_fallback => patience,
@@ -123,7 +126,12 @@ impl Resolver {
     }
 
     /// The kubelet's order, but a fresh grant goes first and a recent refusal last.
-    async fn queue(&self, request: &Request, candidates: &Candidates, failures: &Failures) -> Vec<Access> {
+    async fn queue(
+        &self,
+        request: &Request,
+        candidates: &Candidates,
+        failures: &Failures,
+    ) -> Vec<Access> {
         let mut queue: Vec<_> =
             candidates.iter().filter(|access| !failures.contains(access)).cloned().collect();
         if !queue.is_empty() {

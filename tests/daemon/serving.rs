@@ -185,7 +185,8 @@ async fn no_credential_reaches_a_log_an_error_or_a_metric() {
 
     let requests = registry.requests();
     let sent = requests.iter().filter_map(|r| Some(r.header("authorization")?.split_once(' ')?.1));
-    let sent: Vec<_> = sent.collect();
+    let posted = requests.iter().filter_map(|r| Some(r.params.get("password")?.as_str()));
+    let sent: Vec<_> = sent.chain(posted).collect();
     assert!(sent.len() >= 4, "{requests:?}");
     for secret in sent.into_iter().chain(["-password"]) {
         assert!(!said.contains(secret), "{secret} is in {said}");

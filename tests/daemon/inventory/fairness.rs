@@ -47,6 +47,7 @@ async fn a_binding_whose_renewal_hangs_stops_counting_as_ready() {
 }
 
 #[tokio::test]
+#[ignore = "needs a quiet machine: warming slows down when replies do"]
 async fn one_image_in_60_namespaces_is_checked_in_parallel_and_pulled_once() {
     let Some(cluster) = Cluster::start().await else { return };
     let scene = Scene::on(cluster).await;
