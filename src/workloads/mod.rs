@@ -13,7 +13,8 @@ mod roster;
 mod runnable;
 mod shared;
 mod target;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests;
 pub mod thread;
 mod triggers;

@@ -70,7 +70,7 @@ async fn a_restart_pulls_nothing_again_and_outlasts_an_outage_for_the_same_crede
         if is_down {
             registry.fail_with(503);
         }
-        let daemon = scene.daemon(&[&flags[..], &["--ttl", ttl]].concat()).await;
+        let mut daemon = scene.daemon(&[&flags[..], &["--ttl", ttl]].concat()).await;
         for (n, image) in images.iter().enumerate() {
             let answer = match is_down {
                 true => daemon.fresh_config(image, &own).await.unwrap(),
@@ -84,7 +84,8 @@ async fn a_restart_pulls_nothing_again_and_outlasts_an_outage_for_the_same_crede
             }
         }
         assert_eq!(registry.count(|r| !is_down && (r.is_pull() || r.kind == Kind::Blob)), 0);
-        kill(daemon).await;
+        // In the middle of its renewals.
+        daemon.process.kill();
     }
 
     let stored = String::from_utf8_lossy(&fs::read(folder.path(FILE)).unwrap()).into_owned();

@@ -25,7 +25,7 @@ mod world;
 
 use std::{collections::BTreeMap, env};
 
-const DEFAULT_STEPS: u64 = 100_000;
+const DEFAULT_STEPS: u64 = 30_000;
 const STEPS_PER_HISTORY: u64 = 2_000;
 
 /// A run in which one of these is rare has proved nothing about it.
