@@ -149,13 +149,14 @@ async fn another_replicas_revocation_outlasts_a_restart_without_valkey() {
 
 #[tokio::test]
 async fn damaged_files_cost_a_warning_and_a_miss_and_are_replaced() {
-    let damages: [(_, fn(&mut Vec<u8>)); 4] = [
+    type Damage = fn(&mut Vec<u8>);
+    let damages: [(_, Damage); 4] = [
         (FILE, |bytes| bytes.truncate(5000)),
         (FILE, |bytes| bytes.fill(b'x')),
         (FILE, |bytes| bytes.iter_mut().skip(4096).step_by(97).for_each(|byte| *byte ^= 0xff)),
         ("key", |bytes| bytes.truncate(3)),
     ];
-    let suffer = async |(name, damage): (&str, fn(&mut Vec<u8>))| {
+    let suffer = async |(name, damage): (&str, Damage)| {
         let (registry, image, folder) = known().await;
         let mut bytes = fs::read(folder.path(name)).unwrap();
         damage(&mut bytes);
