@@ -26,7 +26,7 @@ pub struct Call {
     deadline: Option<Instant>,
     /// Its place among `--max-calls`.
     _place: Option<OwnedSemaphorePermit>,
-    memory: CallMemory,
+    pub(super) memory: CallMemory,
 }
 
 impl Call {

@@ -17,6 +17,7 @@ const REQUEST_COPIES: usize = 4;
 /// The message and its encoding.
 const REPLY_COPIES: usize = 2;
 const LARGE_REQUEST_BYTES: usize = 64 << 10;
+const LARGE_REPLY_BYTES: usize = 256 << 10;
 
 /// Shares for work that no namespace answers for, or none yet.
 #[derive(Clone, Copy, Hash)]
@@ -51,6 +52,11 @@ impl CallMemory {
         self.0.lock().charge_to(tenant).map_err(overloaded)
     }
 
+    /// An empty reservation for the same tenant.
+    pub fn account(&self) -> Reservation {
+        self.0.lock().split_off(0)
+    }
+
     fn take(&self) -> Reservation {
         self.0.lock().split_off(usize::MAX)
     }
@@ -74,7 +80,12 @@ impl CallMemory {
         if held.tenant() == Tenant::of(Overhead::NewCalls) {
             held.charge_to(Tenant::of(Overhead::OtherCalls)).map_err(overloaded)?;
         }
-        held.grow(length.saturating_mul(REPLY_COPIES)).await.map_err(overloaded)?;
+        let bytes = length.saturating_mul(REPLY_COPIES);
+        match length > LARGE_REPLY_BYTES {
+            // While it waited, nothing would count the content that it holds.
+            true => held.try_grow(bytes).map_err(overloaded)?,
+            false => held.grow(bytes).await.map_err(overloaded)?,
+        }
         Ok(held)
     }
 }
@@ -85,6 +96,6 @@ pub(super) fn reserve_now(budget: &Arc<Budget>, share: Overhead) -> Result<Reser
     held.try_grow(bytes).map(|()| held).map_err(overloaded)
 }
 
-fn overloaded(exhausted: Exhausted) -> Failure {
+pub(super) fn overloaded(exhausted: Exhausted) -> Failure {
     Reason::Overloaded.because(exhausted)
 }

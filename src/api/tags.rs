@@ -12,12 +12,14 @@ use super::{
     Api, Call, Caller, Replies,
     call::observed,
     convert::{self, duration, invalid},
+    memory::overloaded,
 };
 use crate::{
     metrics::Rpc,
     model::{Failure, Reason, Tags, proto},
     registry::Progress,
     resolver::{Answered, Selected, Watch, Watched, parse_image},
+    support::budget::Reservation,
 };
 
 const TAG_BATCH_BYTES: usize = 32 << 10;
@@ -41,6 +43,7 @@ impl Api {
             .await
             .inspect_err(|_| call.count_error(Rpc::ListTags))?;
         let progress = request.progress.insert(Progress::default()).clone();
+        let room = call.memory.account();
         let (call, resolver) = (call.detached(), self.resolver.clone());
         let listing =
             async move { call.counted(Rpc::ListTags, resolver.tags(&request, &repository)).await };
@@ -51,7 +54,7 @@ impl Api {
             let listed = progress.load(Ordering::Relaxed) as i64;
             Some((Ok(proto::ListTagsResponse { listed, ..Default::default() }), progress))
         };
-        let tags = listing.clone().map_ok(batches).try_flatten_stream();
+        let tags = listing.clone().map(move |listed| batches(listed?, room)).try_flatten_stream();
         Ok(place.serve(stream::unfold(progress, report).take_until(listing).chain(tags)))
     }
 
@@ -95,12 +98,18 @@ impl Api {
     }
 }
 
-fn batches(listed: Answered<Tags>) -> impl Stream<Item = Result<proto::ListTagsResponse, Failure>> {
+/// The stream keeps the list for as long as its reader takes, whether or not the cache does.
+fn batches(
+    listed: Answered<Tags>,
+    mut room: Reservation,
+) -> Result<impl Stream<Item = Result<proto::ListTagsResponse, Failure>>, Failure> {
     let (all, provenance) = convert::parts(listed);
+    room.try_grow(all.weight()).map_err(overloaded)?;
     let listed = all.iter().count() as i64;
-    stream::iter(all.batches(TAG_BATCH_BYTES)).map(move |tags| {
+    Ok(stream::iter(all.batches(TAG_BATCH_BYTES)).map(move |tags| {
+        let _room = &room;
         Ok(proto::ListTagsResponse { tags, provenance: provenance.clone(), listed })
-    })
+    }))
 }
 
 struct ImageWatcher {

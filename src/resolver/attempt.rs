@@ -18,6 +18,8 @@ use crate::{
 /// Manifests, configs and blobs behind one answer.
 const MAX_PIECES: usize = 256;
 const MAX_PIECE_BYTES: usize = 24 << 20;
+/// A piece up to this size is counted but never refused, so that a stale answer needs no room.
+const SMALL_PIECE_BYTES: usize = 64 << 10;
 
 pub(super) enum Setback {
     /// The next candidate may fare better.
@@ -60,8 +62,9 @@ impl Gathered {
     }
 
     fn add(&mut self, piece: Piece) -> Result<(), Error> {
-        if piece.is_new {
-            self.room.record(piece.content.weight());
+        match piece.content.weight() {
+            weight @ ..=SMALL_PIECE_BYTES => self.room.record(weight),
+            weight => self.room.try_grow(weight)?,
         }
         self.pieces.retain(|held| held.address != piece.address);
         self.pieces.push(piece);

@@ -29,6 +29,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const TURN_LENGTH: Duration = Duration::from_secs(15);
 const TURN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
+/// A longer list stays in memory alone: every look-up that misses would read its own copy.
+const MAX_ENTRY_BYTES: usize = 256 << 10;
 /// Larger content is left out of a private tier.
 const MAX_PRIVATE_BYTES: usize = 5 << 20;
 
@@ -71,6 +73,9 @@ impl SealedTier {
     }
 
     pub(super) async fn put_entry(&self, key: Key, entry: &Entry) {
+        if entry.weight() > MAX_ENTRY_BYTES {
+            return;
+        }
         self.put(key, entry.at, payload::encode_entry(entry)).await;
         if let Err(refusal) = &entry.outcome {
             let refusal = Refusal::clone(refusal);
