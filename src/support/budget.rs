@@ -108,8 +108,9 @@ impl Budget {
     fn try_take(&self, tenant: Tenant, bytes: u64) -> bool {
         let mut ledger = self.ledger.lock();
         let fixed = UNCOUNTED.min(self.limit / 4) + ledger.standing_total;
-        // However much stands, calls must still be answered.
-        let pool = self.limit.saturating_sub(fixed).max(self.limit / 16);
+        // A third is for large buffers that are freed but still resident. However much stands,
+        // calls must still be answered.
+        let pool = (self.limit.saturating_sub(fixed) / 3 * 2).max(self.limit / 16);
         let left = pool.saturating_sub(ledger.held_total).saturating_sub(bytes);
         let held = ledger.held.get(&tenant).copied().unwrap_or(0).saturating_add(bytes);
         let fits = held.div_ceil(HELD_PER_FREE) <= left;
@@ -241,7 +242,7 @@ mod tests {
     /// With 100 MiB for work in flight.
     fn budget() -> Arc<Budget> {
         let budget = Budget::new(Some(256 << 20));
-        budget.set_standing("cache", 116 << 20);
+        budget.set_standing("cache", 66 << 20);
         budget
     }
 
