@@ -219,8 +219,8 @@ async fn a_folder_in_use_is_taken_over_once_its_daemon_is_gone() {
 async fn the_folder_stays_within_its_size_and_large_entries_give_way_first() {
     let (registry, image, folder) = known().await;
     let daemon = start(&folder, &["--cache-dir-size", "32MiB"]).await;
-    let noise: String = std::iter::repeat_with(fastrand::alphanumeric).take(1_100_000).collect();
-    for n in 0..32 {
+    let noise: String = std::iter::repeat_with(fastrand::alphanumeric).take(132_000).collect();
+    for n in 0..140 {
         let large = Image::new(&format!("/{n}")).set("Env", json!([noise])).build();
         let large = registry.push_for(&["bob"], &format!("large:{n}"), &large);
         daemon.config(&large, &registry.login("bob")).await.unwrap();

@@ -29,10 +29,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const TURN_LENGTH: Duration = Duration::from_secs(15);
 const TURN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A longer list stays in memory alone: every look-up that misses would read its own copy.
+/// What is read from a tier is not reserved, and every look-up that misses reads its own copy. So a
+/// longer list stays in memory alone, and larger content is kept off the disk.
 const MAX_ENTRY_BYTES: usize = 256 << 10;
-/// Larger content is left out of a private tier.
-const MAX_PRIVATE_BYTES: usize = 5 << 20;
 
 pub(super) enum Event {
     Refusal(Key, Entry),
@@ -99,9 +98,13 @@ impl SealedTier {
 
     /// Content never changes, so it is sent only if it is new here or gone from there.
     pub(super) async fn put_content(&self, key: Key, content: &Content, is_new: bool) {
-        let fits = self.is_shared() || content.weight() <= MAX_PRIVATE_BYTES;
-        if fits && (is_new || self.has_lost(key).await) && content.is_shareable() {
-            self.put(key, Moment::now(), payload::encode_content(content)).await;
+        let fits = |bytes| self.is_shared() || bytes <= MAX_ENTRY_BYTES;
+        if fits(content.weight()) && (is_new || self.has_lost(key).await) && content.is_shareable()
+        {
+            let payload = payload::encode_content(content);
+            if fits(payload.len()) {
+                self.put(key, Moment::now(), payload).await;
+            }
         }
     }
 
