@@ -28,7 +28,14 @@ pub async fn candidates(
     let (keyrings, authority) = keyrings(Settings { secret_ttl, max_stale }, None, key);
     let scope = authority.authorize(Principal::Local, Scope::Inline(config.into()));
     let keyring = keyrings.of(&scope, Reading::Reuse).await.unwrap();
-    Candidates::new(keyring, &[Arc::new(endpoint)], &repository.parse().unwrap(), subject).unwrap()
+    Candidates::new(
+        keyring,
+        &[Arc::new(endpoint)],
+        &repository.parse().unwrap(),
+        subject,
+        &Step::Resolve,
+    )
+    .unwrap()
 }
 
 /// The rows of `tests/cases/NAME.jsonl`: inputs with a reference implementation's answers.

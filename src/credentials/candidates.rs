@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Access, Credential, Keyring, Material, Subject};
+use super::{Access, Credential, Keyring, Material, Origin, Subject};
 use crate::model::{Endpoint, Failure, Reason, Repository, Selector};
 
 const MAX_CANDIDATES: usize = 128;
@@ -17,6 +17,16 @@ pub struct Candidates {
     accesses: SmallVec<[Access; 2]>,
 }
 
+/// Which half of a pull the candidates are for.
+#[derive(Clone, Debug)]
+pub enum Step {
+    Resolve,
+    /// Content by digest. `resolved_by` is the login that named it, if that is known.
+    Fetch {
+        resolved_by: Option<Arc<Origin>>,
+    },
+}
+
 impl Candidates {
     /// Each endpoint in turn, and at each the kubelet's order. Where mirrors take the image's
     /// logins, each login has its turn at every endpoint, as the kubelet makes one pull with each.
@@ -25,11 +35,16 @@ impl Candidates {
         endpoints: &[Arc<Endpoint>],
         repository: &Repository,
         subject: &Subject,
+        step: &Step,
     ) -> Result<Self, Failure> {
         let (mut accesses, tenant) = (SmallVec::<[Access; 2]>::new(), keyring.owner().tenant());
         for (position, endpoint) in endpoints.iter().enumerate() {
             let withheld = keyring.owner().is_stranger() && endpoint.carries_credentials();
-            if withheld || !serves(endpoint, subject, position + 1 == endpoints.len()) {
+            let serves = match step {
+                Step::Resolve => resolves(endpoint, subject, position + 1 == endpoints.len()),
+                Step::Fetch { .. } => endpoint.is_fetched_from(),
+            };
+            if withheld || !serves {
                 continue;
             }
             let credentials = keyring.credentials(&endpoint.login_name(repository));
@@ -56,11 +71,7 @@ impl Candidates {
             )));
         }
         if endpoints.len() > 1 && endpoints.iter().all(|endpoint| endpoint.takes_image_logins) {
-            let order: SmallVec<[_; 4]> =
-                accesses.iter().map(|it| it.credential().fingerprint()).collect();
-            accesses.sort_by_key(|it| {
-                order.iter().position(|login| *login == it.credential().fingerprint())
-            });
+            one_pull_for_each_login(&mut accesses, step);
         }
         Ok(Self { keyring, accesses })
     }
@@ -79,7 +90,19 @@ impl Candidates {
     }
 }
 
-fn serves(endpoint: &Endpoint, subject: &Subject, is_upstream: bool) -> bool {
+/// A pull whose login could not resolve the name never gets as far as fetching.
+fn one_pull_for_each_login(accesses: &mut SmallVec<[Access; 2]>, step: &Step) {
+    let login = |access: &Access| access.credential().fingerprint();
+    let order: SmallVec<[_; 4]> = accesses.iter().map(login).collect();
+    let turn = |access: &Access| order.iter().position(|other| *other == login(access));
+    accesses.sort_by_key(turn);
+    if let Step::Fetch { resolved_by: Some(origin) } = step {
+        let first = accesses.iter().find(|it| it.credential().origin == *origin).and_then(turn);
+        accesses.retain(|access| turn(access) >= first);
+    }
+}
+
+fn resolves(endpoint: &Endpoint, subject: &Subject, is_upstream: bool) -> bool {
     let can = endpoint.capabilities;
     match subject {
         Subject::Manifest(Selector::Tag(_)) => can.resolve && can.pull,

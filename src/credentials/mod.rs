@@ -27,7 +27,7 @@ mod turns;
 pub use access::{Access, Subject};
 pub use account::{Account, TokenError, TokenIssuer};
 pub use authorized::{Authorities, Authority, Authorized, Principal};
-pub use candidates::Candidates;
+pub use candidates::{Candidates, Step};
 pub use claims::Claims;
 pub use credential::{Credential, Fingerprinter, Material, Origin};
 pub use docker_config::{Dialect, DockerConfig};

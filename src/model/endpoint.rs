@@ -58,6 +58,11 @@ impl Endpoint {
         if self.takes_image_logins { repository.as_str().into() } else { self.own_name(repository) }
     }
 
+    /// containerd's fetcher asks every host for content, even one whose `capabilities` lack `pull`.
+    pub fn is_fetched_from(&self) -> bool {
+        self.capabilities.pull || self.takes_image_logins
+    }
+
     /// Whether merely using it presents a credential of the operator's.
     pub fn carries_credentials(&self) -> bool {
         self.tls.identity.is_some() || !self.headers.is_empty()

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::support::budget::Exhausted;
+
 macro_rules! reasons {
     ($($variant:ident = $name:literal,)*) => {
         /// `ErrorInfo.reason`. The names are stable.
@@ -79,5 +81,11 @@ pub struct Failure {
 impl Failure {
     pub fn stopping() -> Self {
         Reason::ShuttingDown.because("the daemon is shutting down")
+    }
+}
+
+impl From<Exhausted> for Failure {
+    fn from(exhausted: Exhausted) -> Self {
+        Reason::Overloaded.because(exhausted)
     }
 }

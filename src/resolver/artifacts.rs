@@ -8,7 +8,6 @@ use futures::future::join_all;
 use super::{
     Answered, Request, Resolver,
     query::{Gap, Need, Query, Reader, wrong_kind},
-    target::Target,
 };
 use crate::{
     credentials::Subject,
@@ -155,10 +154,8 @@ impl Resolver {
         let last = target.endpoints.len().saturating_sub(1);
         let hosts = target.endpoints.iter().enumerate();
         let hosts = hosts.filter(|(at, endpoint)| endpoint.capabilities.referrers || *at == last);
-        let lists = hosts.map(|(_, endpoint)| {
-            let one_host = Target { endpoints: [endpoint.clone()].into(), ..target.clone() };
-            self.ask_at(request, one_host, &WhichReferrers)
-        });
+        let lists = hosts
+            .map(|(_, endpoint)| self.ask_at(request, target.at_only(endpoint), &WhichReferrers));
         let answered = merge(join_all(lists).await)?;
         Ok(by_tag.iter().fold(answered, Answered::resting_on).map(|referrers| (digest, referrers)))
     }

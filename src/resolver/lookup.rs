@@ -137,7 +137,7 @@ impl Resolver {
     /// Counts a look-up that has missed, or sheds it.
     fn admit(&self, request: &Request, registry: &str) -> Result<(Pass, Reservation), Failure> {
         let mut room = self.cache.budget().account(request.scope.tenant());
-        room.try_grow(WAITING_BYTES).map_err(|full| Reason::Overloaded.because(full))?;
+        room.try_grow(WAITING_BYTES)?;
         Ok((self.limiter.admit(request, registry)?, room))
     }
 
@@ -161,7 +161,7 @@ impl Resolver {
             request = request.with_max_age(self.settings.ttl);
         }
         // Read anew, since resolving may have found a Secret that was not there before.
-        let target = target.pinned(&resolved.value);
+        let target = target.pinned(&resolved);
         let sources = self.candidates(&request, &target, Reading::Reuse).await?;
         let fetched = self.try_candidates(&request, &target, sources, query, patience).await?;
         Ok(fetched.vouched_for_by(resolved.provenance))

@@ -25,7 +25,7 @@ enum Waiting {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Turn {
-    HasGrant,
+    First,
     InOrder,
     WasRefused,
 }
@@ -143,7 +143,9 @@ impl Resolver {
             !has_last_resort || matches!(access.credential().material(), Material::Held(_))
         };
         queue.sort_by_cached_key(|access| match self.cache.record(access) {
-            Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) => Turn::HasGrant,
+            Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) => Turn::First,
+            // Resolving passed it over, so the grant that resolving got must not overtake it.
+            None if is_only_fetched_from(access) => Turn::First,
             Some(refusal @ Record::Refusal { .. })
                 if refusal.at().instant.elapsed() < self.settings.negative_ttl
                     && !self.settles(request, &refusal)
@@ -155,4 +157,8 @@ impl Resolver {
         });
         queue
     }
+}
+
+fn is_only_fetched_from(access: &Access) -> bool {
+    matches!(access.subject(), Subject::Manifest(_)) && !access.endpoint().capabilities.pull
 }

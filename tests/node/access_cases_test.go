@@ -100,6 +100,15 @@ var loginCases = []testCase{
 	}},
 }
 
+// heldByBoth puts one private image at the origin and at a mirror with this setting.
+func heldByBoth(s *scene, setting string) rig.Content {
+	image, mirror := plain("both"), private(s.host("mirror"))
+	s.pushTo(private(s.origin), image)
+	s.pushTo(mirror, image)
+	s.mirrors(section(mirror, setting))
+	return image
+}
+
 var mirrorCases = []testCase{
 	{name: "a mirror that only pulls serves what the origin resolved", build: func(s *scene) {
 		image, mirror := plain("both"), s.host("mirror")
@@ -116,8 +125,21 @@ var mirrorCases = []testCase{
 	{name: "a mirror that only pulls is not asked for a tag", build: func(s *scene) {
 		mirrored(s, `capabilities = ["pull"]`)
 	}},
-	{name: "a mirror that only resolves is passed over", build: func(s *scene) {
+	{name: "a mirror that only resolves is not asked for a tag", build: func(s *scene) {
 		mirrored(s, `capabilities = ["resolve"]`)
+	}},
+	{name: "a mirror that only resolves is still asked for content", build: func(s *scene) {
+		heldByBoth(s, `capabilities = ["resolve"]`)
+		s.secret(s.origin.Host, right)
+	}},
+	{name: "a mirror that only resolves is still asked for a pinned image", build: func(s *scene) {
+		s.pin(heldByBoth(s, `capabilities = ["resolve"]`).Digest())
+		s.secret(s.origin.Host, right)
+	}},
+	{name: "a login that cannot resolve never reaches a mirror that only pulls", build: func(s *scene) {
+		heldByBoth(s, `capabilities = ["pull"]`)
+		s.secret(s.origin.Host, wrong)
+		s.secret(s.origin.Host, right)
 	}},
 	{name: "a mirror gets its header", build: func(s *scene) {
 		mirrored(s, `header = { X-Team = "blue" }`).Intercept = demandHeader

@@ -70,7 +70,7 @@ func TestTheDaemonAnswersAsTheNode(t *testing.T) {
 				if i < inTable {
 					w.count("table", judgeListed(t, c, node, daemon))
 				} else {
-					w.count("generated", judgeGenerated(t, s, node, daemon))
+					w.count("generated", judgeGenerated(t, node, daemon))
 				}
 			})
 		}
@@ -110,7 +110,7 @@ func judgeListed(t *testing.T, c testCase, node, daemon outcome) string {
 }
 
 // A caveat excuses a description of what this node fails to run. Nothing excuses describing something else than what ran.
-func judgeGenerated(t *testing.T, s *scene, node, daemon outcome) string {
+func judgeGenerated(t *testing.T, node, daemon outcome) string {
 	sameLogins := maps.EqualFunc(node.Logins, daemon.Logins, slices.Equal)
 	switch {
 	case node.agrees(daemon):
@@ -123,19 +123,9 @@ func judgeGenerated(t *testing.T, s *scene, node, daemon outcome) string {
 	case node.failed() && daemon.failed() && loginsWithin(daemon, node):
 		// The node tries every login on an image that is broken. The daemon stops at the first that reads it.
 		return "agree that it cannot run, and the daemon sent fewer logins"
-	case len(s.nonPulling) > 0 && agreesButForLogins(node, daemon, s.nonPulling):
-		// This containerd fetches by digest even from such a mirror, though its source says otherwise.
-		return "agree but for logins, beside a mirror that may not pull"
 	}
 	t.Error("a silent disagreement")
 	return "DISAGREE"
-}
-
-// agreesButForLogins also demands that the daemon sent no login to the spared hosts.
-func agreesButForLogins(node, daemon outcome, spared []string) bool {
-	gotLogin := func(host string) bool { return len(daemon.Logins[host])+len(daemon.Logins[host+" tokens"]) > 0 }
-	node.Logins = daemon.Logins
-	return node.agrees(daemon) && !slices.ContainsFunc(spared, gotLogin)
 }
 
 func loginsWithin(inner, outer outcome) bool {

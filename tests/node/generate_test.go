@@ -227,9 +227,6 @@ func (g *generator) access(content rig.Content) {
 			g.pushTo(mirror, plain(fmt.Sprint("mirror ", i)))
 		}
 		line := pick(g, "", "", `capabilities = ["pull", "resolve"]`, `capabilities = ["pull"]`, `capabilities = ["resolve"]`, `header = { X-Team = "blue" }`)
-		if line == `capabilities = ["resolve"]` {
-			g.nonPulling = append(g.nonPulling, fmt.Sprint("mirror ", i))
-		}
 		g.note("  holds %s; %s", holds, line)
 		sections, keys = append(sections, section(mirror, line)), append(keys, mirror.Host)
 	}

@@ -30,9 +30,6 @@ type scene struct {
 	// The daemon notices a changed hosts.toml only after a moment.
 	awaitsReload bool
 
-	// The mirrors whose capabilities lack "pull".
-	nonPulling []string
-
 	notes []string // what the generator chose
 }
 
