@@ -5,8 +5,8 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 
 use crate::{
-    model::{Failure, Reason},
-    support::budget::{Budget, Exhausted, Reservation, Tenant},
+    model::Failure,
+    support::budget::{Budget, Reservation, Tenant},
 };
 
 /// A stream's state, its task and its buffers.
@@ -39,7 +39,7 @@ pub(super) struct CallMemory(Mutex<Reservation>);
 impl CallMemory {
     pub async fn reserve(budget: &Arc<Budget>) -> Result<Self, Failure> {
         let reserved = budget.reserve(Tenant::of(Overhead::NewCalls), CALL_BYTES).await;
-        Ok(Self(Mutex::new(reserved.map_err(overloaded)?)))
+        Ok(Self(Mutex::new(reserved?)))
     }
 
     /// For part of a stream, whose memory is reserved with the stream's.
@@ -49,7 +49,7 @@ impl CallMemory {
     }
 
     pub fn charge_to(&self, tenant: Tenant) -> Result<(), Failure> {
-        self.0.lock().charge_to(tenant).map_err(overloaded)
+        Ok(self.0.lock().charge_to(tenant)?)
     }
 
     /// An empty reservation for the same tenant.
@@ -66,10 +66,10 @@ impl CallMemory {
         let bytes = length.saturating_mul(REQUEST_COPIES);
         if length > LARGE_REQUEST_BYTES {
             // Waiting unread, it would fill the window of a connection that other tenants share.
-            held.charge_to(Tenant::of(Overhead::LargeRequests)).map_err(overloaded)?;
-            held.try_grow(bytes).map_err(overloaded)?;
+            held.charge_to(Tenant::of(Overhead::LargeRequests))?;
+            held.try_grow(bytes)?;
         } else {
-            held.grow(bytes).await.map_err(overloaded)?;
+            held.grow(bytes).await?;
         }
         *self.0.lock() = held;
         Ok(())
@@ -78,13 +78,13 @@ impl CallMemory {
     pub async fn reserve_reply(&self, length: usize) -> Result<Reservation, Failure> {
         let mut held = self.take();
         if held.tenant() == Tenant::of(Overhead::NewCalls) {
-            held.charge_to(Tenant::of(Overhead::OtherCalls)).map_err(overloaded)?;
+            held.charge_to(Tenant::of(Overhead::OtherCalls))?;
         }
         let bytes = length.saturating_mul(REPLY_COPIES);
         match length > LARGE_REPLY_BYTES {
             // While it waited, nothing would count the content that it holds.
-            true => held.try_grow(bytes).map_err(overloaded)?,
-            false => held.grow(bytes).await.map_err(overloaded)?,
+            true => held.try_grow(bytes)?,
+            false => held.grow(bytes).await?,
         }
         Ok(held)
     }
@@ -93,9 +93,6 @@ impl CallMemory {
 pub(super) fn reserve_now(budget: &Arc<Budget>, share: Overhead) -> Result<Reservation, Failure> {
     let mut held = budget.account(Tenant::of(share));
     let bytes = if matches!(share, Overhead::Connections) { CONNECTION_BYTES } else { CALL_BYTES };
-    held.try_grow(bytes).map(|()| held).map_err(overloaded)
-}
-
-pub(super) fn overloaded(exhausted: Exhausted) -> Failure {
-    Reason::Overloaded.because(exhausted)
+    held.try_grow(bytes)?;
+    Ok(held)
 }

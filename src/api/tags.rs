@@ -12,7 +12,6 @@ use super::{
     Api, Call, Caller, Replies,
     call::observed,
     convert::{self, duration, invalid},
-    memory::overloaded,
 };
 use crate::{
     metrics::Rpc,
@@ -104,7 +103,7 @@ fn batches(
     mut room: Reservation,
 ) -> Result<impl Stream<Item = Result<proto::ListTagsResponse, Failure>>, Failure> {
     let (all, provenance) = convert::parts(listed);
-    room.try_grow(all.weight()).map_err(overloaded)?;
+    room.try_grow(all.weight())?;
     let listed = all.iter().count() as i64;
     Ok(stream::iter(all.batches(TAG_BATCH_BYTES)).map(move |tags| {
         let _room = &room;

@@ -3,7 +3,7 @@
 mod build;
 pub mod config;
 
-use std::{ffi::c_long, io, time::Duration};
+use std::io;
 
 pub use build::App;
 use config::{Config, LogFormat};
@@ -25,14 +25,12 @@ use crate::{
         Address, Listener, admin,
         grpc::{self, Router, SERVICE_NAME},
     },
-    support::Lifecycle,
+    support::{Lifecycle, resident},
     workloads,
 };
 
 /// The whole server's, and the API's.
 const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
-/// How long freed pages stay resident. The default of a second lets a burst outgrow the budget.
-const PURGE_DELAY_MS: c_long = 25;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -95,7 +93,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     }
     http.serve(&api, authentication.as_ref(), &lifecycle, &mut servers).await?;
 
-    background.spawn(return_memory());
+    background.spawn(resident::keep_returning());
     background.spawn(admin::serve(admin_listener, recorder, lifecycle.clone(), move || {
         metrics::tasks(
             Handle::current().metrics().num_alive_tasks() + workloads::thread::alive_tasks(),
@@ -125,15 +123,6 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     tokio::select! {
         () = drain => Ok(()),
         () = signals.next() => Err(Error::Interrupted),
-    }
-}
-
-/// The allocator gives freed pages back only when it is next busy, and after a burst it may not be.
-async fn return_memory() {
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
-    loop {
-        sleep(Duration::from_secs(1)).await;
-        mimalloc::collect(true);
     }
 }
 

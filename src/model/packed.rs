@@ -2,10 +2,11 @@
 //!
 //! About half of it is digests, in which LZ4 finds nothing to save. So runs of hex become bytes first.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
 use bytes::Bytes;
 use lz4_flex::block::{compress_prepend_size_with_dict, decompress_size_prepended_with_dict};
+use memchr::memchr;
 
 /// Is followed by a count and that many bytes of a run, or by zero where it stands for itself.
 const ESCAPE: u8 = 0xfe;
@@ -57,43 +58,53 @@ fn dictionary(context: &[u8]) -> Cow<'static, [u8]> {
     }
 }
 
-fn nibble(digit: u8) -> Option<u8> {
-    match digit {
-        b'0'..=b'9' => Some(digit - b'0'),
-        b'a'..=b'f' => Some(digit - b'a' + 10),
-        _ => None,
-    }
-}
-
 fn squeeze(mut raw: &[u8]) -> Vec<u8> {
     let mut squeezed = Vec::with_capacity(raw.len());
-    while let Some(&first) = raw.first() {
-        let digits = raw.iter().take(2 * usize::from(u8::MAX));
-        let run = digits.map_while(|digit| nibble(*digit)).count();
-        let taken;
-        (taken, raw) = raw.split_at(if run < SHORTEST_RUN { run.max(1) } else { run & !1 });
-        if run >= SHORTEST_RUN {
-            squeezed.extend([ESCAPE, (run / 2) as u8]);
-            let pairs = taken.chunks_exact(2);
-            squeezed
-                .extend(pairs.filter_map(|pair| Some(nibble(pair[0])? << 4 | nibble(pair[1])?)));
-        } else {
-            squeezed.extend_from_slice(if first == ESCAPE { &[ESCAPE, 0] } else { taken });
-        }
+    while let Some(run) = next_run(raw) {
+        escape(&raw[..run.start], &mut squeezed);
+        squeezed.extend([ESCAPE, (run.len() / 2) as u8]);
+        let nibble = |digit: u8| (digit & 0xf) + 9 * (digit >> 6);
+        let (pairs, _) = raw[run.clone()].as_chunks();
+        squeezed.extend(pairs.iter().map(|[high, low]| nibble(*high) << 4 | nibble(*low)));
+        raw = &raw[run.end..];
     }
+    escape(raw, &mut squeezed);
     squeezed
 }
 
+/// Of an even length that one byte can count.
+fn next_run(raw: &[u8]) -> Option<Range<usize>> {
+    let is_digit = |byte: &u8| (byte.wrapping_sub(b'0') < 10) | (byte.wrapping_sub(b'a') < 6);
+    let mut start = 0;
+    // Backwards, so that most text is passed over unread.
+    while let Some(other) =
+        raw.get(start..start + SHORTEST_RUN)?.iter().rposition(|it| !is_digit(it))
+    {
+        start += other + 1;
+    }
+    let digits = raw[start..].iter().take(2 * usize::from(u8::MAX)).take_while(|it| is_digit(it));
+    Some(start..start + (digits.count() & !1))
+}
+
+fn escape(mut text: &[u8], squeezed: &mut Vec<u8>) {
+    while let Some(at) = memchr(ESCAPE, text) {
+        squeezed.extend_from_slice(&text[..=at]);
+        squeezed.push(0);
+        text = &text[at + 1..];
+    }
+    squeezed.extend_from_slice(text);
+}
+
 fn expand(mut squeezed: &[u8]) -> Vec<u8> {
-    let mut raw = Vec::with_capacity(squeezed.len() * 3 / 2);
-    while let Some(at) = squeezed.iter().position(|byte| *byte == ESCAPE) {
+    let mut raw = Vec::with_capacity(squeezed.len() * 2);
+    while let Some(at) = memchr(ESCAPE, squeezed) {
         raw.extend_from_slice(&squeezed[..at]);
         let run;
         (run, squeezed) = squeezed[at + 2..].split_at(squeezed[at + 1].into());
         if run.is_empty() {
             raw.push(ESCAPE);
         }
-        let digit = |nibble: u8| b"0123456789abcdef"[usize::from(nibble)];
+        let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { b'a' - 10 };
         raw.extend(run.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 0xf)]));
     }
     raw.extend_from_slice(squeezed);

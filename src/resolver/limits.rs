@@ -9,7 +9,7 @@ use tokio::{
 
 use super::Request;
 use crate::{
-    credentials::{Access, Scope},
+    credentials::Access,
     model::{Failure, Reason},
     registry,
     support::{Key, WeakMap},
@@ -167,13 +167,9 @@ impl Limiter {
 
 /// Warming has a share of its own, so it never takes a namespace's.
 pub fn tenant(request: &Request) -> Key {
-    match request.scope.scope() {
-        _ if request.is_warming() => Key::of(&[b"warmer"]),
-        // Or a remote caller would get a new share with each space that it adds to its config.
-        _ if request.scope.is_stranger() => Key::of(&[b"stranger"]),
-        Scope::None => Key::of(&[b"none"]),
-        Scope::Inline(config) => Key::of(&[b"inline", config]),
-        Scope::Pod(pod) => Key::of(&[b"namespace", pod.namespace.as_bytes()]),
+    match request.is_warming() {
+        true => Key::of(&[b"warmer"]),
+        false => Key::of(&[&request.scope.tenant().to_bytes()]),
     }
 }
 

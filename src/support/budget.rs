@@ -2,6 +2,8 @@
 //!
 //! A tenant may hold at most four times what it leaves free. So the heaviest is refused first, one
 //! tenant alone can use four fifths, and there is always room for a light one.
+//!
+//! Reservations are estimates. So a large one must also fit beside what is really resident.
 
 use std::{
     collections::HashMap,
@@ -18,6 +20,11 @@ const HELD_PER_FREE: u64 = 4;
 const PATIENCE: Duration = Duration::from_millis(250);
 /// Code, stacks, small caches and the allocator's own slack.
 const UNCOUNTED: u64 = 40 << 20;
+const LARGE_BYTES: u64 = 256 << 10;
+/// One part in this many of the limit is left for small reservations, however much is resident.
+const SMALL_SHARE: u64 = 32;
+/// Pages go back to the kernel unannounced.
+const RECHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Who shares in memory and cache space: a namespace, or a class of callers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,6 +36,10 @@ impl Tenant {
         name.hash(&mut hasher);
         Self(hasher.finish())
     }
+
+    pub fn to_bytes(self) -> [u8; 8] {
+        self.0.to_le_bytes()
+    }
 }
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -38,6 +49,7 @@ pub struct Exhausted;
 #[derive(Debug)]
 pub struct Budget {
     limit: u64,
+    resident: fn() -> Option<u64>,
     ledger: Mutex<Ledger>,
     freed: Notify,
 }
@@ -69,8 +81,12 @@ pub struct Reservation {
 
 impl Budget {
     pub fn new(limit: Option<u64>) -> Arc<Self> {
+        Self::measured_by(limit, super::resident::bytes)
+    }
+
+    pub fn measured_by(limit: Option<u64>, resident: fn() -> Option<u64>) -> Arc<Self> {
         let limit = limit.unwrap_or(u64::MAX);
-        Arc::new(Self { limit, ledger: Mutex::default(), freed: Notify::new() })
+        Arc::new(Self { limit, resident, ledger: Mutex::default(), freed: Notify::new() })
     }
 
     /// Holds nothing until it grows.
@@ -106,11 +122,15 @@ impl Budget {
     }
 
     fn try_take(&self, tenant: Tenant, bytes: u64) -> bool {
+        let resident = (bytes > LARGE_BYTES).then(self.resident).flatten();
+        let unused = resident.map(|it| (self.limit - self.limit / SMALL_SHARE).saturating_sub(it));
         let mut ledger = self.ledger.lock();
         let fixed = UNCOUNTED.min(self.limit / 4) + ledger.standing_total;
         // A third is for large buffers that are freed but still resident. However much stands,
         // calls must still be answered.
         let pool = (self.limit.saturating_sub(fixed) / 3 * 2).max(self.limit / 16);
+        // What is reserved may not be resident yet, so it comes off what is unused too.
+        let pool = unused.map_or(pool, |unused| pool.min(unused));
         let left = pool.saturating_sub(ledger.held_total).saturating_sub(bytes);
         let held = ledger.held.get(&tenant).copied().unwrap_or(0).saturating_add(bytes);
         let fits = held.div_ceil(HELD_PER_FREE) <= left;
@@ -157,7 +177,7 @@ impl Reservation {
                     if budget.try_take(tenant, bytes) {
                         return;
                     }
-                    freed.await;
+                    _ = timeout(RECHECK_INTERVAL, freed).await;
                 }
             };
             // Boxed, so that a call that never waits does not carry a timer.
@@ -241,7 +261,7 @@ mod tests {
 
     /// With 100 MiB for work in flight.
     fn budget() -> Arc<Budget> {
-        let budget = Budget::new(Some(256 << 20));
+        let budget = Budget::measured_by(Some(256 << 20), || None);
         budget.set_standing("cache", 66 << 20);
         budget
     }
@@ -254,6 +274,15 @@ mod tests {
         let mut other = budget.reserve(light, 16 * MIB).await.unwrap();
         assert!(other.charge_to(heavy).is_err());
         assert_eq!((budget.usage().refusals, budget.usage().in_flight), (2, 80 << 20));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn memory_that_nobody_reserved_keeps_out_large_work_alone() {
+        let (budget, tenant) =
+            (Budget::measured_by(Some(256 << 20), || Some(238 << 20)), Tenant::of("a"));
+        let _held = budget.reserve(tenant, 8 * MIB).await.unwrap();
+        assert!(budget.reserve(tenant, MIB).await.is_err());
+        assert!(budget.reserve(tenant, MIB / 4).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]

@@ -8,6 +8,7 @@ mod key;
 mod lifecycle;
 pub mod proxy;
 pub mod reload;
+pub mod resident;
 mod secret;
 mod singleflight;
 mod text;

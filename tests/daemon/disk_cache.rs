@@ -99,6 +99,19 @@ async fn a_restart_pulls_nothing_again_and_outlasts_an_outage_for_the_same_crede
 }
 
 #[tokio::test]
+async fn a_large_config_outlasts_a_restart_too() {
+    let (registry, folder) = (Registry::start(Auth::Bearer), Folder::new());
+    let noise: String = std::iter::repeat_with(fastrand::alphanumeric).take(1 << 20).collect();
+    let large = Image::new("/app").set("Env", json!([noise])).build();
+    let (image, alice) = (registry.push_for(&["alice"], "app:v1", &large), registry.login("alice"));
+    for status in [CacheStatus::Miss, CacheStatus::Hit] {
+        let daemon = start(&folder, &["--memory-limit", "256MiB"]).await;
+        assert_eq!(daemon.config(&image, &alice).await.unwrap().cache(), status);
+        kill(daemon).await;
+    }
+}
+
+#[tokio::test]
 async fn a_revocation_and_an_invalidation_outlast_a_restart() {
     let (registry, image, folder) = known().await;
     let (alice, bob) = (registry.login("alice"), registry.login("bob"));

@@ -19,10 +19,10 @@ use crate::{
     api::{Api, Caller, Workloads},
     cluster::{Binding, Permission},
     model::{
-        Failure, Reason,
+        Failure,
         proto::{self, watch_bindings_response::Event},
     },
-    support::budget::{Exhausted, Reservation, Tenant},
+    support::budget::{Reservation, Tenant},
     workloads::{Entry, Filter, SharedList},
 };
 
@@ -199,7 +199,7 @@ impl Watcher {
     fn begin_pass(&mut self, namespace: Arc<str>) -> Result<Pass, Failure> {
         let version = self.version(&namespace);
         let list = self.workloads.warmer.shared_list(&namespace, version.0, self.memory.tenant());
-        let new = Sent { list: list.map_err(overloaded)?, marks: Vec::new(), version };
+        let new = Sent { list: list?, marks: Vec::new(), version };
         Ok(Pass { old: self.sent.remove(&namespace), namespace, passed: 0, new })
     }
 
@@ -288,7 +288,7 @@ impl Watcher {
             + released.capacity() * size_of::<(Print, Hold)>()
             + self.marks * size_of::<Mark>();
         self.memory.shrink_to(bytes);
-        self.memory.try_grow(bytes - self.memory.bytes()).map_err(overloaded)
+        Ok(self.memory.try_grow(bytes - self.memory.bytes())?)
     }
 
     fn sees(&self, namespace: &Arc<str>) -> bool {
@@ -345,8 +345,4 @@ fn news_in(binding: &proto::Binding) -> impl Hash {
 
 fn event(event: Event, binding: Option<proto::Binding>) -> proto::WatchBindingsResponse {
     proto::WatchBindingsResponse { event: event.into(), binding, ..Default::default() }
-}
-
-fn overloaded(error: Exhausted) -> Failure {
-    Reason::Overloaded.because(error)
 }

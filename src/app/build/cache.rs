@@ -75,11 +75,12 @@ pub async fn start(
     let (mut tiers, retention) = (Vec::new(), config.retention());
     if let Some(folder) = &config.cache.cache_dir {
         let bounds = disk::Bounds { size: config.cache.cache_dir_size.as_u64(), retention };
-        tiers.extend(SealedTier::private(Disk::start(folder, bounds, background).await, key));
+        let disk = Disk::start(folder, bounds, budget.clone(), background).await;
+        tiers.extend(SealedTier::private(disk, key, budget.clone()));
     }
     if let Some(target) = valkey {
         let valkey = Valkey::start(target, config.valkey.valkey_timeout, retention).await;
-        tiers.extend(SealedTier::shared(Arc::new(valkey), key));
+        tiers.extend(SealedTier::shared(Arc::new(valkey), key, budget.clone()));
     }
     let size = size(config.cache.cache_size, budget.usage().limit);
     let cache =

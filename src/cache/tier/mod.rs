@@ -3,6 +3,7 @@
 
 pub mod disk;
 mod payload;
+mod room;
 mod seal;
 mod store;
 #[cfg(test)]
@@ -12,6 +13,7 @@ pub mod valkey;
 use std::{sync::Arc, time::Duration};
 
 use payload::Notice;
+use room::Room;
 use seal::Seal;
 pub use store::{Pending, Tier, Unavailable};
 use tokio::time::{Instant, sleep};
@@ -20,8 +22,8 @@ use super::{Address, Entry};
 use crate::{
     metrics,
     model::Content,
-    registry::Refusal,
-    support::{Key, Moment, Secret},
+    registry::{Refusal, limits},
+    support::{Key, Moment, Secret, budget::Budget},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -29,9 +31,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const TURN_LENGTH: Duration = Duration::from_secs(15);
 const TURN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// What is read from a tier is not reserved, and every look-up that misses reads its own copy. So a
-/// longer list stays in memory alone, and larger content is kept off the disk.
-const MAX_ENTRY_BYTES: usize = 256 << 10;
+/// Every look-up that misses reads its own copy of a list, so a longer one stays in memory alone.
+const MAX_LIST_BYTES: usize = 4 << 20;
+/// As it came, unsealed, and as a store buffers it.
+const SEALED_COPIES: usize = 4;
 
 pub(super) enum Event {
     Refusal(Key, Entry),
@@ -43,6 +46,7 @@ pub struct SealedTier {
     seal: Seal,
     /// The log that replicas follow. A private tier has none.
     notices: Option<String>,
+    budget: Arc<Budget>,
 }
 
 /// One replica's exclusive time with an image. Ends on drop.
@@ -53,14 +57,14 @@ pub struct Turn {
 
 impl SealedTier {
     /// For replicas that hold the same key, which the tier never sees.
-    pub fn shared(store: Arc<dyn Tier>, key: &Secret) -> Option<Self> {
+    pub fn shared(store: Arc<dyn Tier>, key: &Secret, budget: Arc<Budget>) -> Option<Self> {
         let seal = Seal::new(key)?;
-        Some(Self { store, notices: Some(seal.name(notices_key())), seal })
+        Some(Self { store, notices: Some(seal.name(notices_key())), seal, budget })
     }
 
     /// For one daemon. The key may lie beside the values, so each is sealed under its own as well.
-    pub fn private(store: Arc<dyn Tier>, key: &Secret) -> Option<Self> {
-        Some(Self { store, notices: None, seal: Seal::new(key)? })
+    pub fn private(store: Arc<dyn Tier>, key: &Secret, budget: Arc<Budget>) -> Option<Self> {
+        Some(Self { store, notices: None, seal: Seal::new(key)?, budget })
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -68,14 +72,18 @@ impl SealedTier {
     }
 
     pub(super) async fn entry(&self, key: Key) -> Option<Entry> {
-        self.get(key, |at, payload| payload::decode_entry(&payload, at?)).await.ok()?
+        self.get(key, limits::REFERRERS_PAGE.copies, |at, payload| {
+            payload::decode_entry(&payload, at?)
+        })
+        .await
+        .ok()?
     }
 
     pub(super) async fn put_entry(&self, key: Key, entry: &Entry) {
-        if entry.weight() > MAX_ENTRY_BYTES {
+        if entry.weight() > MAX_LIST_BYTES {
             return;
         }
-        self.put(key, entry.at, payload::encode_entry(entry)).await;
+        self.put(key, entry.at, entry.weight(), || payload::encode_entry(entry)).await;
         if let Err(refusal) = &entry.outcome {
             let refusal = Refusal::clone(refusal);
             self.announce(&Notice::Refusal { key: key.0, refusal }, entry.at).await;
@@ -84,27 +92,26 @@ impl SealedTier {
 
     pub(super) async fn invalidation(&self, key: Key) -> Result<Option<Moment>, Unavailable> {
         // One from a clock that runs ahead cannot be placed among the entries, so none of them counts.
-        self.get(key, |at, _| Some(at)).await?.map(|at| at.ok_or(Unavailable)).transpose()
+        self.get(key, 1, |at, _| Some(at)).await?.map(|at| at.ok_or(Unavailable)).transpose()
     }
 
     pub(super) async fn put_invalidation(&self, key: Key, at: Moment) {
-        self.put(key, at, Vec::new()).await;
+        self.put(key, at, 0, Vec::new).await;
         self.announce(&Notice::Invalidation { key: key.0 }, at).await;
     }
 
     pub(super) async fn content(&self, key: Key, address: &Address) -> Option<Content> {
-        self.get(key, |_, payload| payload::decode_content(payload, address)).await.ok()?
+        let limit = if let Address::Blob(_) = address { limits::ARTIFACT } else { limits::CONFIG };
+        self.get(key, limit.copies, |_, payload| payload::decode_content(payload, address))
+            .await
+            .ok()?
     }
 
     /// Content never changes, so it is sent only if it is new here or gone from there.
     pub(super) async fn put_content(&self, key: Key, content: &Content, is_new: bool) {
-        let fits = |bytes| self.is_shared() || bytes <= MAX_ENTRY_BYTES;
-        if fits(content.weight()) && (is_new || self.has_lost(key).await) && content.is_shareable()
-        {
-            let payload = payload::encode_content(content);
-            if fits(payload.len()) {
-                self.put(key, Moment::now(), payload).await;
-            }
+        if (is_new || self.has_lost(key).await) && content.is_shareable() {
+            self.put(key, Moment::now(), content.weight(), || payload::encode_content(content))
+                .await;
         }
     }
 
@@ -114,12 +121,12 @@ impl SealedTier {
     }
 
     pub(super) async fn has_hint(&self, key: Key) -> bool {
-        matches!(self.get(key, |_, _| Some(())).await, Ok(Some(())))
+        matches!(self.get(key, 1, |_, _| Some(())).await, Ok(Some(())))
     }
 
     pub(super) async fn put_hint(&self, key: Key, is_new: bool) {
         if is_new || self.has_lost(key).await {
-            self.put(key, Moment::now(), Vec::new()).await;
+            self.put(key, Moment::now(), 0, Vec::new).await;
         }
     }
 
@@ -177,11 +184,14 @@ impl SealedTier {
         }
     }
 
-    async fn put(&self, key: Key, at: Moment, payload: Vec<u8>) {
-        let name = self.seal.name(key);
+    /// `weight` is about the length of what `encode` will give.
+    async fn put(&self, key: Key, at: Moment, weight: usize, encode: impl FnOnce() -> Vec<u8>) {
+        let (name, mut room) = (self.seal.name(key), Room::new(&self.budget));
+        let payload = room.fits(SEALED_COPIES, weight).then(encode);
+        let Some(payload) = payload.filter(|it| room.fits(SEALED_COPIES, it.len())) else { return };
         let value = match self.is_shared() {
             true => self.seal.close(&name, at.micros(), payload),
-            false => self.seal.close_for(key, at.micros(), payload),
+            false => self.seal.close_for(key, at.micros(), payload::compress(&payload)),
         };
         if let Some(value) = value
             && self.store.put(&name, value).await.is_ok()
@@ -190,14 +200,16 @@ impl SealedTier {
         }
     }
 
-    /// `decode` gets no time if the value's lies in the future.
+    /// `decode` builds so many `copies` of the payload. It gets no time if that lies in the future.
     async fn get<T>(
         &self,
         key: Key,
+        copies: usize,
         decode: impl FnOnce(Option<Moment>, Vec<u8>) -> Option<T>,
     ) -> Result<Option<T>, Unavailable> {
         let name = self.seal.name(key);
-        let Some(value) = self.store.get(&name).await? else {
+        let (value, mut room) = (self.store.get(&name).await?, Room::new(&self.budget));
+        let Some(value) = value.filter(|value| room.fits(SEALED_COPIES, value.len())) else {
             self.count("miss");
             return Ok(None);
         };
@@ -211,7 +223,13 @@ impl SealedTier {
         if opened.is_none() {
             _ = self.store.remove(&name).await;
         }
-        let decoded = opened.and_then(|(at, payload)| decode(Moment::from_micros(at), payload));
+        let decoded = opened.and_then(|(at, payload)| {
+            let payload = match self.is_shared() {
+                true => room.fits(copies, payload.len()).then_some(payload)?,
+                false => payload::expand(&payload, |length| room.fits(copies, length))?,
+            };
+            decode(Moment::from_micros(at), payload)
+        });
         self.count(if decoded.is_some() { "hit" } else { "rejected" });
         Ok(decoded)
     }

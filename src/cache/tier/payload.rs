@@ -77,3 +77,13 @@ pub fn decode_content(payload: Vec<u8>, address: &Address) -> Option<Content> {
         content => Some(content),
     }
 }
+
+pub fn compress(payload: &[u8]) -> Vec<u8> {
+    lz4_flex::compress_prepend_size(payload)
+}
+
+/// `fits` is first told how long the payload will be.
+pub fn expand(packed: &[u8], fits: impl FnOnce(usize) -> bool) -> Option<Vec<u8>> {
+    let (length, block) = lz4_flex::block::uncompressed_size(packed).ok()?;
+    fits(length).then(|| lz4_flex::decompress(block, length).ok())?
+}

@@ -50,12 +50,11 @@ impl Seal {
     }
 
     pub fn close_for(&self, key: Key, micros: u64, payload: Vec<u8>) -> Option<Vec<u8>> {
-        self.for_entry(key)?.close("", micros, lz4_flex::compress_prepend_size(&payload))
+        self.for_entry(key)?.close("", micros, payload)
     }
 
     pub fn open_for(&self, key: Key, value: &[u8]) -> Option<(u64, Vec<u8>)> {
-        let (micros, packed) = self.for_entry(key)?.open("", value)?;
-        Some((micros, lz4_flex::decompress_size_prepended(&packed).ok()?))
+        self.for_entry(key)?.open("", value)
     }
 
     fn for_entry(&self, key: Key) -> Option<Self> {

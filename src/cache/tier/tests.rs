@@ -118,12 +118,15 @@ fn a_value_opens_only_under_its_own_name_time_and_key() {
     }
 }
 
-async fn disk_in(folder: &std::path::Path, tasks: &mut tokio::task::JoinSet<()>) -> SealedTier {
+async fn disk_in(
+    folder: &std::path::Path,
+    budget: Arc<Budget>,
+    tasks: &mut tokio::task::JoinSet<()>,
+) -> SealedTier {
     let for_ever = Duration::from_secs(u32::MAX.into());
-    let disk =
-        disk::Disk::start(folder, disk::Bounds { size: 32 << 20, retention: for_ever }, tasks)
-            .await;
-    SealedTier::private(disk, &disk::key_in(folder, &key()).unwrap()).unwrap()
+    let bounds = disk::Bounds { size: 32 << 20, retention: for_ever };
+    let disk = disk::Disk::start(folder, bounds, budget.clone(), tasks).await;
+    SealedTier::private(disk, &disk::key_in(folder, &key()).unwrap(), budget).unwrap()
 }
 
 #[tokio::test]
@@ -135,7 +138,7 @@ async fn a_folder_of_version_1_opens() {
     flate2::read::GzDecoder::new(&*packed).read_to_end(&mut file).unwrap();
     fs::write(folder.path().join("cache-1.redb"), file).unwrap();
     fs::write(folder.path().join("key"), key().expose()).unwrap();
-    let tier = disk_in(folder.path(), &mut tasks).await;
+    let tier = disk_in(folder.path(), Budget::new(None), &mut tasks).await;
 
     let outcome = async |access: Access| tier.entry(access.grant_key()).await.unwrap().outcome;
     assert_eq!(outcome(tagged("v1").await).await.unwrap(), Granted::Digest(digest()));
@@ -161,11 +164,36 @@ fn the_folders_key_alone_opens_nothing() {
 #[tokio::test]
 async fn an_entry_from_a_clock_that_runs_ahead_is_a_miss_and_stays() {
     let (folder, mut tasks) = (tempfile::tempdir().unwrap(), Default::default());
-    let tier = SealedTier::shared(disk_in(folder.path(), &mut tasks).await.store, &key()).unwrap();
+    let disk = disk_in(folder.path(), Budget::new(None), &mut tasks).await;
+    let tier = SealedTier::shared(disk.store, &key(), disk.budget).unwrap();
     let (access, mut ahead) = (tagged("v1").await, Moment::now());
     ahead.wall += Duration::from_secs(3600);
     tier.put_entry(access.grant_key(), &Entry { at: ahead, ..stored_record(&access) }).await;
 
     assert!(tier.entry(access.grant_key()).await.is_none());
     assert!(tier.store.get(&tier.seal.name(access.grant_key())).await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn a_large_value_is_a_miss_while_memory_is_short_and_a_small_one_is_not() {
+    let (folder, mut tasks) = (tempfile::tempdir().unwrap(), Default::default());
+    let budget = Budget::measured_by(Some(256 << 20), || None);
+    let tier = disk_in(folder.path(), budget.clone(), &mut tasks).await;
+    let store = async |data: Vec<u8>| {
+        let (key, address) = (Key::of(&[&data]), Address::Blob(Digest::sha256(&data)));
+        tier.put_content(key, &Content::Blob(data.into()), true).await;
+        (key, address)
+    };
+    let noise = std::iter::repeat_with(|| fastrand::u8(..)).take(1 << 20).collect();
+    let all = [store(vec![0; 100]).await, store(vec![0; 1 << 20]).await, store(noise).await];
+    let found = async || {
+        let reads = all.iter().map(async |(key, at)| tier.content(*key, at).await.is_some());
+        futures::future::join_all(reads).await
+    };
+
+    let mut others = budget.account(crate::support::budget::Tenant::of("others"));
+    others.record(256 << 20);
+    assert_eq!(found().await, [true, false, false]);
+    drop(others);
+    assert_eq!(found().await, [true; 3]);
 }

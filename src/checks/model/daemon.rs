@@ -28,7 +28,7 @@ pub fn start(world: &SharedWorld, has_mirror: bool, tier: Option<Arc<dyn Tier>>)
 
     // One hostile store plays both parts.
     let seal = if has_mirror { SealedTier::private } else { SealedTier::shared };
-    let tier = tier.and_then(|tier| seal(tier, &key)).into_iter().collect();
+    let tier = tier.and_then(|tier| seal(tier, &key, budget.clone())).into_iter().collect();
     let cache = Cache::new(
         cache::Settings { size: 64 << 20, ttl: TTL, retention: MAX_STALE },
         tier,

@@ -52,9 +52,18 @@ impl Database {
         Ok(Self { inner, bounds })
     }
 
-    pub fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
-        let table = self.inner.begin_read()?.open_table(VALUES)?;
-        Ok(table.get(name)?.map(|value| value.value().to_vec()))
+    /// `fits` is first told how much space the value takes, since looking at it loads all of it.
+    pub fn get(
+        &self,
+        name: &str,
+        fits: impl FnOnce(usize) -> bool,
+    ) -> Result<Option<Vec<u8>>, Error> {
+        let transaction = self.inner.begin_read()?;
+        let space = transaction.open_table(USES)?.get(name)?.map(|used| used.value().1 as usize);
+        if !space.is_some_and(fits) {
+            return Ok(None);
+        }
+        Ok(transaction.open_table(VALUES)?.get(name)?.map(|value| value.value().to_vec()))
     }
 
     /// How long ago `name` was stored or touched.

@@ -5,6 +5,7 @@
 
 mod database;
 mod key;
+mod readers;
 
 use std::{
     fs, io, mem,
@@ -19,13 +20,13 @@ use futures::FutureExt;
 pub use key::key_in;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, Semaphore, watch},
+    sync::{Notify, watch},
     task::{JoinSet, spawn_blocking},
     time::{Instant, sleep, timeout},
 };
 
-use super::{Pending, Tier, Unavailable};
-use crate::metrics;
+use super::{Pending, Room, Tier, Unavailable};
+use crate::{metrics, support::budget::Budget};
 
 /// The longest that a look-up waits for the disk. After one such wait, none does until it answers.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -33,7 +34,6 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const OPENING_PATIENCE: Duration = Duration::from_secs(20);
 const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
-const CONCURRENT_READS: usize = 2;
 /// What may wait to be written in each class of size, so that large values crowd out no small one.
 const QUEUE_BYTES: usize = 4 << 20;
 /// The bounds between classes: grants and refusals, ordinary content, and the rest.
@@ -42,8 +42,8 @@ const SIZE_CLASSES: [usize; 2] = [2 << 10, 64 << 10];
 pub struct Disk {
     path: PathBuf,
     bounds: Bounds,
+    budget: Arc<Budget>,
     state: Mutex<State>,
-    reads: Arc<Semaphore>,
     wake: Notify,
     /// How many batches the writer has finished with, or attempts to open.
     rounds: watch::Sender<u64>,
@@ -64,12 +64,17 @@ struct State {
 
 impl Disk {
     /// Returns once the file is open, or has failed to open. Failing is no error.
-    pub async fn start(folder: &Path, bounds: Bounds, background: &mut JoinSet<()>) -> Arc<Self> {
+    pub async fn start(
+        folder: &Path,
+        bounds: Bounds,
+        budget: Arc<Budget>,
+        background: &mut JoinSet<()>,
+    ) -> Arc<Self> {
         let disk = Arc::new(Self {
             path: folder.join(FILE_NAME),
             bounds,
+            budget,
             state: Mutex::new(State { next_round: 1, ..State::default() }),
-            reads: Arc::new(Semaphore::new(CONCURRENT_READS)),
             wake: Notify::new(),
             rounds: watch::Sender::new(0),
         });
@@ -171,8 +176,7 @@ impl Disk {
         };
         let result = async {
             let database = database?;
-            let turn = self.reads.clone().acquire_owned().await.ok()?;
-            let cause = match spawn_blocking(move || (read(&database), turn).0).await {
+            let cause = match readers::spawn(move || read(&database))?.await {
                 Ok(Ok(value)) => return Some(value),
                 Ok(Err(error)) => error.to_string(),
                 Err(_) => "the file is damaged".to_owned(),
@@ -228,8 +232,9 @@ impl Disk {
 
 impl Tier for Disk {
     fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
-        let name = name.to_owned();
-        self.read(move |database| database.get(&name)).boxed()
+        let (name, mut room) = (name.to_owned(), Room::new(&self.budget));
+        // redb's page, and the copy.
+        self.read(move |database| database.get(&name, |space| room.fits(2, space))).boxed()
     }
 
     fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> Pending<'a, ()> {
