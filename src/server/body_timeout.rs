@@ -1,4 +1,4 @@
-//! A request body that must arrive promptly, so that an idle client cannot hold a call's place.
+//! Request bodies that must arrive promptly, so that an idle client cannot hold a call's place.
 
 use std::{
     pin::Pin,
@@ -7,14 +7,23 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures::stream;
 use http_body::{Body, Frame};
-use tokio::time::{Sleep, sleep};
+use http_body_util::{BodyExt, StreamBody};
+use tokio::time::{Sleep, sleep, timeout};
 use tonic::Status;
 use tower::BoxError;
 
 use crate::{api, model::Reason};
 
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// For a stream of requests, which is ended on its client's behalf once that has gone quiet.
+pub fn until_idle<B: Body + Unpin>(body: B) -> impl Body<Data = B::Data, Error = B::Error> {
+    StreamBody::new(stream::unfold(body, |mut body| async {
+        Some((timeout(PATIENCE, body.frame()).await.ok()??, body))
+    }))
+}
 
 pub struct BodyTimeout<B> {
     body: B,

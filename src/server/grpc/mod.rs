@@ -1,5 +1,6 @@
 //! The gRPC transport.
 
+mod intake;
 mod reply;
 mod request;
 mod router;
@@ -19,6 +20,7 @@ use std::{
 use futures::FutureExt;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use intake::Turn;
 pub use router::{Router, SERVICE_NAME};
 pub use status::code;
 use tokio::time::sleep;
@@ -43,10 +45,11 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
     let Connection { io, proof } = connection;
     let Ok((router, _memory)) = router.connect() else { return };
     let has_called = Arc::new(AtomicBool::new(false));
-    let note = has_called.clone();
+    let turn = Turn::default();
+    let (note, own_turn) = (has_called.clone(), turn.clone());
     let calls = service_fn(move |request: http::Request<Incoming>| {
         note.store(true, Ordering::Relaxed);
-        router.call(request, &proof).map(Ok::<_, Infallible>)
+        own_turn.including(router.call(request, &proof)).map(Ok::<_, Infallible>)
     });
     let mut connection = pin!(
         http2::Builder::new(TokioExecutor::new())
@@ -59,7 +62,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_send_buf_size(SEND_BUFFER)
             .auto_date_header(false)
-            .serve_connection(TokioIo::new(io), calls)
+            .serve_connection(TokioIo::new(turn.limit(io)), calls)
     );
     let silent_for = async |patience| {
         sleep(patience).await;
@@ -68,7 +71,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
         }
     };
     let ended = tokio::select! {
-        result = connection.as_mut() => Some(result),
+        result = turn.drive(connection.as_mut()) => Some(result),
         () = draining.cancelled() => None,
         () = silent_for(FIRST_CALL_PATIENCE) => None,
     };
@@ -77,7 +80,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
         None => {
             connection.as_mut().graceful_shutdown();
             tokio::select! {
-                result = connection => result,
+                result = turn.drive(connection) => result,
                 () = silent_for(GOODBYE_PATIENCE) => Ok(()),
             }
         }

@@ -26,7 +26,7 @@ use crate::{
         Failure, Reason,
         proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
     },
-    server::body_timeout::BodyTimeout,
+    server::body_timeout::{BodyTimeout, until_idle},
     support::budget::Reservation,
 };
 
@@ -103,7 +103,7 @@ impl Router {
                 let (memory, permit) = place?;
                 let Ok(response) = match is_health {
                     true => health.call(request.map(BodyTimeout::new)).await,
-                    false => REFLECTION.clone().call(request).await,
+                    false => REFLECTION.clone().call(request.map(until_idle)).await,
                 };
                 Ok(reply::counted(response, memory, permit))
             })

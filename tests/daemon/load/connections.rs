@@ -1,9 +1,12 @@
 //! Clients that say nothing, or take back what they said.
 
+use futures::stream;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
+use tonic::transport::Endpoint;
+use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
 
 use crate::support::*;
 
@@ -44,6 +47,16 @@ async fn a_client_that_makes_no_call_is_closed_and_one_that_made_one_is_not() {
 
     registry.push("app:v1", &Manifest::image("/new"));
     assert!(api::next(&mut watch).await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn a_reflection_stream_that_asks_nothing_is_ended_without_an_error() {
+    let daemon = Daemon::start(&[]).await;
+    let mut client = ServerReflectionClient::new(
+        Endpoint::from_shared(format!("http://{}", daemon.address())).unwrap().connect_lazy(),
+    );
+    let mut replies = client.server_reflection_info(stream::pending()).await.unwrap().into_inner();
+    assert_eq!(in_time("the end of the stream", replies.message()).await.unwrap(), None);
 }
 
 #[tokio::test]
