@@ -6,7 +6,7 @@ use axum::{Router, routing::get};
 use futures::FutureExt;
 use http::{StatusCode, header};
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::Mutex, task::spawn_blocking};
 use tower::ServiceExt;
 
 use super::{Connection, Listener, http::connection};
@@ -20,13 +20,17 @@ pub async fn serve(
     refresh: impl Fn() + Send + Sync + 'static,
 ) {
     let (refresh, scraped) = (Arc::new(refresh), recorder.clone());
+    let turn = Arc::new(Mutex::new(()));
     let scrape = move || async move {
-        refresh();
-
-        (
-            [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-            scraped.render() + &metrics::per_container(),
-        )
+        // It visits every binding, which no hit should wait behind.
+        let turn = turn.lock_owned().await;
+        let render = spawn_blocking(move || {
+            let _turn = turn;
+            refresh();
+            scraped.render() + &metrics::per_container()
+        });
+        let text = render.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE);
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
     };
     let readiness = move || async move {
         if lifecycle.is_ready() {

@@ -162,7 +162,8 @@ func follow(r *bench.Run, d *daemon.Daemon, limit time.Duration, done func(ready
 			logged = time.Now()
 			log.Printf("  %3.0f s: %s ready, %s resident", time.Since(began).Seconds(), report.Count(ready), report.Size(bench.Must(d.Usage()).Resident))
 		}
-		time.Sleep(250 * time.Millisecond)
+		// A scrape visits every binding, so scraping any faster would slow what is being timed.
+		time.Sleep(time.Second)
 	}
 }
 
