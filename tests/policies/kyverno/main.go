@@ -26,6 +26,9 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
+// Without a client the engine skips every apiCall, though a call to a service never uses it.
+type noCluster struct{ engineapi.Client }
+
 type noExceptions struct{}
 
 func (noExceptions) Find(string, string) ([]*kyvernov2.PolicyException, error) { return nil, nil }
@@ -39,7 +42,7 @@ func main() {
 	settings := config.NewDefaultConfiguration(false)
 	queries := jmespath.New(settings)
 	calls := factories.WithAPICallConfig(apicall.NewAPICallConfiguration(2_000_000, 30*time.Second))
-	judge := engine.NewEngine(settings, queries, nil, nil, nil, factories.DefaultContextLoaderFactory(nil, calls), noExceptions{}, nil)
+	judge := engine.NewEngine(settings, queries, noCluster{}, nil, nil, factories.DefaultContextLoaderFactory(nil, calls), noExceptions{}, nil)
 
 	for requests := json.NewDecoder(os.Stdin); requests.More(); {
 		var request admissionv1.AdmissionRequest
