@@ -10,7 +10,7 @@ use super::{
     target::Target,
 };
 use crate::{
-    cache::Record,
+    cache::{Grant, Record},
     credentials::{Access, Candidates, Material, Reading, Subject},
     model::{Failure, Reason},
     registry::{Error, Patience, Verdict},
@@ -25,7 +25,7 @@ enum Waiting {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Turn {
-    First,
+    HasGrant,
     InOrder,
     WasRefused,
 }
@@ -142,10 +142,15 @@ impl Resolver {
         let may_wait = |access: &Access| {
             !has_last_resort || matches!(access.credential().material(), Material::Held(_))
         };
+        // Resolving passed over a host without `pull`, so the grant that it got must not overtake one.
+        let all_resolve = queue.iter().all(|access| access.endpoint().capabilities.pull);
+        let may_lead = |grant: &Grant| {
+            all_resolve || grant.digest().is_none() || self.cache.manifests(grant).is_some()
+        };
         queue.sort_by_cached_key(|access| match self.cache.record(access) {
-            Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) => Turn::First,
-            // Resolving passed it over, so the grant that resolving got must not overtake it.
-            None if is_only_fetched_from(access) => Turn::First,
+            Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) && may_lead(&grant) => {
+                Turn::HasGrant
+            }
             Some(refusal @ Record::Refusal { .. })
                 if refusal.at().instant.elapsed() < self.settings.negative_ttl
                     && !self.settles(request, &refusal)
@@ -157,8 +162,4 @@ impl Resolver {
         });
         queue
     }
-}
-
-fn is_only_fetched_from(access: &Access) -> bool {
-    matches!(access.subject(), Subject::Manifest(_)) && !access.endpoint().capabilities.pull
 }

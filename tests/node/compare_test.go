@@ -123,6 +123,9 @@ func judgeGenerated(t *testing.T, node, daemon outcome) string {
 	case node.failed() && daemon.failed() && loginsWithin(daemon, node):
 		// The node tries every login on an image that is broken. The daemon stops at the first that reads it.
 		return "agree that it cannot run, and the daemon sent fewer logins"
+	case node.failed() && daemon.failed() && strings.Contains(daemon.message, "404 Not Found") && loginsWithin(node, daemon):
+		// The node met another fault first, or never fetched that piece. The daemon asked the next host for it, as the node would have.
+		return "agree that it cannot run, and the daemon looked further for a missing piece"
 	}
 	t.Error("a silent disagreement")
 	return "DISAGREE"
