@@ -20,7 +20,8 @@ const HELD_PER_FREE: u64 = 4;
 const PATIENCE: Duration = Duration::from_millis(250);
 /// Code, stacks, small caches and the allocator's own slack.
 const UNCOUNTED: u64 = 40 << 20;
-const LARGE_BYTES: u64 = 256 << 10;
+/// More than any ordinary pod or image takes.
+const LARGE_BYTES: u64 = 1 << 20;
 /// One part in this many of the limit is left for small reservations, however much is resident.
 const SMALL_SHARE: u64 = 32;
 /// Pages go back to the kernel unannounced.
@@ -281,8 +282,8 @@ mod tests {
         let (budget, tenant) =
             (Budget::measured_by(Some(256 << 20), || Some(238 << 20)), Tenant::of("a"));
         let _held = budget.reserve(tenant, 8 * MIB).await.unwrap();
-        assert!(budget.reserve(tenant, MIB).await.is_err());
-        assert!(budget.reserve(tenant, MIB / 4).await.is_ok());
+        assert!(budget.reserve(tenant, 2 * MIB).await.is_err());
+        assert!(budget.reserve(tenant, MIB).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]
