@@ -220,16 +220,20 @@ impl SealedTier {
         drop(value);
         // No replica wrote it, and with a time in the future it would keep out every honest write.
         // One that opens stays, however wrong its time: the wrong clock may be this one.
-        if opened.is_none() {
+        let Some((at, payload)) = opened else {
             _ = self.store.remove(&name).await;
-        }
-        let decoded = opened.and_then(|(at, payload)| {
-            let payload = match self.is_shared() {
-                true => room.fits(copies, payload.len()).then_some(payload)?,
-                false => payload::expand(&payload, |length| room.fits(copies, length))?,
-            };
-            decode(Moment::from_micros(at), payload)
-        });
+            self.count("rejected");
+            return Ok(None);
+        };
+        let payload = match self.is_shared() {
+            true => room.fits(copies, payload.len()).then_some(payload),
+            false => payload::expand(payload, |length| room.fits(copies, length)),
+        };
+        let Some(payload) = payload else {
+            self.count("miss");
+            return Ok(None);
+        };
+        let decoded = decode(Moment::from_micros(at), payload);
         self.count(if decoded.is_some() { "hit" } else { "rejected" });
         Ok(decoded)
     }

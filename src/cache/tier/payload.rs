@@ -83,7 +83,7 @@ pub fn compress(payload: &[u8]) -> Vec<u8> {
 }
 
 /// `fits` is first told how long the payload will be.
-pub fn expand(packed: &[u8], fits: impl FnOnce(usize) -> bool) -> Option<Vec<u8>> {
-    let (length, block) = lz4_flex::block::uncompressed_size(packed).ok()?;
+pub fn expand(packed: Vec<u8>, fits: impl FnOnce(usize) -> bool) -> Option<Vec<u8>> {
+    let (length, block) = lz4_flex::block::uncompressed_size(&packed).ok()?;
     fits(length).then(|| lz4_flex::decompress(block, length).ok())?
 }
