@@ -44,6 +44,15 @@ impl Bundle {
         self.0.iter().find(|(held, _)| held == digest).map(|(_, content)| content)
     }
 
+    /// Of a bundle of manifests.
+    pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> {
+        self.0.iter().cloned().map(|(digest, content)| Piece {
+            address: Address::Manifest(digest),
+            content,
+            is_new: false,
+        })
+    }
+
     pub(super) fn with(self, digest: &Digest, content: Content) -> Self {
         // A bare manifest must not displace the image that was built from it.
         if let (Content::Manifest(_), Some(Content::Image(_))) = (&content, self.get(digest)) {

@@ -54,8 +54,17 @@ impl Cache {
         None
     }
 
-    /// Stores the content behind an answer, or extends its stay.
-    pub async fn share_content(&self, grant: &Grant, pieces: &[Piece]) {
+    /// Stores the content behind an answer, or extends its stay. So it does for the rest of what
+    /// `grant` opens in memory, whose hits never come here while other calls renew the grant.
+    pub async fn share_content(&self, grant: &Grant, mut pieces: Vec<Piece>) {
+        if self.tiers.is_empty() {
+            return;
+        }
+        for held in self.manifests(grant).unwrap_or_default().pieces() {
+            if pieces.iter().all(|piece| piece.address != held.address) {
+                pieces.push(held);
+            }
+        }
         let (access, is_new) = (grant.access(), pieces.iter().any(|piece| piece.is_new));
         let tiers = self.tiers.iter().filter(|_| !pieces.is_empty());
         join_all(tiers.map(|tier| {

@@ -116,7 +116,7 @@ impl Resolver {
         let value = self.complete(request, &grant, query, &mut gathered, reach).await;
         // Even if the answer failed: memory keeps too little of a config to store it later.
         if was_asked || gathered.pieces.iter().any(|piece| piece.is_new) {
-            self.cache.share_content(&grant, &gathered.pieces).await;
+            self.cache.share_content(&grant, gathered.pieces.clone()).await;
         }
         let value = value?;
         let is_unchanged =

@@ -112,6 +112,26 @@ async fn a_large_config_outlasts_a_restart_too() {
 }
 
 #[tokio::test]
+async fn content_stays_for_as_long_as_digest_calls_renew_its_grant() {
+    let (registry, folder) = (Registry::start(Auth::Bearer), Folder::new());
+    let image = registry.push_for(&["alice"], "app:v1", &Manifest::image("/app"));
+    let alice = registry.login("alice");
+    let brief = ["--ttl=1s", "--negative-ttl=1s", "--max-stale=3s"];
+    let daemon = start(&folder, &brief).await;
+    daemon.config(&image, &alice).await.unwrap();
+    for _ in 0..45 {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        daemon.digest(&image, &alice).await.unwrap();
+    }
+    kill(daemon).await;
+
+    // As it opens the folder, this one drops what has been unused for over seven seconds.
+    let daemon = start(&folder, &brief).await;
+    daemon.config(&image, &alice).await.unwrap();
+    assert_eq!(registry.count(|request| request.kind == Kind::Blob), 1);
+}
+
+#[tokio::test]
 async fn a_revocation_and_an_invalidation_outlast_a_restart() {
     let (registry, image, folder) = known().await;
     let (alice, bob) = (registry.login("alice"), registry.login("bob"));
