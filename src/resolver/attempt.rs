@@ -47,6 +47,8 @@ pub(super) struct Attempted<T> {
 pub(super) enum Reach {
     Registry(Patience),
     CachesOnly,
+    /// The same, and the answer may do without a further platform that was never read.
+    WhatIsCached,
 }
 
 /// The content behind one answer. It counts against the budget, since the cache may not keep it.
@@ -139,14 +141,16 @@ impl Resolver {
         reach: Reach,
     ) -> Result<Q::Answer, Setback> {
         let mut absent: Option<(Address, Refusal)> = None;
+        let (is_offline, mut uncached) = (!matches!(reach, Reach::Registry(_)), Vec::new());
+        // Warming must go on trying until a call would be a hit.
+        let may_do_without = reach == Reach::WhatIsCached && !request.is_warming();
         for _ in 0..MAX_PIECES {
-            let (pieces, is_offline) = (Some(&gathered.pieces[..]), reach == Reach::CachesOnly);
-            let need =
-                match query.answer(&Reader::new(self, grant, pieces).during(request, is_offline)) {
-                    Ok(answer) => return Ok(answer),
-                    Err(Gap::Failed(failure)) => return Err(Setback::Final(failure)),
-                    Err(Gap::Needs(need)) => need,
-                };
+            let reader = Reader::new(self, grant, Some(&gathered.pieces));
+            let need = match query.answer(&reader.during(request, is_offline).without(&uncached)) {
+                Ok(answer) => return Ok(answer),
+                Err(Gap::Failed(failure)) => return Err(Setback::Final(failure)),
+                Err(Gap::Needs(need)) => need,
+            };
             let address = need.address();
             // The query has had its chance to do without.
             if let Some((_, refusal)) = absent.take().filter(|(absent, _)| *absent == address) {
@@ -158,6 +162,7 @@ impl Resolver {
                     gathered.lacked = Some(refusal.clone());
                     absent = Some((address, refusal));
                 }
+                Err(_) if may_do_without && !uncached.contains(&address) => uncached.push(address),
                 Err(error) => return Err(error.into()),
             }
         }

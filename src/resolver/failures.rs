@@ -57,9 +57,17 @@ impl Failures {
     }
 
     pub fn met_outage(&self, access: &Access) -> bool {
+        self.met(access, Error::allows_stale)
+    }
+
+    pub fn met_mismatch(&self, access: &Access) -> bool {
+        self.met(access, |error| matches!(error, Error::DigestMismatch(_)))
+    }
+
+    fn met(&self, access: &Access, is_meant: impl Fn(&Error) -> bool) -> bool {
         self.tried
             .iter()
-            .any(|(tried, error)| tried.grant_key() == access.grant_key() && error.allows_stale())
+            .any(|(tried, error)| tried.grant_key() == access.grant_key() && is_meant(error))
     }
 
     /// A provider without a login or a mirror without the image is routine, and no warning.

@@ -175,15 +175,16 @@ impl Resolver {
         candidates: &Candidates,
         query: &Q,
     ) -> Option<Answered<Q::Answer>> {
+        let reach = Reach::WhatIsCached;
         if !(Q::READS_CONTENT && target.is_pulled_in_two_steps()) {
-            return self.stale(request, candidates, |_| true, query).await;
+            return self.stale(request, candidates, |_| true, query, reach).await;
         }
-        let resolved = self.stale(request, candidates, |_| true, &WhichDigest).await?;
+        let resolved = self.stale(request, candidates, |_| true, &WhichDigest, reach).await?;
         let sources = target.sources(candidates, &resolved.value).ok()?;
         if sources.iter().all(|access| self.cache.last_grant(access).is_none()) {
             self.cache.recover(&sources).await;
         }
-        let fetched = self.stale(&request.of_any_age(), &sources, |_| true, query).await?;
+        let fetched = self.stale(&request.of_any_age(), &sources, |_| true, query, reach).await?;
         Some(fetched.vouched_for_by(resolved.provenance))
     }
 
@@ -194,6 +195,7 @@ impl Resolver {
         candidates: &Candidates,
         is_in_outage: impl Fn(&Access) -> bool,
         query: &Q,
+        reach: Reach,
     ) -> Option<Answered<Q::Answer>> {
         for access in candidates.iter() {
             let Some(grant) = self.stale_grant(request, access).filter(|_| is_in_outage(access))
@@ -201,9 +203,7 @@ impl Resolver {
                 continue;
             };
             let gathered = &mut Gathered::new(self.client.account(access));
-            if let Ok(value) =
-                self.complete(request, &grant, query, gathered, Reach::CachesOnly).await
-            {
+            if let Ok(value) = self.complete(request, &grant, query, gathered, reach).await {
                 return Some(Answered::new(value, &grant, CacheStatus::Stale));
             }
         }

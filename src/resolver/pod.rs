@@ -68,6 +68,8 @@ impl Resolver {
             .container
             .map_or_else(|| Cow::Owned(query.for_volume()), |_| Cow::Borrowed(query));
         let Answered { value: configs, provenance } = self.config(&request, &image, &query).await?;
+        let is_command_unknown =
+            configs.is_partial && named.container.is_some_and(|it| !it.has_command());
         let Configs { digest, chosen, all: mut others, platforms, runs_on, caveats, .. } = configs;
         others.retain(|pick| !pick.is_artifact && !Arc::ptr_eq(&pick.image, &chosen.image));
         let mut value = ResolvedImage {
@@ -75,7 +77,7 @@ impl Resolver {
             others,
             offered: platforms,
             runs_on: Some(runs_on),
-            platforms_agree: true,
+            platforms_agree: !is_command_unknown,
             caveats,
             ..ResolvedImage::pinned(&image, digest.as_ref())
         };

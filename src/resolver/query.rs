@@ -85,6 +85,11 @@ pub trait Shelf {
 
     /// Whether the registry lately lacked it, as one that copied only some platforms does.
     fn lacks(&self, need: &Need) -> bool;
+
+    /// Whether neither the registry nor a cache can supply it now.
+    fn is_out_of_reach(&self, _: &Need) -> bool {
+        false
+    }
 }
 
 /// The content that one grant reaches.
@@ -98,6 +103,7 @@ pub struct Reader<'a> {
     /// For how long before `asked_at` a 404 still counts.
     absence_ttl: Duration,
     asked_at: Option<Instant>,
+    out_of_reach: &'a [Address],
 }
 
 impl<'a> Reader<'a> {
@@ -108,13 +114,18 @@ impl<'a> Reader<'a> {
     ) -> Self {
         let cache = &resolver.cache;
         let absence_ttl = resolver.settings.negative_ttl.max(Duration::from_secs(1));
-        Self { cache, grant, gathered, manifests: OnceCell::new(), absence_ttl, asked_at: None }
+        let manifests = OnceCell::new();
+        Self { cache, grant, gathered, manifests, absence_ttl, asked_at: None, out_of_reach: &[] }
     }
 
     /// No 404 expires while `request` is being answered, nor while the registry cannot be asked.
     pub(super) fn during(self, request: &Request, is_offline: bool) -> Self {
         let absence_ttl = if is_offline { Duration::MAX } else { self.absence_ttl };
         Self { absence_ttl, asked_at: Some(request.asked_at), ..self }
+    }
+
+    pub(super) fn without(self, out_of_reach: &'a [Address]) -> Self {
+        Self { out_of_reach, ..self }
     }
 
     pub fn granted(&self) -> &Granted {
@@ -150,6 +161,10 @@ impl Shelf for Reader<'_> {
         self.cache.absence(self.grant, &need.address()).is_some_and(|absence| {
             absence.at().is_within(self.absence_ttl, self.asked_at.unwrap_or_else(Instant::now))
         })
+    }
+
+    fn is_out_of_reach(&self, need: &Need) -> bool {
+        self.out_of_reach.contains(&need.address())
     }
 }
 

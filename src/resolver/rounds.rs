@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Answered, Request, Resolver,
-    attempt::{Attempted, Setback},
+    attempt::{Attempted, Reach, Setback},
     failures::Failures,
     query::Query,
     target::Target,
@@ -48,14 +48,23 @@ impl Resolver {
             answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
         }
         if answer.is_none() {
-            answer =
-                self.stale(request, &candidates, |access| failures.met_outage(access), query).await;
+            let is_down = |access: &Access| failures.met_outage(access);
+            answer = self.stale(request, &candidates, is_down, query, Reach::CachesOnly).await;
         }
         if answer.is_none()
             && failures.forget_pauses(|pause| patience.allows(pause, request.asked_at))
         {
             let waiting = Waiting::Each(patience);
             answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
+        }
+        if answer.is_none() && Q::READS_CONTENT {
+            // Garbled content says nothing against a grant that has just been confirmed.
+            let is_cut_off = |access: &Access| {
+                failures.met_outage(access)
+                    || (failures.met_mismatch(access)
+                        && self.fresh_grant(request, access).is_some())
+            };
+            answer = self.stale(request, &candidates, is_cut_off, query, Reach::WhatIsCached).await;
         }
         if let Some(answer) = answer {
             let warnings = [candidates.keyring().warnings.clone(), failures.warnings()].concat();

@@ -14,6 +14,7 @@ use crate::model::{
 
 const MAX_PLATFORMS_NAMED: usize = 32;
 const MAX_WINDOWS_BUILDS: usize = 8;
+const OUT_OF_REACH: &str = "the registry did not deliver it, and it is not cached";
 
 #[derive(Clone, Debug)]
 pub struct WhichConfig {
@@ -48,6 +49,8 @@ pub struct Configs {
     pub platforms: Vec<Platform>,
     /// The wanted platforms that have an image. Only the first is sought unless `Others::Wanted`.
     pub runs_on: Vec<Platform>,
+    /// One of `runs_on` was out of reach, so nothing is known of its image.
+    pub is_partial: bool,
     pub caveats: Vec<Caveat>,
 }
 
@@ -58,6 +61,7 @@ struct Found {
     runs_on: Vec<Platform>,
     ambiguity: Option<&'static str>,
     unread: Vec<(Platform, Gap)>,
+    is_partial: bool,
 }
 
 impl Query for WhichConfig {
@@ -106,6 +110,7 @@ impl WhichConfig {
             all: if self.others == Others::None { Vec::new() } else { vec![pick.clone()] },
             platforms: pick.platform().into_iter().cloned().collect(),
             runs_on: self.platforms.iter().filter(runs).cloned().collect(),
+            is_partial: false,
             caveats: pick.ambiguity.map(ambiguous).into_iter().collect(),
             chosen: pick,
         };
@@ -142,10 +147,10 @@ impl WhichConfig {
         [&chosen].into_iter().chain(&all).for_each(|pick| add(&mut platforms, pick.platform()));
         caveats.extend(unread_caveat(&found.unread));
         caveats.extend(found.ambiguity.map(ambiguous));
-        let (index, runs_on) = (Some(index), found.runs_on);
+        let (index, runs_on, is_partial) = (Some(index), found.runs_on, found.is_partial);
         self.with_raw(
             &walk,
-            Configs { digest: None, index, chosen, all, platforms, runs_on, caveats },
+            Configs { digest: None, index, chosen, all, platforms, runs_on, is_partial, caveats },
         )
     }
 
@@ -155,7 +160,20 @@ impl WhichConfig {
             let builds = wanted.at_builds_of(offered);
             let nodes = if builds.is_empty() { std::slice::from_ref(wanted) } else { &builds };
             for node in nodes.iter().take(MAX_WINDOWS_BUILDS) {
-                let pick = match walk.unless_unread(walk.for_node(index, node))? {
+                let pick = match walk.unless_unread(walk.for_node(index, node)) {
+                    // Nothing says that it is broken, so a pod may still land there.
+                    Err(Gap::Needs(need))
+                        if !found.picks.is_empty() && walk.shelf.is_out_of_reach(&need) =>
+                    {
+                        let gap = Reason::RegistryUnavailable.because(OUT_OF_REACH).into();
+                        found.unread.push((node.clone(), gap));
+                        add(&mut found.runs_on, Some(wanted));
+                        found.is_partial = true;
+                        continue;
+                    }
+                    pick => pick?,
+                };
+                let pick = match pick {
                     Ok(Some(pick)) => pick,
                     Ok(None) => continue,
                     Err(gap) => {

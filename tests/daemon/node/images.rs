@@ -42,6 +42,40 @@ async fn a_platform_that_is_missing_for_a_moment_is_named_and_then_served() {
 }
 
 #[tokio::test]
+async fn an_image_known_for_one_platform_is_answered_while_another_cannot_be_read() {
+    for fault in [(StatusCode::SERVICE_UNAVAILABLE, ""), (StatusCode::OK, "garbled")] {
+        let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+        let image = registry.push("app:v1", &Manifest::multi_platform("/app"));
+        let pod = || request(&pod_of(&[&image]));
+        let named = GetImageConfigRequest::new(&image, &anonymous());
+        daemon.get(named.clone()).await.unwrap();
+        registry.replace(move |request| (request.kind == Kind::Blob).then_some(fault));
+
+        let answer = resolve(&daemon, pod()).await;
+        let container = &answer.containers[0];
+        assert_eq!(container.config.as_ref().unwrap().platform, "linux/amd64");
+        assert_eq!(container.provenance.as_ref().unwrap().cache(), CacheStatus::Stale);
+        assert_eq!(caveats(&container.provenance), ["PLATFORM_UNREAD"]);
+        assert!(!container.platforms_agree);
+        assert_eq!(answer.platforms, ["linux/amd64", "linux/arm64"], "a fault narrows nothing");
+
+        // No platform stands in for the one that was asked for, and a caller may refuse a stale answer.
+        let arm64 = GetImageConfigRequest { platform: "linux/arm64".into(), ..named };
+        assert!(daemon.get(arm64).await.is_err());
+        let mut strict = pod();
+        strict.freshness = Some(Freshness { max_stale: Some(Default::default()), max_age: None });
+        assert!(resolve(&daemon, strict).await.containers[0].failure.is_some());
+
+        registry.clear_hook();
+        until("both platforms", async || {
+            let container = resolve(&daemon, pod()).await.containers.remove(0);
+            container.platforms_agree && caveats(&container.provenance).is_empty()
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
 async fn a_broken_platform_stops_only_its_own_nodes() {
     let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
     let mut broken = on("linux/arm64").build();
