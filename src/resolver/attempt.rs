@@ -142,8 +142,7 @@ impl Resolver {
     ) -> Result<Q::Answer, Setback> {
         let mut absent: Option<(Address, Refusal)> = None;
         let (is_offline, mut uncached) = (!matches!(reach, Reach::Registry(_)), Vec::new());
-        // Warming must go on trying until a call would be a hit.
-        let may_do_without = reach == Reach::WhatIsCached && !request.is_warming();
+        let may_do_without = reach == Reach::WhatIsCached && request.takes_partial;
         for _ in 0..MAX_PIECES {
             let reader = Reader::new(self, grant, Some(&gathered.pieces));
             let need = match query.answer(&reader.during(request, is_offline).without(&uncached)) {

@@ -63,7 +63,7 @@ impl Resolver {
         let resolved = self.recall_among(request, candidates, &WhichDigest)?.ok()?;
         let sources = target.sources(candidates, &resolved.value).ok()?;
         let fetched = self.recall_among(&request.of_any_age(), &sources, query)?;
-        Some(fetched.map(|fetched| fetched.vouched_for_by(resolved.provenance)))
+        Some(fetched.map(|fetched| fetched.vouched_for_by(resolved.provenance, Q::is_partial)))
     }
 
     /// Looks under every candidate, so that a wrong first Secret does not cost a request on each call.
@@ -164,7 +164,7 @@ impl Resolver {
         let target = target.pinned(&resolved);
         let sources = self.candidates(&request, &target, Reading::Reuse).await?;
         let fetched = self.try_candidates(&request, &target, sources, query, patience).await?;
-        Ok(fetched.vouched_for_by(resolved.provenance))
+        Ok(fetched.vouched_for_by(resolved.provenance, Q::is_partial))
     }
 
     /// For a caller who cannot wait to learn which candidates are in an outage.
@@ -185,7 +185,7 @@ impl Resolver {
             self.cache.recover(&sources).await;
         }
         let fetched = self.stale(&request.of_any_age(), &sources, |_| true, query, reach).await?;
-        Some(fetched.vouched_for_by(resolved.provenance))
+        Some(fetched.vouched_for_by(resolved.provenance, Q::is_partial))
     }
 
     /// The first candidate in an outage whose own grant is within the stale limit and whose content is cached.

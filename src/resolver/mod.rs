@@ -30,7 +30,7 @@ pub use watch::{Watch, Watched};
 
 use crate::{
     cache::{Cache, Floor, Receipt},
-    credentials::{Authorized, Keyrings, Reading, Scope, Subject, is_namespace_name},
+    credentials::{Authorized, Keyrings, Principal, Reading, Scope, Subject, is_namespace_name},
     model::{
         Content, Digest, Failure, ImageRef, InvalidReference, Name, Platform, Reason, Repository,
         Selector,
@@ -92,6 +92,8 @@ impl Resolver {
     pub fn request(&self, scope: Authorized<Scope>) -> Request {
         let Settings { ttl: max_age, max_stale, .. } = self.settings;
         Request {
+            // Warming must go on trying until a call would be a hit.
+            takes_partial: scope.principal() != Principal::Warmer,
             scope,
             asked_at: Instant::now(),
             max_age,

@@ -20,6 +20,11 @@ pub trait Query: Clone + Send + Sync + 'static {
     const READS_CONTENT: bool = false;
 
     fn answer(&self, reader: &Reader) -> Result<Self::Answer, Gap>;
+
+    /// Whether it does without content that was out of reach.
+    fn is_partial(_: &Self::Answer) -> bool {
+        false
+    }
 }
 
 pub enum Gap {

@@ -19,6 +19,8 @@ pub struct Request {
     pub asked_at: Instant,
     pub(super) max_age: Duration,
     pub(super) max_stale: Duration,
+    /// Whether a stale answer may do without a platform that was never read.
+    pub(super) takes_partial: bool,
     /// When to settle for a stale answer or an error. The fetch goes on regardless.
     pub deadline: Option<Instant>,
     pub progress: Option<Progress>,
@@ -49,7 +51,8 @@ impl Request {
 
     /// For content by digest, once a grant for the tag has named it.
     pub(super) fn of_any_age(&self) -> Self {
-        Self { max_age: Duration::MAX, max_stale: Duration::MAX, ..self.clone() }
+        let takes_partial = self.takes_partial && !self.max_stale.is_zero();
+        Self { max_age: Duration::MAX, max_stale: Duration::MAX, takes_partial, ..self.clone() }
     }
 
     /// The warmer has its own way of coming back later.
@@ -117,8 +120,8 @@ impl<T> Answered<T> {
     }
 
     /// Content by digest, under the grant that named the digest: that is its proof and its age.
-    pub(super) fn vouched_for_by(mut self, tag: Provenance) -> Self {
-        if self.provenance.status == CacheStatus::Stale {
+    pub(super) fn vouched_for_by(mut self, tag: Provenance, is_partial: fn(&T) -> bool) -> Self {
+        if self.provenance.status == CacheStatus::Stale && !is_partial(&self.value) {
             self.provenance.status = CacheStatus::Hit;
         }
         let mut answered = self.resting_on(&tag);

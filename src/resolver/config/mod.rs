@@ -80,6 +80,10 @@ impl Query for WhichConfig {
         configs.caveats.extend(doubt.map(ambiguous));
         Ok(Configs { digest: Some(digest.clone()), ..configs })
     }
+
+    fn is_partial(configs: &Configs) -> bool {
+        configs.is_partial
+    }
 }
 
 impl WhichConfig {

@@ -43,8 +43,15 @@ async fn a_platform_that_is_missing_for_a_moment_is_named_and_then_served() {
 
 #[tokio::test]
 async fn an_image_known_for_one_platform_is_answered_while_another_cannot_be_read() {
-    for fault in [(StatusCode::SERVICE_UNAVAILABLE, ""), (StatusCode::OK, "garbled")] {
-        let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+    let (down, garbled) = ((StatusCode::SERVICE_UNAVAILABLE, ""), (StatusCode::OK, "garbled"));
+    for (fault, has_mirror) in [(down, false), (garbled, false), (down, true)] {
+        let [registry, mirror] = [Auth::Anonymous, Auth::Anonymous].map(Registry::start);
+        let hosts = Folder::new();
+        if has_mirror {
+            let file = format!("{}/hosts.toml", registry.host);
+            hosts.write(&file, format!("[host.'{}']", mirror.server.url()));
+        }
+        let daemon = Daemon::start(&["--hosts-dir", hosts.root()]).await;
         let image = registry.push("app:v1", &Manifest::multi_platform("/app"));
         let pod = || request(&pod_of(&[&image]));
         let named = GetImageConfigRequest::new(&image, &anonymous());
