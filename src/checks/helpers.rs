@@ -6,7 +6,7 @@ use crate::{credentials::*, model::Endpoint, support::Secret};
 
 /// With none of the operator's sources.
 pub fn keyrings(
-    settings: Settings,
+    settings: ReadSettings,
     store: Option<Arc<dyn SecretStore>>,
     key: &Secret,
 ) -> (Arc<Keyrings>, Authority) {
@@ -24,8 +24,7 @@ pub async fn candidates(
     repository: &str,
     subject: &Subject,
 ) -> Candidates {
-    let (secret_ttl, max_stale) = Default::default();
-    let (keyrings, authority) = keyrings(Settings { secret_ttl, max_stale }, None, key);
+    let (keyrings, authority) = keyrings(ReadSettings::default(), None, key);
     let scope = authority.authorize(Principal::Local, Scope::Inline(config.into()));
     let keyring = keyrings.of(&scope, Reading::Reuse).await.unwrap();
     Candidates::new(

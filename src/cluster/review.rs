@@ -1,25 +1,23 @@
 //! Who a caller is and what it may do, by the API server's word. In an outage its last yes stands.
 
+mod answers;
+
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
-use kube::{Client, Resource};
-use serde::{Serialize, de::DeserializeOwned};
-use tokio::sync::Semaphore;
 
-use super::{Cluster, store::Reads};
+use self::answers::{Question, Reviews};
+use super::Cluster;
 use crate::{
-    credentials::{Claims, Lifetimes, Patience, ReadCache, StoreError},
+    credentials::{Claims, Held, ReadSettings},
     model::{Failure, Reason},
-    support::{Key, Secret, excerpt},
+    support::{Key, Secret, budget::Tenant, excerpt},
 };
 
 const API_GROUP: &str = "imgmeta";
-const CAPACITY: u64 = 4 << 20;
-const CONCURRENCY: usize = 32;
 
 #[derive(Debug, Default)]
 pub struct User {
@@ -42,28 +40,42 @@ impl Permission {
     pub const WATCH_BINDINGS: Self = Self { verb: "watch", resource: "bindings" };
 }
 
+impl User {
+    /// A namespace can make any number of ServiceAccounts, so they count as one.
+    fn tenant(&self) -> Tenant {
+        let account = self.name.strip_prefix("system:serviceaccount:");
+        Tenant::of(account.and_then(|it| it.split(':').next()).unwrap_or(&self.name))
+    }
+}
+
+/// Its token is held beside it, to be reviewed again.
+impl Held for Arc<User> {
+    fn weight(&self) -> usize {
+        2048
+    }
+
+    fn tenant(&self) -> Option<Tenant> {
+        Some(User::tenant(self))
+    }
+}
+
+#[derive(Clone)]
+struct Allowed;
+
+impl Held for Allowed {
+    fn weight(&self) -> usize {
+        128
+    }
+}
+
 pub struct Reviewer {
     users: Reviews<Arc<User>>,
-    decisions: Reviews<()>,
+    decisions: Reviews<Allowed>,
 }
 
 impl Reviewer {
-    /// Answers are reused for `ttl`.
-    pub fn new(cluster: &Cluster, ttl: Duration) -> Self {
-        Self::on(&cluster.client, &cluster.reads, Lifetimes { ttl, max_stale: Duration::ZERO })
-    }
-
-    /// How long a yes stands while the API server gives no answer.
-    pub fn with_max_stale(self, max_stale: Duration) -> Self {
-        let Reviews { client, reads, ttl, .. } = &self.users;
-        Self::on(client, reads, Lifetimes { ttl: *ttl, max_stale })
-    }
-
-    fn on(client: &Client, reads: &Reads, lifetimes: Lifetimes) -> Self {
-        Self {
-            users: Reviews::new(client, reads, lifetimes),
-            decisions: Reviews::new(client, reads, lifetimes),
-        }
+    pub fn new(cluster: &Cluster, settings: ReadSettings) -> Self {
+        Self { users: Reviews::new(cluster, settings), decisions: Reviews::new(cluster, settings) }
     }
 
     /// The token must be for one of `audiences`.
@@ -72,14 +84,9 @@ impl Reviewer {
         token: &Secret,
         audiences: &[String],
     ) -> Result<Arc<User>, Failure> {
-        let review = || {
-            let token = String::from_utf8_lossy(token.expose()).into_owned();
-            let spec = TokenReviewSpec { audiences: Some(audiences.to_vec()), token: token.into() };
-            let wanted = audiences.to_vec();
-            (TokenReview { spec, ..Default::default() }, move |done| user_of(done, &wanted))
-        };
+        let question = || OfToken { token: token.clone(), audiences: audiences.to_vec() };
         let parts = [token.expose()].into_iter().chain(audiences.iter().map(String::as_bytes));
-        let answer = self.users.get(Key::of(&Vec::from_iter(parts)), review).await?;
+        let answer = self.users.get(Key::of(&Vec::from_iter(parts)), question).await?;
         let has_expired = || {
             Claims::of(token.expose()).and_then(|claims| claims.time_left()) == Some(Duration::ZERO)
         };
@@ -94,31 +101,15 @@ impl Reviewer {
     /// `None` asks about every namespace at once.
     pub async fn authorize(
         &self,
-        user: &User,
+        user: &Arc<User>,
         permission: Permission,
         namespace: Option<&str>,
     ) -> Result<(), Failure> {
         let Permission { verb, resource } = permission;
-        let review = || {
-            let spec = SubjectAccessReviewSpec {
-                user: Some(user.name.clone()),
-                groups: Some(user.groups.clone()),
-                uid: user.uid.clone(),
-                extra: user.extra.clone(),
-                resource_attributes: Some(ResourceAttributes {
-                    group: Some(API_GROUP.to_owned()),
-                    resource: Some(resource.to_owned()),
-                    verb: Some(verb.to_owned()),
-                    namespace: namespace.map(str::to_owned),
-                    ..Default::default()
-                }),
-                ..Default::default()
-            };
-            let allows = |done: SubjectAccessReview| done.status?.allowed.then_some(());
-            (SubjectAccessReview { spec, ..Default::default() }, allows)
-        };
+        let question =
+            || OfAccess { user: user.clone(), permission, namespace: namespace.map(str::to_owned) };
         let key = Key::of(&[format!("{user:?}{permission:?}{namespace:?}").as_bytes()]);
-        if self.decisions.get(key, review).await?.is_some() {
+        if self.decisions.get(key, question).await?.is_some() {
             return Ok(());
         }
         let place = namespace.map_or("across the cluster".to_owned(), |namespace| {
@@ -131,83 +122,76 @@ impl Reviewer {
     }
 }
 
-fn user_of(review: TokenReview, audiences: &[String]) -> Option<Arc<User>> {
-    // An authenticator that knows nothing of audiences accepts the token and lists none.
-    let status = review.status.filter(|status| {
-        status.authenticated == Some(true)
-            && status.audiences.iter().flatten().any(|audience| audiences.contains(audience))
-    });
-    let user = status?.user?;
-    Some(Arc::new(User {
-        name: user.username?,
-        groups: user.groups.unwrap_or_default(),
-        uid: user.uid,
-        extra: user.extra,
-    }))
+struct OfToken {
+    token: Secret,
+    audiences: Vec<String>,
 }
 
-struct Reviews<T> {
-    client: Client,
-    reads: Reads,
-    ttl: Duration,
-    /// A no is an absent value.
-    answers: Arc<ReadCache<Key, T>>,
-    /// Renewing a yes has slots of its own, so that a flood of bad tokens shuts out no known caller.
-    renewal_slots: Arc<Semaphore>,
-    other_slots: Arc<Semaphore>,
-}
+impl Question for OfToken {
+    type Review = TokenReview;
+    type Answer = Arc<User>;
 
-struct Yes<T> {
-    value: T,
-    /// It has lapsed, and stands only because the API server gives no answer.
-    is_old: bool,
-}
-
-impl<T: Clone + Send + Sync + 'static> Reviews<T> {
-    fn new(client: &Client, reads: &Reads, lifetimes: Lifetimes) -> Self {
-        Self {
-            client: client.clone(),
-            reads: reads.clone(),
-            ttl: lifetimes.ttl,
-            answers: ReadCache::new(lifetimes, reads.silence.clone(), CAPACITY, |_| 256),
-            renewal_slots: Arc::new(Semaphore::new(CONCURRENCY)),
-            other_slots: Arc::new(Semaphore::new(CONCURRENCY)),
-        }
+    /// Whose token it is, only the answer can say.
+    fn tenant(&self) -> Tenant {
+        Tenant::of(())
     }
 
-    /// `review` gives the object to create, and the way to read the answer.
-    async fn get<R, J>(
-        &self,
-        key: Key,
-        review: impl Fn() -> (R, J),
-    ) -> Result<Option<Yes<T>>, Failure>
-    where
-        R: Resource<DynamicType = ()> + Serialize + DeserializeOwned + Send + Sync + 'static,
-        J: FnOnce(R) -> Option<T> + Send + 'static,
-    {
-        let ask = |last: Option<T>| {
-            let slots =
-                if last.is_some() { &self.renewal_slots } else { &self.other_slots }.clone();
-            let (client, reads, (object, judge)) =
-                (self.client.clone(), self.reads.clone(), review());
-            async move {
-                let _slot = slots.acquire().await;
-                let done = reads.create(&client, &R::url_path(&(), None), &object).await?;
-                done.map(judge).ok_or_else(|| StoreError::Unavailable("it answered 404".to_owned()))
-            }
+    fn review(&self) -> TokenReview {
+        let token = Some(String::from_utf8_lossy(self.token.expose()).into_owned());
+        let spec = TokenReviewSpec { audiences: Some(self.audiences.clone()), token };
+        TokenReview { spec, ..Default::default() }
+    }
+
+    fn answer(&self, review: TokenReview) -> Option<Arc<User>> {
+        // An authenticator that knows nothing of audiences accepts the token and lists none.
+        let status = review.status.filter(|status| {
+            status.authenticated == Some(true)
+                && status.audiences.iter().flatten().any(|it| self.audiences.contains(it))
+        });
+        let user = status?.user?;
+        Some(Arc::new(User {
+            name: user.username?,
+            groups: user.groups.unwrap_or_default(),
+            uid: user.uid,
+            extra: user.extra,
+        }))
+    }
+}
+
+struct OfAccess {
+    user: Arc<User>,
+    permission: Permission,
+    namespace: Option<String>,
+}
+
+impl Question for OfAccess {
+    type Review = SubjectAccessReview;
+    type Answer = Allowed;
+
+    fn tenant(&self) -> Tenant {
+        User::tenant(&self.user)
+    }
+
+    fn review(&self) -> SubjectAccessReview {
+        let Self { user, permission, namespace } = self;
+        let spec = SubjectAccessReviewSpec {
+            user: Some(user.name.clone()),
+            groups: Some(user.groups.clone()),
+            uid: user.uid.clone(),
+            extra: user.extra.clone(),
+            resource_attributes: Some(ResourceAttributes {
+                group: Some(API_GROUP.to_owned()),
+                resource: Some(permission.resource.to_owned()),
+                verb: Some(permission.verb.to_owned()),
+                namespace: namespace.clone(),
+                ..Default::default()
+            }),
+            ..Default::default()
         };
-        // A 403 is about the daemon and not the caller, so it is not remembered for long.
-        let is_forbidden = self.answers.last(&key).is_some_and(|last| last.value.is_err());
-        let max_age = if is_forbidden { self.ttl.min(Duration::from_secs(1)) } else { self.ttl };
-        let read = self.answers.get(key, max_age, Patience::Short, ask).await;
-        let cause = match (read.value, read.doubt) {
-            (Ok(Some(value)), doubt) => return Ok(Some(Yes { value, is_old: doubt.is_some() })),
-            (Ok(None), None) => return Ok(None),
-            (_, Some(StoreError::Unavailable(cause)))
-            | (Err(StoreError::Unavailable(cause)), _) => cause,
-            _ => format!("the daemon's RBAC needs the verb create on {}", R::plural(&())),
-        };
-        Err(Reason::ClusterUnavailable
-            .because(format!("the API server could not review the caller: {cause}")))
+        SubjectAccessReview { spec, ..Default::default() }
+    }
+
+    fn answer(&self, review: SubjectAccessReview) -> Option<Allowed> {
+        review.status?.allowed.then_some(Allowed)
     }
 }

@@ -70,6 +70,14 @@ impl SecretStore for Cluster {
         })
     }
 
+    fn watches_secret(&self, namespace: &str, name: &str) -> bool {
+        self.watched_item(namespace, Kind::Secret, name).is_some()
+    }
+
+    fn watches_service_account(&self, namespace: &str, name: &str) -> bool {
+        self.watched_item(namespace, Kind::ServiceAccount, name).is_some()
+    }
+
     fn silence(&self) -> Arc<Silence> {
         self.reads.silence.clone()
     }

@@ -12,7 +12,6 @@ use crate::{
         self,
         api_server::{ApiServer, workload},
     },
-    credentials,
     model::Digest,
     support::Secret,
 };
@@ -30,9 +29,8 @@ fn watched() -> (ApiServer, Arc<Cluster>, Arc<AtomicU16>) {
 
 fn follow(client: kube::Client) -> Arc<Cluster> {
     let settings = Settings { namespaces: Vec::new(), watch_workloads: true, watch_secrets: false };
-    let (cluster, (secret_ttl, max_stale)) = (Cluster::new(client, &settings), Default::default());
-    let (keyrings, _) =
-        checks::keyrings(credentials::Settings { secret_ttl, max_stale }, None, &Secret::default());
+    let cluster = Cluster::new(client, &settings);
+    let (keyrings, _) = checks::keyrings(Default::default(), None, &Secret::default());
     tokio::spawn(cluster.clone().watch(keyrings));
     cluster
 }

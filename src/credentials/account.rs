@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use tokio::{sync::Mutex, time::Instant};
 
-use super::{Claims, SecretStore, StoreError, read_cache::LASTING_DENIAL};
+use super::{Claims, SecretStore, StoreError, reads::LASTING_DENIAL};
 use crate::support::{Key, Secret, excerpt};
 
 /// A token is handed out for half its life, so that what is made from it has time to be used.

@@ -9,19 +9,17 @@ use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::{
-    Authorities, Authorized, Dialect, DockerConfig, Fingerprinter, Keyring, Lifetimes, Origin,
-    PodScope, Principal, Scope, SecretStore, Sources, StoreError, StoredAccount,
+    Authorities, Authorized, Dialect, DockerConfig, Fingerprinter, Keyring, Origin, PodScope,
+    Principal, Scope, SecretStore, Sources, StoreError, StoredAccount,
     docker_config::MAX_CONFIG_BYTES,
     is_object_name,
     pattern::matching,
     pull_secret::{PullSecret, SecretContent},
-    read_cache::Read,
-    secret_cache::{Need, SecretCache, qualified},
-    turns::Turns,
+    reads::{Need, ObjectCache, Read, ReadSettings, Reading, Source, Turns, qualified},
 };
 use crate::{
     model::{Failure, Reason, Repository},
-    support::{Key, bounded_cache, excerpt},
+    support::{Key, bounded_cache, budget::Tenant, excerpt},
 };
 
 const MAX_PULL_SECRETS: usize = 64;
@@ -29,22 +27,10 @@ const INLINE_CAPACITY: u64 = 16 << 20;
 const INLINE_LIFETIME: Duration = Duration::from_secs(600);
 const HINT_PATIENCE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    pub secret_ttl: Duration,
-    pub max_stale: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reading {
-    Reuse,
-    Again,
-}
-
 pub struct Keyrings {
     store: Option<Arc<dyn SecretStore>>,
-    secrets: SecretCache<Arc<PullSecret>>,
-    service_accounts: SecretCache<Arc<StoredAccount>>,
+    secrets: ObjectCache<Arc<PullSecret>>,
+    service_accounts: ObjectCache<Arc<StoredAccount>>,
     inline: Cache<Key, Arc<DockerConfig>>,
     sources: Arc<Sources>,
     fingerprinter: Fingerprinter,
@@ -52,23 +38,17 @@ pub struct Keyrings {
 
 impl Keyrings {
     pub fn new(
-        settings: Settings,
+        settings: ReadSettings,
         store: Option<Arc<dyn SecretStore>>,
         sources: Sources,
         fingerprinter: Fingerprinter,
     ) -> (Arc<Self>, Authorities) {
-        let lifetimes = Lifetimes { ttl: settings.secret_ttl, max_stale: settings.max_stale };
         let silence = store.as_ref().map(|store| store.silence()).unwrap_or_default();
         let turns = Arc::new(Turns::new());
         let keyrings = Self {
             store,
-            secrets: SecretCache::new(lifetimes, silence.clone(), turns.clone(), |secret| {
-                secret.weight()
-            }),
-            service_accounts: SecretCache::new(lifetimes, silence, turns, |account| {
-                let texts = account.pull_secrets.iter().chain(account.annotations.values());
-                128 + texts.map(|text| 96 + text.len()).sum::<usize>()
-            }),
+            secrets: ObjectCache::new(settings, silence.clone(), turns.clone()),
+            service_accounts: ObjectCache::new(settings, silence, turns),
             inline: bounded_cache(INLINE_CAPACITY, |config: &Arc<DockerConfig>| config.weight)
                 .time_to_live(INLINE_LIFETIME)
                 .build(),
@@ -157,11 +137,7 @@ impl Keyrings {
             Reason::NoCluster
                 .because("a pod identity needs a cluster: run in one or set --kubeconfig")
         })?;
-        let need = match (reading, keyring.owner().principal()) {
-            (Reading::Reuse, _) => Need::Routine,
-            (Reading::Again, Principal::Warmer) => Need::Background,
-            (Reading::Again, _) => Need::Urgent,
-        };
+        let need = need(&keyring, reading);
 
         // The ServiceAccount admission plugin copies the account's list only into a pod that has none.
         let (inherits, is_identity) = (pod.pull_secrets.is_empty(), self.sources.act_as_accounts());
@@ -226,10 +202,11 @@ impl Keyrings {
         if pod.pull_secrets.is_empty() {
             return None;
         }
-        let account = self.service_account(store, pod, Need::Routine).await?.value.ok()??;
+        let need = need(keyring, Reading::Reuse);
+        let account = self.service_account(store, pod, need).await?.value.ok()??;
         let hidden = account.pull_secrets.iter().filter(|name| !pod.pull_secrets.contains(name));
         for name in hidden.take(MAX_PULL_SECRETS) {
-            let read = self.secret(store, &pod.namespace, name, Need::Routine).await;
+            let read = self.secret(store, &pod.namespace, name, need).await;
             if let Some(secret) = read.and_then(|read| read.value.ok()?)
                 && let SecretContent::Config(config) = &secret.content
                 && !matching(config.entries.iter(), repository.as_str()).is_empty()
@@ -268,7 +245,9 @@ impl Keyrings {
             };
             read.instrument(span)
         };
-        Some(self.service_accounts.get(namespace, name, need, read).await)
+        let is_watched = store.watches_service_account(namespace, name);
+        let source = Source::new(Tenant::of(namespace), read);
+        Some(self.service_accounts.get(namespace, name, need, is_watched, source).await)
     }
 
     /// `None` for a name that no Secret can have.
@@ -294,8 +273,14 @@ impl Keyrings {
             };
             read.instrument(span)
         };
-        Some(self.secrets.get(namespace, name, need, read).await)
+        let is_watched = store.watches_secret(namespace, name);
+        let source = Source::new(Tenant::of(namespace), read);
+        Some(self.secrets.get(namespace, name, need, is_watched, source).await)
     }
+}
+
+fn need(keyring: &Keyring, reading: Reading) -> Need {
+    Need { reading, is_callers: !matches!(keyring.owner().principal(), Principal::Warmer) }
 }
 
 struct ObjectName<'a> {

@@ -15,14 +15,12 @@ mod pattern;
 mod provider;
 pub mod providers;
 mod pull_secret;
-mod read_cache;
+mod reads;
 mod scope;
-mod secret_cache;
 mod sources;
 mod store;
 #[cfg(test)]
 mod tests;
-mod turns;
 
 pub use access::{Access, Subject};
 pub use account::{Account, TokenError, TokenIssuer};
@@ -32,13 +30,13 @@ pub use claims::Claims;
 pub use credential::{Credential, Fingerprinter, Material, Origin};
 pub use docker_config::{Dialect, DockerConfig};
 pub use keyring::Keyring;
-pub use keyrings::{Keyrings, Reading, Settings};
+pub use keyrings::Keyrings;
 pub use login::Login;
 pub use pattern::{Pattern, host_matches};
 pub use provider::{
     AccountProvider, AccountTerms, Minted, OwnIdentity, Provider, ProviderError, Reuse,
 };
-pub use read_cache::{Lifetimes, Patience, ReadCache};
+pub use reads::{Held, Patience, ReadCache, ReadSettings, Reading, Source, Wish};
 pub use scope::{PodScope, Scope, is_namespace_name, is_object_name};
 pub use sources::{DOCKER_CONFIG_SOURCE, EVERY_NAMESPACE, Sources};
 pub use store::{

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    DockerConfig, Fingerprinter, Origin, PULL_SECRET_TYPES, StoredSecret,
+    DockerConfig, Fingerprinter, Held, Origin, PULL_SECRET_TYPES, StoredSecret,
     docker_config::MalformedConfig,
 };
 use crate::support::{Key, excerpt};
@@ -33,8 +33,10 @@ impl PullSecret {
             Arc::new(Self { version, content: SecretContent::parse(stored, name, fingerprinter) })
         })
     }
+}
 
-    pub fn weight(&self) -> usize {
+impl Held for Arc<PullSecret> {
+    fn weight(&self) -> usize {
         match &self.content {
             SecretContent::Config(config) => config.weight,
             SecretContent::Malformed(_) | SecretContent::Ignored(_) => 512,

@@ -6,7 +6,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Dialect;
+use super::{Dialect, Held};
 use crate::support::Secret;
 
 /// The two Secret types that the kubelet reads, each with its data key.
@@ -35,6 +35,16 @@ pub trait SecretStore: Send + Sync + 'static {
         audience: &'a str,
     ) -> Stored<'a, Secret>;
 
+    /// Whether `secret` would give it without a request.
+    fn watches_secret(&self, _namespace: &str, _name: &str) -> bool {
+        false
+    }
+
+    /// Whether `service_account` would give it without a request.
+    fn watches_service_account(&self, _namespace: &str, _name: &str) -> bool {
+        false
+    }
+
     fn silence(&self) -> Arc<Silence>;
 }
 
@@ -53,6 +63,13 @@ pub struct StoredAccount {
     pub annotations: BTreeMap<String, String>,
 }
 
+impl Held for Arc<StoredAccount> {
+    fn weight(&self) -> usize {
+        let texts = self.pull_secrets.iter().chain(self.annotations.values());
+        128 + texts.map(|text| 96 + text.len()).sum::<usize>()
+    }
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("forbidden")]
@@ -68,8 +85,9 @@ pub struct Silence {
 }
 
 impl Silence {
-    pub(super) fn presume_until(&self, time: Instant) {
-        *self.presumed_until.lock() = Some(time);
+    pub fn presume_until(&self, time: Instant) {
+        let mut until = self.presumed_until.lock();
+        *until = until.max(Some(time));
     }
 
     pub(super) fn is_presumed(&self) -> bool {

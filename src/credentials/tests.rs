@@ -51,8 +51,8 @@ const LOGIN: &str = r#"{"auths":{"reg.example":{"username":"u","password":"p"}}}
 
 /// What `scope` holds at the time of each call.
 fn keyring_of(store: &Arc<Store>) -> impl AsyncFn(&Scope) -> Result<Keyring, Failure> + use<> {
-    let settings =
-        Settings { secret_ttl: Duration::from_secs(10), max_stale: Duration::from_secs(60) };
+    let [ttl, max_stale] = [10, 60].map(Duration::from_secs);
+    let settings = ReadSettings { ttl, max_stale, renewal_rate: 0 };
     let (keyrings, authority) =
         crate::checks::keyrings(settings, Some(store.clone()), &Secret::new("key"));
     async move |scope| {

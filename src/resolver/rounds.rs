@@ -41,8 +41,9 @@ impl Resolver {
     ) -> Result<Answered<Q::Answer>, Failure> {
         let (mut failures, waiting) = (Failures::default(), Waiting::Last(patience));
         let mut answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
-        if answer.is_none() && request.namespace().is_some() && !failures.is_all_outages() {
-            // A Secret may have been created or rotated since it was last read.
+        let may_lack_login = !failures.is_all_outages() || candidates.keyring().gap.is_some();
+        if answer.is_none() && request.namespace().is_some() && may_lack_login {
+            // A Secret may have been created or rotated since it was last read, or not read at all.
             candidates = self.candidates(request, target, Reading::Again).await?;
             failures.retain(&candidates);
             answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;

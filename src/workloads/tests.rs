@@ -1,4 +1,4 @@
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
 use super::{
     agenda::Agenda,
@@ -9,7 +9,6 @@ use super::{
 use crate::{
     checks,
     cluster::{Cluster, Settings},
-    credentials,
     support::Secret,
 };
 
@@ -84,8 +83,7 @@ async fn the_largest_cluster_fits_in_60_mib_and_the_budget_is_told_as_much() {
     };
     let settings = Settings { namespaces: Vec::new(), watch_workloads: true, watch_secrets: false };
     let cluster = Cluster::new(kube::Client::new(tower::service_fn(serve), "default"), &settings);
-    let settings = credentials::Settings { secret_ttl: Duration::ZERO, max_stale: Duration::ZERO };
-    let (keyrings, _) = checks::keyrings(settings, None, &Secret::default());
+    let (keyrings, _) = checks::keyrings(Default::default(), None, &Secret::default());
     let before = resident_bytes();
 
     Arc::clone(&cluster).list_once(keyrings).await;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Problems;
+use super::{Problems, cluster::read_settings};
 use crate::{
     api::Authentication,
     app::config::Config,
@@ -20,9 +20,8 @@ pub fn authentication(
 
 pub fn demanded(config: &Config, cluster: Option<&Arc<Cluster>>) -> Arc<Authentication> {
     let callers = &config.callers;
-    let reviewer = cluster.map(|cluster| {
-        Reviewer::new(cluster, callers.auth_ttl).with_max_stale(config.cache.max_stale)
-    });
+    let settings = read_settings(config, callers.auth_ttl);
+    let reviewer = cluster.map(|cluster| Reviewer::new(cluster, settings));
     Authentication::new(reviewer, callers.token_audience.clone())
 }
 

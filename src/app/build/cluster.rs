@@ -1,6 +1,6 @@
 //! From flags to the cluster and its warmer.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::task::JoinSet;
 
@@ -10,7 +10,7 @@ use crate::{
     app::config::Config,
     cache::Cache,
     cluster::{self, Cluster, Location},
-    credentials::{Authority, Keyrings},
+    credentials::{Authority, Keyrings, ReadSettings},
     resolver::Resolver,
     workloads::{self, Warmer},
 };
@@ -21,6 +21,11 @@ pub fn location(config: &Config) -> Option<Location> {
         || Location::in_cluster(&flags.service_account_dir).filter(|_| !flags.no_cluster);
     let kubeconfig = || flags.kubeconfig.clone().map(Location::Kubeconfig);
     flags.location.clone().or_else(kubeconfig).or_else(in_cluster)
+}
+
+pub fn read_settings(config: &Config, ttl: Duration) -> ReadSettings {
+    let (max_stale, renewal_rate) = (config.cache.max_stale, config.cluster.api_renewal_rate);
+    ReadSettings { ttl, max_stale, renewal_rate }
 }
 
 pub async fn connect(

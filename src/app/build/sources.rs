@@ -2,13 +2,16 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::{Problems, cluster::location};
+use super::{
+    Problems,
+    cluster::{location, read_settings},
+};
 use crate::{
     app::config::Config,
     cluster::Cluster,
     credentials::{
-        self, Authorities, DOCKER_CONFIG_SOURCE, Fingerprinter, Keyrings, Provider, SecretStore,
-        Sources, TokenIssuer, providers,
+        Authorities, DOCKER_CONFIG_SOURCE, Fingerprinter, Keyrings, Provider, SecretStore, Sources,
+        TokenIssuer, providers,
     },
     registry::Roots,
     resolver::STATIC_SOURCE,
@@ -27,13 +30,8 @@ pub fn keyrings(
     let store = cluster.map(|cluster| cluster.clone() as Arc<dyn SecretStore>);
     let issuer = token_issuer(config, store.clone(), problems);
     let sources = sources(config, roots, helpers, issuer, &fingerprinter, problems)?;
-    let (secret_ttl, max_stale) = (config.cluster.secret_ttl, config.cache.max_stale);
-    Some(Keyrings::new(
-        credentials::Settings { secret_ttl, max_stale },
-        store,
-        sources,
-        fingerprinter,
-    ))
+    let settings = read_settings(config, config.cluster.secret_ttl);
+    Some(Keyrings::new(settings, store, sources, fingerprinter))
 }
 
 fn token_issuer(

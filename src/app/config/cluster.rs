@@ -33,6 +33,9 @@ pub struct Cluster {
     /// How long one read of a Secret or ServiceAccount is reused
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "10s")]
     pub secret_ttl: Duration,
+    /// Secrets, ServiceAccounts and reviews to renew ahead of callers, each per second
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(..=1000), default_value = "10")]
+    pub api_renewal_rate: u32,
     /// Fetch nothing ahead of callers
     #[arg(long)]
     pub no_warm: bool,

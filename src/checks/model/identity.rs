@@ -5,6 +5,7 @@ mod load;
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use futures::future::BoxFuture;
@@ -17,8 +18,9 @@ use crate::{
     api::Authentication,
     cluster::{self, Cluster, Reviewer},
     credentials::{
-        self, Account, AccountProvider, AccountTerms, Authorities, Claims, Fingerprinter, Keyrings,
-        Login, Minted, OwnIdentity, Provider, ProviderError, Reuse, Sources, TokenIssuer,
+        Account, AccountProvider, AccountTerms, Authorities, Claims, Fingerprinter, Keyrings,
+        Login, Minted, OwnIdentity, Provider, ProviderError, ReadSettings, Reuse, Sources,
+        TokenIssuer,
     },
     support::Secret,
 };
@@ -34,14 +36,16 @@ pub fn keyrings(cluster: &Arc<Cluster>, key: &Secret) -> (Arc<Keyrings>, Authori
     let mut sources =
         Sources::new(vec![Arc::new(cloud)], REGISTRY_TIMEOUT, lent_to, &fingerprinter);
     sources.use_account_tokens(TokenIssuer { store: cluster.clone(), api_audiences: Vec::new() });
-    let settings = credentials::Settings { secret_ttl: SECRET_TTL, max_stale: MAX_STALE };
-
-    Keyrings::new(settings, Some(cluster.clone()), sources, fingerprinter)
+    Keyrings::new(read_settings(SECRET_TTL), Some(cluster.clone()), sources, fingerprinter)
 }
 
 pub fn authentication(cluster: &Arc<Cluster>) -> Arc<Authentication> {
-    let reviewer = Some(Reviewer::new(cluster, AUTH_TTL).with_max_stale(MAX_STALE));
+    let reviewer = Some(Reviewer::new(cluster, read_settings(AUTH_TTL)));
     Authentication::new(reviewer, vec!["imgmeta".into()])
+}
+
+fn read_settings(ttl: Duration) -> ReadSettings {
+    ReadSettings { ttl, max_stale: MAX_STALE, renewal_rate: RENEWAL_RATE }
 }
 
 pub fn cluster(world: &SharedWorld) -> Arc<Cluster> {

@@ -85,10 +85,10 @@ impl Oracle<'_> {
         if is_stale && !self.may_be_stale() {
             self.report("it is stale without an outage", answer);
         }
-        // An older Secret may serve only while the API server is down, and the answer must say so.
+        // An older Secret may serve only in an outage and one lifetime after it, and must say so.
         let says_so = |warning: &String| warning.contains("API server is unavailable; using");
-        let uses_old_secret =
-            self.api_server_was_down() && provenance.is_none_or(|p| p.warnings.iter().any(says_so));
+        let uses_old_secret = self.api_server_was_down(SECRET_TTL)
+            && provenance.is_none_or(|p| p.warnings.iter().any(says_so));
         let held = self.held(if uses_old_secret { MAX_STALE } else { SECRET_TTL });
         let mut max_age = self.terms.max_age.map_or(TTL, |asked| asked.min(TTL));
         if is_stale {
@@ -142,7 +142,7 @@ impl Oracle<'_> {
         let Some(token) = self.terms.token else { return true };
         let Caller::Pod { namespace, .. } = self.terms.caller else { return token != FORGER };
         let role = &self.world.cluster.roles[&(token, namespace)];
-        let lag = if self.api_server_was_down() { MAX_STALE } else { AUTH_TTL };
+        let lag = if self.api_server_was_down(AUTH_TTL) { MAX_STALE } else { AUTH_TTL };
         token != FORGER && role.since(self.started - lag - DELIVERY).any(|held| *held)
     }
 
@@ -151,7 +151,7 @@ impl Oracle<'_> {
         self.world.ledger.count(format!("failed {reason}"));
         let is_settled = match &self.terms.caller {
             Caller::Pod { namespace, .. } => {
-                !self.api_server_was_down()
+                !self.api_server_was_down(API_RETRY_PAUSE)
                     && self.world.cluster.is_settled(namespace, self.started - SECRET_TTL)
             }
             Caller::Nobody | Caller::Inline(_) => true,
@@ -290,8 +290,8 @@ impl Oracle<'_> {
         self.terms.deadline.is_some() || self.world.ledger.last_outage.is_some_and(|at| at >= since)
     }
 
-    fn api_server_was_down(&self) -> bool {
-        self.world.cluster.last_outage.is_some_and(|at| at >= self.started - API_RETRY_PAUSE)
+    fn api_server_was_down(&self, within: Duration) -> bool {
+        self.world.cluster.last_outage.is_some_and(|at| at >= self.started - within)
     }
 
     fn report(&mut self, fault: &str, evidence: &dyn std::fmt::Debug) {

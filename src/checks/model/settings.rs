@@ -8,6 +8,7 @@ pub const TTL: Duration = Duration::from_secs(60);
 pub const MAX_STALE: Duration = Duration::from_secs(300);
 pub const SECRET_TTL: Duration = Duration::from_secs(10);
 pub const AUTH_TTL: Duration = Duration::from_secs(10);
+pub const RENEWAL_RATE: u32 = 10;
 pub const NEGATIVE_TTL: Duration = Duration::from_secs(5);
 pub const REGISTRY_TIMEOUT: Duration = Duration::from_secs(1);
 

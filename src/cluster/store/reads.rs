@@ -98,6 +98,7 @@ impl Reads {
             };
             let mut paused_until = self.paused_until.lock();
             *paused_until = (Instant::now() + pause).max(*paused_until);
+            self.silence.presume_until(*paused_until);
         }
     }
 }

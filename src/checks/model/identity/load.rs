@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -10,7 +10,7 @@ use super::super::{
     catalog::{REPOSITORIES, TAGS},
     cluster::{CALLERS, Fault},
     daemon::{self, Daemon},
-    settings::{Login, MAX_STALE, SECRET_TTL, USERS},
+    settings::{Login, MAX_STALE, RENEWAL_RATE, SECRET_TTL, USERS},
     world::{SharedWorld, World},
 };
 use crate::{
@@ -21,6 +21,7 @@ use crate::{
 };
 
 const SECOND: Duration = Duration::from_secs(1);
+const CROWD: [&str; 12] = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l"];
 
 /// `red/pull` reads one image, and a remote webhook may ask about every namespace used here.
 struct Scene {
@@ -34,7 +35,7 @@ impl Scene {
         let (mut world, repository) = (World::new(1), REPOSITORIES[0]);
         world.catalog.push(repository, TAGS[0]);
         world.registries.readers.insert((repository.0, repository, Some(USERS[0])));
-        for namespace in ["red", "green"] {
+        for namespace in ["red", "green"].into_iter().chain(CROWD) {
             world.cluster.set_account(namespace, Default::default());
             world.cluster.roles.entry((CALLERS[0], namespace)).or_default().set(true);
         }
@@ -96,35 +97,75 @@ impl Scene {
         waits
     }
 
-    /// The most reads of Secrets called `absent…` in any one second since `start`.
-    fn busiest_second(&self, start: Instant) -> usize {
-        let world = self.world.lock();
-        let reads = world
-            .cluster
-            .requests
-            .iter()
-            .filter(|(at, path)| *at >= start && path.contains("/absent"));
-        let times = Vec::from_iter(reads.map(|(at, _)| *at));
+    /// When each Secret whose name begins with `prefix` was read.
+    fn reads_of(&self, prefix: &str) -> Vec<Instant> {
+        let (world, part) = (self.world.lock(), format!("/secrets/{prefix}"));
+        let reads = world.cluster.requests.iter().filter(|(_, path)| path.contains(&part));
+        reads.map(|(at, _)| *at).collect()
+    }
+
+    /// The most reads of Secrets called `absent…` in any one second.
+    fn busiest_second(&self) -> usize {
+        let times = self.reads_of("absent");
         let within_a_second = |n: usize| times[n..].partition_point(|at| *at <= times[n] + SECOND);
         (0..times.len()).map(within_a_second).max().unwrap()
     }
-}
 
-#[tokio::test(start_paused = true)]
-async fn a_steady_caller_never_waits_for_the_api_server() {
-    let scene = Scene::start().await;
-    for _ in 0..5 {
-        assert_eq!(scene.thirty_admissions().await, [Duration::ZERO; 30]);
+    /// Asks with ever new Secrets that do not exist.
+    fn flood(self: &Arc<Self>, namespace: &'static str) {
+        let scene = self.clone();
+        tokio::spawn(async move {
+            for round in 0.. {
+                let names = Vec::from_iter((0..25).map(|n| format!("absent-{round}-{n}")));
+                join_all(names.iter().map(|name| scene.admit(namespace, name, SECOND))).await;
+            }
+        });
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_api_server_delays_one_call_by_a_moment_and_refuses_none() {
+async fn a_hit_does_not_wait_for_the_api_server_however_long_its_caller_was_idle() {
     let scene = Scene::start().await;
-    scene.fail(Fault::Silent, SECOND * 60);
-    sleep(SECRET_TTL * 2).await;
-    let waited: Duration = scene.thirty_admissions().await.iter().sum();
-    assert!(waited <= SECOND / 4, "{waited:?}");
+    for idle in [0, 7, 9, 11, 25, 40] {
+        sleep(SECOND * idle).await;
+        assert_eq!(scene.thirty_admissions().await, [Duration::ZERO; 30], "after {idle} s");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_does_it_wait_at_any_point_of_an_outage() {
+    for fault in [Fault::Silent, Fault::Overloaded, Fault::ProxyPage, Fault::ServerError] {
+        for idle in [0, 9, 14, 20] {
+            let scene = Scene::start().await;
+            scene.fail(fault, SECOND * 60);
+            sleep(SECOND * idle).await;
+            assert_eq!(scene.thirty_admissions().await, [Duration::ZERO; 30], "{fault:?} {idle}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_caller_gets_no_further_use_of_a_deleted_secret() {
+    let scene = Scene::start().await;
+    scene.world.lock().cluster.set_secret("red", "pull", None);
+    sleep(SECRET_TTL).await;
+    assert_eq!(scene.admit("red", "pull", SECOND * 5).await.unwrap_err(), "CREDENTIALS_REJECTED");
+}
+
+#[tokio::test(start_paused = true)]
+async fn renewals_keep_to_their_rate_and_a_namespace_with_many_secrets_takes_no_other_s_place() {
+    let scene = Scene::start().await;
+    for name in (0..300).map(|n| format!("many-{n}")) {
+        scene.create_secret("green", &name);
+        scene.admit("green", &name, SECOND * 5).await.unwrap();
+    }
+    sleep(SECOND * 20).await;
+    let before = scene.reads_of("many").len();
+    sleep(SECOND * 40).await;
+
+    let per_second = (scene.reads_of("many").len() - before) as u32 / 40;
+    assert!((RENEWAL_RATE / 2..=RENEWAL_RATE).contains(&per_second), "{per_second}");
+    assert_eq!(scene.thirty_admissions().await, [Duration::ZERO; 30]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -191,29 +232,20 @@ async fn absent_secrets_cost_ten_requests_a_second_and_a_caller_finds_a_new_one(
             &Vec::from_iter((0..5).map(|m| format!("absent-{n}-{m}"))),
         );
     }
-    sleep(SECOND * 60).await;
-    let settled = Instant::now();
-    sleep(SECOND * 60).await;
+    sleep(SECOND * 120).await;
 
     scene.admit("red", "absent-7-3", SECOND * 5).await.unwrap_err();
     scene.create_secret("red", "absent-7-3");
     sleep(SECOND).await;
     assert!(scene.admit("red", "absent-7-3", SECOND * 5).await.unwrap() < SECOND * 4);
-    assert!((1..=10).contains(&scene.busiest_second(settled)), "{}", scene.busiest_second(settled));
+    assert!((1..=10).contains(&scene.busiest_second()), "{}", scene.busiest_second());
 }
 
 #[tokio::test(start_paused = true)]
 async fn endless_new_names_are_paced_too_and_hold_up_no_other_namespace() {
     let scene = Arc::new(Scene::start().await);
-    let noisy = scene.clone();
-    tokio::spawn(async move {
-        for round in 0.. {
-            let names = Vec::from_iter((0..25).map(|n| format!("absent-{round}-{n}")));
-            join_all(names.iter().map(|name| noisy.admit("red", name, SECOND))).await;
-        }
-    });
+    scene.flood("red");
     sleep(SECOND * 20).await;
-    let settled = Instant::now();
 
     scene.admit("green", "late", SECOND * 5).await.unwrap_err();
     scene.create_secret("green", "late");
@@ -221,5 +253,18 @@ async fn endless_new_names_are_paced_too_and_hold_up_no_other_namespace() {
     assert!(scene.admit("green", "late", SECOND * 5).await.unwrap() < SECOND * 4);
     scene.admit("red", "pull", SECOND).await.unwrap();
     sleep(SECOND * 10).await;
-    assert!((1..=10).contains(&scene.busiest_second(settled)), "{}", scene.busiest_second(settled));
+    assert!((1..=10).contains(&scene.busiest_second()), "{}", scene.busiest_second());
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_namespaces_share_the_ten_requests_and_secrets_that_exist_are_not_paced() {
+    let scene = Arc::new(Scene::start().await);
+    CROWD.into_iter().for_each(|namespace| scene.flood(namespace));
+    sleep(SECOND * 20).await;
+
+    let names = Vec::from_iter((0..40).map(|n| format!("new-{n}")));
+    names.iter().for_each(|name| scene.create_secret("green", name));
+    let admissions = names.iter().map(|name| scene.admit("green", name, SECOND * 2));
+    try_join_all(admissions).await.unwrap();
+    assert!((1..=10).contains(&scene.busiest_second()), "{}", scene.busiest_second());
 }
