@@ -4,7 +4,6 @@ use std::{
     env,
     ffi::OsStr,
     fs::{self, File},
-    net::TcpListener,
     process::{Child, Command, ExitStatus, Stdio},
     sync::{
         LazyLock,
@@ -32,7 +31,10 @@ pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..20_000).into());
     loop {
         let port = 12_000 + (NEXT.fetch_add(1, Ordering::Relaxed) % 20_000) as u16;
-        if TcpListener::bind(("127.0.0.1", port)).is_ok() {
+        // It must not listen: a child that another test is spawning would hold the port until exec.
+        let probe = tokio::net::TcpSocket::new_v4().unwrap();
+        probe.set_reuseaddr(true).unwrap();
+        if probe.bind(([127, 0, 0, 1], port).into()).is_ok() {
             return port;
         }
     }
