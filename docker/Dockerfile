@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f docker/Dockerfile -t imgmeta:0.1.0 .
+# From the repository's root: docker build -f docker/Dockerfile -t imgmeta:0.2.0 .
 
 # The only base image: Debian with Rust. The C library and CA roots are copied from it too.
 ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm

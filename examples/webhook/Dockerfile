@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f examples/webhook/Dockerfile -t imgmeta-webhook:0.1.0 .
+# From the repository's root: docker build -f examples/webhook/Dockerfile -t imgmeta-webhook:0.2.0 .
 ARG BUILD_IMAGE=docker.io/library/golang:1.26
 
 FROM ${BUILD_IMAGE} AS build

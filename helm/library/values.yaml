@@ -1,7 +1,8 @@
 # A chart that depends on this one sets these under `imgmeta`.
 
 image:
-  repository: imgmeta
+  # Required: where your nodes can pull the daemon from. docs/helm.md says how to build it.
+  repository: ""
   # Empty means this chart's appVersion.
   tag: ""
   digest: ""

@@ -2,6 +2,7 @@ package deploy
 
 import (
 	"os"
+	"os/exec"
 	"regexp"
 	"slices"
 	"strings"
@@ -23,8 +24,23 @@ func TestChartsNameTheDaemonsVersion(t *testing.T) {
 	read := func(path, pattern string) string {
 		return regexp.MustCompile(pattern).FindStringSubmatch(string(rig.Must(os.ReadFile(path))))[1]
 	}
-	for _, chart := range []string{rig.LibraryChart, rig.ServiceChart} {
+	for _, chart := range []string{rig.LibraryChart, rig.ServiceChart, rig.WebhookChart} {
 		equal(t, read(chart+"/Chart.yaml", `appVersion: (.*)`), read(rig.Root+"/Cargo.toml", `(?m)^version = "(.*)"`))
+	}
+}
+
+func TestAChartWithNoImageSaysHowToBuildAndNameOne(t *testing.T) {
+	for _, c := range []struct{ chart, settings, dockerfile, key string }{
+		{rig.ServiceChart, "admission.enabled=true", "docker/Dockerfile", "imgmeta.image"},
+		{rig.WebhookChart, "image.repository=webhook", "docker/Dockerfile", "imgmeta.image"},
+		{rig.WebhookChart, "imgmeta.image.repository=daemon", "examples/webhook/Dockerfile", "image"},
+	} {
+		// Not rig.Helm, which names the images.
+		output, err := exec.Command(rig.Program(t, "helm"), "template", c.chart, "--set", c.settings).CombinedOutput()
+		want := "docker build -f " + c.dockerfile + " .*--set " + c.key + ".repository="
+		if err == nil || !regexp.MustCompile(want).Match(output) {
+			t.Errorf("%s: got %v and %s, want %q", c.settings, err, output, want)
+		}
 	}
 }
 

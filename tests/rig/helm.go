@@ -3,6 +3,7 @@ package rig
 import (
 	"fmt"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -15,8 +16,16 @@ const (
 )
 
 // Helm runs helm with no repositories, and with no cluster unless the arguments name one.
+// It names the images that a chart requires, which any other value overrides.
 func Helm(t *testing.T, values Map, args ...string) (string, error) {
 	t.Helper()
+	if slices.Contains([]string{"template", "install", "upgrade"}, args[0]) {
+		images := Map{"imgmeta": Map{"image": Map{"repository": "imgmeta"}}}
+		if slices.Contains(args, WebhookChart) {
+			images["image"] = Map{"repository": "imgmeta-webhook"}
+		}
+		args = slices.Insert(args, 1, "--values="+Write(t.TempDir(), "images.yaml", JSON(images)))
+	}
 	if values != nil {
 		args = append(args, "--values=-")
 	}

@@ -3,7 +3,8 @@ imgmeta: {}
 
 # Every wrapped pod pulls this image too, for its wrapper.
 image:
-  repository: imgmeta-webhook
+  # Required: where your nodes can pull the webhook from.
+  repository: ""
   tag: ""
   digest: ""
 

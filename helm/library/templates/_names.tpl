@@ -39,7 +39,14 @@ metadata:
   {{- end }}
 {{- end -}}
 
-{{/* Takes a dict of image (its values) and chart. */}}
+{{/*
+Takes a dict of image (its values), key (where those are set), chart and dockerfile. A default name would
+install without error, and leave pods that never start behind a webhook that is passed over.
+*/}}
 {{- define "imgmeta.internal.image" -}}
+{{- if not .image.repository }}
+  {{- $example := printf "REPOSITORY:%s" (.image.tag | default .chart.AppVersion) }}
+  {{- fail (printf "no image is named. In imgmeta's source folder, run `docker build -f %s -t %s .` and `docker push %s`, then add `--set %s.repository=REPOSITORY`" .dockerfile $example $example .key) }}
+{{- end -}}
 {{ .image.repository }}:{{ .image.tag | default .chart.AppVersion }}{{ with .image.digest }}@{{ . }}{{ end }}
 {{- end -}}

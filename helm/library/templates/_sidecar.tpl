@@ -30,7 +30,7 @@ Takes a dict of root, and of the args, mounts and ports to add. The service has 
 {{- $settings := include "imgmeta.internal.settings" .root | fromJson -}}
 {{- $socket := include "imgmeta.address" .root -}}
 - name: imgmeta
-  image: {{ include "imgmeta.internal.image" (dict "image" $values.image "chart" .root.Subcharts.imgmeta.Chart) | quote }}
+  image: {{ include "imgmeta.internal.image" (dict "image" $values.image "key" "imgmeta.image" "chart" .root.Subcharts.imgmeta.Chart "dockerfile" "docker/Dockerfile") | quote }}
   imagePullPolicy: {{ $values.image.pullPolicy }}
   args: {{- concat (list "serve" (printf "--listen=%s" $socket)) .args $settings.args | toYaml | nindent 4 }}
   env: {{- concat (list (dict "name" "IMGMETA_ADDR" "value" $socket)) ($settings.env | default list) | toYaml | nindent 4 }}

@@ -1,5 +1,5 @@
 {{- $name := include "imgmeta.internal.fullname" . }}
-{{- $image := include "imgmeta.internal.image" (dict "image" .Values.image "chart" .Chart) -}}
+{{- $image := include "imgmeta.internal.image" (dict "image" .Values.image "key" "image" "chart" .Chart "dockerfile" "examples/webhook/Dockerfile") -}}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "imgmeta.internal.metadata" (dict "root" .) }}
