@@ -10,7 +10,7 @@ use std::{
 use clap::{CommandFactory, FromArgMatches, parser::ValueSource};
 use clap_complete::Shell;
 
-use super::{Error, args::Command, output};
+use super::{Error, args::Command, environment, output};
 use crate::app::config::Config;
 
 const PLUGIN: &str = "kubectl-imgmeta";
@@ -34,7 +34,13 @@ pub fn parse() -> Command {
     if is_plugin {
         parser = parser.bin_name("kubectl imgmeta");
     }
-    let matches = parser.get_matches_from(command_first(env::args_os().collect()));
+    let words = command_first(env::args_os().collect());
+    let matches = environment::ignore_empty(parser.clone()).get_matches_from(words);
+    if let Some((serve, flags)) =
+        parser.find_subcommand("serve").zip(matches.subcommand_matches("serve"))
+    {
+        environment::check_limits(serve, flags).unwrap_or_else(|error| error.exit());
+    }
     let mut command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if let (Command::Ask(query), Some((_, flags))) = (&mut command, matches.subcommand()) {
         let common = query.common();

@@ -4,6 +4,7 @@ mod args;
 mod bindings;
 mod commands;
 mod document;
+mod environment;
 mod files;
 mod follow;
 mod images;

@@ -30,4 +30,5 @@ mod serving;
 mod shared_cache;
 mod spans;
 mod valkey_setups;
+mod variables;
 mod warming;
