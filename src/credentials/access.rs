@@ -158,6 +158,11 @@ impl Access {
         ])
     }
 
+    /// For a limit that is known to hold only for this repository.
+    pub fn repository_quota_key(&self) -> Key {
+        Key::of(&[b"repository quota", &self.place.0, &self.credential.fingerprint().0.0])
+    }
+
     /// Shared by every credential at this endpoint and repository.
     pub fn content_key(&self, digest: &Digest, is_blob: bool) -> Key {
         Key::of(&[if is_blob { b"blob" } else { b"manifest" }, &self.place.0, digest.hash()])

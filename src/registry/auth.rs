@@ -118,7 +118,8 @@ impl Session {
 
     /// Passes a success through, and turns anything else into its error.
     pub(super) fn judge(&self, login: &Login, call: &Call, reply: Reply) -> Result<Reply, Error> {
-        self.client.throttles.observe(&self.access, &reply)?;
+        let is_from_registry = self.root_call()?.is_home(&reply.url);
+        self.client.throttles.observe(&self.access, &reply, is_from_registry)?;
         let (host, status) = (host_of(&reply.url), reply.status);
         if status.is_success() {
             return Ok(reply);

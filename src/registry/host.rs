@@ -24,8 +24,8 @@ pub struct Host {
     /// What the API root asks for, once it has been asked.
     root_challenge: Mutex<Option<Option<Challenge>>>,
     greetings: SingleFlight<(), Result<(), Error>>,
-    /// The last that any repository named.
-    last_challenge: Mutex<Option<Challenge>>,
+    /// Whether any repository has asked for a token or a login.
+    has_challenged: AtomicBool,
     speaks_plain_http: AtomicBool,
     pub health: Health,
 }
@@ -39,8 +39,8 @@ impl Host {
 }
 
 impl Session {
-    /// A realm that one repository named never gets a login meant for another: on a host routed by
-    /// path, a tenant may control what its own repository answers.
+    /// A realm that one repository named is never asked about another: on a host routed by path, a
+    /// tenant may control what its own repository answers.
     pub(super) async fn expected_challenge(
         &self,
         login: &Login,
@@ -52,8 +52,13 @@ impl Session {
         if let Some(root) = self.host.root_challenge.lock().clone() {
             return Ok(root);
         }
-        if matches!(login, Login::Anonymous | Login::RegistryToken(_)) {
-            return Ok(self.host.last_challenge.lock().clone());
+        let may_need_token = match login {
+            Login::RegistryToken(_) => false,
+            Login::Anonymous => self.host.has_challenged.load(Ordering::Relaxed),
+            _ => true,
+        };
+        if !may_need_token {
+            return Ok(None);
         }
         self.host.greetings.join((), || self.clone().greet()).wait().await.transpose()?;
         Ok(self.host.root_challenge.lock().clone().flatten())
@@ -62,7 +67,7 @@ impl Session {
     /// Notes what this repository named, in place of what was expected.
     pub(super) fn remember(&self, named: &Challenge) {
         self.client.challenges.insert(self.challenge_key(self.lists_tags()), named.clone());
-        *self.host.last_challenge.lock() = Some(named.for_host());
+        self.host.has_challenged.store(true, Ordering::Relaxed);
         // The whole host may have moved its realm.
         let mut root = self.host.root_challenge.lock();
         root.take_if(|root| root.as_ref().is_some_and(|root| *root != named.for_host()));

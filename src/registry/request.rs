@@ -7,7 +7,6 @@ use tokio::time::{Instant, sleep};
 use super::{
     Error, Refusal, Session,
     call::{Call, Reply},
-    throttle::rate_limited,
     transport::host_of,
 };
 use crate::credentials::Material;
@@ -19,8 +18,8 @@ impl Session {
     /// Fails where a request would, without taking a place in any queue.
     pub async fn ready(&self) -> Result<(), Error> {
         match self.client.throttles.pause(&self.access) {
-            Some(pause) if !self.patience.allows(pause, Instant::now()) => {
-                Err(rate_limited(&self.access, pause))
+            Some(pause) if !self.patience.allows(pause.time_left(), Instant::now()) => {
+                Err(pause.into())
             }
             _ => self.check_outage().await,
         }
@@ -37,13 +36,13 @@ impl Session {
         loop {
             let pause = || self.client.throttles.pause(&self.access);
             let result = match pause() {
-                Some(pause) => Err(rate_limited(&self.access, pause)),
+                Some(pause) => Err(pause.into()),
                 // Boxed, since every way of asking ends here and would carry its size.
                 None => Box::pin(self.request_now(&call)).await,
             };
             let pause = match &result {
                 Err(Error::RateLimited { retry_after, .. }) => Some(*retry_after),
-                Err(Error::Server { .. }) => pause(),
+                Err(Error::Server { .. }) => pause().map(|pause| pause.time_left()),
                 _ => None,
             };
             match pause.map(|pause| pause.max(SHORTEST_PAUSE * (1 << pauses.min(5)))) {

@@ -1,4 +1,7 @@
 //! `Retry-After` and pull quotas, per host and credential.
+//!
+//! A tenant may choose where its repository redirects to, and which realm it names. So a reply from
+//! any host but the registry's own counts for that repository alone.
 
 use std::{
     collections::HashMap,
@@ -10,7 +13,7 @@ use http::{StatusCode, header};
 use moka::sync::Cache;
 use tokio::time::Instant;
 
-use super::{Error, call::Reply};
+use super::{Error, call::Reply, transport::host_of};
 use crate::{credentials::Access, metrics, support::Key};
 
 const CAPACITY: u64 = 10_000;
@@ -54,8 +57,27 @@ struct Quota {
     seen_at: Instant,
 }
 
+/// A time without requests that a host has asked for.
+#[derive(Clone)]
+pub struct Pause {
+    host: String,
+    until: Instant,
+}
+
+impl Pause {
+    pub fn time_left(&self) -> Duration {
+        self.until.saturating_duration_since(Instant::now())
+    }
+}
+
+impl From<Pause> for Error {
+    fn from(pause: Pause) -> Self {
+        Self::RateLimited { retry_after: pause.time_left(), host: pause.host }
+    }
+}
+
 pub struct Throttles {
-    pauses: Cache<Key, Instant>,
+    pauses: Cache<Key, Pause>,
     quotas: Cache<Key, Quota>,
 }
 
@@ -67,10 +89,11 @@ impl Throttles {
         }
     }
 
-    /// What is left of the pause that this credential was asked for.
-    pub fn pause(&self, access: &Access) -> Option<Duration> {
-        let until = self.pauses.get(&access.quota_key())?;
-        Some(until.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero())
+    /// The longest pause that is in force for this credential and repository.
+    pub fn pause(&self, access: &Access) -> Option<Pause> {
+        let keys = [access.quota_key(), access.repository_quota_key()];
+        let pauses = keys.iter().filter_map(|key| self.pauses.get(key));
+        pauses.filter(|pause| !pause.time_left().is_zero()).max_by_key(|pause| pause.until)
     }
 
     /// Fails if the pulls left to this credential should be kept for callers.
@@ -90,7 +113,33 @@ impl Throttles {
     }
 
     /// Notes what `reply` says of limits, and fails if it is itself a 429.
-    pub fn observe(&self, access: &Access, reply: &Reply) -> Result<(), Error> {
+    pub fn observe(
+        &self,
+        access: &Access,
+        reply: &Reply,
+        is_from_registry: bool,
+    ) -> Result<(), Error> {
+        if is_from_registry {
+            self.note_quota(access, reply);
+        }
+        let asked = reply.header(header::RETRY_AFTER).and_then(retry_after);
+        let length = match (reply.status, asked) {
+            (StatusCode::TOO_MANY_REQUESTS, asked) => asked.unwrap_or(DEFAULT_PAUSE),
+            (StatusCode::SERVICE_UNAVAILABLE, Some(asked)) => asked,
+            _ => return Ok(()),
+        };
+        let length = length.min(MAX_PAUSE);
+        let host = host_of(&reply.url);
+        let key = if is_from_registry { access.quota_key() } else { access.repository_quota_key() };
+        self.pauses.insert(key, Pause { host: host.clone(), until: Instant::now() + length });
+        if reply.status == StatusCode::TOO_MANY_REQUESTS {
+            Err(Error::RateLimited { host, retry_after: length })
+        } else {
+            Ok(())
+        }
+    }
+
+    fn note_quota(&self, access: &Access, reply: &Reply) {
         // Docker Hub's form is `76;w=21600`.
         let count = |name| reply.header(name)?.split([';', ',']).next()?.trim().parse::<u32>().ok();
         if let Some(remaining) =
@@ -106,19 +155,6 @@ impl Throttles {
             };
             self.quotas.insert(access.quota_key(), quota);
         }
-        let asked = reply.header(header::RETRY_AFTER).and_then(retry_after);
-        let pause = match (reply.status, asked) {
-            (StatusCode::TOO_MANY_REQUESTS, asked) => asked.unwrap_or(DEFAULT_PAUSE),
-            (StatusCode::SERVICE_UNAVAILABLE, Some(asked)) => asked,
-            _ => return Ok(()),
-        };
-        let pause = pause.min(MAX_PAUSE);
-        self.pauses.insert(access.quota_key(), Instant::now() + pause);
-        if reply.status == StatusCode::TOO_MANY_REQUESTS {
-            Err(rate_limited(access, pause))
-        } else {
-            Ok(())
-        }
     }
 
     pub fn report(&self) {
@@ -131,10 +167,6 @@ impl Throttles {
             metrics::quota_remaining(host_label, remaining);
         }
     }
-}
-
-pub fn rate_limited(access: &Access, retry_after: Duration) -> Error {
-    Error::RateLimited { host: access.host().to_owned(), retry_after }
 }
 
 fn retry_after(value: &str) -> Option<Duration> {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Redirect};
 use tonic_types::StatusExt;
 
 use crate::shorthand::*;
@@ -41,6 +41,49 @@ async fn retry_after_pauses_one_credential_at_one_registry() {
 
     daemon.config(&image, &registry.login("bob")).await.unwrap();
     daemon.config(&image_elsewhere, &elsewhere.login("alice")).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_pause_from_the_target_of_a_redirect_holds_for_that_repository_alone() {
+    let daemon = daemon(&[]).await;
+    for code in [429, 503] {
+        let (registry, image) = public_image();
+        let target = Registry::start(Auth::Anonymous);
+        let headers = [("retry-after", "600"), ("ratelimit-remaining", "0")];
+        target.replace(move |_| Some((status(code), headers)));
+        let url = target.server.url();
+        registry.replace(move |it| (it.repository == "tenant").then(|| Redirect::temporary(&url)));
+
+        let redirected = registry.reference("tenant:v1");
+        daemon.config(&redirected, &anonymous()).await.unwrap_err();
+        let paused = daemon.config(&redirected, &anonymous()).await;
+        assert_names(
+            &paused.fails_with(tonic::Code::ResourceExhausted, "RATE_LIMITED"),
+            &target.host,
+        );
+        assert_eq!(target.requests().len(), 1);
+        daemon.config(&image, &anonymous()).await.unwrap();
+    }
+    assert!(!daemon.metrics().await.0.contains(&format!("{QUOTA}{{")));
+}
+
+#[tokio::test]
+async fn a_realm_that_one_repository_names_neither_pauses_another_nor_hears_of_it() {
+    let daemon = daemon(&[]).await;
+    let (registry, image) = private_image(Auth::Bearer);
+    registry.make_public("app");
+    let realm = Registry::start(Auth::Anonymous);
+    realm.replace(|_| Some(too_many_requests("600")));
+    let challenge =
+        [("www-authenticate", format!(r#"Bearer realm="{}/token""#, realm.server.url()))];
+    registry
+        .replace(move |it| (it.repository == "tenant").then(|| (status(401), challenge.clone())));
+
+    for _ in 0..2 {
+        daemon.config(&registry.reference("tenant:v1"), &anonymous()).await.is_rate_limited();
+    }
+    daemon.config(&image, &anonymous()).await.unwrap();
+    assert_eq!(realm.requests().len(), 1, "{:?}", realm.requests());
 }
 
 #[tokio::test]
