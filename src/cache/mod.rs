@@ -174,7 +174,8 @@ impl Cache {
             self.keep(grant, &Address::Manifest(digest.clone()), content.clone());
         }
         self.merge(access, entry.clone());
-        join_all(self.tiers.iter().map(|tier| tier.put_entry(access.grant_key(), &entry))).await;
+        let tiers = self.tiers.iter().filter(|tier| tiers::holds_records_of(tier, access));
+        join_all(tiers.map(|tier| tier.put_entry(access.grant_key(), &entry))).await;
         record
     }
 

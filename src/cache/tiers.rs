@@ -14,6 +14,11 @@ use crate::{
     support::Key,
 };
 
+/// What a node's role was granted or refused says nothing of another replica's node.
+pub(super) fn holds_records_of(tier: &SealedTier, access: &Access) -> bool {
+    !(tier.is_shared() && access.credential().is_ambient())
+}
+
 impl Cache {
     /// Brings in what an earlier run or another replica has learnt for these candidates.
     pub async fn recover(&self, candidates: &Candidates) {
@@ -22,7 +27,9 @@ impl Cache {
 
     async fn recover_from(&self, tier: &SealedTier, candidates: &Candidates) {
         let Some(first) = candidates.iter().next() else { return };
-        let entries = join_all(candidates.iter().map(|access| tier.entry(access.grant_key())));
+        let accesses: Vec<_> =
+            candidates.iter().filter(|access| holds_records_of(tier, access)).collect();
+        let entries = join_all(accesses.iter().map(|access| tier.entry(access.grant_key())));
         let keys = invalidation::keys_over(invalidation::ANY, first.repository(), first.subject());
         let times = join_all(keys.iter().map(|key| tier.invalidation(*key)));
         let (times, entries) = join(times, entries).await;
@@ -34,7 +41,7 @@ impl Cache {
                 Err(_) => return,
             }
         }
-        for (access, entry) in candidates.iter().zip(entries) {
+        for (access, entry) in accesses.into_iter().zip(entries) {
             // An entry's age is recomputed from the wall clock, so meeting it again must not renew it.
             let held = self.entry_at(&access.grant_key(), None);
             let is_news = |entry: &Entry| held.is_none_or(|held| held.at.wall < entry.at.wall);

@@ -17,7 +17,7 @@ use crate::{
         config::{Config, LogFormat, Reach},
     },
     cluster::Location,
-    credentials::providers::docker_helpers,
+    credentials::{KeyRules, providers::docker_helpers},
     model::proto::identity::Source,
     server::{
         Connection,
@@ -54,6 +54,9 @@ pub async fn start(
         (_, Some(path)) => docker_helpers(&read_docker_config(path)?),
         _ => Vec::new(),
     };
+    if acts_as_user || matches!(work, Work::Image(Some(Source::DockerConfig(_)))) {
+        config.sources.key_rules = KeyRules::Docker;
+    }
     config.sources.provider_timeout = HELPER_TIMEOUT;
     config.registries.reach = reach;
 

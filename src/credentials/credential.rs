@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use aws_lc_rs::hmac;
 
-use super::{Account, Login, minter::Minter};
+use super::{Account, Login, ProviderIdentity, minter::Minter};
 use crate::support::{Key, Secret, excerpt};
 
 /// Stands for a credential in cache keys. Keyed, so that it cannot be used to guess a password.
@@ -65,6 +65,7 @@ impl fmt::Display for Origin {
 pub struct Credential {
     pub origin: Arc<Origin>,
     fingerprint: Fingerprint,
+    is_ambient: bool,
     material: Material,
 }
 
@@ -76,24 +77,34 @@ pub enum Material {
 impl Credential {
     pub(super) fn held(login: Login, origin: Origin, fingerprinter: &Fingerprinter) -> Arc<Self> {
         let fingerprint = fingerprinter.of(login.parts());
-        Arc::new(Self { origin: Arc::new(origin), fingerprint, material: Material::Held(login) })
+        let material = Material::Held(login);
+        Arc::new(Self { origin: Arc::new(origin), fingerprint, is_ambient: false, material })
     }
 
     /// Fingerprinted by the identity behind its tokens, so that their rotation keeps the cache.
     pub(super) fn minted(minter: Minter, fingerprinter: &Fingerprinter) -> Arc<Self> {
         let provider = minter.provider();
         let (mut origin, name) = (Origin::of_kind(provider.name()), provider.name().as_bytes());
+        let identity = match (minter.account(), provider.for_accounts()) {
+            (Some(_), Some(acting)) => acting.terms().identity.clone(),
+            _ => provider.identity(),
+        };
+        let is_ambient = matches!(identity, ProviderIdentity::Ambient(_));
         let fingerprint = match minter.account() {
-            None => fingerprinter.of([b"provider", name, provider.identity()]),
+            None => fingerprinter.of([b"provider", name, identity.as_bytes()]),
             Some(account) => {
                 origin.service_account = format!("{}/{}", account.namespace, account.name);
-                let terms = provider.for_accounts().map(|acting| &acting.terms().identity[..]);
-                let identity = Key::of(&[terms.unwrap_or_default(), &account.key().0]);
+                let identity = Key::of(&[identity.as_bytes(), &account.key().0]);
                 fingerprinter.of([b"account", name, &identity.0])
             }
         };
         let material = Material::Minted(Arc::new(minter));
-        Arc::new(Self { origin: Arc::new(origin), fingerprint, material })
+        Arc::new(Self { origin: Arc::new(origin), fingerprint, is_ambient, material })
+    }
+
+    /// Whether its fingerprint may stand for another identity in another daemon.
+    pub fn is_ambient(&self) -> bool {
+        self.is_ambient
     }
 
     pub fn fingerprint(&self) -> Fingerprint {

@@ -7,13 +7,17 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
 use serde_json::value::RawValue;
+use smallvec::SmallVec;
 use zeroize::Zeroizing;
 
-use super::{Credential, Fingerprinter, Login, Origin, Pattern};
-use crate::support::{
-    Secret, excerpt,
-    json::{JsonError, Object},
-    without_bom,
+use super::{Credential, Fingerprinter, Login, Origin, Pattern, pattern::matching};
+use crate::{
+    model::DOCKER_HUB,
+    support::{
+        Secret, excerpt,
+        json::{JsonError, Object},
+        without_bom,
+    },
 };
 
 /// The most that a Secret holds.
@@ -28,6 +32,44 @@ pub enum Dialect {
     Dockercfg,
     /// A `config.json` as Docker reads it: tokens count, and entries left to a helper do not.
     Docker,
+}
+
+/// Which keys of a Docker config apply to an image.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum KeyRules {
+    #[default]
+    Kubelet,
+    /// For the command line's user: where no key matches as it stands, hosts alone are compared.
+    Docker,
+}
+
+type Entry = (Pattern, Arc<Credential>);
+
+impl KeyRules {
+    /// The entries to try for `repository`, a `host/path`, in order.
+    pub(super) fn matching<'a>(
+        self,
+        entries: impl Iterator<Item = &'a Entry> + Clone,
+        repository: &str,
+    ) -> SmallVec<[&'a Entry; 2]> {
+        let matches = matching(entries.clone(), repository);
+        if self == Self::Kubelet || !matches.is_empty() {
+            return matches;
+        }
+        let (host, path) = repository.split_once('/').unwrap_or((repository, ""));
+        let applies = |key: &str| match key.strip_prefix("index.docker.io/") {
+            // crane's name for one repository of Docker Hub.
+            Some(key_path) if host == DOCKER_HUB => key_path == path,
+            _ => host != DOCKER_HUB && host_of_key(key) == host,
+        };
+        entries.filter(|(_, credential)| applies(&credential.origin.key)).collect()
+    }
+}
+
+/// A key's `host[:port]`, as Docker reads it.
+pub(super) fn host_of_key(key: &str) -> &str {
+    let address = key.split_once("://").map_or(key, |(_, rest)| rest);
+    address.split_once('/').map_or(address, |(host, _)| host)
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -54,7 +96,7 @@ pub enum MalformedEntry {
 
 #[derive(Debug, Default)]
 pub struct DockerConfig {
-    pub(super) entries: Vec<(Pattern, Arc<Credential>)>,
+    pub(super) entries: Vec<Entry>,
     /// Why it yields less than its author probably meant.
     pub(super) hint: Option<&'static str>,
     pub(super) weight: usize,

@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{
-    Authorized, Credential, DockerConfig, Pattern, Scope, Sources, StoredAccount, pattern::matching,
-};
+use super::{Authorized, Credential, DockerConfig, Pattern, Scope, Sources, StoredAccount};
 use crate::model::{DOCKER_HUB, Failure, Repository, split_port};
 
 const MAX_HINTS: usize = 16;
@@ -43,7 +41,7 @@ impl Keyring {
 
     /// For `name`, a `host/path`: the scope's own, then those that the operator lends it.
     pub(super) fn credentials(&self, name: &str) -> SmallVec<[Arc<Credential>; 2]> {
-        let own = matching(self.entries(), name).into_iter();
+        let own = self.sources.key_rules.matching(self.entries(), name).into_iter();
         let mut credentials = own.map(|(_, credential)| credential.clone()).collect();
         self.sources.offer(name, &self.owner, self.account.as_deref(), &mut credentials);
         credentials
@@ -56,7 +54,7 @@ impl Keyring {
 
     /// Entries that look meant for `repository` but do not match it, and where else a node may differ.
     pub fn near_misses(&self, repository: &Repository) -> Vec<String> {
-        let tried = matching(self.entries(), repository.as_str());
+        let tried = self.sources.key_rules.matching(self.entries(), repository.as_str());
         let untried =
             self.entries().filter(|entry| !tried.iter().any(|tried| std::ptr::eq(*tried, *entry)));
         let hints = untried.filter_map(|(pattern, credential)| {

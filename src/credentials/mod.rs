@@ -28,13 +28,14 @@ pub use authorized::{Authorities, Authority, Authorized, Principal};
 pub use candidates::{Candidates, Step};
 pub use claims::Claims;
 pub use credential::{Credential, Fingerprinter, Material, Origin};
-pub use docker_config::{Dialect, DockerConfig};
+pub use docker_config::{Dialect, DockerConfig, KeyRules};
 pub use keyring::Keyring;
 pub use keyrings::Keyrings;
 pub use login::Login;
 pub use pattern::{Pattern, host_matches};
 pub use provider::{
-    AccountProvider, AccountTerms, Minted, OwnIdentity, Provider, ProviderError, Reuse,
+    AccountProvider, AccountTerms, Minted, OwnIdentity, Provider, ProviderError, ProviderIdentity,
+    Reuse,
 };
 pub use reads::{Held, Patience, ReadCache, ReadSettings, Reading, Source, Wish};
 pub use scope::{PodScope, Scope, is_namespace_name, is_object_name};

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use futures::future::BoxFuture;
 
 use super::{Account, Login, TokenError};
+use crate::support::Key;
 
 /// Mints logins for the daemon's own identity. Its caller adds the timeout, the token cache,
 /// coalescing, renewal and the limit to namespaces.
@@ -12,9 +13,7 @@ pub trait Provider: Send + Sync + 'static {
     /// Shown in answers, errors and metrics, and named by `--source-namespace`.
     fn name(&self) -> &str;
 
-    /// Who the logins stand for, such as a role or a plugin's configuration. Grants are filed under
-    /// it, so it must outlast token rotation and differ wherever the access may differ.
-    fn identity(&self) -> &[u8];
+    fn identity(&self) -> ProviderIdentity;
 
     /// Whether `repository`, as `host[:port]/path`, is one of this provider's own. Runs on every
     /// look-up, so it does no I/O. `mint` is called for nothing else.
@@ -26,6 +25,26 @@ pub trait Provider: Send + Sync + 'static {
     /// `Some` if it can also act as a pod's ServiceAccount.
     fn for_accounts(&self) -> Option<&dyn AccountProvider> {
         None
+    }
+}
+
+/// Who a provider's logins stand for. Grants are stored under it, so it outlasts token rotation and
+/// restarts, and changes with any setting that may change the access.
+#[derive(Clone, Debug)]
+pub enum ProviderIdentity {
+    /// One that the settings name, such as a role's ARN. It is the same for every daemon.
+    Named(String),
+    /// One that is found where the daemon runs, such as a node's role. Two daemons with equal
+    /// settings may differ in access, so neither may use the other's grants.
+    Ambient(Key),
+}
+
+impl ProviderIdentity {
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::Named(name) => name.as_bytes(),
+            Self::Ambient(key) => &key.0,
+        }
     }
 }
 
@@ -47,7 +66,7 @@ pub struct AccountTerms {
     /// The annotations that it reads. They are part of the fingerprint.
     pub annotation_keys: Vec<String>,
     /// Whatever else the logins depend on, besides the account.
-    pub identity: Vec<u8>,
+    pub identity: ProviderIdentity,
     pub own_identity: OwnIdentity,
 }
 
@@ -57,7 +76,7 @@ pub enum OwnIdentity {
     Never,
     /// For a call that names no pod, as the kubelet runs a plugin for a pod without an account.
     WithoutPod,
-    /// Where `--source-namespace` says so, or without `--service-account-tokens`.
+    /// Where `--source-namespace` says so, or without a cluster.
     #[cfg_attr(not(any(feature = "aws", feature = "azure", feature = "google")), allow(dead_code))]
     WhenLent,
 }
@@ -89,6 +108,21 @@ pub enum ProviderError {
     /// The identity was refused, or the provider is broken or misconfigured.
     #[error("{0}")]
     Failed(String),
+    /// A program exited with an error, which does not tell an outage from a refusal.
+    #[error("{0}")]
+    Exited(String),
+}
+
+impl ProviderError {
+    /// The same kind of error, with its message rewritten.
+    #[cfg(any(feature = "aws", feature = "google"))]
+    pub(super) fn map_message(self, rewrite: impl FnOnce(String) -> String) -> Self {
+        match self {
+            Self::Unavailable(message) => Self::Unavailable(rewrite(message)),
+            Self::Failed(message) => Self::Failed(rewrite(message)),
+            Self::Exited(message) => Self::Exited(rewrite(message)),
+        }
+    }
 }
 
 impl From<TokenError> for ProviderError {

@@ -7,15 +7,15 @@ use parking_lot::RwLock;
 use smallvec::SmallVec;
 
 use super::{
-    Account, AccountProvider, Authorized, Credential, Dialect, DockerConfig, Fingerprinter, Login,
-    Origin, OwnIdentity, Provider, Scope, StoredAccount, TokenIssuer,
+    Account, AccountProvider, Authorized, Credential, Dialect, DockerConfig, Fingerprinter,
+    KeyRules, Login, Origin, OwnIdentity, Provider, Scope, StoredAccount, TokenIssuer,
     minter::{Mint, Minter},
-    pattern::matching,
 };
 use crate::support::{Key, bounded_cache, reload};
 
 pub const DOCKER_CONFIG_SOURCE: &str = "docker-config";
 pub const EVERY_NAMESPACE: &str = "*";
+const NOT_LENT: &str = "--source-namespace does not lend the daemon's own identity";
 const ACCOUNTS_CAPACITY: u64 = 16 << 20;
 /// An account's names and its token.
 const ACCOUNT_WEIGHT: usize = 2048;
@@ -30,6 +30,7 @@ pub struct Sources {
     fingerprinter: Fingerprinter,
     /// Sources that are lent only to the listed namespaces.
     limits: HashMap<String, Vec<String>>,
+    pub(super) key_rules: KeyRules,
 }
 
 struct Accounts {
@@ -53,7 +54,39 @@ impl Sources {
         let anonymous =
             Credential::held(Login::Anonymous, Origin::of_kind("anonymous"), fingerprinter);
         let fingerprinter = fingerprinter.clone();
-        Self { anonymous, docker_config: None, providers, accounts: None, fingerprinter, limits }
+        Self {
+            anonymous,
+            docker_config: None,
+            providers,
+            accounts: None,
+            fingerprinter,
+            limits,
+            key_rules: KeyRules::Kubelet,
+        }
+    }
+
+    /// Sets how the keys of every Docker config are matched.
+    pub fn set_key_rules(&mut self, rules: KeyRules) {
+        self.key_rules = rules;
+    }
+
+    /// Lends the daemon's own cloud identities only where the limits say so. No node has them, so
+    /// in a cluster they would show a tenant images that its pods cannot pull.
+    pub fn restrict_cloud_identities(&mut self) {
+        for (mint, _) in &self.providers {
+            let name = mint.provider.name();
+            let own_identity = mint.provider.for_accounts().map(|one| one.terms().own_identity);
+            if own_identity != Some(OwnIdentity::WhenLent) || self.limits.contains_key(name) {
+                continue;
+            }
+            self.limits.insert(name.to_owned(), Vec::new());
+            if self.accounts.is_none() {
+                tracing::warn!(
+                    "the daemon's own {name} identity serves no namespace: \
+                     add --source-namespace {name}=NAMESPACE, or {name}=* for all"
+                );
+            }
+        }
     }
 
     /// Lets providers act as each pod's ServiceAccount.
@@ -121,7 +154,8 @@ impl Sources {
         {
             let config = config.read();
             to.extend(
-                matching(config.entries.iter(), repository)
+                self.key_rules
+                    .matching(config.entries.iter(), repository)
                     .into_iter()
                     .map(|(_, held)| held.clone()),
             );
@@ -148,9 +182,11 @@ impl Sources {
             let (name, acting) = (provider.name(), provider.for_accounts()?);
             let is_cloud = acting.terms().own_identity == OwnIdentity::WhenLent;
             let why = match (borrower.scope(), account) {
-                _ if self.accounts.is_none() && is_cloud => return None,
                 _ if borrower.is_stranger() || !(is_cloud || self.lends(name, borrower)) => {
                     return None;
+                }
+                _ if self.accounts.is_none() && is_cloud => {
+                    return Some(format!("{name} is not tried: {NOT_LENT}"));
                 }
                 _ if self.accounts.is_none() => {
                     "it has tokenAttributes, and --service-account-tokens is not set".to_owned()
@@ -162,8 +198,8 @@ impl Sources {
                 (Scope::Pod(_), None) => "the pod's ServiceAccount is not to be had".to_owned(),
                 _ => "the call names no ServiceAccount".to_owned(),
             };
-            let unlent = ", and --source-namespace does not lend the daemon's own identity";
-            Some(format!("{name} is not tried: {why}{}", if is_cloud { unlent } else { "" }))
+            let why = if is_cloud { format!("{why}, and {NOT_LENT}") } else { why };
+            Some(format!("{name} is not tried: {why}"))
         };
         unlent.filter_map(reason).collect()
     }
@@ -171,10 +207,9 @@ impl Sources {
     fn lends_own(&self, provider: &dyn Provider, borrower: &Authorized<Scope>) -> bool {
         let has_tokens = self.accounts.is_some();
         let may_be_lent = match provider.for_accounts().map(|one| one.terms().own_identity) {
-            None => true,
+            None | Some(OwnIdentity::WhenLent) => true,
             Some(OwnIdentity::Never) => false,
             Some(OwnIdentity::WithoutPod) => has_tokens && borrower.scope().namespace().is_none(),
-            Some(OwnIdentity::WhenLent) => !has_tokens || self.limits.contains_key(provider.name()),
         };
         may_be_lent && self.lends(provider.name(), borrower)
     }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use http::HeaderMap;
+use url::{Position, Url};
 
 use super::{DOCKER_HUB, Repository};
 use crate::support::{Key, Secret};
@@ -23,6 +24,9 @@ pub struct Endpoint {
     pub headers: HeaderMap,
     /// As on a node: logins are picked by the image's name, and headers reach the token service too.
     pub takes_image_logins: bool,
+    /// From `_default`, so it serves registries that tenants choose, whose realms and redirects it
+    /// may relay. Its headers and client certificate go to `authority` alone.
+    pub is_default: bool,
 }
 
 impl Endpoint {
@@ -61,6 +65,19 @@ impl Endpoint {
     /// containerd's fetcher asks every host for content, even one whose `capabilities` lack `pull`.
     pub fn is_fetched_from(&self) -> bool {
         self.capabilities.pull || self.takes_image_logins
+    }
+
+    /// Whether a token service on another host gets the headers too.
+    pub fn shares_headers(&self) -> bool {
+        self.takes_image_logins && !self.is_default
+    }
+
+    /// The settings for a connection to `url`: this endpoint, its token service or its storage.
+    pub fn tls_for(&self, url: &Url) -> Cow<'_, TlsSettings> {
+        if self.is_default && self.host("") != &url[Position::BeforeHost..Position::AfterPort] {
+            return Cow::Owned(TlsSettings { identity: None, ..self.tls.clone() });
+        }
+        Cow::Borrowed(&self.tls)
     }
 
     /// Whether merely using it presents a credential of the operator's.

@@ -137,11 +137,16 @@ impl Error {
             | Self::TooLarge { .. }
             | Self::DigestMismatch(_)
             | Self::Content(_)
-            | Self::Provider(ProviderError::Failed(_))
+            | Self::Provider(ProviderError::Failed(_) | ProviderError::Exited(_))
             | Self::NoLogin
             | Self::QuotaReserved { .. }
             | Self::Overloaded(_) => false,
         }
+    }
+
+    /// Whether the registry failed in a way that no other credential would have changed.
+    pub fn is_registry_outage(&self) -> bool {
+        self.is_outage() && self.reason() == Reason::RegistryUnavailable
     }
 
     /// The only errors under which a stale answer may be given.

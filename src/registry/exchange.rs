@@ -55,7 +55,8 @@ impl Session {
                 return reply.unwrap_or_else(|_| Err(too_slow(&url)));
             }
             let location = response.headers().get(header::LOCATION);
-            let next = location.and_then(|value| url.join(value.to_str().ok()?).ok());
+            let next =
+                location.and_then(|value| url.join(str::from_utf8(value.as_bytes()).ok()?).ok());
             let next = next.ok_or_else(|| Error::Protocol {
                 host: host_of(&url),
                 fault: "sent a redirect with no usable location",

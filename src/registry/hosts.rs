@@ -98,7 +98,7 @@ impl Hosts {
     }
 
     /// Replaces every registry's endpoints.
-    pub fn declare(&self, declared: HashMap<String, Vec<Endpoint>>) {
+    pub fn declare(&self, mut declared: HashMap<String, Vec<Endpoint>>) {
         let takes_image_logins = self.mirror_credentials == MirrorCredentials::Image;
         let shared = |endpoints: Vec<Endpoint>| -> Endpoints {
             endpoints
@@ -106,11 +106,11 @@ impl Hosts {
                 .map(|it| Arc::new(Endpoint { takes_image_logins, ..it }))
                 .collect()
         };
+        let default = declared.remove("_default").unwrap_or_else(|| vec![Endpoint::default()]);
+        let default = shared(default.into_iter().map(for_any_registry).collect());
         let declared =
             declared.into_iter().map(|(name, it)| (name.to_ascii_lowercase(), shared(it)));
-        let mut declared: HashMap<_, _> = declared.collect();
-        let default =
-            declared.remove("_default").unwrap_or_else(|| shared(vec![Endpoint::default()]));
+        let declared: HashMap<_, _> = declared.collect();
 
         let own = declared.iter().flat_map(|(registry, endpoints)| {
             endpoints.iter().map(move |endpoint| (endpoint.host(registry), endpoint))
@@ -147,4 +147,18 @@ impl Hosts {
     pub fn names(&self, url: &Url) -> bool {
         self.table.read().named.iter().any(|rule| rule.covers_url(url))
     }
+}
+
+/// An endpoint of `_default` that has no address is whichever host a tenant names, so it gets none
+/// of the operator's credentials.
+fn for_any_registry(mut endpoint: Endpoint) -> Endpoint {
+    if endpoint.authority.is_none() && endpoint.carries_credentials() {
+        tracing::warn!(
+            "--hosts-dir: _default has a header or client certificate for no host in particular, \
+             which is not used; move it to the folder of the registry that needs it"
+        );
+        endpoint.headers.clear();
+        endpoint.tls.identity = None;
+    }
+    Endpoint { is_default: true, ..endpoint }
 }

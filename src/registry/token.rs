@@ -139,7 +139,7 @@ impl Session {
         })?;
         let is_for_endpoint = self.url("")?.authority() == audience.authority();
         let bare = Call {
-            shares_headers: is_for_endpoint && self.access.endpoint().takes_image_logins,
+            shares_headers: is_for_endpoint && self.access.endpoint().shares_headers(),
             ..Call::get(self.vet(audience, url, "token realm")?, limits::TOKEN)
         };
         // What was asked for comes first, since some services read one scope only.

@@ -98,8 +98,8 @@ impl HttpTransport {
         }
         let proxy = Proxies::from_env().for_url(url);
         let proxy = proxy.map_err(|error| Error::NotAllowed(error.to_string()))?;
+        let settings = &endpoint.tls_for(url);
         let make = || {
-            let settings = &endpoint.tls;
             let config =
                 self.tls_configs.try_get_with(settings.key(), || tls_config(&self.roots, settings));
             let builder = tls::http_client(config.map_err(|error| error.to_string())?)
@@ -116,7 +116,7 @@ impl HttpTransport {
                 .map_err(|error| root_cause(&error.without_url()))?;
             Ok(Arc::new(Pool { client, has_answered: false.into(), is_abandoned: false.into() }))
         };
-        let key = pool_key(endpoint, url, is_guarded);
+        let key = pool_key(settings, url, is_guarded);
         if self.pools.get(&key).is_some_and(|pool| pool.is_abandoned.load(Ordering::Relaxed)) {
             self.pools.invalidate(&key);
         }
@@ -159,9 +159,9 @@ pub fn tls_config(roots: &Roots, settings: &TlsSettings) -> Result<ClientConfig,
     Ok(config)
 }
 
-fn pool_key(endpoint: &Endpoint, url: &Url, is_guarded: bool) -> Key {
+fn pool_key(settings: &TlsSettings, url: &Url, is_guarded: bool) -> Key {
     let origin = &url[..url::Position::AfterPort];
-    Key::of(&[&endpoint.tls.key().0, origin.as_bytes(), &[u8::from(is_guarded)]])
+    Key::of(&[&settings.key().0, origin.as_bytes(), &[u8::from(is_guarded)]])
 }
 
 /// `host[:port]`: all of a URL that is safe to show.

@@ -119,7 +119,8 @@ fn other_setting(
         }
     }
     notes.truncate(MAX_NOTES);
-    if wants_more && !endpoint.takes_image_logins && !endpoint.headers.is_empty() {
+    let would_share_headers = !endpoint.takes_image_logins && !endpoint.is_default;
+    if wants_more && would_share_headers && !endpoint.headers.is_empty() {
         notes.push(format!(
             "{other} would send the headers of {mirror} to its token service on any host"
         ));

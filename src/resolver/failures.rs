@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    credentials::{Access, Candidates, Subject},
+    credentials::{Access, Candidates, ProviderError, Subject},
     model::{Failure, Reason, Selector},
     registry::{Error, Patience},
     support::Key,
@@ -56,8 +56,13 @@ impl Failures {
         self.tried.iter().all(|(_, error)| error.allows_stale())
     }
 
+    /// A plugin cannot say why it failed, so its failure counts as an outage while the registry has one.
     pub fn met_outage(&self, access: &Access) -> bool {
+        let has_exited = |error: &Error| matches!(error, Error::Provider(ProviderError::Exited(_)));
+        let mut at_host = self.tried.iter().filter(|(tried, _)| tried.host() == access.host());
         self.met(access, Error::allows_stale)
+            || (self.met(access, has_exited)
+                && at_host.any(|(_, error)| error.is_registry_outage()))
     }
 
     pub fn met_mismatch(&self, access: &Access) -> bool {

@@ -375,3 +375,44 @@ async fn fips_and_dual_stack_settings_move_sts_and_ecr_unless_an_endpoint_is_giv
         assert_eq!(internet.hosts(), [ECR, api, sts]);
     }
 }
+
+fn sts_error(code: &str) -> String {
+    format!(
+        "<ErrorResponse><Error><Code>{code}</Code><Message>no</Message></Error></ErrorResponse>"
+    )
+}
+
+#[tokio::test]
+async fn an_issuer_that_sts_cannot_reach_is_an_outage_and_an_invalid_token_is_not() {
+    let internet = Internet::start().await;
+    let aws = Cloud::aws(&internet);
+    aws.issuer.set_lifetime(0);
+    let daemon = aws.enable(internet.daemon()).start().await;
+    daemon.config(&aws.image, &anonymous()).await.unwrap();
+
+    aws.identity_service.fail_with(400, sts_error("IDPCommunicationError"));
+    let answer = daemon.fresh_config(&aws.image, &anonymous()).await.unwrap();
+    assert_eq!(answer.cache(), api::CacheStatus::Stale);
+
+    aws.identity_service.fail_with(400, sts_error("InvalidIdentityToken"));
+    // A refusal stands even while the registry is down.
+    aws.registry.fail_with(503);
+    let before = aws.identity_service.calls().len();
+    let error = daemon.fresh_config(&aws.image, &anonymous()).await.unwrap_err();
+    assert_mentions(error.message(), &["InvalidIdentityToken"]);
+    assert_eq!(aws.identity_service.calls().len() - before, 2);
+}
+
+#[tokio::test]
+async fn a_token_that_sts_finds_invalid_once_is_accepted_at_the_second_try() {
+    let internet = Internet::start().await;
+    let aws = Cloud::aws(&internet);
+    let is_first = Mutex::new(true);
+    let _sts = internet.service("sts.eu-west-1.amazonaws.com", move |call| {
+        if std::mem::take(&mut *is_first.lock()) {
+            return (StatusCode::BAD_REQUEST, sts_error("InvalidIdentityToken")).into_response();
+        }
+        sts_answer(call).into_response()
+    });
+    assert_reads(&aws, aws.enable(internet.daemon())).await;
+}

@@ -20,7 +20,8 @@ async fn a_pods_pull_secret_comes_first_with_each_cloud_enabled() {
     for cloud in Cloud::all(&internet) {
         let namespace = cluster.namespace("reach").await;
         let daemon = cloud.enable(internet.attach(cluster.daemon(&[&namespace]).await));
-        let daemon = daemon.start().await;
+        let lend = format!("--source-namespace={}={namespace}", cloud.name);
+        let daemon = daemon.args(&[&lend]).start().await;
         for (secret, registry) in [("other", &third_party), ("own", &cloud.registry)] {
             let image = registry.push_for(&["alice"], "acme/app:1", &Manifest::image("/app"));
             cluster.pull_secret(&namespace, secret, &registry.docker_config("alice")).await;
@@ -263,6 +264,29 @@ async fn a_source_is_lent_only_to_its_namespaces() {
         assert_eq!(answer.credential().kind, *source);
         daemon.config(image, &pod(&other, &[])).await.is_refused();
         daemon.config(image, &anonymous()).await.is_refused();
+    }
+}
+
+#[tokio::test]
+async fn in_a_cluster_the_daemons_own_identity_serves_no_namespace_until_it_is_lent() {
+    let Some(cluster) = Cluster::shared().await else { return };
+    let namespace = cluster.namespace("tenant").await;
+    let internet = Internet::start().await;
+    for cloud in Cloud::all(&internet) {
+        let builder = async || cloud.enable(internet.attach(cluster.daemon(&[&namespace]).await));
+        let daemon = builder().await.start().await;
+        for identity in [pod(&namespace, &[]), anonymous()] {
+            let said = daemon.config(&cloud.image, &identity).await.is_refused();
+            assert_mentions(&said, &[cloud.name, "--source-namespace"]);
+        }
+        assert!(cloud.identity_service.calls().is_empty(), "{} was asked", cloud.name);
+        daemon.logged("serves no namespace").await;
+
+        let to_all = format!("--source-namespace={}=*", cloud.name);
+        let daemon = builder().await.args(&[&to_all]).start().await;
+        for identity in [pod(&namespace, &[]), anonymous()] {
+            daemon.config(&cloud.image, &identity).await.unwrap();
+        }
     }
 }
 

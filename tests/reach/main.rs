@@ -14,13 +14,17 @@ mod aws;
 mod azure;
 #[cfg(all(feature = "aws", feature = "azure", feature = "google"))]
 mod chain;
+mod default_hosts;
 mod docker_config;
 #[cfg(feature = "google")]
 mod google;
 mod helpers;
 mod mirrors;
+mod own_config;
 mod plugins;
 mod proxies;
+mod restarts;
+mod reverse_proxies;
 mod stand_ins;
 mod static_entries;
 mod tls;

@@ -252,3 +252,44 @@ async fn every_bad_entry_is_reported_at_start() {
     let output = plugins.attach(Daemon::builder()).is_rejected().await;
     assert_mentions(&output, &faults.map(|(.., problem)| problem));
 }
+
+#[tokio::test]
+async fn in_a_cluster_a_plugin_serves_all_as_the_node_and_acts_as_the_daemon_only_where_it_is_lent()
+{
+    let Some(cluster) = Cluster::shared().await else { return };
+    let namespace = cluster.namespace("tenant").await;
+    let (internet, registry, mut plugins) = setting().await;
+    let daemons_image = registry.push_for(&["daemon"], "other:1", &Manifest::image("/other"));
+    let (as_node, as_daemon) = (answer(PATTERN, "node"), answer(PATTERN, "daemon"));
+    let script = format!("[ -n \"$AWS_ROLE_ARN\" ] && echo '{as_daemon}' || echo '{as_node}'");
+    plugins.script("plugin", PATTERN, &script);
+    let builder = async || {
+        let daemon = plugins.attach(internet.attach(cluster.daemon(&[&namespace]).await));
+        daemon.env("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/imgmeta")
+    };
+    let tenant = pod(&namespace, &[]);
+
+    let daemon = builder().await.start().await;
+    daemon.config(IMAGE, &tenant).await.unwrap();
+    daemon.config(&daemons_image, &tenant).await.is_refused();
+
+    let lend = format!("--source-namespace=plugin={namespace}");
+    builder().await.args(&[&lend]).start().await.config(&daemons_image, &tenant).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_plugin_that_exits_with_an_error_allows_a_stale_answer_only_while_the_registry_is_down() {
+    let (internet, registry, mut plugins) = setting().await;
+    plugins.add("plugin", PATTERN, &answer(PATTERN, "node"))["defaultCacheDuration"] = "0s".into();
+    let daemon = plugins.attach(internet.daemon()).start().await;
+    daemon.config(IMAGE, &anonymous()).await.unwrap();
+
+    plugins.folder.script("plugin", "exit 1");
+    registry.fail_with(503);
+    let stale = daemon.fresh_config(IMAGE, &anonymous()).await.unwrap();
+    assert_eq!(stale.cache(), CacheStatus::Stale);
+    assert_mentions(&stale.warnings(), &["exit status: 1", "503"]);
+
+    registry.clear_hook();
+    daemon.fresh_config(IMAGE, &anonymous()).await.fails_with(Code::Unavailable, "PROVIDER_FAILED");
+}

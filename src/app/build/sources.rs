@@ -60,7 +60,12 @@ fn sources(
     let http =
         problems.note("--ca-file", roots.client().build().map_err(|error| root_cause(&error)))?;
     let api_audiences = issuer.as_ref().map_or(&[][..], |issuer| &issuer.api_audiences);
-    let built = providers::build(&flags.providers, &http, api_audiences)
+    let has_cluster = location(config).is_some();
+    // A plugin serves every namespace by default, and the daemon's own cloud identity must not.
+    let may_act_as_daemon = |plugin: &str| {
+        !has_cluster || flags.source_namespace.iter().any(|(source, _)| source == plugin)
+    };
+    let built = providers::build(&flags.providers, &http, api_audiences, may_act_as_daemon)
         .map_err(|found| problems.0.extend(found));
     let are_all_known = built.is_ok();
     let providers = [built.unwrap_or_default(), helpers].concat();
@@ -81,6 +86,10 @@ fn sources(
     if let Some(issuer) = issuer {
         sources.use_account_tokens(issuer);
     }
+    if has_cluster {
+        sources.restrict_cloud_identities();
+    }
+    sources.set_key_rules(flags.key_rules);
     if let Some(path) = &flags.docker_config {
         problems.note(
             "--docker-config",

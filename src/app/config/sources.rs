@@ -5,14 +5,14 @@ use std::{path::PathBuf, time::Duration};
 use clap::Args;
 
 use super::values::{namespace, positive_duration};
-use crate::credentials::{EVERY_NAMESPACE, providers};
+use crate::credentials::{EVERY_NAMESPACE, KeyRules, providers};
 
 #[derive(Args, Debug)]
 pub struct Sources {
     /// A Docker config to try after the pod's pull secrets
     #[arg(long, value_name = "FILE")]
     pub docker_config: Option<PathBuf>,
-    /// Lend a source only to the namespaces so named, or with SOURCE=* to all
+    /// Lend a source only to the namespaces so named, or with SOURCE=* to all [default: in a cluster, a cloud to none; any other to all]
     #[arg(long, value_name = "SOURCE=NAMESPACE", value_delimiter = ',', value_parser = source_namespace)]
     pub source_namespace: Vec<(String, String)>,
     /// How long a plugin or cloud may take to give a token
@@ -20,6 +20,9 @@ pub struct Sources {
     pub provider_timeout: Duration,
     #[command(flatten)]
     pub providers: providers::Settings,
+    /// Set by the other commands, when they use their user's logins.
+    #[arg(skip)]
+    pub key_rules: KeyRules,
 }
 
 fn source_namespace(text: &str) -> Result<(String, String), &'static str> {

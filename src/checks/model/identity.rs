@@ -19,8 +19,8 @@ use crate::{
     cluster::{self, Cluster, Reviewer},
     credentials::{
         Account, AccountProvider, AccountTerms, Authorities, Claims, Fingerprinter, Keyrings,
-        Login, Minted, OwnIdentity, Provider, ProviderError, ReadSettings, Reuse, Sources,
-        TokenIssuer,
+        Login, Minted, OwnIdentity, Provider, ProviderError, ProviderIdentity, ReadSettings, Reuse,
+        Sources, TokenIssuer,
     },
     support::Secret,
 };
@@ -30,12 +30,13 @@ pub fn keyrings(cluster: &Arc<Cluster>, key: &Secret) -> (Arc<Keyrings>, Authori
     let lent_to = HashMap::from([(CLOUD.user.into(), vec![CLOUD_NAMESPACE.into()])]);
     let cloud = Cloud(AccountTerms {
         annotation_keys: vec![ROLE_ANNOTATION.into()],
-        identity: Vec::new(),
+        identity: ProviderIdentity::Named(String::new()),
         own_identity: OwnIdentity::WhenLent,
     });
     let mut sources =
         Sources::new(vec![Arc::new(cloud)], REGISTRY_TIMEOUT, lent_to, &fingerprinter);
     sources.use_account_tokens(TokenIssuer { store: cluster.clone(), api_audiences: Vec::new() });
+    sources.restrict_cloud_identities();
     Keyrings::new(read_settings(SECRET_TTL), Some(cluster.clone()), sources, fingerprinter)
 }
 
@@ -78,8 +79,8 @@ impl Provider for Cloud {
         CLOUD.user
     }
 
-    fn identity(&self) -> &[u8] {
-        b"role"
+    fn identity(&self) -> ProviderIdentity {
+        ProviderIdentity::Named("role".into())
     }
 
     fn covers(&self, repository: &str) -> bool {

@@ -11,9 +11,11 @@ use futures::future::BoxFuture;
 use serde::Deserialize;
 use tokio::process::Command;
 
-use super::{exec, registry_of};
+use super::{environment::ambient_identity, exec, registry_of};
 use crate::{
-    credentials::{Login, Minted, Provider, ProviderError, Reuse},
+    credentials::{
+        Login, Minted, Provider, ProviderError, ProviderIdentity, Reuse, docker_config::host_of_key,
+    },
     model::DOCKER_HUB,
     support::{Secret, without_bom},
 };
@@ -51,7 +53,7 @@ pub fn docker_helpers(docker_config: &[u8]) -> Vec<Arc<dyn Provider>> {
 }
 
 fn registry_named(server: &str) -> String {
-    match registry_of(server.split_once("://").map_or(server, |(_, rest)| rest)) {
+    match host_of_key(server) {
         "index.docker.io" => DOCKER_HUB.into(),
         registry => registry.into(),
     }
@@ -99,8 +101,8 @@ impl Provider for Helper {
         &self.program
     }
 
-    fn identity(&self) -> &[u8] {
-        self.program.as_bytes()
+    fn identity(&self) -> ProviderIdentity {
+        ambient_identity(self.program.as_bytes())
     }
 
     fn covers(&self, repository: &str) -> bool {

@@ -30,7 +30,7 @@ impl Output {
         if self.status.success() {
             return Ok(self);
         }
-        Err(ProviderError::Failed(format!("the program failed ({})", self.status)))
+        Err(ProviderError::Exited(format!("the program failed ({})", self.status)))
     }
 
     /// Serde's own message could quote the output, so only the position is kept.

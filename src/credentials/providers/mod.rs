@@ -3,6 +3,7 @@
 #[cfg(any(feature = "aws", feature = "azure", feature = "google"))]
 mod cloud;
 mod docker_helper;
+mod environment;
 mod exec;
 mod plugin;
 
@@ -39,10 +40,12 @@ pub struct Settings {
 }
 
 /// The configured providers in the order to try, or every bad setting. Contacts nothing.
+/// `may_act_as_daemon` says, by name, which plugins are shown the daemon's own cloud identity.
 pub fn build(
     settings: &Settings,
     http: &reqwest::Client,
     api_audiences: &[String],
+    may_act_as_daemon: impl Fn(&str) -> bool,
 ) -> Result<Vec<Arc<dyn Provider>>, Vec<String>> {
     let mut problems = Vec::new();
     let plugins =
@@ -50,7 +53,7 @@ pub fn build(
     let mut providers = match plugins {
         (Some(config), Some(bin_dir)) => {
             let api_audiences = settings.service_account_tokens.then_some(api_audiences);
-            plugin::load(config, bin_dir, api_audiences, &mut problems)
+            plugin::load(config, bin_dir, api_audiences, may_act_as_daemon, &mut problems)
         }
         (None, None) => Vec::new(),
         _ => {
@@ -83,12 +86,6 @@ mod cloud {
     pub fn load(_: &Settings, _: &reqwest::Client, _: &mut [String]) -> Vec<Arc<dyn Provider>> {
         Vec::new()
     }
-}
-
-/// Stands for an identity that the settings do not name, such as a node's role. Two daemons with
-/// equal settings may then differ in access, so neither may use the other's grants.
-fn unnamed_identity() -> Vec<u8> {
-    format!("unnamed {:032x}", fastrand::u128(..)).into_bytes()
 }
 
 /// The `host[:port]` of `host[:port]/path`.

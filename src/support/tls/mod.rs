@@ -74,10 +74,13 @@ pub fn skip_verification(config: &mut ClientConfig) {
     config.dangerous().set_certificate_verifier(Arc::new(verifier::Credulous));
 }
 
-/// Uses no proxy and follows no redirect.
+/// Uses no proxy and follows no redirect. It reads the headers that Go's client reads.
 pub fn http_client(mut tls: ClientConfig) -> reqwest::ClientBuilder {
     // One dead HTTP/2 connection would otherwise hold every later request to its host.
     const KEEP_ALIVE: std::time::Duration = std::time::Duration::from_secs(5);
+    // Go limits only the headers' size. This one is about what hyper allows in HTTP/1.
+    const MAX_HEADER_BYTES: u32 = 400 << 10;
+    const MAX_HEADERS: usize = 1024;
     tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     reqwest::Client::builder()
         .user_agent(concat!("imgmeta/", env!("CARGO_PKG_VERSION")))
@@ -86,6 +89,11 @@ pub fn http_client(mut tls: ClientConfig) -> reqwest::ClientBuilder {
         .no_proxy()
         // Reqwest's own TLS settings take neither a verifier nor a version 1 client certificate.
         .tls_backend_preconfigured(tls)
+        .http1_allow_obsolete_multiline_headers_in_responses(true)
+        // Go passes over a name with a space in it, so `Content-Length : 5` gives no length.
+        .http1_ignore_invalid_headers_in_responses(true)
+        .http1_max_headers(MAX_HEADERS)
+        .http2_max_header_list_size(MAX_HEADER_BYTES)
         .http2_keep_alive_interval(KEEP_ALIVE)
         .http2_keep_alive_timeout(KEEP_ALIVE)
 }

@@ -166,7 +166,8 @@ async fn without_the_flag_annotations_change_nothing() {
     let Some(scene) = Scene::new().await else { return };
     let [aws, ..] = scene.clouds();
     scene.annotate(&scene.team, "app", json!({aws.annotation: aws.distrusting})).await;
-    let daemon = aws.cloud.enable(scene.internet.attach(scene.account.daemon())).start().await;
+    let daemon = aws.cloud.enable(scene.internet.attach(scene.account.daemon()));
+    let daemon = daemon.args(&["--source-namespace=aws=*"]).start().await;
     daemon.config(&aws.cloud.image, &as_account(&scene.team, "app")).await.unwrap();
     assert_eq!((aws.own_exchanges(), scene.token_requests()), (1, 0));
 }

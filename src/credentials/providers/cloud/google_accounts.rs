@@ -92,10 +92,7 @@ async fn gke_pool(transport: &Transport) -> Result<Pool, ProviderError> {
         ask("instance/attributes/cluster-name"),
     );
     let advised = |why| format!("{why}; outside GKE, set the annotation {POOL_PROVIDER}");
-    let answers = answers.map_err(|error| match error {
-        ProviderError::Unavailable(why) => ProviderError::Unavailable(advised(why)),
-        ProviderError::Failed(why) => ProviderError::Failed(advised(why)),
-    })?;
+    let answers = answers.map_err(|error| error.map_message(advised))?;
     let [project, location, cluster] =
         <[_; 3]>::from(answers).map(|answer| String::from_utf8_lossy(&answer).trim().to_owned());
     let token_audience = format!("{project}.svc.id.goog");

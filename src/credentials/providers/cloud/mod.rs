@@ -21,10 +21,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::future::BoxFuture;
 use transport::Transport;
 
-use super::{Settings, registry_of, unnamed_identity};
+use super::{Settings, environment::ambient_identity, registry_of};
 use crate::credentials::{
     Account, AccountProvider, AccountTerms, Login, Minted, OwnIdentity, Pattern, Provider,
-    ProviderError, Reuse,
+    ProviderError, ProviderIdentity, Reuse,
 };
 
 /// No cloud issues a registry token for longer.
@@ -104,10 +104,11 @@ fn enable<C: Cloud>(
     let patterns = patterns.collect();
     let cloud = cloud().map_err(&mut report).ok()?;
     let transport = Transport::new(http.clone()).map_err(&mut report).ok()?;
-    let identity = cloud.principal().map_or_else(unnamed_identity, String::into_bytes);
+    let identity = cloud.principal().map_or_else(|| ambient_identity(b""), ProviderIdentity::Named);
     let terms = AccountTerms {
         annotation_keys: C::ANNOTATIONS.iter().map(|key| (*key).to_owned()).collect(),
-        identity: Vec::new(),
+        // The account and its annotations say it all.
+        identity: ProviderIdentity::Named(String::new()),
         own_identity: OwnIdentity::WhenLent,
     };
     Some(Arc::new(Scoped { cloud, patterns, identity, terms, transport }))
@@ -130,7 +131,7 @@ fn pattern<C: Cloud>(text: &str) -> Result<Pattern, String> {
 struct Scoped<C> {
     cloud: C,
     patterns: Vec<Pattern>,
-    identity: Vec<u8>,
+    identity: ProviderIdentity,
     terms: AccountTerms,
     transport: Transport,
 }
@@ -140,8 +141,8 @@ impl<C: Cloud> Provider for Scoped<C> {
         C::NAME
     }
 
-    fn identity(&self) -> &[u8] {
-        &self.identity
+    fn identity(&self) -> ProviderIdentity {
+        self.identity.clone()
     }
 
     fn covers(&self, repository: &str) -> bool {

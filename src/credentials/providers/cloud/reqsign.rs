@@ -50,12 +50,7 @@ impl Attempt {
             (_, Some(failure)) => failure,
             (Err(error), None) => ProviderError::Failed(describe(&error)),
         };
-        Err(match failure {
-            ProviderError::Unavailable(why) => {
-                ProviderError::Unavailable(format!("{label}: {why}"))
-            }
-            ProviderError::Failed(why) => ProviderError::Failed(format!("{label}: {why}")),
-        })
+        Err(failure.map_message(|why| format!("{label}: {why}")))
     }
 }
 

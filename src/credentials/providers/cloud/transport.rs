@@ -1,6 +1,6 @@
 //! HTTP for token services: capped bodies, and errors that give the cause but no credential.
 
-use reqwest::{Client, Request, StatusCode, redirect};
+use reqwest::{Client, Request, StatusCode};
 use serde_json::Value;
 use url::{Position, form_urlencoded};
 
@@ -8,11 +8,15 @@ use crate::{
     credentials::ProviderError,
     support::{
         excerpt, root_cause,
-        tls::{self, Fault},
+        tls::{self, Fault, Roots},
     },
 };
 
 const MAX_BODY: usize = 256 << 10;
+/// What AWS says with a 400 when it throttles, and when STS cannot reach the cluster's issuer.
+const OUTAGE_CODES: [&str; 2] = ["Throttling", "IDPCommunicationError"];
+/// STS says this of a bad token, but now and then of a good one too, so AWS's SDKs ask again.
+const RETRIED_CODE: &str = "InvalidIdentityToken";
 
 #[derive(Clone, Debug)]
 pub struct Transport {
@@ -25,10 +29,9 @@ pub struct Transport {
 
 impl Transport {
     pub fn new(tls: Client) -> Result<Self, String> {
-        let plain = Client::builder()
+        let plain = Roots::default()
+            .client()
             .no_proxy()
-            .redirect(redirect::Policy::none())
-            .tls_certs_only([])
             .pool_max_idle_per_host(0)
             .build()
             .map_err(|error| root_cause(&error))?;
@@ -48,8 +51,19 @@ impl Transport {
         &self,
         request: http::Result<http::Request<Vec<u8>>>,
     ) -> Result<Result<Vec<u8>, (StatusCode, ProviderError)>, ProviderError> {
-        let invalid = |cause| ProviderError::Failed(format!("invalid token request: {cause}"));
         let request = request.map_err(|error| invalid(root_cause(&error)))?;
+        let mut answer = self.exchange_once(request.clone()).await?;
+        if answer.as_ref().is_err_and(|rejection| rejection.cause.starts_with(RETRIED_CODE)) {
+            answer = self.exchange_once(request).await?;
+        }
+        Ok(answer
+            .map_err(|Rejection { host, status, cause }| (status, refusal(&host, status, &cause))))
+    }
+
+    async fn exchange_once(
+        &self,
+        request: http::Request<Vec<u8>>,
+    ) -> Result<Result<Vec<u8>, Rejection>, ProviderError> {
         let secrets = secrets(&request);
         let request = Request::try_from(request).map_err(|error| invalid(root_cause(&error)))?;
         let host = request.url()[Position::BeforeHost..Position::AfterPort].to_owned();
@@ -69,8 +83,19 @@ impl Transport {
         }
         let cause = stated_cause(&String::from_utf8_lossy(&body));
         let cause = secrets.iter().fold(cause, |cause, secret| cause.replace(secret, "[redacted]"));
-        Ok(Err((response.status(), refusal(&host, response.status(), &excerpt(&cause)))))
+        Ok(Err(Rejection { host, status: response.status(), cause: excerpt(&cause) }))
     }
+}
+
+/// An unsuccessful answer.
+struct Rejection {
+    host: String,
+    status: StatusCode,
+    cause: String,
+}
+
+fn invalid(cause: String) -> ProviderError {
+    ProviderError::Failed(format!("invalid token request: {cause}"))
 }
 
 fn connection_error(host: &str, error: &reqwest::Error) -> ProviderError {
@@ -90,9 +115,9 @@ fn connection_error(host: &str, error: &reqwest::Error) -> ProviderError {
 fn refusal(host: &str, status: StatusCode, cause: &str) -> ProviderError {
     let cause = if cause.is_empty() { "no reason given" } else { cause };
     let message = format!("{host} answered {status}: {cause}");
-    // AWS throttles with a 400.
-    let is_throttled = status == StatusCode::TOO_MANY_REQUESTS || cause.starts_with("Throttling");
-    if is_throttled || status.is_server_error() {
+    let is_outage = matches!(status.as_u16(), 408 | 429 | 500..=599)
+        || OUTAGE_CODES.iter().any(|code| cause.starts_with(code));
+    if is_outage {
         return ProviderError::Unavailable(message);
     }
     ProviderError::Failed(message)
@@ -163,9 +188,11 @@ mod tests {
     }
 
     #[test]
-    fn only_throttling_and_server_errors_are_outages() {
+    fn only_failures_that_may_pass_are_outages() {
         for (status, cause, expected) in [
             (400, "ThrottlingException: Rate exceeded", true),
+            (400, "IDPCommunicationError: no answer", true),
+            (408, "", true),
             (429, "", true),
             (503, "", true),
             (400, "InvalidIdentityToken", false),

@@ -9,11 +9,15 @@ use std::{
 };
 
 use serde::Deserialize;
+use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::{MAX_RUNS, Plugin, TokenPlugin, cache_duration, tokens::TokenAttributes};
 use crate::{
-    credentials::{AccountTerms, OwnIdentity, Pattern, Provider, providers::unnamed_identity},
+    credentials::{
+        AccountTerms, OwnIdentity, Pattern, Provider, ProviderIdentity,
+        providers::environment::ambient_identity,
+    },
     support::{WeakMap, excerpt, without_bom},
 };
 
@@ -51,6 +55,7 @@ pub fn load(
     config: &Path,
     bin_dir: &Path,
     api_audiences: Option<&[String]>,
+    may_act_as_daemon: impl Fn(&str) -> bool,
     problems: &mut Vec<String>,
 ) -> Vec<Arc<dyn Provider>> {
     let mut report = |path: &Path, problem: String| {
@@ -65,7 +70,8 @@ pub fn load(
             if !names.insert(entry.name.clone()) {
                 report(&path, format!("provider {name} is listed twice"));
             } else {
-                match entry.into_plugin(bin_dir, api_audiences) {
+                let may_act_as_daemon = may_act_as_daemon(&entry.name);
+                match entry.into_plugin(bin_dir, api_audiences, may_act_as_daemon) {
                     Ok(plugin) => plugins.push(plugin),
                     Err(problem) => report(&path, format!("provider {name}: {problem}")),
                 }
@@ -120,6 +126,7 @@ impl Entry {
         self,
         bin_dir: &Path,
         api_audiences: Option<&[String]>,
+        may_act_as_daemon: bool,
     ) -> Result<Arc<dyn Provider>, String> {
         if matches!(self.name.as_str(), "" | "." | "..") || self.name.contains(['/', ' ']) {
             return Err("the name must be a file name without spaces".into());
@@ -150,30 +157,35 @@ impl Entry {
             }
             (None, _) => program = executable(program)?,
         }
+        let args = self.args.unwrap_or_default();
         let env = self.env.into_iter().flatten();
+        let env: Vec<_> = env.map(|one| (one.name, one.value.unwrap_or_default())).collect();
+        let audience = self.token_attributes.as_ref().map(|attributes| &attributes.audience);
+        let settings = json!([program.to_string_lossy(), args, env, audience, may_act_as_daemon]);
         let plugin = Plugin {
             match_images: self.match_images.iter().map(parse).collect::<Result<_, _>>()?,
             default_cache_duration: cache_duration(&self.default_cache_duration)
                 .ok_or("defaultCacheDuration is not a duration of zero or more")?,
             program,
-            identity: unnamed_identity(),
+            identity: ambient_identity(settings.to_string().as_bytes()),
             name: self.name,
-            args: self.args.unwrap_or_default(),
-            env: env.map(|variable| (variable.name, variable.value.unwrap_or_default())).collect(),
+            args,
+            env,
+            may_act_as_daemon,
             api_version: self.api_version,
             runs: Semaphore::new(MAX_RUNS),
         };
         let Some(attributes) = self.token_attributes else { return Ok(Arc::new(plugin)) };
-        let (terms, shares) = (terms(&attributes), WeakMap::default());
-        Ok(Arc::new(TokenPlugin { plugin, attributes, terms, shares }))
+        let terms = terms(&attributes, plugin.identity());
+        Ok(Arc::new(TokenPlugin { plugin, attributes, terms, shares: WeakMap::default() }))
     }
 }
 
-fn terms(attributes: &TokenAttributes) -> AccountTerms {
+fn terms(attributes: &TokenAttributes, identity: ProviderIdentity) -> AccountTerms {
     AccountTerms {
         annotation_keys: attributes.keys().cloned().collect(),
         // A plugin may ignore the token, and use the identity of its machine.
-        identity: unnamed_identity(),
+        identity,
         own_identity: match attributes.require_service_account {
             true => OwnIdentity::Never,
             false => OwnIdentity::WithoutPod,

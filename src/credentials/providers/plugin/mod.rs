@@ -12,11 +12,11 @@ use tokens::TokenAttributes;
 use tokio::{process::Command, sync::Semaphore};
 use zeroize::Zeroizing;
 
-use super::exec;
+use super::{environment::IDENTITY_VARIABLES, exec};
 use crate::{
     credentials::{
         Account, AccountProvider, AccountTerms, Login, Minted, Pattern, Provider, ProviderError,
-        Reuse,
+        ProviderIdentity, Reuse,
     },
     support::{Secret, WeakMap},
 };
@@ -27,10 +27,12 @@ const MAX_CACHE_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 struct Plugin {
     name: String,
-    identity: Vec<u8>,
+    identity: ProviderIdentity,
     program: PathBuf,
     args: Vec<String>,
     env: Vec<(String, String)>,
+    /// Otherwise it finds the node's identity, as it does when the kubelet runs it.
+    may_act_as_daemon: bool,
     api_version: String,
     match_images: Vec<Pattern>,
     default_cache_duration: Duration,
@@ -93,6 +95,11 @@ impl Plugin {
         let mut input = Zeroizing::new(input);
         input.push(b'\n');
         let mut command = Command::new(&self.program);
+        if !self.may_act_as_daemon {
+            for name in IDENTITY_VARIABLES {
+                command.env_remove(name);
+            }
+        }
         command.args(&self.args).envs(self.env.iter().cloned()).process_group(0);
         let _permit = self.runs.acquire().await;
         let output = exec::run(&mut command, &input).await?;
@@ -142,8 +149,8 @@ impl Provider for Plugin {
         &self.name
     }
 
-    fn identity(&self) -> &[u8] {
-        &self.identity
+    fn identity(&self) -> ProviderIdentity {
+        self.identity.clone()
     }
 
     fn covers(&self, repository: &str) -> bool {
@@ -160,7 +167,7 @@ impl Provider for TokenPlugin {
         self.plugin.name()
     }
 
-    fn identity(&self) -> &[u8] {
+    fn identity(&self) -> ProviderIdentity {
         self.plugin.identity()
     }
 
