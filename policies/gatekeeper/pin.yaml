@@ -6,7 +6,7 @@ metadata:
   name: imgmeta-pin
 spec:
   # Gatekeeper's mutating webhook has one second.
-  url: https://imgmeta.imgmeta-system.svc:8443/gatekeeper?timeout=800ms
+  url: https://imgmeta.imgmeta-system.svc:8443/gatekeeper/pin?timeout=800ms
   timeout: 1
   # Replace with the daemon's CA certificate, in base64.
   caBundle: CA_BUNDLE

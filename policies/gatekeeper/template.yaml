@@ -30,75 +30,102 @@ spec:
         import future.keywords
 
         pod_spec(resource) := resource.spec.jobTemplate.spec.template.spec if {
-          resource.kind == "CronJob"
+          resource.spec.jobTemplate
         } else := resource.spec.template.spec if {
           resource.spec.template
         } else := resource.spec
 
-        images(resource) := {container.image |
-          some list in ["initContainers", "containers", "ephemeralContainers"]
-          some container in pod_spec(resource)[list]
-        }
+        spec := pod_spec(input.review.object)
 
-        # Gatekeeper caches answers by key, so the key says whose credentials gave the answer.
-        key(image) := json.marshal({
-          "image": image,
+        default is_due := true
+
+        is_due := false if input.review.operation == "DELETE"
+
+        # So that an old pod can still be relabelled, and an old workload scaled.
+        is_due := false if spec == pod_spec(input.review.oldObject)
+
+        # Gatekeeper reuses the answer to a key for minutes, in which a tag may move. Each admission
+        # has a uid of its own, so only audits, which have none, share an answer.
+        key := json.marshal({
           "namespace": input.review.namespace,
-          "serviceAccount": object.get(pod_spec(input.review.object), "serviceAccountName", ""),
-          "pullSecrets": [secret.name | some secret in pod_spec(input.review.object).imagePullSecrets],
+          "pod": {"spec": spec},
+          "uid": object.get(input.review, "uid", ""),
         })
 
-        # Only new images, so that an old pod can still be relabelled or deleted.
-        new_images := images(input.review.object) - images(object.get(input.review, "oldObject", {}))
+        reply := external_data({"provider": "imgmeta", "keys": [key]}) if is_due
 
-        reply := external_data({"provider": "imgmeta", "keys": [key(image) | some image in new_images]}) if {
-          count(new_images) > 0
+        answer := reply.responses[0][1]
+
+        images := array.concat(answer.containers, answer.volumes)
+
+        error := reply.errors[0][1] if {
+          count(reply.errors) > 0
+        } else := reply.system_error if {
+          reply.system_error != ""
+        } else := "no answer"
+
+        violation contains {"msg": sprintf("imgmeta could not read the images: %s", [error])} if {
+          is_due
+          not images
         }
 
-        answered := {pair[0] | some list in ["responses", "errors"]; some pair in reply[list]}
-
-        default outage := "no answer"
-
-        outage := reply.system_error if reply.system_error != ""
-
-        is_answered(image) if key(image) in answered
-
-        violation contains {"msg": sprintf("imgmeta could not read %s: %s", [image, outage])} if {
-          some image in new_images
-          not is_answered(image)
+        violation contains {"msg": sprintf("%s fails with %s: %s", [image.image, image.failure.reason, image.failure.message])} if {
+          some image in images
         }
 
-        violation contains {"msg": sprintf("%s cannot be read: %s", [json.unmarshal(pair[0]).image, pair[1]])} if {
-          some pair in reply.errors
+        # Most pods have the first of these caveats. The second does not matter, since each platform is judged.
+        violation contains {"msg": sprintf("%s has the caveat %s: %s", [image.image, caveat.reason, caveat.message])} if {
+          some image in images
+          some caveat in image.provenance.caveats
+          not caveat.reason in {"NODE_MAY_HOLD_OLDER", "PLATFORMS_DIFFER"}
         }
 
-        violation contains {"msg": sprintf("%s may not be what it seems: %s", [pair[1].image, caveat.message])} if {
-          some pair in reply.responses
-          some caveat in pair[1].provenance.caveats
-          caveat.reason in {"AMBIGUOUS_IMAGE", "PLATFORM_UNREAD"}
-        }
-
-        # One for each of the daemon's --platforms that the image offers.
-        configs contains [sprintf("%s (%s)", [pair[1].image, config.platform]), config] if {
-          some pair in reply.responses
-          some config in pair[1].allConfigs
-        }
-
-        violation contains {"msg": sprintf("%s runs as root", [name])} if {
+        violation contains {"msg": sprintf("%s (%s) may run as root", [image.image, config.platform])} if {
           input.parameters.refuseRoot
-          some [name, config] in configs
-          regex.match(`^(root|[+-]?0+)?(:|$)`, config.user)
+          some image in answer.containers
+          some config in image.allConfigs
+          some list in ["initContainers", "containers", "ephemeralContainers"]
+          some container in spec[list]
+          container.name == image.name
+          may_be_root(container, config)
         }
 
-        violation contains {"msg": sprintf("%s lacks the label %s", [name, label])} if {
-          some [name, config] in configs
+        run_as_user(container) := container.securityContext.runAsUser if {
+          is_number(container.securityContext.runAsUser)
+        } else := spec.securityContext.runAsUser if {
+          is_number(spec.securityContext.runAsUser)
+        }
+
+        may_be_root(container, _) if run_as_user(container) == 0
+
+        # The kubelet's rule for runAsNonRoot: a name may stand for 0.
+        may_be_root(container, config) if {
+          not startswith(config.platform, "windows")
+          not run_as_user(container)
+          not regex.match(`^[+]?0*[1-9][0-9]*(:|$)`, config.user)
+        }
+
+        may_be_root(_, config) if {
+          startswith(config.platform, "windows")
+          lower(config.user) in {"", "containeradministrator"}
+        }
+
+        may_be_root(container, _) if {
+          some owner in [spec, container]
+          lower(owner.securityContext.windowsOptions.runAsUserName) == "containeradministrator"
+        }
+
+        violation contains {"msg": sprintf("%s (%s) lacks the label %s", [image.image, config.platform, label])} if {
+          some image in images
+          some config in image.allConfigs
           some label in input.parameters.requiredLabels
           object.get(config.labels, label, "") == ""
         }
 
-        violation contains {"msg": sprintf("%s was not built in the last %v days", [name, days])} if {
+        violation contains {"msg": sprintf("%s (%s) was not built in the last %d days", [image.image, config.platform, days])} if {
           days := input.parameters.maxAgeDays
-          some [name, config] in configs
+          some image in images
+          some config in image.allConfigs
           not is_recent(config, days)
         }
 

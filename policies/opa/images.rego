@@ -8,76 +8,116 @@ default allow := false
 
 allow if count(deny) == 0
 
+pod_spec(resource) := resource.spec.jobTemplate.spec.template.spec if {
+	resource.spec.jobTemplate
+} else := resource.spec.template.spec if {
+	resource.spec.template
+} else := resource.spec
+
+spec := pod_spec(input.request.object)
+
 default is_due := true
 
 is_due := false if input.request.operation == "DELETE"
 
-# So that an old pod can still be relabelled or deleted.
-is_due := false if {
-	input.request.operation == "UPDATE"
-	count(images(input.request.object) - images(input.request.oldObject)) == 0
-}
+# So that an old pod can still be relabelled, and an old workload scaled.
+is_due := false if spec == pod_spec(input.request.oldObject)
 
-images(resource) := {container.image |
-	walk(resource, [path, container])
-	path[0] == "spec"
-	path[count(path) - 2] in {"initContainers", "containers", "ephemeralContainers"}
-}
+timeout := object.get(settings.connection, "timeout", "5s")
+
+# With a deadline, the daemon gives a stale answer in time when a registry hangs.
+deadline_ms := round((time.parse_duration_ns(timeout) / 1000000) * 0.8)
 
 reply := http.send(object.union(settings.connection, {
 	"method": "POST",
 	"url": sprintf("%s/imgmeta.v1.ImageMetadataService/ResolvePod", [settings.connection.url]),
-	"body": {"namespace": input.request.namespace, "pod": input.request.object, "allPlatforms": true},
+	"headers": {"Connect-Timeout-Ms": format_int(deadline_ms, 10)},
+	"body": {
+		"namespace": input.request.namespace,
+		"pod": input.request.object,
+		"allPlatforms": true,
+		# Asks the registry whether a tag has moved. Zero would also pass over static entries.
+		"freshness": {"maxAge": "0.001s"},
+	},
 	"raise_error": false,
 })) if {
 	is_due
 }
 
-is_answered if reply.status_code == 200
+answer := reply.body if reply.status_code == 200
 
-default outage := "no answer"
+images := array.concat(answer.containers, answer.volumes)
 
-outage := reply.body.message
+default error := "no answer"
 
-deny contains sprintf("imgmeta could not read the images: %s", [outage]) if {
+error := sprintf("%s: %s", [reply.body.reason, reply.body.message])
+
+deny contains sprintf("imgmeta could not read the images: %s", [error]) if {
 	is_due
-	not is_answered
+	not images
 }
 
-deny contains sprintf("%s cannot be read: %s", [container.image, container.failure.message]) if {
-	some container in reply.body.containers
+deny contains sprintf("%s fails with %s: %s", [image.image, image.failure.reason, image.failure.message]) if {
+	some image in images
 }
 
-deny contains sprintf("%s may not be what it seems: %s", [container.image, caveat.message]) if {
-	some container in reply.body.containers
-	some caveat in container.provenance.caveats
-	caveat.reason in {"AMBIGUOUS_IMAGE", "PLATFORM_UNREAD", "NEVER_PULLED"}
+# Most pods have the first of these caveats. The second does not matter, since each platform is judged.
+deny contains sprintf("%s has the caveat %s: %s", [image.image, caveat.reason, caveat.message]) if {
+	some image in images
+	some caveat in image.provenance.caveats
+	not caveat.reason in {"NODE_MAY_HOLD_OLDER", "PLATFORMS_DIFFER"}
 }
 
-# One for each platform that the pod may land on.
-configs contains [sprintf("%s (%s)", [container.image, config.platform]), config] if {
-	some container in reply.body.containers
-	some config in container.allConfigs
-}
-
-deny contains sprintf("%s runs as root", [name]) if {
+deny contains sprintf("%s (%s) may run as root", [image.image, config.platform]) if {
 	settings.refuseRoot
-	some [name, config] in configs
-	regex.match(`^(root|[+-]?0+)?(:|$)`, config.user)
+	some image in answer.containers
+	some config in image.allConfigs
+	some list in ["initContainers", "containers", "ephemeralContainers"]
+	some container in spec[list]
+	container.name == image.name
+	may_be_root(container, config)
 }
 
-deny contains sprintf("%s lacks the label %s", [name, label]) if {
-	some [name, config] in configs
+run_as_user(container) := container.securityContext.runAsUser if {
+	is_number(container.securityContext.runAsUser)
+} else := spec.securityContext.runAsUser if {
+	is_number(spec.securityContext.runAsUser)
+}
+
+may_be_root(container, _) if run_as_user(container) == 0
+
+# The kubelet's rule for runAsNonRoot: a name may stand for 0.
+may_be_root(container, config) if {
+	not startswith(config.platform, "windows")
+	not run_as_user(container)
+	not regex.match(`^[+]?0*[1-9][0-9]*(:|$)`, config.user)
+}
+
+may_be_root(_, config) if {
+	startswith(config.platform, "windows")
+	lower(config.user) in {"", "containeradministrator"}
+}
+
+may_be_root(container, _) if {
+	some owner in [spec, container]
+	lower(owner.securityContext.windowsOptions.runAsUserName) == "containeradministrator"
+}
+
+deny contains sprintf("%s (%s) lacks the label %s", [image.image, config.platform, label]) if {
+	some image in images
+	some config in image.allConfigs
 	some label in settings.requiredLabels
 	object.get(config.labels, label, "") == ""
 }
 
-deny contains sprintf("%s was not built in the last %d days", [name, settings.maxAgeDays]) if {
-	settings.maxAgeDays > 0
-	some [name, config] in configs
-	not is_recent(config)
+deny contains sprintf("%s (%s) was not built in the last %d days", [image.image, config.platform, days]) if {
+	days := settings.maxAgeDays
+	days > 0
+	some image in images
+	some config in image.allConfigs
+	not is_recent(config, days)
 }
 
-is_recent(config) if {
-	time.parse_rfc3339_ns(config.created) > time.add_date(time.now_ns(), 0, 0, 0 - settings.maxAgeDays)
+is_recent(config, days) if {
+	time.parse_rfc3339_ns(config.created) > time.add_date(time.now_ns(), 0, 0, 0 - days)
 }

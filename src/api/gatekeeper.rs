@@ -5,8 +5,8 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
-use serde::Deserialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde_json::{json, value::RawValue};
 
 use super::{Api, Call, convert::invalid, pod::PodOptions, report};
 use crate::{
@@ -22,22 +22,74 @@ use crate::{
 const MAX_KEYS: usize = 256;
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const KEYS_AT_ONCE: usize = 16;
+/// Asks the registry whether a tag has moved. Zero would also pass over static entries.
+const REVALIDATE: proto::Freshness = proto::Freshness {
+    max_age: Some(prost_types::Duration { seconds: 0, nanos: 1_000_000 }),
+    max_stale: None,
+};
 
+/// The kinds of key that a Provider's URL takes.
+pub enum KeyKinds {
+    Any,
+    /// For a mutator, whose keys are a tenant's own text and so must not name a namespace.
+    /// The images are read as this identity.
+    BareImages(Option<proto::PodIdentity>),
+}
+
+/// The value for one key.
+#[derive(Serialize)]
+#[serde(untagged)]
 pub enum Data {
     /// For a bare image: the same, with its digest.
     Pinned(String),
     Image(Box<proto::ResolvedContainer>),
+    Pod(Box<proto::ResolvePodResponse>),
+}
+
+impl Data {
+    pub fn encoded_len(&self) -> usize {
+        match self {
+            Self::Pinned(image) => image.len(),
+            Self::Image(image) => image.encoded_len(),
+            Self::Pod(pod) => pod.encoded_len(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PodKey<'a> {
+    namespace: String,
+    #[serde(borrow)]
+    pod: &'a RawValue,
+    /// Keeps Gatekeeper from reusing the answer for another admission.
+    #[serde(default, rename = "uid")]
+    _uid: IgnoredAny,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Key {
+struct ImageKey {
     image: String,
     namespace: String,
     #[serde(default)]
     service_account: String,
     #[serde(default)]
     pull_secrets: Vec<String>,
+}
+
+impl ImageKey {
+    fn pod(&self, command: &[&str]) -> Result<Pod, Failure> {
+        let secrets: Vec<_> = self.pull_secrets.iter().map(|name| json!({"name": name})).collect();
+        let container =
+            json!({"image": self.image, "imagePullPolicy": "IfNotPresent", "command": command});
+        let pod = json!({"spec": {
+            "containers": [container],
+            "serviceAccountName": self.service_account,
+            "imagePullSecrets": secrets,
+        }});
+        Pod::parse(pod.to_string().as_bytes())
+    }
 }
 
 impl Api {
@@ -47,21 +99,21 @@ impl Api {
         &self,
         call: &Call,
         keys: &[String],
-        for_bare_images: Option<proto::PodIdentity>,
+        kinds: &KeyKinds,
     ) -> Result<Vec<Result<Data, Failure>>, Failure> {
         let too_large = |why: String| Err(Reason::TooLarge.because(why)).inspect_err(report);
         if keys.len() > MAX_KEYS {
             return too_large(format!("the request exceeds the limit of {MAX_KEYS} keys"));
         }
-        let pod = for_bare_images.as_ref();
-        let lookups: Vec<_> = keys.iter().map(|key| self.datum(call, key, pod)).collect();
+        let lookups: Vec<_> = keys.iter().map(|key| self.datum(call, key, kinds)).collect();
         let mut lookups = stream::iter(lookups).buffered(KEYS_AT_ONCE).map(|found| match found {
             Err(failure) if failure.reason.is_transient() => Err(failure),
             found => Ok(found),
         });
-        let (mut all, mut bytes) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut bytes = 0;
         while let Some(found) = lookups.try_next().await? {
-            bytes += if let Ok(Data::Image(image)) = &found { image.encoded_len() } else { 0 };
+            bytes += found.as_ref().map_or(0, Data::encoded_len);
             if bytes > MAX_REPLY_BYTES {
                 return too_large("the images' configs together exceed the limit of 16 MiB".into());
             }
@@ -70,16 +122,11 @@ impl Api {
         Ok(all)
     }
 
-    async fn datum(
-        &self,
-        call: &Call,
-        key: &str,
-        pod: Option<&proto::PodIdentity>,
-    ) -> Result<Data, Failure> {
-        if key.starts_with('{') {
-            Box::pin(self.image_for_key(call, key)).await.map(Box::new).map(Data::Image)
-        } else {
-            Box::pin(self.pinned(call, key, pod)).await.map(Data::Pinned)
+    async fn datum(&self, call: &Call, key: &str, kinds: &KeyKinds) -> Result<Data, Failure> {
+        match kinds {
+            KeyKinds::BareImages(pod) => Box::pin(self.pinned(call, key, pod.as_ref())).await,
+            KeyKinds::Any if key.starts_with('{') => Box::pin(self.for_json_key(call, key)).await,
+            KeyKinds::Any => Box::pin(self.pinned(call, key, None)).await,
         }
     }
 
@@ -88,57 +135,77 @@ impl Api {
         call: &Call,
         image: &str,
         pod: Option<&proto::PodIdentity>,
-    ) -> Result<String, Failure> {
+    ) -> Result<Data, Failure> {
         if image.contains('@') {
-            return Ok(image.to_owned());
+            return Ok(Data::Pinned(image.to_owned()));
         }
         let lookup = async {
             let identity =
                 pod.map(|pod| proto::Identity { source: Some(Source::Pod(pod.clone())) });
-            let request = self.admit(call, identity, None).await?;
+            let request = self.admit(call, identity, Some(REVALIDATE)).await?;
             self.resolver.digest(&request, &parse_image(image)?).await
         };
         let answered = call.look_up(Rpc::Gatekeeper, lookup).await?;
-        Ok(match answered.provenance.status {
+        Ok(Data::Pinned(match answered.provenance.status {
             // A preloaded image may be on the node under its tag alone.
             CacheStatus::Static => image.to_owned(),
             _ => format!("{image}@{}", answered.value),
-        })
+        }))
     }
 
-    async fn image_for_key(
-        &self,
-        call: &Call,
-        key: &str,
-    ) -> Result<proto::ResolvedContainer, Failure> {
+    async fn for_json_key(&self, call: &Call, key: &str) -> Result<Data, Failure> {
+        if let Ok(key) = serde_json::from_str::<PodKey>(key) {
+            let pod = Pod::parse(key.pod.get().as_bytes()).inspect_err(report)?;
+            let reply = self.resolve_for_policy(call, &key.namespace, &pod).await?;
+            return Ok(Data::Pod(Box::new(reply)));
+        }
         let malformed = |_| {
             invalid(
-                "a key is an image, or JSON of image, namespace, serviceAccount and pullSecrets",
+                "a key is an image, JSON of namespace, pod and uid, \
+                 or JSON of image, namespace, serviceAccount and pullSecrets",
             )
         };
-        let key: Key = serde_json::from_str(key).map_err(malformed).inspect_err(report)?;
-        // The key does not say what the container runs, so an image without a command is no fault.
-        let container =
-            json!({"image": key.image, "imagePullPolicy": "IfNotPresent", "command": ["-"]});
-        let secrets: Vec<_> = key.pull_secrets.iter().map(|name| json!({"name": name})).collect();
-        let pod = json!({"spec": {
-            "containers": [container],
-            "serviceAccountName": key.service_account,
-            "imagePullSecrets": secrets,
-        }});
-        let pod = Pod::parse(pod.to_string().as_bytes())?;
-        let options = PodOptions {
-            counted_as: Some(Rpc::Gatekeeper),
-            all_platforms: true,
-            ..Default::default()
+        let key = serde_json::from_str(key).map_err(malformed).inspect_err(report)?;
+        let mut image = match self.resolve_as_container(call, &key, &[]).await {
+            // The key does not say what the container runs, so an image without a command is no fault.
+            Err(failure) if failure.reason == Reason::InvalidRequest => {
+                let image = self.resolve_as_container(call, &key, &["-"]).await?;
+                proto::ResolvedContainer { platforms_agree: false, ..image }
+            }
+            result => result?,
         };
-        let mut reply = self.resolve_images(call, &key.namespace, &pod, options, |_| true).await?;
-        let mut image = reply.containers.pop().unwrap_or_default();
+        image.command.clear();
+        Ok(Data::Image(Box::new(image)))
+    }
+
+    async fn resolve_as_container(
+        &self,
+        call: &Call,
+        key: &ImageKey,
+        command: &[&str],
+    ) -> Result<proto::ResolvedContainer, Failure> {
+        let mut reply = self.resolve_for_policy(call, &key.namespace, &key.pod(command)?).await?;
+        let image = reply.containers.pop().unwrap_or_default();
         if let Some(failure) = image.failure {
             let reason = Reason::named(&failure.reason).unwrap_or(Reason::InvalidRequest);
             return Err(reason.because(failure.message));
         }
-        image.command.clear();
         Ok(image)
+    }
+
+    /// What the other engines' policies ask of `ResolvePod`.
+    async fn resolve_for_policy(
+        &self,
+        call: &Call,
+        namespace: &str,
+        pod: &Pod,
+    ) -> Result<proto::ResolvePodResponse, Failure> {
+        let options = PodOptions {
+            counted_as: Some(Rpc::Gatekeeper),
+            all_platforms: true,
+            freshness: Some(REVALIDATE),
+            ..Default::default()
+        };
+        self.resolve_images(call, namespace, pod, options, |_| true).await
     }
 }

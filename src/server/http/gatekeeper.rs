@@ -6,14 +6,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     exchange::Exchange,
-    reply::{JSON, Refusal, Reply, json_reply, parse, reply, room_for},
+    reply::{JSON, Refusal, Reply, json_reply, parse, reply},
 };
 use crate::{
-    api::{Api, gatekeeper::Data},
+    api::{
+        Api,
+        gatekeeper::{Data, KeyKinds},
+    },
     model::{Failure, proto},
 };
 
-const MAX_REQUEST_MIB: usize = 1;
+const MAX_REQUEST_MIB: usize = 4;
 /// Gatekeeper sends no deadline. Its own webhook has three seconds.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -46,23 +49,18 @@ struct Response {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Item {
-    Pinned { key: String, value: String },
-    Image { key: String, value: Box<proto::ResolvedContainer> },
+    Found { key: String, value: Data },
     Failed { key: String, error: String },
 }
 
-pub async fn answer(api: &Api, exchange: &mut Exchange) -> Result<Reply, Refusal> {
+pub async fn answer(api: &Api, path: &str, exchange: &mut Exchange) -> Result<Reply, Refusal> {
+    let kinds = key_kinds(path, exchange)?;
     let timeout = exchange.timeout_or(DEFAULT_TIMEOUT)?;
     let call = api.begin(exchange.caller.clone(), Some(timeout)).await?;
     let body = exchange.read(Some(&call), MAX_REQUEST_MIB).await?;
     let keys =
         parse::<ProviderRequest>("a ProviderRequest", &body)?.request.keys.unwrap_or_default();
-    let pod = exchange.parameter("namespace").map(|namespace| proto::PodIdentity {
-        namespace,
-        service_account: exchange.parameter("serviceAccount").unwrap_or_default(),
-        pull_secrets: Vec::new(),
-    });
-    let found = match api.external_data(&call, &keys, pod).await {
+    let found = match api.external_data(&call, &keys, &kinds).await {
         Ok(found) => found,
         // The request was sound. As a system error, the outage is not cached.
         Err(failure) if failure.reason.is_transient() => {
@@ -70,15 +68,32 @@ pub async fn answer(api: &Api, exchange: &mut Exchange) -> Result<Reply, Refusal
         }
         Err(failure) => return Err(failure.into()),
     };
-    let room = |data: &Data| if let Data::Image(image) = data { room_for(&**image) } else { 0 };
+    // JSON has names, empty fields and base64 on top of the wire form.
+    let room = |data: &Data| data.encoded_len() / 2 * 3 + 1024;
     let room = body.len() * 2 + found.iter().flatten().map(room).sum::<usize>();
     let item = |(key, found): (String, Result<Data, Failure>)| match found {
-        Ok(Data::Pinned(value)) => Item::Pinned { key, value },
-        Ok(Data::Image(value)) => Item::Image { key, value },
+        Ok(value) => Item::Found { key, value },
         Err(failure) => Item::Failed { key, error: describe(&failure) },
     };
     let items = keys.into_iter().zip(found).map(item).collect();
     json_reply(&call, room, envelope(items, String::new())).await
+}
+
+/// A URL that names an identity is a mutator's too.
+fn key_kinds(path: &str, exchange: &Exchange) -> Result<KeyKinds, Refusal> {
+    let pod = exchange.parameter("namespace").map(|namespace| proto::PodIdentity {
+        namespace,
+        service_account: exchange.parameter("serviceAccount").unwrap_or_default(),
+        pull_secrets: Vec::new(),
+    });
+    match path {
+        "" if pod.is_none() => Ok(KeyKinds::Any),
+        "" | "pin" => Ok(KeyKinds::BareImages(pod)),
+        _ => Err(Refusal::new(
+            http::StatusCode::NOT_FOUND,
+            "the paths are /gatekeeper and /gatekeeper/pin",
+        )),
+    }
 }
 
 /// Gatekeeper decodes this form whatever the status.

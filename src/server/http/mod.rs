@@ -101,7 +101,7 @@ impl Routes {
                 Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "use POST"))
             }
             "json" => connect::answer(&self.api, rest, exchange).await,
-            "gatekeeper" => Box::pin(gatekeeper::answer(&self.api, exchange)).await,
+            "gatekeeper" => Box::pin(gatekeeper::answer(&self.api, rest, exchange)).await,
             "admission" => {
                 let route = self.admission.as_ref();
                 let route = route.ok_or_else(|| absent("admission is off: set --admit"))?;

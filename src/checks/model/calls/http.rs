@@ -8,7 +8,7 @@ use crate::{
     api::{
         self,
         admission::{Change, Rules},
-        gatekeeper::Data,
+        gatekeeper::{Data, KeyKinds},
         push::{Push, Pushes},
     },
     model::{
@@ -63,7 +63,8 @@ impl Client {
     ) -> Result<Answer, Failure> {
         let image = self.reference(Some(name));
         let key = json!({"image": image, "namespace": namespace, "pullSecrets": secrets});
-        let mut found = self.daemon.api.external_data(call, &[key.to_string()], None).await?;
+        let mut found =
+            self.daemon.api.external_data(call, &[key.to_string()], &KeyKinds::Any).await?;
         let Data::Image(image) = found.remove(0)? else { panic!("{key} is no bare image") };
         let marker = ImageConfig::decode(image.config).unwrap().cmd.concat();
         Ok(Answer {
