@@ -45,7 +45,7 @@ func TestClientAgainstItsSidecar(t *testing.T) {
 	t.Run("the node selector picks the platform", func(t *testing.T) {
 		image := registry.Push("team/multi:v1", map[string]Map{"amd64": {"User": "amd64"}, "arm64": {"User": "arm64"}})
 		pod := podOf(tenant, image.Reference, "pull")
-		equal(t, config(t, pod).User, "amd64")
+		failsWith(t, lookUp(t, client, pod), imgmeta.ErrUncertain)
 		pod.Spec.NodeSelector = map[string]string{"kubernetes.io/arch": "arm64"}
 		equal(t, config(t, pod).User, "arm64")
 		pod.Spec.NodeSelector = map[string]string{"kubernetes.io/arch": "s390x"}

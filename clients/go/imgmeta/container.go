@@ -50,6 +50,8 @@ const (
 	CaveatPlatformUnread = "PLATFORM_UNREAD"
 	// CaveatAmbiguousImage marks an image that runtimes may read differently.
 	CaveatAmbiguousImage = "AMBIGUOUS_IMAGE"
+	// CaveatMirrorUnread marks that a mirror which might answer a node did not answer the daemon.
+	CaveatMirrorUnread = "MIRROR_UNREAD"
 )
 
 // HasCaveat reports whether a caveat has this reason.
@@ -62,12 +64,22 @@ func (c Container) HasCaveat(reason string) bool {
 //
 // The caveats about a node's own copy of a tag do not count, since most pods have one.
 func (c Container) Certain() error {
+	return c.certainBut(CaveatNodeMayHoldOlder, CaveatNeverPulled)
+}
+
+// CertainCommand is [Container.Certain] for a caller that uses Command alone. The platforms may
+// then differ in user, environment and working directory, as those of many images do.
+func (c Container) CertainCommand() error {
+	return c.certainBut(CaveatNodeMayHoldOlder, CaveatNeverPulled, CaveatPlatformsDiffer)
+}
+
+// certainBut counts every other caveat, even one that is newer than this client.
+func (c Container) certainBut(harmless ...string) error {
 	if c.Err != nil {
 		return c.Err
 	}
 	for _, caveat := range c.Caveats {
-		switch caveat.GetReason() {
-		case CaveatPlatformsDiffer, CaveatPlatformUnread, CaveatAmbiguousImage:
+		if !slices.Contains(harmless, caveat.GetReason()) {
 			return uncertain(caveat.GetReason() + ": " + caveat.GetMessage())
 		}
 	}

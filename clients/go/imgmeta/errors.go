@@ -121,7 +121,7 @@ func FromFailure(failure *imgmetav1.Failure) error {
 		Message:    failure.GetMessage(),
 		RetryAfter: failure.GetRetryDelay().AsDuration(),
 	}
-	// An older daemon sends no code, which must not read as OK.
+	// A failure that a test made by hand may have no code, which must not read as OK.
 	if code := codes.Code(failure.GetCode()); code != codes.OK {
 		err.status = status.New(code, err.Message)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -121,15 +122,28 @@ func (c *Client) ResolveContainer(ctx context.Context, namespace string, contain
 // GetImageConfig returns the configuration of one container's image, for the first platform that
 // the pod may land on.
 //
-// Another platform's may differ. Before writing any of it into a pod, use [Client.ResolveContainer]
-// and [Container.Certain] instead.
+// It fails with [ErrUncertain] unless the entrypoint, cmd and user hold on all of them. For the same
+// promise about the environment, use [Client.ResolveContainer] and [Container.Certain].
 func (c *Client) GetImageConfig(ctx context.Context, namespace string, container *corev1.Container, podSpec *corev1.PodSpec) (*imgmetav1.ImageConfig, error) {
 	resolved, err := c.ResolveContainer(ctx, namespace, &corev1.Container{
 		Name:            container.Name,
 		Image:           container.Image,
 		ImagePullPolicy: container.ImagePullPolicy,
+		SecurityContext: container.SecurityContext,
 		// An image without a command of its own still has a configuration.
 		Command: []string{"unused"},
-	}, podSpec)
-	return resolved.Config, err
+	}, podSpec, AllPlatforms())
+	if err != nil {
+		return nil, err
+	}
+	if err := resolved.CertainCommand(); err != nil {
+		return nil, err
+	}
+	config := resolved.Config
+	for _, other := range resolved.AllConfigs {
+		if !slices.Equal(other.Entrypoint, config.Entrypoint) || !slices.Equal(other.Cmd, config.Cmd) || other.User != config.User {
+			return nil, uncertain(fmt.Sprintf("%s and %s differ in entrypoint, cmd or user", config.Platform, other.Platform))
+		}
+	}
+	return config, nil
 }

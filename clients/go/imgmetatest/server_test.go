@@ -153,3 +153,23 @@ func TestAnIndexHasItsOwnAnnotations(t *testing.T) {
 	is(t, err, nil)
 	equal(t, reply.IndexAnnotations, annotations)
 }
+
+func TestGetImageConfigDoesNotGuessAPlatformsCommandOrUser(t *testing.T) {
+	for name, each := range map[string]struct {
+		arm  *pb.ImageConfig
+		want error
+	}{
+		"entrypoint":  {&pb.ImageConfig{Entrypoint: []string{"/arm"}}, imgmeta.ErrUncertain},
+		"cmd":         {&pb.ImageConfig{Cmd: []string{"arm"}}, imgmeta.ErrUncertain},
+		"user":        {&pb.ImageConfig{User: "1000"}, imgmeta.ErrUncertain},
+		"environment": {&pb.ImageConfig{Env: []string{"OS_ARCH=arm64"}}, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			server := imgmetatest.NewServer(t)
+			each.arm.Platform = "linux/arm64"
+			server.Push("r.test/app:v1", imgmetatest.Image{Configs: []*pb.ImageConfig{{Platform: "linux/amd64"}, each.arm}})
+			_, err := server.Client().GetImageConfig(ctx, "shop", &corev1.Container{Image: "r.test/app:v1"}, nil)
+			is(t, err, each.want)
+		})
+	}
+}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -39,7 +40,7 @@ func printCommands(ctx context.Context, client imgmeta.Interface, namespace stri
 		return err
 	}
 	for _, container := range pod.Containers {
-		if err := container.Certain(); err != nil {
+		if err := container.CertainCommand(); err != nil {
 			return fmt.Errorf("container %s: %w", container.Name, err)
 		}
 		fmt.Println(container.PinnedReference, container.Command)
@@ -80,10 +81,10 @@ func (r registry) GetImageConfig(ctx context.Context, namespace string,
 		return nil, err
 	}
 	// Otherwise amd64's entrypoint could be written into a pod that lands on arm64.
-	if err := resolved.Certain(); err != nil {
-		return nil, fmt.Errorf("container %s: %w; select one architecture", container.Name, err)
+	if err := resolved.CertainCommand(); err != nil {
+		return nil, fmt.Errorf("container %s: %w", container.Name, err)
 	}
-	return imgmeta.V1Config(resolved.Config), nil
+	return &v1.Config{Entrypoint: resolved.Config.Entrypoint, Cmd: resolved.Config.Cmd}, nil
 }
 
 func digestFor(ctx context.Context, client imgmeta.Interface, pod *corev1.Pod, container *corev1.Container) (string, error) {
@@ -91,7 +92,7 @@ func digestFor(ctx context.Context, client imgmeta.Interface, pod *corev1.Pod, c
 	return resolved.Digest, err
 }
 
-func followUpdates(ctx context.Context, client imgmeta.Interface, commit func(*imgmetav1.Binding) error) error {
+func followUpdates(ctx context.Context, client imgmeta.Interface, commit func(binding *imgmetav1.Binding, image string) error) error {
 	for event, err := range client.WatchBindings(ctx, "") {
 		if err != nil {
 			return err
@@ -100,10 +101,23 @@ func followUpdates(ctx context.Context, client imgmeta.Interface, commit func(*i
 			slog.Warn("no update", "workload", event.Binding.Workload, "error", failure)
 		}
 		if event.Binding.GetNewer() != nil {
-			if err := commit(event.Binding); err != nil {
+			if err := commit(event.Binding, newerImage(event.Binding)); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+// A node runs the digest and ignores the tag, so a pinned image needs both replaced.
+func newerImage(binding *imgmetav1.Binding) string {
+	name, _, isPinned := strings.Cut(binding.Image, "@")
+	if colon := strings.LastIndex(name, ":"); colon > strings.LastIndex(name, "/") {
+		name = name[:colon]
+	}
+	image := name + ":" + binding.Newer.Tag
+	if isPinned {
+		image += "@" + binding.Newer.Digest
+	}
+	return image
 }

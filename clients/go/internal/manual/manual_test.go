@@ -75,14 +75,49 @@ func TestADigestIsToldOnlyToAPodThatCouldPullIt(t *testing.T) {
 	}
 }
 
-func TestOnlyAnOutdatedBindingIsCommitted(t *testing.T) {
+func TestTheAdapterTakesPlatformsThatDifferInEnvironmentAlone(t *testing.T) {
 	server := imgmetatest.NewServer(t)
-	server.SetBinding(&imgmetav1.Binding{Container: "current"})
-	server.SetBinding(&imgmetav1.Binding{Container: "old", Newer: &imgmetav1.NewerImage{Tag: "1.4.2"}})
-	err := followUpdates(ctx, server.Client(), func(binding *imgmetav1.Binding) error {
-		return errors.New(binding.Container + " to " + binding.Newer.GetTag())
-	})
-	if err == nil || err.Error() != "old to 1.4.2" {
-		t.Fatalf("got %v", err)
+	container := &corev1.Container{Image: "registry.example.com/app:v1"}
+	server.Push(container.Image, imgmetatest.Image{Configs: []*imgmetav1.ImageConfig{
+		{Platform: "linux/amd64", Entrypoint: []string{"/app"}, Env: []string{"OS_ARCH=amd64"}},
+		{Platform: "linux/arm64", Entrypoint: []string{"/app"}, Env: []string{"OS_ARCH=arm64"}},
+	}})
+
+	config, err := registry{server.Client()}.GetImageConfig(ctx, "shop", container, &corev1.PodSpec{})
+	if err != nil || config.Entrypoint[0] != "/app" || config.Env != nil {
+		t.Fatalf("got %v, %v", config, err)
+	}
+	pod := `{"spec": {"containers": [{"image": "registry.example.com/app:v1"}]}}`
+	if err := printCommands(ctx, server.Client(), "shop", []byte(pod)); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestTheAdapterRefusesACaveatThatItDoesNotKnow(t *testing.T) {
+	server := imgmetatest.NewServer(t)
+	container := &corev1.Container{Image: "registry.example.com/app:v1", Args: []string{"/app"}}
+	server.Push(container.Image, imgmetatest.Image{Caveats: []*imgmetav1.Caveat{{Reason: "FROM_A_LATER_RELEASE"}}})
+	if config, err := (registry{server.Client()}).GetImageConfig(ctx, "shop", container, nil); !errors.Is(err, imgmeta.ErrUncertain) {
+		t.Fatalf("got %v, %v", config, err)
+	}
+}
+
+func TestTheUpdaterCommitsOutdatedImagesWithTheirNewDigests(t *testing.T) {
+	for image, want := range map[string]string{
+		"app:1.4.0":                                "app:1.4.2",
+		"app:1.4.0@sha256:old":                     "app:1.4.2@sha256:new",
+		"app:1.4.2@sha256:old":                     "app:1.4.2@sha256:new",
+		"registry.example.com:5000/app":            "registry.example.com:5000/app:1.4.2",
+		"registry.example.com:5000/app@sha256:old": "registry.example.com:5000/app:1.4.2@sha256:new",
+	} {
+		server := imgmetatest.NewServer(t)
+		server.SetBinding(&imgmetav1.Binding{Container: "current", Image: "other:1"})
+		server.SetBinding(&imgmetav1.Binding{Container: "old", Image: image, Newer: &imgmetav1.NewerImage{Tag: "1.4.2", Digest: "sha256:new"}})
+		err := followUpdates(ctx, server.Client(), func(_ *imgmetav1.Binding, committed string) error {
+			return errors.New(committed)
+		})
+		if err == nil || err.Error() != want {
+			t.Errorf("%s: got %v, want %s", image, err, want)
+		}
 	}
 }
