@@ -41,7 +41,7 @@ class Scanner:
         is_synced, postponed = False, None
         for event in self.api.WatchBindings(pb.WatchBindingsRequest(namespace=namespace)):
             is_synced |= event.event == pb.WatchBindingsResponse.EVENT_SYNCED
-            # A digest that one workload may not read is tried again with the next that has it.
+            # A digest that gave one workload nothing is tried again with the next that has it.
             digests = {event.binding.digest, *(each.digest for each in event.binding.running)}
             for digest in sorted(digests - self.done - {""}):
                 try:
@@ -69,7 +69,9 @@ class Scanner:
                 path = self.folder / digest / blob.layer.digest
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(blob.data)
-        self.done.add(digest)
+        # An SBOM may be attached later, or lie only in another repository that has this digest.
+        if sboms:
+            self.done.add(digest)
         logging.info("%s: saved %d SBOMs", image, len(sboms))
 
 

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"imgmeta.example/client/imgmeta"
+	"imgmeta.example/client/imgmetav1"
 )
 
 // readingVariable is set on each container whose command was read from its image. Unlike an
@@ -19,6 +21,8 @@ const readingVariable = "EXAMPLE_WRAPPER_READ"
 
 // reading is the command that the image gave, with the container's own args.
 type reading struct {
+	// Image is as it was written into the container.
+	Image   string   `json:"image"`
 	Args    []string `json:"args,omitempty"`
 	Command []string `json:"command"`
 }
@@ -34,12 +38,13 @@ func (in *injector) readCommands(ctx context.Context, pod *corev1.Pod, container
 	asked := *pod
 	asked.Spec.Containers = containers
 	asked.Spec.InitContainers, asked.Spec.EphemeralContainers, asked.Spec.Volumes = nil, nil, nil
-	resolved, err := in.images.ResolvePod(ctx, &asked)
+	// The digest lasts for the pod's life, so ask whether the tag has moved.
+	resolved, err := in.images.InspectPod(ctx, &asked, imgmeta.MaxAge(time.Millisecond))
 	if err != nil {
 		return nil, err
 	}
 	byName := map[string]imgmeta.Container{}
-	for _, container := range resolved {
+	for _, container := range resolved.Containers {
 		if err := refusal(container); err != nil {
 			return nil, fmt.Errorf("container %q: %w", container.Name, err)
 		}
@@ -56,17 +61,23 @@ func refusal(container imgmeta.Container) error {
 		return container.Err
 	case strings.HasPrefix(container.Config.GetPlatform(), "windows/"):
 		return errWindows
-	// Stricter callers use container.Certain. Here, platforms may differ in all but the command.
-	case container.HasCaveat(imgmeta.CaveatAmbiguousImage):
-		return errors.New("container runtimes may read its image differently; set command")
-	case container.HasCaveat(imgmeta.CaveatPlatformUnread):
-		return errors.New("its image could not be read for each platform; set command, or a nodeSelector on kubernetes.io/arch")
-	case !container.PlatformsAgree:
-		return errors.New("its image runs a different command on each platform; set command, or a nodeSelector on kubernetes.io/arch")
 	case len(container.Command) == 0:
 		return errors.New("its image has no command; set one")
 	}
+	if err := container.CertainCommand(); err != nil {
+		return fmt.Errorf("%w; set command, or a nodeSelector on kubernetes.io/arch if platforms are the cause", err)
+	}
 	return nil
+}
+
+// pinned names the very image that the command was read from, since a node may hold an older copy
+// of the tag. An image that is never pulled, or preloaded, may be on the node under its tag alone.
+func pinned(container imgmeta.Container) string {
+	isOnNode := container.HasCaveat(imgmeta.CaveatNeverPulled) || container.Provenance.GetCache() == imgmetav1.CacheStatus_CACHE_STATUS_STATIC
+	if isOnNode || strings.Contains(container.Image, "@") {
+		return container.Image
+	}
+	return container.Image + "@" + container.Digest
 }
 
 // validate refuses an image that no longer fits the command that was read for it: a later webhook or
@@ -79,7 +90,7 @@ func (in *injector) validate(ctx context.Context, pod, old *corev1.Pod) (admitte
 	var changed []corev1.Container
 	commands := map[string][]string{}
 	for _, container := range containersOf(pod) {
-		if read, ok := readingOf(container); ok && container.Image != oldImages[container.Name] {
+		if read, ok := readingOf(container); ok && container.Image != read.Image && container.Image != oldImages[container.Name] {
 			container.Command, container.Args = nil, read.Args
 			changed, commands[container.Name] = append(changed, container), read.Command
 		}

@@ -79,7 +79,9 @@ func (p *jsonPatch) wrap(path string, container corev1.Container, resolved imgme
 	command := slices.Concat(container.Command, container.Args)
 	if len(container.Command) == 0 {
 		command = resolved.Command
-		p.insert(path+"/env", len(container.Env), 0, reading{container.Args, command}.variable())
+		read := reading{Image: pinned(resolved), Args: container.Args, Command: command}
+		p.add(path+"/image", read.Image)
+		p.insert(path+"/env", len(container.Env), 0, read.variable())
 	}
 	p.add(path+"/command", []string{wrapperPath, "exec"})
 	p.add(path+"/args", command)

@@ -38,7 +38,8 @@ func renamed(container corev1.Container, name string) corev1.Container {
 func TestWebhookBehindTheAPIServer(t *testing.T) {
 	registry := rig.StartRegistry(t)
 	config := Map{"Entrypoint": []string{"/app", "--home=$HOME"}, "Cmd": []string{"serve"}}
-	image, unknown := registry.Push("team/app:v1", map[string]Map{"amd64": config}).Reference, registry.Host+"/team/unknown:v1"
+	pushed := registry.Push("team/app:v1", map[string]Map{"amd64": config})
+	image, unknown := pushed.Reference, registry.Host+"/team/unknown:v1"
 	home, shop, rival := newNamespace(t), newTenant(t, registry), newNamespace(t)
 	release, ca := installSidecar(home, registry.Values(nil))
 	pod := release.Schedule()
@@ -80,7 +81,8 @@ func TestWebhookBehindTheAPIServer(t *testing.T) {
 			equal(t, container.Command, wrapper)
 			equal(t, container.VolumeMounts[0].MountPath, filepath.Dir(wrapper[0]))
 		}
-		equal(t, spec.Containers[0].Image, image)
+		equal(t, spec.Containers[0].Image, image+"@"+pushed.Digest)
+		equal(t, spec.Containers[1].Image, unknown)
 		equal(t, spec.Containers[2].Command, nil)
 	})
 

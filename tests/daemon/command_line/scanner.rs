@@ -65,6 +65,15 @@ async fn it_saves_the_sboms_of_named_and_running_digests_across_a_restart() {
     let _daemon = scene.daemon(&listen).await;
     saves(&later, "/later").await;
     assert_eq!(scanner.output().matches(": saved").count(), 3, "{}", scanner.output());
+
+    // A copy without the SBOM does not hide the one in another repository.
+    let manifest = Manifest::image("/copied");
+    let copy = scene.registry.push_for(&["alice"], "copy:v1", &manifest);
+    scene.deploy(team, "copy", &[&copy], &["pull"]).await;
+    wait_for_output(&mut scanner, &format!("{}: saved 0", manifest.digest())).await;
+    let (original, digest) = push("/copied");
+    scene.deploy(team, "original", &[&format!("{original}@{digest}")], &["pull"]).await;
+    wait_for_output(&mut scanner, &format!("{digest}: saved 1")).await;
 }
 
 /// If the first call ever succeeds, the option can leave the example and the manual.
