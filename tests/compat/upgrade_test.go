@@ -6,8 +6,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
-	"reflect"
 	"regexp"
 	"testing"
 
@@ -15,6 +15,19 @@ import (
 
 	"imgmeta.example/rig"
 )
+
+// each spells rules out, so that it does not matter how they are grouped.
+func each(rules []rbacv1.PolicyRule) map[string]bool {
+	all := map[string]bool{}
+	for _, rule := range rules {
+		for _, resource := range rule.Resources {
+			for _, verb := range rule.Verbs {
+				all[fmt.Sprint(verb, " ", rule.APIGroups, resource, rule.ResourceNames)] = true
+			}
+		}
+	}
+	return all
+}
 
 // IMGMETA_PREVIOUS is a folder with the last release's binary and its helm folder. IMGMETA_CHART may
 // name a packaged chart to upgrade to. scripts/release-check sets both.
@@ -75,7 +88,9 @@ func TestAnUpgradeKeepsFlagsValuesRightsAndValkeyEntries(t *testing.T) {
 
 	release.UpgradeTo(cmp.Or(os.Getenv("IMGMETA_CHART"), rig.ServiceChart), values)
 	t.Run("the new chart with the old values", func(t *testing.T) { answersFromValkey(t, release.Schedule()) })
-	if got := rights(); len(got) == 0 || !reflect.DeepEqual(got, oldRights) {
-		t.Errorf("the daemon's rights were\n%v\nand are\n%v", oldRights, got)
+	// The changelog names each right that is added.
+	added := rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"nodes"}, Verbs: []string{"list", "watch"}}
+	if got, want := each(rights()), each(append(oldRights, added)); !maps.Equal(got, want) {
+		t.Errorf("the daemon's rights should be\n%v\nand are\n%v", want, got)
 	}
 }

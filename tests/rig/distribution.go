@@ -89,7 +89,7 @@ func (r *Registry) Push(name string, configs map[string]Map) Image {
 		if !named {
 			os, architecture = "linux", platform
 		}
-		blob := JSON(Map{"os": os, "architecture": architecture, "config": config, "rootfs": Map{"type": "layers", "diff_ids": []string{digest(layer)}}})
+		blob := JSON(Map{"os": os, "architecture": architecture, "created": "2020-01-01T00:00:00Z", "config": config, "rootfs": Map{"type": "layers", "diff_ids": []string{digest(layer)}}})
 		upload(blob)
 
 		manifest := JSON(Map{"schemaVersion": 2, "mediaType": manifestType, "layers": []Map{descriptor("application/vnd.oci.image.layer.v1.tar", layer)},
