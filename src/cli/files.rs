@@ -8,7 +8,7 @@ use std::{
 use super::Error;
 use crate::{
     credentials::{Dialect, DockerConfig, Fingerprinter, Origin},
-    support::{Secret, without_bom},
+    support::{Secret, documents::to_utf8},
 };
 
 pub fn read(flag: &str, path: &Path) -> Result<Vec<u8>, Error> {
@@ -35,15 +35,4 @@ pub fn own_docker_config() -> Option<PathBuf> {
     let path = dir.or_else(|| Some(env::home_dir()?.join(".docker")))?.join("config.json");
     // Docker takes an empty file for no config.
     fs::metadata(&path).is_ok_and(|file| file.len() > 0).then_some(path)
-}
-
-/// Drops a byte-order mark, and converts the UTF-16 that PowerShell's `>` writes.
-pub fn to_utf8(bytes: Vec<u8>) -> Vec<u8> {
-    let (units, decode): (_, fn([u8; 2]) -> u16) = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => (rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => (rest, u16::from_be_bytes),
-        bytes => return without_bom(bytes).to_vec(),
-    };
-    let units: Vec<_> = units.as_chunks().0.iter().copied().map(decode).collect();
-    String::from_utf16_lossy(&units).into_bytes()
 }

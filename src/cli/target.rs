@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Error, args::Common, output};
+use super::{Error, args::Common};
 use crate::cluster::{Context, Location};
 
 const DEFAULT_DAEMON: &str = "127.0.0.1:50051";
@@ -42,16 +42,16 @@ impl Target {
         let (kubeconfig, context) = (common.kubeconfig.clone(), common.context.clone());
         let address = common.daemon.addr.clone().filter(|address| !address.is_empty());
         let is_typed = address.is_some() && !common.daemon.is_from_environment;
+        let names_cluster = kubeconfig.is_some() || context.is_some();
         let address = match concern {
             Concern::Daemon => address.or_else(|| Some(DEFAULT_DAEMON.to_owned())),
-            _ => address.filter(|_| is_typed || (kubeconfig.is_none() && context.is_none())),
+            _ => address.filter(|_| is_typed || !names_cluster),
         };
         let follows_kubectl = match concern {
             Concern::Image => false,
             Concern::Inventory => true,
-            Concern::ImageOfPod if address.is_none() && kubeconfig.is_none() => true,
-            // Beside --addr, a kubeconfig has nothing to give but its namespace.
-            _ => common.is_plugin || context.is_some() || (is_typed && kubeconfig.is_some()),
+            Concern::ImageOfPod if address.is_none() => true,
+            _ => common.is_plugin || names_cluster,
         };
         Self { address, kubeconfig, context, follows_kubectl }
     }
@@ -67,7 +67,6 @@ impl Target {
     /// The namespace of a command that names none.
     pub fn namespace(&self) -> Result<String, Error> {
         if !self.follows_kubectl {
-            self.note_unused_namespace();
             return Ok(DEFAULT_NAMESPACE.to_owned());
         }
         let name = match self.cluster()? {
@@ -92,16 +91,5 @@ impl Target {
 
     fn find_context(&self) -> Result<Option<Context>, Error> {
         Context::find(self.kubeconfig.as_deref(), self.context.as_deref()).map_err(Error::Usage)
-    }
-
-    fn note_unused_namespace(&self) {
-        if self.kubeconfig.is_some()
-            && let Ok(Some(context)) = self.find_context()
-            && context.namespace() != DEFAULT_NAMESPACE
-        {
-            let (name, namespace) = (context.name(), context.namespace());
-            let advice = format!("using namespace default; --context {name} would use {namespace}");
-            output::note("note", &advice);
-        }
     }
 }

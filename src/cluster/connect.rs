@@ -2,6 +2,7 @@
 
 mod context;
 mod lenient;
+mod tidy;
 
 use std::{
     env, fs,
@@ -10,10 +11,11 @@ use std::{
 };
 
 pub use context::Context;
-use kube::{Client, Config};
+use http::StatusCode;
+use kube::{Client, Config, client::AuthError};
 
 use super::watch::WATCH_SECONDS;
-use crate::{credentials::Claims, support::root_cause};
+use crate::{credentials::Claims, support::excerpt};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A watch is renewed each `WATCH_SECONDS`, so a longer silence is a dead connection.
@@ -89,8 +91,33 @@ fn client(mut config: Config) -> Result<Client, String> {
         kube::Error::ProxyProtocolUnsupported { .. } => {
             "the proxy's scheme must be http, https or socks5".to_owned()
         }
-        error => root_cause(&error),
+        error => describe(&error),
     })
+}
+
+/// Names the login where that is the cause. kube's own messages quote what a plugin printed, which
+/// may be a token.
+fn describe(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Auth(AuthError::AuthExecStart(cause)) => {
+            format!("the user's credential plugin (exec) cannot be started: {cause}")
+        }
+        kube::Error::Auth(AuthError::AuthExecRun { cmd, out }) => {
+            format!("the credential plugin {} failed with {}", excerpt(cmd), out.status)
+        }
+        kube::Error::Auth(AuthError::AuthExecParse(_)) => {
+            "the user's credential plugin (exec) printed no ExecCredential".to_owned()
+        }
+        kube::Error::Auth(cause) => {
+            format!("the user's login cannot be used: {}", excerpt(&cause.to_string()))
+        }
+        error => excerpt(&error.to_string()),
+    }
+}
+
+/// What to add to an error that gives this status of the API server's.
+pub(super) fn login_hint(status: StatusCode) -> &'static str {
+    if status == StatusCode::UNAUTHORIZED { ": the login is wrong or has expired" } else { "" }
 }
 
 async fn from_kubeconfig(path: &Path) -> Result<Config, String> {

@@ -13,7 +13,7 @@ use kube::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::Kind;
+use super::{Kind, connect::login_hint};
 use crate::support::root_cause;
 
 pub const WATCH_SECONDS: u32 = 60;
@@ -43,7 +43,7 @@ pub struct PageMetadata {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Setback {
-    #[error("the API server answered {status}")]
+    #[error("the API server answered {status}{}", login_hint(*status))]
     Answered { status: StatusCode, retry_after: Option<Duration> },
     /// The decoder's own message may quote a Secret.
     #[error("the API server's reply could not be decoded")]

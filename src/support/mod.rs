@@ -2,6 +2,7 @@
 
 pub mod budget;
 mod clock;
+pub mod documents;
 pub mod go_json;
 pub mod json;
 mod key;

@@ -3,65 +3,114 @@
 use std::{
     env, fmt, fs,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use http::Uri;
 use kube::{
     Config,
-    config::{self, KubeConfigOptions, Kubeconfig, KubeconfigError},
+    config::{
+        self, AuthInfo, Cluster, KubeConfigOptions, Kubeconfig, NamedAuthInfo, NamedCluster,
+        NamedContext,
+    },
+};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::tidy;
+use crate::{
+    credentials::Claims,
+    support::{documents, excerpt},
 };
 
-use crate::support::{excerpt, root_cause};
-
+/// A context with its cluster and user. The kubeconfig's other entries are never decoded.
 #[derive(Clone)]
 pub struct Context {
-    kubeconfig: Kubeconfig,
     name: String,
-    entry: config::Context,
+    names: Names,
+    cluster: Option<Cluster>,
+    user: AuthInfo,
+}
+
+/// What a context's own entry holds.
+#[derive(Clone, Default, serde::Deserialize)]
+#[serde(default)]
+struct Names {
+    cluster: String,
+    user: String,
+    namespace: Option<String>,
+}
+
+/// One YAML document of a kubeconfig.
+struct Document {
+    file: PathBuf,
+    content: Value,
 }
 
 impl Context {
     /// In `file`, else the files of `KUBECONFIG`, else `~/.kube/config`: the context `name`, else the
     /// current one. `None` where there is no kubeconfig. Runs no credential plugin.
-    #[allow(dead_code)]
     pub fn find(file: Option<&Path>, name: Option<&str>) -> Result<Option<Self>, String> {
         let files = file.map_or_else(usual_files, |file| vec![file.to_owned()]);
+        let name = name.filter(|name| !name.is_empty());
         if files.is_empty() && name.is_none() {
             return Ok(None);
         }
-        let mut merged = Kubeconfig::default();
+        let mut documents = Vec::new();
         for file in &files {
-            merged = merge(merged, file).map_err(|error| format!("{}: {error}", file.display()))?;
+            documents.extend(read(file).map_err(|error| format!("{}: {error}", file.display()))?);
         }
-        Self::select(merged, name).map(Some)
+        Self::select(&documents, name).map(Some)
     }
 
     pub(super) fn current(file: &Path) -> Result<Self, String> {
-        Self::select(merge(Kubeconfig::default(), file)?, None)
+        Self::select(&read(file)?, None)
     }
 
-    fn select(kubeconfig: Kubeconfig, name: Option<&str>) -> Result<Self, String> {
-        let name = name.or(kubeconfig.current_context.as_deref());
-        let name = name.ok_or("the kubeconfig has no current-context")?.to_owned();
-        let named = kubeconfig.contexts.iter().find(|context| context.name == name);
-        let entry = named.and_then(|named| named.context.clone());
-        let entry = entry.ok_or(format!("the kubeconfig has no context \"{}\"", excerpt(&name)))?;
-        Ok(Self { kubeconfig, name, entry })
+    fn select(documents: &[Document], name: Option<&str>) -> Result<Self, String> {
+        let mut current =
+            documents.iter().filter_map(|one| one.content["current-context"].as_str());
+        let name = name.or_else(|| current.find(|name| !name.is_empty()));
+        let name = name.ok_or("the kubeconfig has no current-context")?;
+        let names: Names = entry(documents, "context", name)?
+            .ok_or_else(|| format!("the kubeconfig has no context \"{}\"", excerpt(name)))?;
+        Ok(Self {
+            name: name.to_owned(),
+            cluster: entry(documents, "cluster", &names.cluster)?,
+            user: entry(documents, "user", &names.user)?.unwrap_or_default(),
+            names,
+        })
     }
 
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    #[allow(dead_code)]
     pub fn namespace(&self) -> &str {
-        self.entry.namespace.as_deref().filter(|name| !name.is_empty()).unwrap_or("default")
+        self.names.namespace.as_deref().unwrap_or("default")
     }
 
     pub(super) async fn config(&self) -> Result<Config, String> {
-        let options = KubeConfigOptions { context: Some(self.name.clone()), ..Default::default() };
-        let config = Config::from_custom_kubeconfig(self.kubeconfig.clone(), &options).await;
-        let mut config = config.map_err(|error| root_cause(&error))?;
+        if self.cluster.is_none() {
+            let name = excerpt(&self.names.cluster);
+            return Err(format!("the kubeconfig has no cluster \"{name}\""));
+        }
+        self.check_oidc_token()?;
+        // Each of the three entries has the empty name.
+        let context = config::Context { user: Some(String::new()), ..Default::default() };
+        let kubeconfig = Kubeconfig {
+            current_context: Some(String::new()),
+            contexts: vec![NamedContext { context: Some(context), ..Default::default() }],
+            clusters: vec![NamedCluster { cluster: self.cluster.clone(), ..Default::default() }],
+            auth_infos: vec![NamedAuthInfo {
+                auth_info: Some(self.user.clone()),
+                ..Default::default()
+            }],
+            ..Default::default()
+        };
+        let config =
+            Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
+        let mut config = config.map_err(|error| excerpt(&error.to_string()))?;
         // kube lets NO_PROXY cancel even the cluster's own proxy, which client-go does not.
         config.proxy_url = self.proxy()?.or(config.proxy_url);
         Ok(config)
@@ -69,21 +118,34 @@ impl Context {
 
     /// The cluster's `proxy-url`.
     pub(super) fn proxy(&self) -> Result<Option<Uri>, String> {
-        let named = self.kubeconfig.clusters.iter().find(|named| named.name == self.entry.cluster);
-        let url = named.and_then(|named| named.cluster.as_ref()?.proxy_url.as_deref());
-        let url = url.filter(|url| !url.is_empty());
+        let url = self.cluster.as_ref().and_then(|cluster| cluster.proxy_url.as_deref());
         url.map(str::parse).transpose().map_err(|_| "proxy-url is not a URL".to_owned())
     }
 
     /// The user's bearer token, where it has a fixed one.
     pub(super) fn token(&self) -> Option<String> {
-        let name = self.entry.user.as_ref()?;
-        let named = self.kubeconfig.auth_infos.iter().find(|named| named.name == *name)?;
-        let user = named.auth_info.as_ref()?;
-        match &user.token_file {
+        match &self.user.token_file {
             Some(file) => fs::read_to_string(file).ok(),
-            None => Some(serde_json::to_value(user).ok()?["token"].as_str()?.to_owned()),
+            None => Some(serde_json::to_value(&self.user).ok()?["token"].as_str()?.to_owned()),
         }
+    }
+
+    /// Renewal is left to kubectl, which saves the new refresh token. Many issuers accept each only
+    /// once, so renewing it here would end the user's login.
+    fn check_oidc_token(&self) -> Result<(), String> {
+        let provider = self.user.auth_provider.as_ref().filter(|provider| provider.name == "oidc");
+        let Some(provider) = provider else { return Ok(()) };
+        let has_expired = |token: &String| {
+            Claims::of(token.as_bytes()).and_then(|claims| claims.time_left())
+                == Some(Duration::ZERO)
+        };
+        if provider.config.get("id-token").is_none_or(has_expired) {
+            return Err(format!(
+                "the OIDC id-token of user \"{}\" has expired or is missing; any kubectl command that reaches the cluster renews it",
+                excerpt(&self.names.user)
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -102,16 +164,30 @@ fn usual_files() -> Vec<PathBuf> {
     files
 }
 
-/// The first to set a value wins.
-fn merge(earlier: Kubeconfig, file: &Path) -> Result<Kubeconfig, String> {
-    let merged = Kubeconfig::read_from(file).and_then(|mut later| {
-        // kubectl writes an empty one into a file that has none.
-        later.current_context.take_if(|name| name.is_empty());
-        earlier.merge(later)
+fn read(file: &Path) -> Result<Vec<Document>, String> {
+    let contents = documents::parse(fs::read(file).map_err(|error| error.to_string())?)?;
+    if !contents.iter().all(|content| content.is_object() || content.is_null()) {
+        return Err("it is not a kubeconfig".to_owned());
+    }
+    Ok(contents.into_iter().map(|content| Document { file: file.to_owned(), content }).collect())
+}
+
+/// The first `context`, `cluster` or `user` of this name.
+fn entry<T: DeserializeOwned>(
+    documents: &[Document],
+    kind: &str,
+    name: &str,
+) -> Result<Option<T>, String> {
+    let found = documents.iter().find_map(|Document { file, content }| {
+        let named =
+            content[format!("{kind}s")].as_array()?.iter().find(|one| one["name"] == name)?;
+        Some((file, named[kind].as_object().cloned().unwrap_or_default()))
     });
-    merged.map_err(|error| match error {
-        KubeconfigError::ReadConfig(cause, _) => cause.to_string(),
-        // The parser's own message quotes the lines around the fault, which may hold a token.
-        _ => "it is not a valid kubeconfig".to_owned(),
+    let Some((file, fields)) = found else { return Ok(None) };
+    let fields = tidy::entry(fields, file.parent().unwrap_or(file));
+    // The decoder's own message quotes the value, which may be a token.
+    serde_path_to_error::deserialize(Value::Object(fields)).map(Some).map_err(|error| {
+        let field = excerpt(&error.path().to_string());
+        format!("{field} of {kind} \"{}\" in {} is invalid", excerpt(name), file.display())
     })
 }

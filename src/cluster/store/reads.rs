@@ -13,6 +13,7 @@ use tokio::{
 };
 
 use crate::{
+    cluster::connect::login_hint,
     credentials::{Silence, StoreError},
     support::{WeakMap, excerpt, root_cause, tls},
 };
@@ -123,9 +124,9 @@ fn decode<T: DeserializeOwned>(code: StatusCode, body: &[u8]) -> Result<Option<T
     match (code.as_u16(), status.code) {
         (404, 404) => Ok(None),
         (403, 403) => Err(StoreError::Forbidden),
-        (code, _) => {
-            let cause = format!("it answered {code} {}", excerpt(&status.reason));
-            Err(StoreError::Unavailable(cause.trim_end().to_owned()))
+        (number, _) => {
+            let answer = format!("it answered {number} {}", excerpt(&status.reason));
+            Err(StoreError::Unavailable(format!("{}{}", answer.trim_end(), login_hint(code))))
         }
     }
 }

@@ -77,8 +77,7 @@ async fn a_kubeconfig_that_is_merely_there_changes_no_command_line() {
     }
     let get = |place: &[&str]| cli(&["get", &image, "--pull-secret", "pull"]).args(place);
     assert_mentions(&get(&["--addr", daemon.address()]).exits_with(4).await, &["default"]);
-    let named = get(&["--kubeconfig", &file]).run().await;
-    assert_mentions(&named.stderr, &["default/pull", "--context team"]);
+    assert_eq!(reader(&get(&["--kubeconfig", &file]).json().await), scene.team);
 
     let bindings = async |flags: &[&str]| {
         let list = cli(&["bindings", "--addr", daemon.address()]).args(flags).json().await;
@@ -103,7 +102,7 @@ async fn a_flag_overrides_the_address_in_the_environment() {
         let cli = cli.env("IMGMETA_PLAIN_HTTP", &scene.registry.host);
         cli.env("HOME", home.root()).env("IMGMETA_ADDR", &nobody)
     };
-    assert_mentions(&get(&[]).exits_with(5).await, &[&nobody]);
+    assert_mentions(&get(&["--timeout", "1s"]).exits_with(5).await, &[&nobody]);
     get(&["--addr", daemon.address()]).stdout().await;
     for flags in [["--kubeconfig", &scene.account.kubeconfig], ["--context", "team"]] {
         get(&flags).env("IMGMETA_TOKEN_FILE", "/absent").stdout().await;
