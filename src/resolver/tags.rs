@@ -4,11 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 
-use super::{Answered, Provenance, Request, Resolver, query::WhichTags};
+use super::{
+    Answered, Configs, Provenance, Request, Resolver,
+    query::{Gap, Need, Query, Reader, WhichTags},
+};
 use crate::{
     credentials::Subject,
     model::{
-        Content, Digest, Failure, Image, ImageRef, Reason, Repository, Tags,
+        Content, Digest, Failure, Image, ImageRef, Index, Reason, Repository, Selector, Tags,
         policy::{Choice, Order, Policy},
     },
 };
@@ -23,6 +26,23 @@ const LONG_LIST: usize = 16 << 10;
 pub struct Selected {
     pub image: ImageRef,
     pub digest: Digest,
+}
+
+/// Asks for the digests that an index lists. A lone manifest lists none.
+#[derive(Clone)]
+struct IndexEntries;
+
+impl Query for IndexEntries {
+    type Answer = Box<[Digest]>;
+
+    const READS_CONTENT: bool = true;
+
+    fn answer(&self, reader: &Reader) -> Result<Self::Answer, Gap> {
+        match reader.get(Need::Manifest(reader.digest()?.clone()))? {
+            Content::Index(index) => Ok(listed(&index).cloned().collect()),
+            _ => Ok(Box::default()),
+        }
+    }
 }
 
 /// A `Choice` that owns its tags.
@@ -71,8 +91,9 @@ impl Resolver {
         let tag = match shortlist(policy.clone(), listed.value.clone(), repository).await? {
             Shortlist::One(tag) => tag,
             Shortlist::ByCreation(order, tags) => {
+                let running = policy.running.as_ref();
                 let (tag, compared) =
-                    self.by_creation(for_configs, repository, order, tags).await?;
+                    self.by_creation(for_configs, repository, order, tags, running).await?;
                 listed = compared.iter().fold(listed, Answered::resting_on);
                 tag
             }
@@ -83,6 +104,16 @@ impl Resolver {
         }
     }
 
+    /// The digests that the index of `image` lists. This costs one pull, and reads no config.
+    pub async fn index_entries(
+        self: &Arc<Self>,
+        request: &Request,
+        image: &ImageRef,
+    ) -> Result<Answered<Box<[Digest]>>, Failure> {
+        let subject = Subject::Manifest(image.selector().clone());
+        self.ask(request, image.repository(), subject, &IndexEntries).await
+    }
+
     pub(super) async fn pin(
         self: &Arc<Self>,
         request: &Request,
@@ -91,17 +122,19 @@ impl Resolver {
         Ok(self.registry_digest(request, &image).await?.map(|digest| Selected { image, digest }))
     }
 
-    /// Images with a build time beat those without. Of equals, the first tag in byte order wins.
+    /// Images with a build time beat those without. Reproducible builds all have the same time, so
+    /// of equals the one that is `running` wins, and otherwise the last tag in byte order.
     async fn by_creation(
         self: &Arc<Self>,
         request: &Request,
         repository: &Repository,
         order: Order,
         tags: Vec<String>,
+        running: Option<&ImageRef>,
     ) -> Result<(String, Vec<Provenance>), Failure> {
         let query = &self.for_preferred_node();
         let read = |tag: String| async move {
-            let subject = Subject::Manifest(crate::model::Selector::Tag(tag.as_str().into()));
+            let subject = Subject::Manifest(Selector::Tag(tag.as_str().into()));
             (self.ask(request, repository, subject, query).await, tag)
         };
         let mut configs = stream::iter(tags).map(read).buffered(CONFIG_CONCURRENCY);
@@ -138,7 +171,9 @@ impl Resolver {
                 .map(|time| i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos));
             let score =
                 created.map(|nanos| if matches!(order, Order::Ascending) { nanos } else { -nanos });
-            if best.as_ref().is_none_or(|(best, _)| score > *best) {
+            let is_running = running.is_some_and(|image| names(image, &tag, &answered.value));
+            let score = (score, is_running);
+            if best.as_ref().is_none_or(|(best, _)| score >= *best) {
                 best = Some((score, tag));
             }
             compared.push(answered.provenance);
@@ -159,6 +194,25 @@ impl Resolver {
     }
 }
 
+/// Whether `image` has this tag, or is pinned to what the tag names.
+fn names(image: &ImageRef, tag: &str, configs: &Configs) -> bool {
+    let is_pinned_to_it = match image.selector() {
+        Selector::Digest(pinned) => {
+            configs.digest.as_ref() == Some(pinned)
+                || configs
+                    .index
+                    .as_deref()
+                    .is_some_and(|index| listed(index).any(|one| one == pinned))
+        }
+        Selector::Tag(_) => false,
+    };
+    is_pinned_to_it || image.tag() == Some(tag)
+}
+
+fn listed(index: &Index) -> impl Iterator<Item = &Digest> {
+    index.entries.iter().filter_map(|entry| entry.digest.as_ref().ok())
+}
+
 /// Cosign and BuildKit give their attachments an image's config, so the layers decide.
 fn is_runnable(image: &Arc<Image>) -> bool {
     let raw = Content::Image(image.clone()).raw();
@@ -166,14 +220,6 @@ fn is_runnable(image: &Arc<Image>) -> bool {
         Content::parse(Digest::sha256(&raw), raw),
         Ok(Content::Manifest(manifest)) if !manifest.layers.is_empty() && !manifest.has_file_system()
     )
-}
-
-/// Cosign's names for what it attaches to an image. Reading them would cost a pull each.
-fn is_attachment(tag: &str) -> bool {
-    let name = tag.split('.').next().unwrap_or_default();
-    name.strip_prefix("sha256-")
-        .is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|b| b.is_ascii_hexdigit()))
-        && matches!(&tag[name.len()..], ".sig" | ".att" | ".sbom")
 }
 
 async fn shortlist(
@@ -185,13 +231,11 @@ async fn shortlist(
     let repository = repository.clone();
     let choose = move || {
         let choice = policy.choose(tags.iter());
-        let (order, mut tags) =
-            match choice.map_err(|error| Reason::InvalidRequest.because(error))? {
-                Choice::Tag(tag) => return Ok(Shortlist::One(tag.to_owned())),
-                Choice::NoMatch => return Err(no_match(&repository)),
-                Choice::ByCreation(order, tags) => (order, tags),
-            };
-        tags.retain(|tag| !is_attachment(tag));
+        let (order, tags) = match choice.map_err(|error| Reason::InvalidRequest.because(error))? {
+            Choice::Tag(tag) => return Ok(Shortlist::One(tag.to_owned())),
+            Choice::NoMatch => return Err(no_match(&repository)),
+            Choice::ByCreation(order, tags) => (order, tags),
+        };
         if tags.len() > MAX_TAGS_BY_CREATION {
             return Err(Reason::TooLarge.because(format!(
                 "{} tags pass the pattern, over the limit of {MAX_TAGS_BY_CREATION} for a policy by build time; narrow the pattern",

@@ -16,7 +16,7 @@ fn push_built(registry: &Registry, tag: &str, year: u32) -> String {
 }
 
 #[tokio::test]
-async fn equal_build_times_are_reported_as_stored_and_keep_a_stable_order() {
+async fn equal_build_times_are_reported_as_stored_and_the_last_tag_wins() {
     let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
     let undated = registry.push("app:a-undated", &Manifest::image("/app"));
     let [_, dated, _] = ["d", "b", "c"].map(|tag| push_built(&registry, tag, 1970));
@@ -26,7 +26,7 @@ async fn equal_build_times_are_reported_as_stored_and_keep_a_stable_order() {
 
     for order in [Ascending, Descending] {
         let chosen = daemon.select(&registry.reference("app"), by_build_time(order, "")).await;
-        assert_eq!(chosen.unwrap().tag, "b");
+        assert_eq!(chosen.unwrap().tag, "d");
     }
 }
 

@@ -10,6 +10,7 @@ mod version;
 use std::{borrow::Cow, cmp::Ordering};
 
 use self::{filter::Filter, range::Range, version::Version};
+use super::ImageRef;
 use crate::support::excerpt;
 
 /// The last tag in this order wins, so `Ascending` picks the greatest.
@@ -54,6 +55,8 @@ pub enum InvalidPolicy {
 pub struct Policy {
     filter: Filter,
     ranking: Ranking,
+    /// The image in use, where there is one. It wins a tie between build times.
+    pub running: Option<ImageRef>,
 }
 
 /// A `Rule` whose range is parsed.
@@ -81,7 +84,7 @@ impl Policy {
             Rule::Numerical(order) => Ranking::Numerical(order),
             Rule::Created(order) => Ranking::Created(order),
         };
-        Ok(Self { filter, ranking })
+        Ok(Self { filter, ranking, running: None })
     }
 
     /// Picks in one pass over `tags`, which must be in byte order for ties to fall as in Flux.
@@ -90,8 +93,7 @@ impl Policy {
         tags: impl Iterator<Item = &'a str>,
     ) -> Result<Choice<'a>, InvalidPolicy> {
         let candidates = tags
-            // Flux's default exclusion list drops cosign's signatures before any policy runs.
-            .filter(|tag| !tag.ends_with(".sig"))
+            .filter(|tag| !is_attachment(tag))
             .filter_map(|tag| Some(Candidate { tag, value: self.filter.value_of(tag)? }));
         let winner = match &self.ranking {
             Ranking::Semver(range) => highest_version(candidates, range),
@@ -118,6 +120,15 @@ impl Order {
             Self::Descending => ascending.reverse(),
         }
     }
+}
+
+/// Flux's default exclusion list drops `.sig`. Whatever else is attached to an image is tagged with its
+/// digest: `sha256-HEX` for a list of referrers, or with a suffix such as `.att` or `.sbom`.
+fn is_attachment(tag: &str) -> bool {
+    let name = tag.split('.').next().unwrap_or_default();
+    let hex = name.strip_prefix("sha256-").or_else(|| name.strip_prefix("sha512-"));
+    tag.ends_with(".sig")
+        || hex.is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|b| b.is_ascii_hexdigit()))
 }
 
 /// `Iterator::max_by` would keep the last of equals.

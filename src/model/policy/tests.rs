@@ -166,3 +166,15 @@ fn a_refusal_says_what_is_wrong() {
 fn the_size_limit_admits_patterns_as_long_as_a_tag() {
     assert!(Filter::new(r"^(?P<branch>.{1,128})-(\w{7,64})-(\pL{1,32})$", "$branch").is_ok());
 }
+
+#[test]
+fn no_attachments_tag_is_a_candidate() {
+    let digest = format!("sha256-{}", "ab".repeat(32));
+    let tags = format!("100 {digest} {digest}.att {digest}.sbom {digest}.sig v1.sig");
+    for rule in [Rule::Alphabetical(Ascending), Rule::Numerical(Ascending)] {
+        assert_eq!(pick("", "", rule, &tags), Some("100"));
+    }
+    let by_time = Policy::new("", "", Rule::Created(Ascending)).unwrap();
+    assert_eq!(by_time.choose(tags.split(' ')), Ok(Choice::ByCreation(Ascending, vec!["100"])));
+    assert_eq!(pick("", "", Rule::Alphabetical(Ascending), "a sha256-tool"), Some("sha256-tool"));
+}
