@@ -90,18 +90,12 @@ pub fn credential(binding: &Binding) -> String {
     name.cloned().unwrap_or_default()
 }
 
-pub fn is_pending(binding: &Binding) -> bool {
-    // An older daemon gives no status.
-    binding.status() == BindingStatus::Pending
-        || (binding.failure.is_none() && binding.provenance.is_none())
-}
-
 pub fn status(binding: &Binding) -> String {
-    let word = match (&binding.failure, &binding.provenance) {
+    let word = match (&binding.failure, binding.status()) {
         (Some(failure), _) => &failure.reason,
-        _ if is_pending(binding) => "Pending",
-        (None, Some(provenance)) if provenance.cache() == proto::CacheStatus::Stale => "Stale",
-        (None, _) => "Ready",
+        (None, BindingStatus::Ready) => "Ready",
+        (None, BindingStatus::Stale) => "Stale",
+        (None, _) => "Pending",
     };
     word.to_owned()
 }

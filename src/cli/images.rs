@@ -1,7 +1,10 @@
 //! `imgmeta images`: the inventory, from a daemon or made on the spot.
 
+mod choice;
+
 use std::time::Duration;
 
+use choice::{Choice, Verdict, could_not_be_checked};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
@@ -9,7 +12,7 @@ use tonic_types::StatusExt;
 
 use super::{
     Error,
-    args::{self, Format, Workload},
+    args::{self, Format},
     bindings,
     document::{self, Layout},
     in_process::Work,
@@ -17,42 +20,17 @@ use super::{
     session::Session,
     target::{Concern, Target},
 };
-use crate::model::proto::{Binding, BindingFilter, BindingStatus, ListBindingsResponse};
+use crate::model::{
+    Reason,
+    proto::{
+        Binding, BindingFilter, BindingStatus, ExplainRequest, Identity, ListBindingsResponse,
+        identity::Source,
+    },
+};
 
 /// How long to wait while no more images are read, unless `--timeout` says.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
-
-/// What the daemon's filter cannot say: one workload, or any of several states.
-struct Choice {
-    workload: Option<Workload>,
-    drifted: bool,
-    failing: bool,
-    outdated: bool,
-}
-
-impl Choice {
-    fn covers(&self, binding: &Binding) -> bool {
-        self.workload.as_ref().is_none_or(|workload| workload.owns(binding))
-    }
-
-    fn lists(&self, binding: &Binding) -> bool {
-        !(self.drifted || self.failing || self.outdated)
-            || (self.drifted && binding.drifted)
-            || (self.failing && binding.failure.is_some())
-            || (self.outdated && binding.newer.is_some())
-    }
-
-    /// Why a binding that is not listed may belong there all the same.
-    fn doubt(&self, binding: &Binding) -> Option<String> {
-        let hides_drift = self.drifted && binding.digest.is_empty() && !binding.running.is_empty();
-        let failure = (binding.policy_failure.as_ref().filter(|_| self.outdated))
-            .or(binding.failure.as_ref().filter(|_| hides_drift))?;
-        let (namespace, workload) = (bindings::namespace(binding), bindings::workload(binding));
-        let (container, cause) = (bindings::container(binding), render::describe(failure));
-        Some(format!("{namespace}/{workload}, {container}, could not be checked: {cause}"))
-    }
-}
 
 pub async fn run(args: args::Images) -> Result<(), Error> {
     let args::Images { workload, drifted, failing, outdated, common, check, .. } = args;
@@ -68,11 +46,14 @@ pub async fn run(args: args::Images) -> Result<(), Error> {
     let mut session = Session::open(common, &target, Work::Inventory(&namespace)).await?;
 
     let image = args.image.unwrap_or_default();
-    let unread = wait_for_reads(&mut session, &namespace, &image, &choice, patience).await?;
+    // Whether a binding has a digest is known only once it has been read.
+    let unpinned = image.split('@').next().unwrap_or_default().to_owned();
+    let unread = wait_for_reads(&mut session, &namespace, &unpinned, &choice, patience).await?;
     // A pinned reference is what people have at hand.
     let digest = args.digest.as_deref().and_then(|text| text.rsplit('@').next());
     let filter =
         BindingFilter { image, digest: digest.unwrap_or_default().into(), ..Default::default() };
+    let seeks_digest = !filter.digest.is_empty() || filter.image != unpinned;
     let is_whole = filter == BindingFilter::default();
     let mut list = session.bindings(&namespace, Some(filter)).await?;
     list.bindings.retain(|binding| choice.covers(binding));
@@ -84,12 +65,24 @@ pub async fn run(args: args::Images) -> Result<(), Error> {
             format!("{workload} is not in {}, or its owner stands for it", place(&namespace));
         return Err(Status::not_found(text).into());
     }
-    if list.bindings.iter().any(|binding| binding.status() == BindingStatus::Unspecified) {
-        return Err(Error::Other("this daemon has no inventory: upgrade it".to_owned()));
+    if seeks_digest {
+        let unknown = unknown_digests(&mut session, &namespace, unpinned, &choice, &list.bindings);
+        list.warnings.extend(unknown.await?);
     }
-    let passed_over = list.bindings.extract_if(.., |binding| !choice.lists(binding));
-    list.warnings.extend(passed_over.filter_map(|binding| choice.doubt(&binding)));
-    list.warnings.extend((unread > 0).then(|| format!("images not read yet: {unread}")));
+    // A workload may have been created since the wait.
+    let pending = list.bindings.iter().filter(|one| one.status() == BindingStatus::Pending);
+    let unread = unread.max(pending.count() as u64);
+    for binding in std::mem::take(&mut list.bindings) {
+        let may_use_node_login = failing && may_use_node_login(&mut session, &binding).await?;
+        match choice.judge(&binding, may_use_node_login) {
+            Verdict::Listed => list.bindings.push(binding),
+            Verdict::Unchecked(cause) => list.warnings.push(could_not_be_checked(&binding, &cause)),
+            Verdict::Passed => {}
+        }
+    }
+    if unread > 0 {
+        list.warnings.push(format!("images not read yet: {unread}"));
+    }
 
     output::warnings(&list.warnings);
     let printed = print(&list, &namespace, format);
@@ -99,6 +92,52 @@ pub async fn run(args: args::Images) -> Result<(), Error> {
         (true, true, false) => Err(Status::unavailable("the check is incomplete").into()),
         _ => printed,
     }
+}
+
+/// Whether the image was refused for want of any login at all, though its pods run. Their nodes may
+/// have one of their own, as they do for their cloud's registry.
+async fn may_use_node_login(session: &mut Session, binding: &Binding) -> Result<bool, Error> {
+    if choice::reason(binding) != Some(Reason::CredentialsRejected) || binding.running.is_empty() {
+        return Ok(false);
+    }
+    let identity = Some(Identity { source: binding.workload.clone().map(Source::Workload) });
+    let request = session.request(ExplainRequest {
+        image: binding.image.clone(),
+        identity,
+        dry_run: true,
+    })?;
+    // A caller may be allowed to list bindings and nothing else.
+    let Ok(explained) = session.client.explain(request).await else { return Ok(false) };
+    let explained = explained.into_inner();
+    let mut credentials =
+        explained.attempts.iter().filter_map(|attempt| attempt.credential.as_ref());
+    // A warning names a Secret that was meant for the image, but is missing or does not match.
+    Ok(explained.warnings.is_empty()
+        && credentials.all(|credential| credential.kind == "anonymous"))
+}
+
+/// A warning for each binding that is not among `found` only because its digest is unknown.
+async fn unknown_digests(
+    session: &mut Session,
+    namespace: &str,
+    image: String,
+    choice: &Choice,
+    found: &[Binding],
+) -> Result<Vec<String>, Error> {
+    let filter =
+        BindingFilter { image, status: BindingStatus::Failing.into(), ..Default::default() };
+    let mut failing = session.bindings(namespace, Some(filter)).await?.bindings;
+    failing.retain(|binding| {
+        let names_nothing = matches!(
+            choice::reason(binding),
+            Some(Reason::ImageNotFound | Reason::InvalidReference)
+        );
+        choice.covers(binding) && !names_nothing && !found.contains(binding)
+    });
+    let warning = |binding: &Binding| {
+        Some(could_not_be_checked(binding, &render::describe(binding.failure.as_ref()?)))
+    };
+    Ok(failing.iter().filter_map(warning).collect())
 }
 
 /// Waits until every image has been tried, or none has for `patience`. Returns how many are left.
@@ -130,9 +169,7 @@ async fn wait_for_reads(
             }
             list => list?.bindings,
         };
-        let is_awaited =
-            |binding: &&Binding| choice.covers(binding) && bindings::is_pending(binding);
-        let left = pending.iter().filter(is_awaited).count() as u64;
+        let left = pending.iter().filter(|binding| choice.covers(binding)).count() as u64;
         if left < fewest {
             (fewest, progressed) = (left, Instant::now());
         }

@@ -8,12 +8,19 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Error, files};
+use super::{Error, files, output};
+use crate::{
+    cluster::Kind,
+    model::{ImageRef, pod::Pod},
+    support::documents,
+};
 
-/// As for JSON.
-const MAX_DEPTH: usize = 128;
 /// Those that kubectl reads in a folder.
 const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
+/// Any other API group is a custom resource's.
+const BUILT_IN_GROUPS: [&str; 3] = ["", "apps", "batch"];
+const POD_SPECS: [&str; 4] =
+    ["/spec", "/spec/template/spec", "/spec/jobTemplate/spec/template/spec", "/template/spec"];
 
 pub struct FoundPod {
     /// `Kind/name`.
@@ -73,49 +80,10 @@ fn list(folder: &Path, recursive: bool, sources: &mut Vec<PathBuf>) -> Result<()
 }
 
 fn parse(bytes: Vec<u8>) -> Result<Vec<FoundPod>, String> {
-    let bytes = files::to_utf8(bytes);
-    let text =
-        String::from_utf8(bytes).map_err(|_| "it is not UTF-8 or UTF-16; save it as UTF-8")?;
-    // Joining files leaves a byte-order mark at the start of each part.
-    let text = text.replace("\n\u{feff}", "\n");
-    let as_json: Result<Vec<Value>, _> =
-        serde_json::Deserializer::from_str(&text).into_iter().collect();
-    let documents = match as_json {
-        Ok(documents) => documents,
-        Err(json_error) => {
-            from_yaml(&text).map_err(|yaml_error| fault(&text, &json_error, &yaml_error))?
-        }
-    };
+    let documents = documents::parse(bytes)?;
     let mut found = Vec::new();
     documents.iter().try_for_each(|document| collect(document, &mut found))?;
     Ok(found)
-}
-
-fn fault(text: &str, json_error: &serde_json::Error, yaml_error: &serde_saphyr::Error) -> String {
-    let fault = match text.trim_start() {
-        start if start.starts_with("//") => "invalid JSON: it cannot have comments".to_owned(),
-        start if start.starts_with('{') => format!("invalid JSON: {json_error}"),
-        _ => format!("invalid YAML: {yaml_error}"),
-    };
-    // Text pasted from a web page has them, and no editor shows them.
-    match text.lines().position(|line| line.contains('\u{a0}')) {
-        Some(index) => format!("{fault}; line {} has a no-break space", index + 1),
-        None => fault,
-    }
-}
-
-fn from_yaml(text: &str) -> Result<Vec<Value>, serde_saphyr::Error> {
-    // A rendered chart with CRDs is far past the default budget, and often repeats a label.
-    let mut budget = serde_saphyr::Budget::default();
-    (budget.max_documents, budget.max_nodes, budget.max_events) =
-        (usize::MAX, usize::MAX, usize::MAX);
-    budget.max_depth = MAX_DEPTH;
-    let mut options = serde_saphyr::Options::default();
-    options.budget = Some(budget);
-    options.duplicate_keys = serde_saphyr::DuplicateKeyPolicy::LastWins;
-    // A snippet would quote the file, which may hold a Secret.
-    options.with_snippet = false;
-    serde_saphyr::from_str_multiple_with_options(text, options)
 }
 
 fn collect(object: &Value, found: &mut Vec<FoundPod>) -> Result<(), String> {
@@ -124,25 +92,53 @@ fn collect(object: &Value, found: &mut Vec<FoundPod>) -> Result<(), String> {
     }
     let (kind, metadata) = (object["kind"].as_str().unwrap_or("Pod"), &object["metadata"]);
     let name = metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or("unnamed");
-    let places =
-        ["/spec", "/spec/template/spec", "/spec/jobTemplate/spec/template/spec", "/template/spec"];
-    match places
-        .iter()
-        .filter_map(|place| object.pointer(place))
-        .find(|spec| spec.get("containers").is_some())
-    {
-        Some(spec) => found.push(FoundPod {
-            owner: format!("{kind}/{name}"),
-            namespace: metadata["namespace"]
-                .as_str()
-                .filter(|name| !name.is_empty())
-                .map(str::to_owned),
-            pod: json!({ "spec": spec }),
-        }),
-        None if object["kind"].as_str().and_then(crate::cluster::Kind::of_workload).is_some() => {
-            return Err(format!("{kind}/{name} has no containers; check its indentation"));
+    let owner = format!("{kind}/{name}");
+    let api_version = object["apiVersion"].as_str().unwrap_or_default();
+    let group = api_version.split_once('/').map_or("", |(group, _)| group);
+    let mut specs = POD_SPECS.iter().filter_map(|place| object.pointer(place));
+    let pod = if BUILT_IN_GROUPS.contains(&group) {
+        let spec = specs.find(|spec| spec.get("containers").is_some());
+        if spec.is_none() && object["kind"].as_str().and_then(Kind::of_workload).is_some() {
+            return Err(format!("{owner} has no containers; check its indentation"));
         }
-        None => {}
+        spec.map(|spec| json!({ "spec": spec }))
+    } else {
+        specs.find_map(|spec| custom_pod(&owner, spec.clone()))
+    };
+    if let Some(pod) = pod {
+        let namespace = metadata["namespace"].as_str().filter(|name| !name.is_empty());
+        found.push(FoundPod { owner, namespace: namespace.map(str::to_owned), pod });
     }
     Ok(())
+}
+
+/// As much of a pod as a custom resource spells out. Its operator may fill in the rest: a
+/// `Prometheus` lists containers with no image, only to add to their environment.
+fn custom_pod(owner: &str, mut spec: Value) -> Option<Value> {
+    spec.get("containers")?.as_array()?;
+    for list in ["initContainers", "containers", "ephemeralContainers"] {
+        if let Some(Value::Array(containers)) = spec.get_mut(list) {
+            containers.retain(|container| names_an_image(owner, container));
+        }
+    }
+    if spec["containers"] == json!([]) {
+        return None;
+    }
+    let pod = json!({ "spec": spec });
+    if let Err(failure) = Pod::parse(pod.to_string().as_bytes()) {
+        output::note("warning", &format!("{owner} is passed over: {failure}"));
+        return None;
+    }
+    Some(pod)
+}
+
+fn names_an_image(owner: &str, container: &Value) -> bool {
+    let image = container["image"].as_str().unwrap_or_default();
+    let is_reference = image.parse::<ImageRef>().is_ok();
+    if !is_reference && !image.trim().is_empty() {
+        let name = container["name"].as_str().unwrap_or_default();
+        let text = format!("{owner}, container {name}, is passed over: its image is no reference");
+        output::note("warning", &text);
+    }
+    is_reference
 }

@@ -10,7 +10,7 @@ use super::{
     session::Session,
     target::{Concern, Target},
 };
-use crate::model::proto;
+use crate::model::{Reason, proto};
 
 pub async fn run(args: args::Pod) -> Result<(), Error> {
     let pods = manifest::pods(&args.files, args.recursive)?;
@@ -50,6 +50,11 @@ pub async fn run(args: args::Pod) -> Result<(), Error> {
         }
         let mut all = response.containers.into_iter().chain(response.volumes);
         first_failure = first_failure.or(all.find_map(|resolved| resolved.failure));
+        if response.no_common_platform {
+            let text = format!("{owner}: its images share no platform to run on");
+            output::note("error", &text);
+            first_failure.get_or_insert(Reason::PlatformNotFound.because(text).into());
+        }
     }
     first_failure.map_or(Ok(()), |failure| Err(Error::Shown(failure)))
 }
@@ -60,9 +65,6 @@ fn print(owner: &str, response: &proto::ResolvePodResponse) -> Result<(), Error>
             line(&format!("{owner}, {role} {}", resolved.name))?;
             details(resolved)?;
         }
-    }
-    if response.no_common_platform {
-        output::note("warning", &format!("{owner}: its images share no platform to run on"));
     }
     Ok(())
 }
@@ -79,12 +81,7 @@ fn details(resolved: &proto::ResolvedContainer) -> Result<(), Error> {
         resolved.all_configs.iter().map(decode_config).collect::<Result<_, _>>()?;
     others.retain(|other| other.platform != config.platform);
     field("  Others", others.iter().map(summary))?;
-    let mut caveats: Vec<_> = render::caveats(resolved.provenance.as_ref()).collect();
-    // An older daemon gives no caveats.
-    if caveats.is_empty() && !resolved.command.is_empty() && !resolved.platforms_agree {
-        caveats.push("other platforms run a different command".to_owned());
-    }
-    field("  Caveats", caveats)?;
+    field("  Caveats", render::caveats(resolved.provenance.as_ref()))?;
     render::provenance_warnings(resolved.provenance.as_ref());
     Ok(())
 }

@@ -1,8 +1,11 @@
 //! A client for the API: of a daemon, or of the same service run in this process.
 
-use std::{path::PathBuf, time::Duration};
+use std::{io, iter, path::PathBuf, time::Duration};
 
-use tokio::task::JoinSet;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
 use super::{
@@ -20,6 +23,9 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a daemon that was started a moment ago may take to listen.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+const START_POLL: Duration = Duration::from_millis(50);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 pub struct Session {
@@ -32,7 +38,7 @@ pub struct Session {
 impl Session {
     pub async fn open(common: Common, target: &Target, work: Work<'_>) -> Result<Self, Error> {
         let (channel, tasks) = match &target.address {
-            Some(address) => (dial(address, &common.daemon).await?, JoinSet::new()),
+            Some(address) => (dial(address, &common.daemon, common.timeout).await?, JoinSet::new()),
             None => in_process::start(common.reach, target.cluster()?, work).await?,
         };
         let client =
@@ -118,7 +124,7 @@ fn identify(
     Ok((target, Some(source)))
 }
 
-async fn dial(address: &str, flags: &Daemon) -> Result<Channel, Error> {
+async fn dial(address: &str, flags: &Daemon, timeout: Option<Duration>) -> Result<Channel, Error> {
     let wants_tls = flags.server_ca_file.is_some()
         || flags.client_cert_file.is_some()
         || flags.token_file.is_some();
@@ -137,13 +143,27 @@ async fn dial(address: &str, flags: &Daemon) -> Result<Channel, Error> {
     if url.starts_with("https://") {
         endpoint = endpoint.tls_config(tls_config(flags)?).map_err(bad_address)?;
     }
-    let unreachable = |error| {
-        tonic::Status::unavailable(format!(
-            "cannot reach the daemon at {address}: {}",
-            root_cause(&error)
-        ))
-    };
-    Ok(endpoint.connect().await.map_err(unreachable)?)
+    let began = Instant::now();
+    let timeout = timeout.unwrap_or(START_TIMEOUT);
+    loop {
+        match endpoint.connect().await {
+            Ok(channel) => return Ok(channel),
+            Err(error) if is_not_listening(&error) && began.elapsed() < timeout => {
+                sleep(START_POLL).await;
+            }
+            Err(error) => {
+                let text = format!("cannot reach the daemon at {address}: {}", root_cause(&error));
+                return Err(tonic::Status::unavailable(text).into());
+            }
+        }
+    }
+}
+
+/// The port is closed, or the Unix socket is not there yet.
+fn is_not_listening(error: &(dyn std::error::Error + 'static)) -> bool {
+    let causes = iter::successors(Some(error), |error| error.source());
+    let mut kinds = causes.filter_map(|cause| Some(cause.downcast_ref::<io::Error>()?.kind()));
+    kinds.any(|kind| matches!(kind, io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound))
 }
 
 fn tls_config(flags: &Daemon) -> Result<ClientTlsConfig, Error> {

@@ -112,7 +112,7 @@ async fn exit_codes_tell_failures_apart() {
     Cli::new(&["get", &public, "--addr", &address, "--timeout", "200ms"]).exits_with(5).await;
     let nobody = format!("127.0.0.1:{}", free_port());
     assert_mentions(
-        &Cli::new(&["get", &public, "--addr", &nobody]).exits_with(5).await,
+        &Cli::new(&["get", &public, "--addr", &nobody, "--timeout", "200ms"]).exits_with(5).await,
         &[&nobody],
     );
 }

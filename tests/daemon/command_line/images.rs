@@ -56,7 +56,8 @@ async fn drift_failures_and_newer_versions_are_listed_with_or_without_a_daemon()
             let output = images(flags).args(&["--check", "-o", "json"]).run().await;
             assert_eq!(names(&output), expected, "{flags:?} {place:?}");
             assert_eq!(output.code, Some(if expected.is_empty() { 0 } else { 6 }), "{output:?}");
-            assert_eq!(output.stderr, "");
+            // Only a search by digest is hindered by `bare`, whose digest is unknown.
+            assert_eq!(output.stderr.is_empty(), !flags.contains(&"--digest"), "{output:?}");
         }
 
         let table = images(&[]).stdout().await;

@@ -76,3 +76,54 @@ async fn caveats_image_volumes_and_options_are_shown() {
     assert!(bare["config"].is_null() && bare["digest"] != "", "{bare}");
     assert_mentions(&pod(&model, &["--skip-with-command"]).stdout().await, &["c1\n  Skipped"]);
 }
+
+#[tokio::test]
+async fn a_custom_resource_is_never_an_error_and_shows_the_images_that_it_names() {
+    let registry = Registry::start(Auth::Anonymous);
+    let image = registry.push("app:v1", &Manifest::image("/app"));
+    let pod = workload("Pod", "", "sound", pod_spec(&[&image], &[]));
+    let patch = json!({"name": "prometheus", "env": [{"name": "A", "value": "b"}]});
+    let sidecar = json!({"name": "sidecar", "image": image});
+    let shown = async |api_version: &str, kind: &str, spec: Value| {
+        let custom = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "x"}, "spec": spec});
+        let text = Cli::new(&["pod", "-f", "-"]).stdin(format!("{custom}{pod}")).stdout().await;
+        assert_mentions(&text, &["Pod/sound"]);
+        text.lines()
+            .filter_map(|line| line.split_once("/x, container "))
+            .map(|(_, name)| name)
+            .collect::<String>()
+    };
+
+    let monitoring = "monitoring.coreos.com/v1";
+    assert_eq!(shown(monitoring, "Prometheus", json!({"containers": [patch]})).await, "");
+    let both = json!({"containers": [patch, sidecar], "initContainers": [patch]});
+    assert_eq!(shown(monitoring, "Prometheus", both).await, "sidecar");
+    assert_eq!(shown("batch.volcano.sh/v1alpha1", "Job", json!({"tasks": []})).await, "");
+    let template = json!({"template": {"spec": {"containers": [sidecar]}}});
+    assert_eq!(shown("apps.kruise.io/v1beta1", "StatefulSet", template).await, "sidecar");
+    for containers in [
+        json!({"app": {"image": image}}),
+        json!(["app"]),
+        json!([{"image": {"repository": "app"}}]),
+        json!([{"image": "{{inputs.image}}"}]),
+        json!([{"image": image, "args": "--one --two"}]),
+    ] {
+        assert_eq!(shown("example.com/v1", "Pod", json!({"containers": containers})).await, "");
+    }
+
+    let built_in = json!({"apiVersion": "batch/v1", "kind": "Job", "spec": {"tasks": []}});
+    let said = Cli::new(&["pod", "-f", "-"]).stdin(format!("{built_in}{pod}")).exits_with(2).await;
+    assert_mentions(&said, &["has no containers"]);
+}
+
+#[tokio::test]
+async fn a_pod_whose_images_share_no_platform_fails() {
+    let registry = Registry::start(Auth::Anonymous);
+    let [amd64, arm64] = ["amd64", "arm64"].map(|cpu| {
+        let image = Image::new("/app").platform(&format!("linux/{cpu}")).build();
+        registry.push(&format!("app:{cpu}"), &Manifest::index([image]))
+    });
+    let pod = workload("Pod", "", "mixed", pod_spec(&[&amd64, &arm64], &[]));
+    let said = Cli::new(&["pod", "-f", "-"]).stdin(pod.to_string()).exits_with(3).await;
+    assert_mentions(&said, &["Pod/mixed", "share no platform"]);
+}

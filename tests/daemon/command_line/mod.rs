@@ -1,9 +1,12 @@
 //! The command line, as kubectl users use it.
 
+mod checks;
 mod formats;
 mod images;
+mod kubeconfigs;
 mod kubectl;
 mod manifests;
+mod readme;
 mod scanner;
 
 use serde_json::{Value, json};

@@ -1,0 +1,103 @@
+//! `imgmeta images --check` neither passes nor fails what it could not check.
+
+use serde_json::json;
+
+use super::{assert_mentions, home, run_pod};
+use crate::{
+    scene::Scene,
+    support::{
+        api::BindingStatus,
+        cluster::{Account, objects, rbac},
+        *,
+    },
+};
+
+const UNCHECKED: &str = "could not be checked";
+
+async fn check(scene: &Scene, account: &Account, flags: &[&str]) -> Output {
+    let home = home(scene, account);
+    let cli = Cli::new(&["images", "--check", "--plain-http", &scene.registry.host]);
+    cli.args(flags).env("HOME", home.root()).run().await
+}
+
+#[track_caller]
+fn assert_unchecked(output: &Output, cause: &str) {
+    assert_eq!((output.code, &*output.stdout), (Some(5), ""), "{output:?}");
+    assert_mentions(&output.stderr, &[UNCHECKED, cause]);
+}
+
+#[tokio::test]
+async fn a_user_who_may_not_read_secrets_is_not_told_that_workloads_fail() {
+    let Some(scene) = Scene::new().await else { return };
+    scene.login(&scene.team, "pull", "alice").await;
+    scene.deploy(&scene.team, "web", &[&scene.push("alice", "app:v1")], &["pull"]).await;
+    let rules = [rbac::WATCH_CORE, rbac::WATCH_APPS, rbac::WATCH_BATCH];
+    let viewer = scene.cluster.account(&[&scene.team], &rules).await;
+    assert_unchecked(&check(&scene, &viewer, &["--failing"]).await, "SECRET_UNREADABLE");
+
+    let digest = Manifest::multi_platform("/app:v1").digest();
+    let pinned = format!("{}@{digest}", scene.registry.reference("app"));
+    for flags in [["--digest", &digest], ["--image", &pinned]] {
+        assert_unchecked(&check(&scene, &viewer, &flags).await, "SECRET_UNREADABLE");
+        assert_eq!(check(&scene, &scene.account, &flags).await.code, Some(6));
+    }
+
+    scene.deploy(&scene.team, "typo", &["app:not a tag"], &[]).await;
+    let output = check(&scene, &viewer, &["--failing"]).await;
+    assert_eq!(output.code, Some(6), "{output:?}");
+    assert!(output.stdout.contains("typo") && !output.stdout.contains("web"), "{output:?}");
+}
+
+#[tokio::test]
+async fn an_outage_is_neither_a_pass_nor_a_failure() {
+    let Some(scene) = Scene::new().await else { return };
+    scene.login(&scene.team, "pull", "alice").await;
+    scene.deploy(&scene.team, "web", &[&scene.push("alice", "app:v1")], &["pull"]).await;
+    let daemon = scene.daemon(&["--ttl", "1s"]).await;
+    scene.settled(&daemon, &scene.team, 1).await;
+    scene.registry.fail_with(503);
+    assert_unchecked(&check(&scene, &scene.account, &["--failing"]).await, "REGISTRY_UNAVAILABLE");
+
+    until("a stale binding", async || {
+        daemon.bindings(&scene.team).await.unwrap()[0].status() == BindingStatus::Stale
+    })
+    .await;
+    let asked = daemon.cli(&["images", "-n", &scene.team, "--failing", "--check"]);
+    assert_unchecked(&asked.run().await, "old answer");
+}
+
+#[tokio::test]
+async fn an_image_that_nodes_pull_with_their_own_login_is_not_called_failing() {
+    let Some(scene) = Scene::new().await else { return };
+    let image = scene.push("alice", "app:v1");
+    let mut pod = objects::workload("Pod", &scene.team, "bare", objects::pod_spec(&[&image], &[]));
+    scene.cluster.apply(&pod).await;
+    assert_eq!(check(&scene, &scene.account, &["--failing"]).await.code, Some(6));
+
+    pod["status"] = json!({"containerStatuses": [{
+        "name": "c0", "image": image, "imageID": sha256("app"), "ready": true, "restartCount": 0,
+    }]});
+    scene.cluster.apply_to(&pod, "/status").await;
+    assert_unchecked(&check(&scene, &scene.account, &["--failing"]).await, "login of their own");
+
+    // This one names a Secret: first it is missing, and then it is refused.
+    run_pod(&scene, "named", &image, &sha256("app")).await;
+    assert_eq!(check(&scene, &scene.account, &["--failing"]).await.code, Some(6));
+    scene.login(&scene.team, "pull", "bob").await;
+    assert_eq!(check(&scene, &scene.account, &["--failing"]).await.code, Some(6));
+}
+
+#[tokio::test]
+async fn an_image_that_lacks_one_of_its_platforms_does_not_pass() {
+    let Some(scene) = Scene::new().await else { return };
+    let [amd64, arm64] = ["linux/amd64", "linux/arm64"]
+        .map(|platform| Image::new("/app").platform(platform).build());
+    let absent = arm64.digest();
+    let image = scene.registry.push("app:v1", &Manifest::index([amd64, arm64]));
+    scene.registry.make_public("app");
+    scene.registry.replace(move |request| {
+        (request.reference == absent).then_some(http::StatusCode::NOT_FOUND)
+    });
+    scene.deploy(&scene.team, "web", &[&image], &[]).await;
+    assert_unchecked(&check(&scene, &scene.account, &["--failing"]).await, "linux/arm64");
+}
