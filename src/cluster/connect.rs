@@ -11,7 +11,6 @@ use std::{
 };
 
 pub use context::Context;
-use http::StatusCode;
 use kube::{Client, Config, client::AuthError};
 
 use super::watch::WATCH_SECONDS;
@@ -113,11 +112,6 @@ fn describe(error: &kube::Error) -> String {
         }
         error => excerpt(&error.to_string()),
     }
-}
-
-/// What to add to an error that gives this status of the API server's.
-pub(super) fn login_hint(status: StatusCode) -> &'static str {
-    if status == StatusCode::UNAUTHORIZED { ": the login is wrong or has expired" } else { "" }
 }
 
 async fn from_kubeconfig(path: &Path) -> Result<Config, String> {

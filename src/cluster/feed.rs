@@ -13,7 +13,7 @@ use kube::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::{Kind, connect::login_hint};
+use super::Kind;
 use crate::support::root_cause;
 
 pub const WATCH_SECONDS: u32 = 60;
@@ -50,6 +50,11 @@ pub enum Setback {
     Undecodable,
     #[error("{0}")]
     Broken(String),
+}
+
+/// What to add to an error that gives this status of the API server's.
+pub fn login_hint(status: StatusCode) -> &'static str {
+    if status == StatusCode::UNAUTHORIZED { ": the login is wrong or has expired" } else { "" }
 }
 
 impl Setback {

@@ -52,6 +52,8 @@ fn from_yaml(text: &str) -> Result<Vec<Value>, serde_saphyr::Error> {
     let mut options = serde_saphyr::Options::default();
     options.budget = Some(budget);
     options.duplicate_keys = serde_saphyr::DuplicateKeyPolicy::LastWins;
+    // kubectl takes a short commit hash such as 123e4567 for text, since no float is that large.
+    options.non_finite_float_policy = serde_saphyr::NonFiniteFloatPolicy::AsString;
     // A snippet would quote the file, which may hold a Secret.
     options.with_snippet = false;
     serde_saphyr::from_str_multiple_with_options(text, options)

@@ -317,7 +317,8 @@ async fn pod_reads_a_large_rendered_bundle_and_names_a_field_that_needs_quotes()
     let many_values = format!("kind: ConfigMap\nvalues: [{}]", "a,".repeat(300_000));
     let deep_schema = (0..80).map(|depth| format!("{}properties:\n", " ".repeat(depth))).collect();
     let repeated_label = "kind: Service\nmetadata:\n  labels:\n    app: a\n    app: a".to_owned();
-    for other_objects in [many_documents, many_values, deep_schema, repeated_label] {
+    let commit_hash = "kind: Service\nmetadata:\n  labels:\n    commit: 123e4567".to_owned();
+    for other_objects in [many_documents, many_values, deep_schema, repeated_label, commit_hash] {
         assert_mentions(&pod(&other_objects, "[]").stdout().await, &["/app"]);
     }
     assert_mentions(&pod("", "[--port, 80]").exits_with(2).await, &["args"]);

@@ -14,6 +14,7 @@ use kube::{
         NamedContext,
     },
 };
+use rustls::RootCertStore;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -111,6 +112,15 @@ impl Context {
         let config =
             Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
         let mut config = config.map_err(|error| excerpt(&error.to_string()))?;
+        if config.cluster_url.scheme().is_none() {
+            return Err("the cluster's server must begin with https://".to_owned());
+        }
+        // Go passes over the certificates of a bundle that it cannot read.
+        let is_readable = |root: &Vec<u8>| RootCertStore::empty().add(root[..].into()).is_ok();
+        if let Some(roots) = config.root_cert.as_mut().filter(|roots| roots.iter().any(is_readable))
+        {
+            roots.retain(is_readable);
+        }
         // kube lets NO_PROXY cancel even the cluster's own proxy, which client-go does not.
         config.proxy_url = self.proxy()?.or(config.proxy_url);
         Ok(config)

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use crate::{
-    cluster::connect::login_hint,
+    cluster::feed::login_hint,
     credentials::{Silence, StoreError},
     support::{WeakMap, excerpt, root_cause, tls},
 };

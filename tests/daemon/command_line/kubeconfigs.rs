@@ -190,3 +190,16 @@ async fn a_login_that_cannot_be_used_is_named_as_the_cause_and_never_quoted() {
         assert!(said.contains(cause) && !said.contains("hunter2"), "{cause}: {said}");
     }
 }
+
+#[tokio::test]
+async fn a_bundle_may_hold_a_broken_certificate_but_a_server_needs_its_scheme() {
+    let Some(setting) = Setting::new().await else { return };
+    let broken = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
+    setting.folder.write("ca.crt", format!("{broken}{}", setting.scene.cluster.ca().pem));
+    let cluster = json!({"server": setting.server(), "certificate-authority": "ca.crt"});
+    setting.assert_connects(setting.with(CLUSTER, cluster)).await;
+
+    let cluster = json!({"server": setting.server().strip_prefix("https://")});
+    let said = setting.digest(&setting.with(CLUSTER, cluster)).exits_with(2).await;
+    assert_mentions(&said, &["must begin with https://"]);
+}
