@@ -3,29 +3,35 @@
 use std::time::Duration;
 
 use futures::{FutureExt, TryFutureExt};
-use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::{
     Api, Caller,
     convert::duration,
+    limit::Permit,
     memory::{self, CallMemory, Overhead},
 };
 use crate::{
     cluster::Permission,
     credentials::{Authorized, Scope},
     metrics::{self, Rpc},
-    model::{Failure, Reason, proto},
+    model::{Failure, proto},
     resolver::{Answered, Request},
-    support::{budget::Reservation, printable},
+    support::{
+        budget::{Reservation, Tenant},
+        printable,
+    },
 };
 
 pub struct Call {
     pub(super) caller: Caller,
+    /// Whose share of the limits it takes. `None` for a local caller.
+    pub(super) tenant: Option<Tenant>,
     began: Instant,
     deadline: Option<Instant>,
     /// Its place among `--max-calls`.
-    _place: Option<OwnedSemaphorePermit>,
+    _place: Option<Permit>,
     pub(super) memory: CallMemory,
 }
 
@@ -50,6 +56,7 @@ impl Call {
     pub(super) fn poll_by(caller: &Caller) -> Self {
         Self {
             caller: caller.clone(),
+            tenant: None,
             began: Instant::now(),
             deadline: None,
             _place: None,
@@ -102,16 +109,14 @@ impl Api {
     /// `timeout` is how long the caller will wait.
     pub async fn begin(&self, caller: Caller, timeout: Option<Duration>) -> Result<Call, Failure> {
         let began = Instant::now();
-        caller.authenticate().await.inspect_err(report)?;
-        let full =
-            |_| Reason::Overloaded.because("the limit of calls in flight is reached (--max-calls)");
-        let place = self.calls.clone().try_acquire_owned().map_err(full).inspect_err(report)?;
-        let memory = CallMemory::reserve(&self.budget).await.inspect_err(report)?;
+        let tenant = caller.authenticate().await.inspect_err(report)?;
+        let place = self.calls.acquire(tenant).inspect_err(report)?;
+        let memory = CallMemory::reserve(&self.budget, tenant).await.inspect_err(report)?;
         // Early enough for the answer still to reach the caller.
         let deadline = timeout.and_then(|timeout| {
             began.checked_add(timeout - (timeout / 10).min(Duration::from_secs(1)))
         });
-        Ok(Call { caller, began, deadline, _place: Some(place), memory })
+        Ok(Call { caller, tenant, began, deadline, _place: Some(place), memory })
     }
 
     pub fn reserve_connection(&self) -> Result<Reservation, Failure> {

@@ -12,7 +12,7 @@ use crate::{
     cluster::{Permission, Reviewer, User},
     credentials::Principal,
     model::{Failure, Reason},
-    support::Secret,
+    support::{Secret, budget::Tenant},
 };
 
 /// How the callers of a listener prove themselves.
@@ -34,7 +34,7 @@ pub enum Caller {
 #[derive(Clone)]
 pub enum Proof {
     Token(Secret),
-    /// Verified in the handshake.
+    /// Verified when the connection opened.
     Certificate {
         user: Arc<User>,
         expires: SystemTime,
@@ -50,14 +50,13 @@ impl Caller {
         authentication: Option<&Arc<Authentication>>,
     ) -> Self {
         let Some(authentication) = authentication else { return Self::Local };
-        let token = || {
-            let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-            let token = token.trim();
-            (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
-                .then(|| Proof::Token(Secret::new(token)))
+        let proof = match bearer_token(headers) {
+            Some(token) if !authentication.token_audiences.is_empty() => {
+                Proof::Token(Secret::new(token))
+            }
+            _ => connection.clone(),
         };
-        let token = token().filter(|_| !authentication.token_audiences.is_empty());
-        Self::Remote(authentication.clone(), token.unwrap_or_else(|| connection.clone()))
+        Self::Remote(authentication.clone(), proof)
     }
 
     pub fn principal(&self) -> Principal {
@@ -67,13 +66,10 @@ impl Caller {
         }
     }
 
-    pub async fn authenticate(&self) -> Result<(), Failure> {
-        match self {
-            Self::Local => Ok(()),
-            Self::Remote(authentication, proof) => {
-                Box::pin(authentication.user(proof)).await.map(drop)
-            }
-        }
+    /// Gives whose share of the limits its calls take. A local caller has no share to keep to.
+    pub async fn authenticate(&self) -> Result<Option<Tenant>, Failure> {
+        let Self::Remote(authentication, proof) = self else { return Ok(None) };
+        Ok(Some(Box::pin(authentication.user(proof)).await?.tenant()))
     }
 
     /// `None` asks about every namespace at once.
@@ -93,6 +89,31 @@ impl Caller {
         })
         .await
     }
+
+    /// For a call that names no namespace. Every pod can get a token, so that alone is not enough.
+    pub async fn authorize_anywhere(&self, permission: Permission) -> Result<(), Failure> {
+        let Self::Remote(authentication, proof) = self else { return Ok(()) };
+        Box::pin(async {
+            let user = authentication.user(proof).await?;
+            match &authentication.reviewer {
+                Some(reviewer) => reviewer.authorize_anywhere(&user, permission).await,
+                // Without a cluster there are no roles, and the operator's CA decides who may call.
+                None => Ok(()),
+            }
+        })
+        .await
+    }
+
+    /// Whether it may read the metrics that tell of tenants.
+    pub async fn authorize_scrape(&self) -> Result<(), Failure> {
+        self.authorize(Permission::GET_METRICS, None).await
+    }
+}
+
+pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let token = token.trim();
+    if scheme.eq_ignore_ascii_case("bearer") && !token.is_empty() { Some(token) } else { None }
 }
 
 impl Authentication {
@@ -116,10 +137,9 @@ impl Authentication {
                 "send a ServiceAccount token for the audience {} as \"authorization: Bearer\"",
                 audiences.join(" or ")
             ))),
-            (_, _, []) => {
-                Err(Reason::CallerUnknown
-                    .because("present a client certificate with a common name"))
-            }
+            (_, _, []) => Err(Reason::CallerUnknown.because(
+                "present a current client certificate from a trusted CA, with a common name",
+            )),
         }
     }
 }

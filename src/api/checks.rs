@@ -36,9 +36,9 @@ impl CallerChecks {
         identity: Option<proto::Identity>,
     ) -> Result<Authorized<Scope>, Failure> {
         let scope = match identity.and_then(|identity| identity.source) {
-            None => caller.authenticate().await.map(|()| Scope::None)?,
+            None => caller.authorize_anywhere(permission).await.map(|()| Scope::None)?,
             Some(Source::DockerConfig(config)) => {
-                caller.authenticate().await.map(|()| Scope::Inline(config))?
+                caller.authorize_anywhere(permission).await.map(|()| Scope::Inline(config))?
             }
             Some(Source::Pod(proto::PodIdentity { namespace, service_account, pull_secrets })) => {
                 self.enter(caller, permission, &namespace).await?;

@@ -34,31 +34,42 @@ pub enum Overhead {
     OtherCalls,
 }
 
-pub(super) struct CallMemory(Mutex<Reservation>);
+impl Overhead {
+    fn of(self, caller: Option<Tenant>) -> Tenant {
+        Tenant::of((self, caller))
+    }
+}
+
+/// What one call has reserved.
+pub(super) struct CallMemory {
+    /// Each caller has overhead shares of its own, so that its unread requests keep no other out.
+    caller: Option<Tenant>,
+    held: Mutex<Reservation>,
+}
 
 impl CallMemory {
-    pub async fn reserve(budget: &Arc<Budget>) -> Result<Self, Failure> {
-        let reserved = budget.reserve(Tenant::of(Overhead::NewCalls), CALL_BYTES).await;
-        Ok(Self(Mutex::new(reserved?)))
+    pub async fn reserve(budget: &Arc<Budget>, caller: Option<Tenant>) -> Result<Self, Failure> {
+        let reserved = budget.reserve(Overhead::NewCalls.of(caller), CALL_BYTES).await;
+        Ok(Self { caller, held: Mutex::new(reserved?) })
     }
 
     /// For part of a stream, whose memory is reserved with the stream's.
     pub fn none() -> Self {
         static UNLIMITED: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::new(None));
-        Self(Mutex::new(UNLIMITED.account(Tenant::of(Overhead::OtherCalls))))
+        Self { caller: None, held: Mutex::new(UNLIMITED.account(Overhead::OtherCalls.of(None))) }
     }
 
     pub fn charge_to(&self, tenant: Tenant) -> Result<(), Failure> {
-        Ok(self.0.lock().charge_to(tenant)?)
+        Ok(self.held.lock().charge_to(tenant)?)
     }
 
     /// An empty reservation for the same tenant.
     pub fn account(&self) -> Reservation {
-        self.0.lock().split_off(0)
+        self.held.lock().split_off(0)
     }
 
     fn take(&self) -> Reservation {
-        self.0.lock().split_off(usize::MAX)
+        self.held.lock().split_off(usize::MAX)
     }
 
     pub async fn reserve_request(&self, length: usize) -> Result<(), Failure> {
@@ -66,19 +77,19 @@ impl CallMemory {
         let bytes = length.saturating_mul(REQUEST_COPIES);
         if length > LARGE_REQUEST_BYTES {
             // Waiting unread, it would fill the window of a connection that other tenants share.
-            held.charge_to(Tenant::of(Overhead::LargeRequests))?;
+            held.charge_to(Overhead::LargeRequests.of(self.caller))?;
             held.try_grow(bytes)?;
         } else {
             held.grow(bytes).await?;
         }
-        *self.0.lock() = held;
+        *self.held.lock() = held;
         Ok(())
     }
 
     pub async fn reserve_reply(&self, length: usize) -> Result<Reservation, Failure> {
         let mut held = self.take();
-        if held.tenant() == Tenant::of(Overhead::NewCalls) {
-            held.charge_to(Tenant::of(Overhead::OtherCalls))?;
+        if held.tenant() == Overhead::NewCalls.of(self.caller) {
+            held.charge_to(Overhead::OtherCalls.of(self.caller))?;
         }
         let bytes = length.saturating_mul(REPLY_COPIES);
         match length > LARGE_REPLY_BYTES {
@@ -91,7 +102,7 @@ impl CallMemory {
 }
 
 pub(super) fn reserve_now(budget: &Arc<Budget>, share: Overhead) -> Result<Reservation, Failure> {
-    let mut held = budget.account(Tenant::of(share));
+    let mut held = budget.account(share.of(None));
     let bytes = if matches!(share, Overhead::Connections) { CONNECTION_BYTES } else { CALL_BYTES };
     held.try_grow(bytes)?;
     Ok(held)

@@ -10,6 +10,7 @@ mod checks;
 mod convert;
 pub mod gatekeeper;
 mod images;
+mod limit;
 mod memory;
 mod pod;
 pub mod push;
@@ -21,9 +22,9 @@ use std::sync::Arc;
 pub use call::{Call, report};
 pub use caller::*;
 use checks::CallerChecks;
+use limit::Limit;
 pub use memory::Overhead;
 pub use streams::Replies;
-use tokio::sync::Semaphore;
 
 use crate::{
     cluster::Cluster,
@@ -48,8 +49,8 @@ pub struct Api {
     workloads: Option<Workloads>,
     lifecycle: Lifecycle,
     budget: Arc<Budget>,
-    calls: Arc<Semaphore>,
-    streams: Arc<Semaphore>,
+    calls: Limit,
+    streams: Limit,
 }
 
 #[derive(Clone)]
@@ -74,8 +75,8 @@ impl Api {
             workloads,
             lifecycle,
             budget,
-            calls: Arc::new(Semaphore::new(limits.calls)),
-            streams: Arc::new(Semaphore::new(limits.streams)),
+            calls: Limit::new("calls in flight (--max-calls)", limits.calls),
+            streams: Limit::new("open streams (--max-streams)", limits.streams),
         })
     }
 

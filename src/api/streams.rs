@@ -1,18 +1,14 @@
 //! What all streams share. A stream works only when its reader asks for more, so a slow one queues nothing.
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Api, report};
-use crate::{
-    metrics,
-    model::{Failure, Reason},
-};
+use super::{Api, Call, limit::Permit, report};
+use crate::{metrics, model::Failure};
 
 pub type Replies<T> = stream::BoxStream<'static, Result<T, Failure>>;
 
 /// A place among `--max-streams`.
-pub struct StreamPlace(#[expect(dead_code, reason = "held for its drop")] OwnedSemaphorePermit);
+pub struct StreamPlace(#[expect(dead_code, reason = "held for its drop")] Permit);
 
 impl StreamPlace {
     /// Holds the place for the life of `replies`, and reports their failure.
@@ -34,10 +30,8 @@ impl Drop for StreamPlace {
 }
 
 impl Api {
-    pub(super) fn open_stream(&self) -> Result<StreamPlace, Failure> {
-        let permit = self.streams.clone().try_acquire_owned().map_err(|_| {
-            Reason::Overloaded.because("the limit of open streams is reached (--max-streams)")
-        })?;
+    pub(super) fn open_stream(&self, call: &Call) -> Result<StreamPlace, Failure> {
+        let permit = self.streams.acquire(call.tenant)?;
         metrics::streams().increment(1);
         Ok(StreamPlace(permit))
     }
@@ -45,6 +39,7 @@ impl Api {
     /// Calls `next` until it fails or the daemon drains. Either ends the stream with that error.
     pub(super) fn until_drain<S, T, F>(
         &self,
+        call: &Call,
         state: S,
         next: fn(S) -> F,
     ) -> Result<Replies<T>, Failure>
@@ -64,6 +59,6 @@ impl Api {
                 }
             }
         };
-        Ok(self.open_stream()?.serve(stream::try_unfold(state, step).boxed()))
+        Ok(self.open_stream(call)?.serve(stream::try_unfold(state, step).boxed()))
     }
 }

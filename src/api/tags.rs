@@ -36,7 +36,7 @@ impl Api {
         let admitted = async {
             let request = self.admit(call, message.identity, message.freshness).await?;
             let repository = convert::repository(&message.repository)?;
-            Ok((request, repository, self.open_stream()?, tracing::Span::current()))
+            Ok((request, repository, self.open_stream(call)?, tracing::Span::current()))
         };
         let (mut request, repository, place, span) = observed("ListTags", admitted)
             .await
@@ -91,7 +91,7 @@ impl Api {
             let (api, caller) = (self.clone(), call.caller.clone());
             let watcher =
                 ImageWatcher { api, caller, identity, watch, has_polled: false, sent: None };
-            self.until_drain(watcher, ImageWatcher::next)
+            self.until_drain(call, watcher, ImageWatcher::next)
         };
         observed("WatchImage", open).await
     }

@@ -64,7 +64,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     let cannot_start = |error: &dyn std::error::Error| Error::Start(error.to_string());
     let mut signals = Signals::new().map_err(|error| cannot_start(&error))?;
     let recorder = metrics::install().map_err(|error| cannot_start(&error))?;
-    let App { api, lifecycle, has_cluster, authentication, tls, http, mut background } =
+    let App { api, lifecycle, has_cluster, authentication, tls, mut http, mut background } =
         App::build(&config, Vec::new()).await.map_err(Error::Settings)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = has_cluster, settings = ?config, "starting");
 
@@ -80,6 +80,8 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     let admin_listener =
         TcpListener::bind(config.listeners.admin_listen).await.map_err(admin_failed)?;
     let admin_address = admin_listener.local_addr().map_err(admin_failed)?;
+    let scrapers =
+        admin::Scrapers::new(admin_address, http.metrics_tokens.take(), authentication.clone());
 
     let mut health = HealthReporter::new();
     set_ready(&lifecycle, &health, true).await;
@@ -94,12 +96,18 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     http.serve(&api, authentication.as_ref(), &lifecycle, &mut servers).await?;
 
     background.spawn(resident::keep_returning());
-    background.spawn(admin::serve(admin_listener, recorder, lifecycle.clone(), move || {
-        metrics::tasks(
-            Handle::current().metrics().num_alive_tasks() + workloads::thread::alive_tasks(),
-        );
-        api.report_metrics();
-    }));
+    background.spawn(admin::serve(
+        admin_listener,
+        scrapers,
+        recorder,
+        lifecycle.clone(),
+        move || {
+            metrics::tasks(
+                Handle::current().metrics().num_alive_tasks() + workloads::thread::alive_tasks(),
+            );
+            api.report_metrics();
+        },
+    ));
     tracing::info!(server = "admin", address = %admin_address, "listening");
 
     tokio::select! {

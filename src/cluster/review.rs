@@ -1,6 +1,7 @@
 //! Who a caller is and what it may do, by the API server's word. In an outage its last yes stands.
 
 mod answers;
+mod search;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -9,15 +10,19 @@ use k8s_openapi::api::{
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
 
-use self::answers::{Question, Reviews};
+use self::{
+    answers::{Question, Reviews},
+    search::Search,
+};
 use super::Cluster;
 use crate::{
     credentials::{Claims, Held, ReadSettings},
     model::{Failure, Reason},
-    support::{Key, Secret, budget::Tenant, excerpt},
+    support::{Key, Secret, bounded_cache, budget::Tenant, excerpt},
 };
 
 const API_GROUP: &str = "imgmeta";
+const SEARCHES_CAPACITY: u64 = 1 << 20;
 
 #[derive(Debug, Default)]
 pub struct User {
@@ -38,13 +43,18 @@ impl Permission {
     pub const INVALIDATE_IMAGES: Self = Self { verb: "invalidate", resource: "images" };
     pub const LIST_BINDINGS: Self = Self { verb: "list", resource: "bindings" };
     pub const WATCH_BINDINGS: Self = Self { verb: "watch", resource: "bindings" };
+    pub const GET_METRICS: Self = Self { verb: "get", resource: "metrics" };
 }
 
 impl User {
     /// A namespace can make any number of ServiceAccounts, so they count as one.
-    fn tenant(&self) -> Tenant {
-        let account = self.name.strip_prefix("system:serviceaccount:");
-        Tenant::of(account.and_then(|it| it.split(':').next()).unwrap_or(&self.name))
+    pub fn tenant(&self) -> Tenant {
+        Tenant::of(self.namespace().unwrap_or(&self.name))
+    }
+
+    /// `None` unless it is a ServiceAccount.
+    fn namespace(&self) -> Option<&str> {
+        self.name.strip_prefix("system:serviceaccount:")?.split(':').next()
     }
 }
 
@@ -69,13 +79,21 @@ impl Held for Allowed {
 }
 
 pub struct Reviewer {
+    cluster: Arc<Cluster>,
     users: Reviews<Arc<User>>,
     decisions: Reviews<Allowed>,
+    /// Where to ask first. Only `decisions` allows anything.
+    searches: moka::sync::Cache<Key, Search>,
 }
 
 impl Reviewer {
-    pub fn new(cluster: &Cluster, settings: ReadSettings) -> Self {
-        Self { users: Reviews::new(cluster, settings), decisions: Reviews::new(cluster, settings) }
+    pub fn new(cluster: &Arc<Cluster>, settings: ReadSettings) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            users: Reviews::new(cluster, settings),
+            decisions: Reviews::new(cluster, settings),
+            searches: bounded_cache(SEARCHES_CAPACITY, |_| size_of::<Search>()).build(),
+        }
     }
 
     /// The token must be for one of `audiences`.
@@ -105,13 +123,10 @@ impl Reviewer {
         permission: Permission,
         namespace: Option<&str>,
     ) -> Result<(), Failure> {
-        let Permission { verb, resource } = permission;
-        let question =
-            || OfAccess { user: user.clone(), permission, namespace: namespace.map(str::to_owned) };
-        let key = Key::of(&[format!("{user:?}{permission:?}{namespace:?}").as_bytes()]);
-        if self.decisions.get(key, question).await?.is_some() {
+        if self.allows(user, permission, namespace).await? {
             return Ok(());
         }
+        let Permission { verb, resource } = permission;
         let place = namespace.map_or("across the cluster".to_owned(), |namespace| {
             format!("in namespace {namespace}")
         });
@@ -119,6 +134,18 @@ impl Reviewer {
             "{} needs the verb {verb} on {resource} of the API group {API_GROUP} {place}",
             excerpt(&user.name)
         )))
+    }
+
+    async fn allows(
+        &self,
+        user: &Arc<User>,
+        permission: Permission,
+        namespace: Option<&str>,
+    ) -> Result<bool, Failure> {
+        let question =
+            || OfAccess { user: user.clone(), permission, namespace: namespace.map(str::to_owned) };
+        let key = Key::of(&[format!("{user:?}{permission:?}{namespace:?}").as_bytes()]);
+        Ok(self.decisions.get(key, question).await?.is_some())
     }
 }
 

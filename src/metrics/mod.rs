@@ -68,10 +68,11 @@ macro_rules! declare {
 // After the macro, which they use.
 pub mod http;
 mod identity;
+mod open;
 mod registry;
 mod workloads;
 
-pub use self::{identity::*, registry::*, workloads::*};
+pub use self::{identity::*, open::open_families, registry::*, workloads::*};
 
 declare! {
     describe_counter LOOKUPS = "imgmeta_lookups_total" "Callers' look-ups.";

@@ -1,5 +1,9 @@
 //! The daemon as a service for the whole cluster: TLS, and callers checked against RBAC.
 
+mod certificates;
+mod scrapers;
+mod shares;
+
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -34,6 +38,10 @@ impl Service {
     }
 
     async fn on(scene: Scene, flags: &[&str]) -> Self {
+        Self::warming_on(scene, &[&["--no-warm"], flags].concat()).await
+    }
+
+    async fn warming_on(scene: Scene, flags: &[&str]) -> Self {
         let note = Manifest::artifact("application/x.note", "note");
         let subject = Subject {
             repository: scene.registry.reference("app"),
@@ -49,7 +57,7 @@ impl Service {
         let (ca, audience) = (Ca::new(), ["--token-audience", AUDIENCE]);
         let tls = ca.server();
         let tls = ["--tls-cert-file", &tls.file, "--tls-key-file", &tls.key_file];
-        let flags = [&tls[..], &audience, &["--client-ca-file", &ca.file, "--no-warm"], flags];
+        let flags = [&tls[..], &audience, &["--client-ca-file", &ca.file], flags];
         let daemon = scene.daemon(&flags.concat()).await;
         let up = async || daemon.metric("imgmeta_watch_up", &[("kind", "Deployment")]).await == 1.;
         until("the watch", up).await;
@@ -161,11 +169,11 @@ async fn each_verb_opens_only_its_own_calls() {
 }
 
 #[tokio::test]
-async fn a_caller_that_names_no_namespace_needs_no_role_and_is_lent_nothing() {
+async fn a_caller_that_names_no_namespace_needs_a_role_somewhere_and_is_lent_nothing() {
     let Some(scene) = Scene::new().await else { return };
     let folder = Folder::new();
     let own = folder.write("config.json", scene.registry.docker_config("alice"));
-    let service = Service::on(scene, &["--docker-config", &own]).await;
+    let service = Service::on(scene, &["--docker-config", &own, "--auth-ttl", "0s"]).await;
     let Scene { cluster, registry, team, .. } = &service.scene;
     let (caller, token) = service.caller(&EVERYTHING).await;
     let make = async |call: Call, token: &str, identity: &Identity| {
@@ -181,10 +189,13 @@ async fn a_caller_that_names_no_namespace_needs_no_role_and_is_lent_nothing() {
     for identity in [anonymous(), inline("{\"auths\": {}}")] {
         make(Call::GetImageConfig, &token, &identity).await.is_refused();
     }
-    let (_, without_a_role) = service.caller(&[]).await;
-    make(Call::GetImageConfig, &without_a_role, &registry.login("alice")).await.unwrap();
+    make(Call::GetImageConfig, &token, &registry.login("alice")).await.unwrap();
+    let (newcomer, new_token) = service.caller(&[]).await;
+    assert_denied(make(Call::GetImageConfig, &new_token, &registry.login("alice")).await);
+    cluster.grant(&newcomer.user(), &newcomer.namespace, &[rbac::GET_IMAGES]).await;
+    make(Call::GetImageConfig, &new_token, &registry.login("alice")).await.unwrap();
 
-    assert_denied(make(Call::Invalidate, &without_a_role, &registry.login("alice")).await);
+    assert_denied(make(Call::Invalidate, &token, &registry.login("alice")).await);
     cluster.grant(&caller.user(), "", &[rbac::INVALIDATE_IMAGES]).await;
     make(Call::Invalidate, &token, &registry.login("alice")).await.unwrap();
 }
@@ -205,7 +216,7 @@ async fn a_client_certificate_names_a_user_and_groups() {
     assert_denied(service.get(&auditor, team).await);
 
     let from_another_ca = service.with_certificate(&Ca::new().client("scanner", None));
-    service.get(&from_another_ca, team).await.unwrap_err();
+    service.get(&from_another_ca, team).await.fails_with(Code::Unauthenticated, "CALLER_UNKNOWN");
 }
 
 #[tokio::test]

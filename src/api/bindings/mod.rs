@@ -41,7 +41,7 @@ impl Api {
             let filter = message.filter.unwrap_or_default().try_into()?;
             let watcher =
                 Watcher::new(self.clone(), call.caller.clone(), message.namespace, filter)?;
-            self.until_drain(Box::new(watcher), Watcher::next)
+            self.until_drain(call, Box::new(watcher), Watcher::next)
         };
         observed("WatchBindings", open).await
     }
@@ -102,7 +102,7 @@ impl Api {
         namespace: &str,
     ) -> Result<Vec<Arc<str>>, Failure> {
         match namespace {
-            "" => caller.authenticate().await?,
+            "" => caller.authorize_anywhere(permission).await?,
             named => self.checks.enter(caller, permission, named).await?,
         }
         let cluster = &self.workloads()?.cluster;

@@ -17,6 +17,8 @@ use crate::{
 };
 
 pub struct Http {
+    /// For the admin listener.
+    pub metrics_tokens: Option<Tokens>,
     addresses: Vec<Address>,
     settings: Settings,
     tls: Option<Tls>,
@@ -39,6 +41,7 @@ impl Http {
             admission_tokens: tokens("--admit-token-file", &flags.admit_token_file),
             push_tokens: tokens("--push-token-file", &flags.push_token_file),
         };
+        let metrics_tokens = tokens("--metrics-token-file", &config.callers.metrics_token_file);
         let files = [&flags.gatekeeper_ca_file, &flags.admit_token_file, &flags.push_token_file];
         let has_credential = callers::authenticates(config) || files.iter().any(|it| it.is_some());
         let exposed = flags.http_listen.iter().find(|address| address.is_beyond_loopback());
@@ -56,6 +59,7 @@ impl Http {
             || flags.gatekeeper_ca_file.is_some()
             || flags.admit_token_file.is_some();
         Self {
+            metrics_tokens,
             addresses: flags.http_listen.clone(),
             settings,
             tls: tls(config, problems),

@@ -20,6 +20,9 @@ pub struct Callers {
     /// Accept client certificates from this CA
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     pub client_ca_file: Option<PathBuf>,
+    /// Tokens that open every metric, one a line
+    #[arg(long, value_name = "FILE")]
+    pub metrics_token_file: Option<PathBuf>,
     /// How long a review of a caller is reused
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "10s")]
     pub auth_ttl: Duration,

@@ -140,10 +140,14 @@ impl Oracle<'_> {
 
     fn is_entitled(&self) -> bool {
         let Some(token) = self.terms.token else { return true };
-        let Caller::Pod { namespace, .. } = self.terms.caller else { return token != FORGER };
-        let role = &self.world.cluster.roles[&(token, namespace)];
+        let counts = |(holder, held_in): (&str, &str)| match self.terms.caller {
+            Caller::Pod { namespace, .. } => holder == token && held_in == namespace,
+            Caller::Nobody | Caller::Inline(_) => holder == token,
+        };
+        let roles = self.world.cluster.roles.iter().filter(|(role, _)| counts(**role));
         let lag = if self.api_server_was_down(AUTH_TTL) { MAX_STALE } else { AUTH_TTL };
-        token != FORGER && role.since(self.started - lag - DELIVERY).any(|held| *held)
+        let mut lately = roles.flat_map(|(_, role)| role.since(self.started - lag - DELIVERY));
+        token != FORGER && lately.any(|held| *held)
     }
 
     /// One tenant's refusal must not be another's: each login held has to have been refused itself.

@@ -34,7 +34,7 @@ const KEEPALIVE: Duration = Duration::from_secs(60);
 const FIRST_CALL_PATIENCE: Duration = Duration::from_secs(10);
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
 /// Above the defaults of `--max-calls` and `--max-streams`, which say why they refuse. This only stalls.
-const MAX_STREAMS: u32 = 24_000;
+const MAX_STREAMS: u32 = 25_000;
 // What a peer can make the daemon hold before any of it is reserved, or after it was.
 const STREAM_WINDOW: u32 = 128 << 10;
 const CONNECTION_WINDOW: u32 = 512 << 10;

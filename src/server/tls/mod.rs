@@ -1,5 +1,7 @@
 //! TLS for listeners, with certificates that rotate under a running daemon.
 
+mod offered;
+
 use std::{io, path::PathBuf, sync::Arc};
 
 use parking_lot::RwLock;
@@ -12,6 +14,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
+use self::offered::AnyIssuer;
 use crate::{
     api::Proof,
     support::{reload, without_bom},
@@ -92,7 +95,7 @@ impl Settings {
             .with_safe_default_protocol_versions();
         let config = builder
             .map_err(|error| error.to_string())?
-            .with_client_cert_verifier(verifier(&authorities, &provider)?)
+            .with_client_cert_verifier(Arc::new(AnyIssuer(verifier(&authorities, &provider)?)))
             .with_single_cert(chain, key);
         let mut config = config.map_err(|error| error.to_string())?;
         config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
@@ -104,7 +107,7 @@ impl Settings {
         })
     }
 
-    /// The handshake has shown that one of the authorities signed `chain`.
+    /// The handshake has shown only that the peer holds the key of the first in `chain`.
     fn proof(&self, chain: &[CertificateDer]) -> Option<Proof> {
         let (own, issuers) = chain.split_first()?;
         let signed = |by: &Option<Verifier>| {
@@ -114,7 +117,11 @@ impl Settings {
         if signed(&self.gatekeeper) {
             return Proof::from_certificate_of(GATEKEEPER_USER, own);
         }
-        Proof::from_certificate(own).filter(|_| self.gatekeeper.is_none() || signed(&self.users))
+        if signed(&self.users) {
+            return Proof::from_certificate(own);
+        }
+        tracing::debug!("ignoring a client certificate that has expired or is from another CA");
+        None
     }
 }
 
@@ -128,9 +135,7 @@ fn verifier(authorities: &[&[u8]], provider: &Arc<CryptoProvider>) -> Result<Ver
             certificates(pem).ok_or("the client CA file holds no PEM certificate")?,
         );
     }
-    // Health checks and token holders have no certificate; calls are checked one by one.
     WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider.clone())
-        .allow_unauthenticated()
         .build()
         .map_err(|error| error.to_string())
 }
