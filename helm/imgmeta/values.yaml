@@ -27,10 +27,19 @@ auth:
 #     invalidate: false
 callers: []
 
+# Who may read the metrics that name registries and workloads, with a token for auth.audience.
+# The chart's own PodMonitor needs no entry.
+#   - namespace: monitoring
+#     serviceAccount: prometheus
+scrapers: []
+
 # The API as JSON, for policy engines. Each of the three features below turns this listener on too.
 http:
   enabled: false
+  # The Service's port.
   port: 8443
+  # The pod's. A private GKE cluster lets the API server reach this one. On EKS Fargate, which uses it, choose another.
+  containerPort: 10250
 
 # The built-in webhook.
 admission:
@@ -49,6 +58,8 @@ admission:
   user: ""
   # While no replica answers, Ignore admits pods unchanged. Fail blocks them, and needs `user`.
   failurePolicy: Ignore
+  # For the MutatingWebhookConfiguration.
+  annotations: {}
 
 gatekeeper:
   # A Secret whose ca.crt signs Gatekeeper's certificate. Turns the external data provider on.

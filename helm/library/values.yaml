@@ -54,7 +54,8 @@ serviceAccountTokens:
   #   - namespace: shop   # "*" means every namespace served
   #     names: [web]      # left out, every account there
   accounts: []
-  # Has the API server refuse the daemon a token for any other audience, its own included.
+  # Required: those of your plugins and clouds. The API server refuses the daemon a token for any other
+  # audience, its own included. ["*"] sets no limit.
   audiences: []
 
 proxy:
@@ -108,8 +109,11 @@ diskCache:
 bindAddress: 0.0.0.0
 adminPort: 9464
 
-# Each needs the Prometheus operator or Grafana's dashboard sidecar. `labels` is what they select on.
 monitoring:
+  # A Secret whose `token` opens the series that name registries and workloads. The PodMonitor sends it,
+  # and generates one, once, if this is empty.
+  tokenSecret: ""
+  # These three need the Prometheus operator or Grafana's dashboard sidecar. `labels` is what they select on.
   podMonitor:
     enabled: false
     labels: {}
@@ -121,7 +125,6 @@ monitoring:
     labels:
       grafana_dashboard: "1"
   # Series for each container, which the alerts on drift and on images that will not pull need.
-  # They name workloads and images to whoever can reach the admin port.
   workloads:
     enabled: false
     maxSeries: 20000

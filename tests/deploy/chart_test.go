@@ -61,7 +61,8 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 		"admission.admit={pins}":                                        "admit",
 		"admission.enabled=true,admission.failurePolicy=Fail":           "admission.user",
 		"admission.enabled=true,tls.secret=a":                           "admission.caBundle",
-		"http.enabled=true,http.port=9464":                              "http.port",
+		"http.enabled=true,http.port=50051":                             "http.port",
+		"http.enabled=true,http.containerPort=9464":                     "http.containerPort",
 		"imgmeta.diskCache.size=plenty":                                 "size",
 		"imgmeta.diskCache.volume.persistentVolumeClaim.claimName=a":    "replicas",
 		"imgmeta.node.certsDir=certs.d":                                 "certsDir",
@@ -70,6 +71,8 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 		"imgmeta.access=read,imgmeta.monitoring.workloads.enabled=true": "watch",
 		"imgmeta.serviceAccountTokens.enabled=true":                     "accounts",
 		"callers[0].namespace=a,callers[0].serviceAccount=b":            "namespaces",
+
+		"imgmeta.serviceAccountTokens.enabled=true,imgmeta.serviceAccountTokens.accounts[0].namespace=a": "audiences",
 	} {
 		_, err := rig.Helm(t, nil, "template", rig.ServiceChart, "--set", settings)
 		if err == nil || !strings.Contains(strings.SplitN(err.Error(), "\n", 2)[1], want) {
@@ -83,6 +86,7 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 func TestValuesWithNoDefaultRenderAsWithIt(t *testing.T) {
 	const given = "tls.issuer.name=a,admission.enabled=true,admission.user=b,gatekeeper.caSecret=c"
 	const absent = ",http=null,push=null,podSecurityContext=null,auth.extraAudiences=null,gatekeeper.namespaces=null," +
+		"scrapers=null,imgmeta.monitoring.tokenSecret=null,admission.annotations=null," +
 		"admission.admit=null,admission.onOutage=null,admission.failurePolicy=null,admission.namespaceSelector=null," +
 		"podAnnotations=null,podLabels=null,nodeSelector=null,tolerations=null,callers=null,imgmeta.namespaces=null," +
 		"imgmeta.extraArgs=null,imgmeta.extraEnv=null,imgmeta.extraVolumes=null,imgmeta.extraVolumeMounts=null,imgmeta.diskCache.volume=null"
@@ -205,6 +209,26 @@ func TestTheHTTPPortAdmitsAnySourceUntilNarrowed(t *testing.T) {
 	equal(t, rules()[0].From[0].IPBlock.CIDR, "192.0.2.0/24")
 	release.Upgrade(Map{"http": http, "networkPolicy": Map{"httpFrom": []Map{}}})
 	equal(t, len(rules()), 0)
+}
+
+// A private GKE cluster lets the API server reach pods on 443 and 10250 only. AKS edits the selector of
+// a webhook that does not opt out, and Helm's next upgrade conflicts with that edit.
+func TestWebhooksSuitGKEAndAKS(t *testing.T) {
+	service := newNamespace(t).Install(rig.ServiceChart, Map{"admission": Map{"enabled": true, "annotations": Map{"team": "platform"}}})
+	example, _ := installSidecar(newNamespace(t), Map{})
+	for release, flag := range map[*rig.Release]string{service: "--http-listen=0.0.0.0:10250", example: "--listen=:10250"} {
+		configuration := webhookConfiguration(t, release)
+		equal(t, configuration.Annotations["admissions.enforcer/disabled"], "true")
+
+		called := *configuration.Webhooks[0].ClientConfig.Service.Port
+		ports := rig.Get[corev1.Service](release.Namespace, "services/"+release.Name).Spec.Ports
+		target := ports[slices.IndexFunc(ports, func(p corev1.ServicePort) bool { return p.Port == called })].TargetPort.StrVal
+		container := release.Admit().Spec.Containers[0]
+		served := slices.IndexFunc(container.Ports, func(p corev1.ContainerPort) bool { return p.Name == target })
+		equal(t, container.Ports[served].ContainerPort, 10250)
+		equal(t, slices.Contains(container.Args, flag), true)
+	}
+	equal(t, webhookConfiguration(t, service).Annotations["team"], "platform")
 }
 
 func TestAFolderThatOutlastsItsPodIsHandedOver(t *testing.T) {

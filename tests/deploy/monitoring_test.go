@@ -46,13 +46,19 @@ func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
 	monitor := rig.Get[struct {
 		Spec struct {
 			Selector            struct{ MatchLabels map[string]string }
-			PodMetricsEndpoints []struct{ Port string }
+			PodMetricsEndpoints []struct {
+				Port          string
+				Authorization struct{ Credentials corev1.SecretKeySelector }
+			}
 		}
 	}](home, "monitoring.coreos.com/v1/podmonitors/"+name).Spec
 	admitted := release.Admit()
 	equal(t, monitor.PodMetricsEndpoints[0].Port, admitted.Spec.InitContainers[0].Ports[0].Name)
 	const instance = "app.kubernetes.io/instance"
 	equal(t, monitor.Selector.MatchLabels, map[string]string{instance: admitted.Labels[instance]})
+
+	credentials := monitor.PodMetricsEndpoints[0].Authorization.Credentials
+	token := string(rig.Get[corev1.Secret](home, "secrets/"+credentials.Name).Data[credentials.Key])
 
 	rules := rig.Get[struct{ Spec Map }](home, "monitoring.coreos.com/v1/prometheusrules/"+name).Spec
 	var dashboard Map
@@ -77,13 +83,13 @@ func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
 	succeeds(t, lookUp(t, client, asked))
 	succeeds(t, lookUp(t, client, asked))
 	failsWith(t, lookUp(t, client, podOf(tenant, registry.Host+"/plugin/app:v1")), imgmeta.ErrProviderFailed)
-	t.Run("real output raises the alerts on workloads", func(t *testing.T) { alertsOnWorkloads(t, registry, tenant, daemon) })
+	t.Run("real output raises the alerts on workloads", func(t *testing.T) { alertsOnWorkloads(t, registry, tenant, daemon, token) })
 	registry.Kill()
 	asked.Spec.Containers[0].ImagePullPolicy = corev1.PullAlways
 	succeeds(t, lookUp(t, client, asked))
 
 	daemon.Await(t, func() error {
-		metrics := daemon.Metrics(t)
+		metrics := daemon.MetricsWith(t, token)
 		for _, query := range slices.Concat(alerts, panels, collect(dashboard["templating"], "query")) {
 			if err := exported(query, metrics); err != nil {
 				return fmt.Errorf("%w, in %s", err, query)
@@ -91,10 +97,26 @@ func TestQueriesNameWhatTheDaemonExports(t *testing.T) {
 		}
 		return nil
 	})
+
+	open := daemon.Metrics(t)
+	succeeds(t, exported(`imgmeta_lookups_total{result=~"hit|miss"}`, open))
+	for _, hidden := range []string{registry.Host, tenant.Name, "imgmeta_tasks"} {
+		equal(t, strings.Contains(open, hidden), false)
+	}
+	lintMetrics(t, open)
+}
+
+func lintMetrics(t *testing.T, metrics string) {
+	t.Helper()
+	lint := exec.Command(rig.Program(t, "promtool"), "check", "metrics")
+	lint.Stdin = strings.NewReader(metrics)
+	if output, err := lint.CombinedOutput(); err != nil {
+		t.Errorf("promtool check metrics: %v\n%s", err, output)
+	}
 }
 
 // alertsOnWorkloads has promtool evaluate the rules over one scrape, repeated for longer than any rule waits.
-func alertsOnWorkloads(t *testing.T, registry *rig.Registry, tenant rig.Namespace, daemon *rig.Process) {
+func alertsOnWorkloads(t *testing.T, registry *rig.Registry, tenant rig.Namespace, daemon *rig.Process, token string) {
 	moved, current := registry.PushApp("team/web:1.0.0", "/old"), registry.PushApp("team/web:1.0.0", "/new")
 	registry.PushApp("team/web:1.0.1", "/newer")
 	deleted := rig.Image{Reference: registry.Host + "/team/web:0.9.0", Digest: moved.Digest}
@@ -112,7 +134,7 @@ func alertsOnWorkloads(t *testing.T, registry *rig.Registry, tenant rig.Namespac
 	}
 	var metrics string
 	daemon.Await(t, func() error {
-		metrics = daemon.Metrics(t)
+		metrics = daemon.MetricsWith(t, token)
 		for _, pattern := range []string{`status="ready"`, `reason="IMAGE_NOT_FOUND"`, `drifted="true"`, `drifted="false"`, `tag="1.0.1"`} {
 			if !regexp.MustCompile(`(?m)^imgmeta_workload_.*` + pattern).MatchString(metrics) {
 				return fmt.Errorf("no series has %s:\n%s", pattern, metrics)
@@ -120,11 +142,7 @@ func alertsOnWorkloads(t *testing.T, registry *rig.Registry, tenant rig.Namespac
 		}
 		return nil
 	})
-	lint := exec.Command(rig.Program(t, "promtool"), "check", "metrics")
-	lint.Stdin = strings.NewReader(metrics)
-	if output, err := lint.CombinedOutput(); err != nil {
-		t.Errorf("promtool check metrics: %v\n%s", err, output)
-	}
+	lintMetrics(t, metrics)
 
 	var series []Map
 	for _, sample := range regexp.MustCompile(`(?m)^(imgmeta_workload_.*) (\S+)$`).FindAllStringSubmatch(metrics, -1) {

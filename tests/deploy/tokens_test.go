@@ -52,7 +52,7 @@ func TestTheRightToMintTokensIsGrantedOnRequestAndLimited(t *testing.T) {
 	none, cloud := []string{}, []string{"cloud"}
 
 	mints()
-	grant(none, none, Map{"namespace": shop.Name, "names": []string{"web"}}, Map{"namespace": bank.Name})
+	grant(none, []string{"*"}, Map{"namespace": shop.Name, "names": []string{"web"}}, Map{"namespace": bank.Name})
 	mints("web", "bank", "web for the API server", "web for two audiences")
 	grant([]string{shop.Name}, cloud, Map{"namespace": "*"})
 	mints("web", "shop")

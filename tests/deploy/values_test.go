@@ -117,6 +117,7 @@ func TestValkeyValuesShareAnswersAcrossAnUpgrade(t *testing.T) {
 			"valkey":    Map{"url": "redis://" + rig.StartValkey(t, "open sesame"), "passwordSecret": "valkey"},
 			"extraArgs": []string{"--valkey-timeout=2s"},
 		}),
+		"scrapers": []Map{{"namespace": home.Name, "serviceAccount": "default"}},
 	}
 	release := home.Install(rig.ServiceChart, values)
 	replica := func() (*rig.Process, *imgmeta.Client) {
@@ -128,7 +129,7 @@ func TestValkeyValuesShareAnswersAcrossAnUpgrade(t *testing.T) {
 	succeeds(t, lookUp(t, client, asked))
 	stored := regexp.MustCompile(`result="stored"\} [1-9]`)
 	first.Await(t, func() error {
-		if metrics := first.Metrics(t); !stored.MatchString(metrics) {
+		if metrics := first.MetricsWith(t, home.Token("default", "imgmeta")); !stored.MatchString(metrics) {
 			return fmt.Errorf("nothing is stored:\n%s", strings.TrimSpace(metrics))
 		}
 		return nil

@@ -155,7 +155,8 @@ func (r *releases) installService(daemonValues rig.Object, admit ...string) stri
 	r.install(namespace, "imgmeta", cmp.Or(os.Getenv("IMGMETA_CHART"), "../../helm/imgmeta"), rig.Object{
 		"imgmeta": daemonValues, "admission": rig.Object{"enabled": true, "admit": admit},
 		// Every Service's address is on loopback, so a port that it does not change needs no forwarding.
-		"http": rig.Object{"port": 9443},
+		// On the node's network, the kubelet has the default container port.
+		"http": rig.Object{"port": 9443, "containerPort": 9443},
 	})
 	return namespace
 }

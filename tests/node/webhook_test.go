@@ -37,6 +37,8 @@ func TestChartOfTheExampleRunsBesideASecondInjector(t *testing.T) {
 		"image":   rig.Object{"repository": r.images.Host + "/webhook", "tag": "test"},
 		"tls":     rig.Object{"secret": "serving", "caBundle": string(r.read(certificate))},
 		"imgmeta": r.daemonValues(9464, registry),
+		// On the node's network, the kubelet has the default port.
+		"containerPort": 8443,
 	})
 	r.forward(home, "imgmeta-webhook", "443", "8443")
 	r.installService(r.daemonValues(9465, registry), "pin")

@@ -3,6 +3,7 @@ package rig
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os"
@@ -179,9 +180,18 @@ func (p *Pod) StartDaemon() *Process {
 	return running
 }
 
-// Metrics is the daemon's Prometheus text.
+// Metrics is the Prometheus text that anyone gets.
 func (p *Process) Metrics(t *testing.T) string {
 	return Must(Fetch(http.DefaultClient, "http://"+p.Address(t, "admin")+"/metrics"))
+}
+
+// MetricsWith is what a scraper that sends this token gets.
+func (p *Process) MetricsWith(t *testing.T, token string) string {
+	request := Must(http.NewRequest("GET", "http://"+p.Address(t, "admin")+"/metrics", nil))
+	request.Header.Set("Authorization", "Bearer "+token)
+	response := Must(http.DefaultClient.Do(request))
+	defer response.Body.Close()
+	return string(Must(io.ReadAll(response.Body)))
 }
 
 // Fetch gets a URL and expects 200.

@@ -22,6 +22,9 @@ tls:
   # The PEM roots that vouch for it.
   caBundle: ""
 
+# A private GKE cluster lets the API server reach this port. On EKS Fargate, which uses it, choose another.
+containerPort: 10250
+
 replicas: 2
 resources:
   requests:

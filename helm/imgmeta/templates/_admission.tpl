@@ -25,7 +25,8 @@ data:
   token: {{ b64enc $token }}
 {{- end }}
 
-{{- $annotations := dict }}
+{{- /* AKS would add to the namespaceSelector, and each later upgrade would conflict with that edit. */}}
+{{- $annotations := merge ($admission.annotations | default dict) (dict "admissions.enforcer/disabled" "true") }}
 {{- if and $root.Values.tls.secret (not $admission.caBundle) }}
   {{- fail "with tls.secret, set admission.caBundle to the PEM roots that vouch for it" }}
 {{- else if and .generatedCA $admission.caBundle }}

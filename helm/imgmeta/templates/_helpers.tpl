@@ -13,13 +13,15 @@ since `helm upgrade --reuse-values` sees only those of the chart that it replace
 */}}
 {{- define "imgmeta.service.http" -}}
 {{- $values := merge (pick .Values "http" "admission" "gatekeeper" "push" | deepCopy) (dict
-  "http" (dict "port" 8443)
+  "http" (dict "port" 8443 "containerPort" 10250)
   "admission" (dict "admit" (list "pin") "onOutage" "allow" "failurePolicy" "Ignore")
   "gatekeeper" (dict "namespaces" (list "*"))
   "push" dict) }}
 {{- $wanted := or $values.http.enabled $values.admission.enabled $values.gatekeeper.caSecret $values.push.tokenSecret }}
-{{- if and $wanted (has (int $values.http.port) (list (int .Values.port) (int .Values.imgmeta.adminPort))) }}
-  {{- fail "http.port must differ from port and imgmeta.adminPort" }}
+{{- if and $wanted (eq (int $values.http.port) (int .Values.port)) }}
+  {{- fail "http.port must differ from port" }}
+{{- else if and $wanted (has (int $values.http.containerPort) (list (int .Values.port) (int .Values.imgmeta.adminPort))) }}
+  {{- fail "http.containerPort must differ from port and imgmeta.adminPort" }}
 {{- end }}
 {{- $_ := set $values.http "enabled" (not (empty $wanted)) }}
 {{- toJson $values }}

@@ -14,8 +14,8 @@
 {{- with .Values.auth.clientCASecret }}{{ $_ := set $proofs "client-ca-file" (list . "ca.crt" "client-ca.crt") }}{{ end }}
 {{- with include "imgmeta.service.http" . | fromJson }}
   {{- if .http.enabled }}
-    {{- $args = append $args (printf "--http-listen=%s:%d" $.Values.imgmeta.bindAddress (int .http.port)) }}
-    {{- $ports = append $ports (dict "name" "https" "containerPort" (int .http.port)) }}
+    {{- $args = append $args (printf "--http-listen=%s:%d" $.Values.imgmeta.bindAddress (int .http.containerPort)) }}
+    {{- $ports = append $ports (dict "name" "https" "containerPort" (int .http.containerPort)) }}
   {{- end }}
   {{- with .admission }}{{ if .enabled }}
     {{- $args = concat $args (list (printf "--admit=%s" (join "," .admit)) (printf "--admit-on-outage=%s" .onOutage)) }}

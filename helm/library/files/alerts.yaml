@@ -1,6 +1,27 @@
 groups:
   - name: imgmeta
     rules:
+      - alert: ImgmetaDown
+        expr: |
+          max by (namespace, job) (max_over_time(imgmeta_build_info[1h]))
+            unless max by (namespace, job) (imgmeta_build_info)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: No replica of the daemon answers.
+          description: "{{ $labels.job }} has stopped reporting. Under failurePolicy Ignore, pods are admitted unpinned and unchecked."
+
+      - alert: ImgmetaMetricsWithheld
+        # Every daemon has imgmeta_tasks, and shows it to a named scraper only.
+        expr: max by (namespace, job) (imgmeta_build_info) unless max by (namespace, job) (imgmeta_tasks)
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: Prometheus gets only the open series.
+          description: "The alerts on quotas, Valkey, the disk cache and workloads cannot fire for {{ $labels.job }}. Give Prometheus a scraper's token."
+
       - alert: ImgmetaLowHitRate
         # Revalidations are left out: `imagePullPolicy: Always` and watches ask for them.
         expr: |

@@ -63,6 +63,11 @@ the file that it names are decided side by side, so they cannot drift apart.
 {{- $secrets := dict }}
 {{- $tokens := dict }}
 
+{{- with include "imgmeta.internal.metricsSecret" . }}
+  {{- $_ := set $secrets "metrics-token" (list . "token") }}
+  {{- $args = append $args (printf "--metrics-token-file=%s/metrics-token" $dir) }}
+{{- end }}
+
 {{- with $values.registries }}
   {{- if .ca }}
     {{- $_ := set $files "registry-ca.crt" .ca }}

@@ -33,7 +33,9 @@ rules: {{- toYaml $list | nindent 2 }}
 {{- end }}
 
 {{- /* RBAC cannot name an audience. */}}
-{{- with $values.audiences }}
+{{- if not $values.audiences }}
+  {{- fail "imgmeta.serviceAccountTokens.audiences must name those of your plugins and clouds, such as [sts.amazonaws.com], or the daemon could act as these accounts in the cluster too" }}
+{{- else if not (has "*" $values.audiences) }}
 {{- $policy := printf "%s.tokens" (include "imgmeta.internal.globalName" $root) }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -47,7 +49,7 @@ spec:
     - name: the-daemon
       expression: request.userInfo.username == "system:serviceaccount:{{ $daemon.namespace }}:{{ $daemon.name }}"
   validations:
-    - expression: {{ printf "size(object.spec.audiences) > 0 && object.spec.audiences.all(a, a in %s)" (toJson .) | quote }}
+    - expression: {{ printf "size(object.spec.audiences) > 0 && object.spec.audiences.all(a, a in %s)" (toJson $values.audiences) | quote }}
       message: the audience is not among imgmeta.serviceAccountTokens.audiences
       reason: Forbidden
 ---

@@ -4,6 +4,12 @@ evaluation_interval: 1m
 tests:
   - interval: 1m
     input_series:
+      - {series: 'imgmeta_build_info{job="gone"}', values: 1x50 stale}
+      - {series: 'imgmeta_build_info{job="replaced",instance="old"}', values: 1x50 stale}
+      - {series: 'imgmeta_build_info{job="replaced",instance="new"}', values: _x52 1x18}
+      - {series: 'imgmeta_tasks{job="replaced"}', values: 9x70}
+      - {series: 'imgmeta_build_info{job="unnamed"}', values: 1x70}
+
       - {series: 'imgmeta_lookups_total{job="cold",result="miss"}', values: 0+60x70}
       - {series: 'imgmeta_lookups_total{job="cold",result="hit"}', values: 0+20x70}
       - {series: 'imgmeta_lookups_total{job="warm",result="miss"}', values: 0+60x70}
@@ -49,6 +55,8 @@ tests:
       - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
         eval_time: 70m
         exp_samples:
+          - {labels: '{alertname="ImgmetaDown",job="gone"}', value: 1}
+          - {labels: '{alertname="ImgmetaMetricsWithheld",job="unnamed"}', value: 1}
           - {labels: '{alertname="ImgmetaLowHitRate",job="cold"}', value: 1}
           - {labels: '{alertname="ImgmetaStaleAnswers",job="outage"}', value: 1}
           - {labels: '{alertname="ImgmetaRegistryQuotaLow",job="spent"}', value: 1}

@@ -1,4 +1,5 @@
 {{- $name := include "imgmeta.internal.fullname" . }}
+{{- $port := int (.Values.containerPort | default 10250) }}
 {{- $image := include "imgmeta.internal.image" (dict "image" .Values.image "key" "image" "chart" .Chart "dockerfile" "examples/webhook/Dockerfile") -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -29,14 +30,14 @@ spec:
           image: {{ quote $image }}
           args:
             - serve
-            - --listen=:8443
+            - --listen=:{{ $port }}
             - --tls-cert-file=/etc/webhook/tls.crt
             - --tls-key-file=/etc/webhook/tls.key
             - --imgmeta={{ include "imgmeta.address" . }}
             - --wrapper-image={{ $image }}
             - --shutdown-delay=5s
           ports:
-            - {name: https, containerPort: 8443}
+            - {name: https, containerPort: {{ $port }}}
           readinessProbe:
             httpGet: {scheme: HTTPS, path: /healthz, port: https}
             periodSeconds: 2

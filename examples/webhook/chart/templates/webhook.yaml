@@ -1,5 +1,6 @@
 {{- $name := include "imgmeta.internal.fullname" . }}
-{{- $annotations := dict }}
+{{- /* AKS would add to the namespaceSelector, and each later upgrade would conflict with that edit. */}}
+{{- $annotations := dict "admissions.enforcer/disabled" "true" }}
 {{- if ne (empty .Values.tls.secret) (empty .Values.tls.caBundle) }}
 {{- fail "set tls.secret and tls.caBundle together" }}
 {{- else if not .Values.tls.secret }}
