@@ -91,7 +91,8 @@ valkey:
   url: ""
   # A Secret whose `password` is the server's.
   passwordSecret: ""
-  # A Secret whose `key` seals the entries. Empty generates one, once.
+  # A Secret whose `key` seals the entries. With or without `url`, it also seals the disk cache and
+  # what replicas tell each other. Empty generates one, once.
   keySecret: ""
   # PEM roots for the server's certificate.
   ca: ""

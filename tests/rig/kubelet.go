@@ -145,6 +145,10 @@ func (p *Pod) env(container string) []string {
 func (p *Pod) Start(container, program string) *Process {
 	var args []string
 	for _, arg := range p.Container(container).Args {
+		// It names a Service, which only a cluster's DNS knows.
+		if strings.HasPrefix(arg, "--replicas=") {
+			continue
+		}
 		args = append(args, tcpListener.ReplaceAllString(p.Localize(container, arg), "${1}127.0.0.1:0"))
 	}
 	return Start(p.namespace.t, p.env(container), program, args...)

@@ -3,6 +3,11 @@
 {{- .Values.tls.secret | default (printf "%s-%s" (include "imgmeta.internal.fullname" .) (empty .Values.tls.issuer | ternary "tls" "issued-tls")) -}}
 {{- end -}}
 
+{{/* The headless Service, whose name must fit in 63 characters. */}}
+{{- define "imgmeta.service.replicas" -}}
+{{ include "imgmeta.internal.fullname" . | trunc 54 | trimSuffix "-" }}-replicas
+{{- end -}}
+
 {{- define "imgmeta.service.host" -}}
 {{ include "imgmeta.internal.fullname" . }}.{{ .Release.Namespace }}.svc
 {{- end -}}

@@ -17,7 +17,7 @@ kind: ConfigMap
 data: {{ toJson . }}
 {{- end }}
 
-{{- if and $values.valkey.url (not $values.valkey.keySecret) }}
+{{- if not $values.valkey.keySecret }}
 {{- $secret := printf "%s-cache-key" $name }}
 ---
 apiVersion: v1

@@ -138,9 +138,11 @@ the file that it names are decided side by side, so they cannot drift apart.
   {{- end }}
 {{- end }}
 
+{{- $_ := set $secrets "cache-key" (list ($values.valkey.keySecret | default (printf "%s-cache-key" $name)) "key") }}
+{{- $args = append $args (printf "--cache-key-file=%s/cache-key" $dir) }}
+
 {{- with $values.valkey }}{{ if .url }}
-  {{- $_ := set $secrets "valkey/key" (list (.keySecret | default (printf "%s-cache-key" $name)) "key") }}
-  {{- $args = concat $args (list (printf "--valkey-url=%s" .url) (printf "--cache-key-file=%s/valkey/key" $dir)) }}
+  {{- $args = append $args (printf "--valkey-url=%s" .url) }}
   {{- if .passwordSecret }}
     {{- $_ := set $secrets "valkey/password" (list .passwordSecret "password") }}
     {{- $args = append $args (printf "--valkey-password-file=%s/valkey/password" $dir) }}
