@@ -86,13 +86,12 @@ impl Api {
         let lookup = async {
             let request = self.admit(call, message.identity, message.freshness).await?;
             let image = parse_image(&message.image)?;
-            Ok(self.resolver.referrers(&request, &image).await?.map(|found| (image, found)))
+            let found = self.resolver.referrers(&request, &image, &message.artifact_type).await?;
+            Ok(found.map(|found| (image, found)))
         };
         let ((image, (digest, all)), provenance) =
             convert::parts(call.look_up(Rpc::ListReferrers, lookup).await?);
-        let kind = message.artifact_type;
-        let wanted = all.iter().filter(|one| kind.is_empty() || one.manifest.artifact_type == kind);
-        let referrers = wanted.map(|one| convert::referrer(image.repository(), one)).collect();
+        let referrers = all.iter().map(|one| convert::referrer(image.repository(), one)).collect();
         Ok(proto::ListReferrersResponse { digest: digest.to_string(), referrers, provenance })
     }
 

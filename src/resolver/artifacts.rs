@@ -95,9 +95,10 @@ impl Query for WhichReferrers {
 }
 
 /// What all hosts hold, the origin's list being the last. A place that could not be read is a
-/// warning, unless the image would then look unsigned.
+/// warning, unless the image would then look unsigned. An empty `artifact_type` keeps every type.
 fn merge(
     lists: Vec<Result<Answered<Referrers>, Failure>>,
+    artifact_type: &str,
 ) -> Result<Answered<Arc<[Referrer]>>, Failure> {
     let hosts = lists.len();
     let (mut read, mut warnings, mut unread, mut doubt) = (Vec::new(), Vec::new(), None, None);
@@ -124,7 +125,9 @@ fn merge(
     }
     let mut seen = HashSet::new();
     let all = read.iter().flat_map(|list| list.value.iter());
-    let found: Arc<[_]> = all.filter(|one| seen.insert(&one.manifest.digest)).cloned().collect();
+    let wanted =
+        all.filter(|one| artifact_type.is_empty() || one.manifest.artifact_type == artifact_type);
+    let found: Arc<[_]> = wanted.filter(|one| seen.insert(&one.manifest.digest)).cloned().collect();
     let source = read.iter().find(|list| !list.value.is_empty()).or(read.last());
     let provenance = match (source, doubt.filter(|_| found.is_empty())) {
         (None, _) => return Err(unread.unwrap_or_else(Failure::stopping)),
@@ -141,6 +144,7 @@ impl Resolver {
         self: &Arc<Self>,
         request: &Request,
         image: &ImageRef,
+        artifact_type: &str,
     ) -> Result<Answered<(Digest, Arc<[Referrer]>)>, Failure> {
         let (digest, by_tag) = match image.selector() {
             Selector::Digest(digest) => (digest.clone(), None),
@@ -156,7 +160,7 @@ impl Resolver {
         let hosts = hosts.filter(|(at, endpoint)| endpoint.capabilities.referrers || *at == last);
         let lists = hosts
             .map(|(_, endpoint)| self.ask_at(request, target.at_only(endpoint), &WhichReferrers));
-        let answered = merge(join_all(lists).await)?;
+        let answered = merge(join_all(lists).await, artifact_type)?;
         Ok(by_tag.iter().fold(answered, Answered::resting_on).map(|referrers| (digest, referrers)))
     }
 

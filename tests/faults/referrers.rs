@@ -182,6 +182,16 @@ async fn a_place_that_refuses_is_a_warning_beside_what_another_holds() {
 }
 
 #[tokio::test]
+async fn an_sbom_does_not_make_a_refused_signature_read_as_none() {
+    let ((registry, image), daemon) = (public_image(), daemon(&[]).await);
+    registry.push(&format!("app:{}", attachment_tag("")), &Manifest::index([sbom("1")]));
+    registry.replace(|request| request.reference.ends_with(".sig").then(|| status(403)));
+    let artifact_type = "application/vnd.dev.cosign.artifact.sig.v1+json".to_owned();
+    let request = ListReferrersRequest { image, artifact_type, ..Default::default() };
+    daemon.client().list_referrers(request).await.is_refused();
+}
+
+#[tokio::test]
 async fn a_mirror_hides_nothing_that_the_origin_holds() {
     let ((mut origin, image), (mirror, _), folder) =
         (public_image(), public_image(), Folder::new());
