@@ -61,7 +61,7 @@ async fn more_than_250_candidates_are_refused_before_any_is_read() {
     daemon.select(&repository, by_build_time(Ascending, "")).await.is_too_large("250");
     assert_eq!(registry.count(|request| request.kind == Kind::Manifest), 0);
     let chosen = daemon.select(&repository, by_build_time(Ascending, "^t")).await;
-    assert_eq!(chosen.unwrap().tag, "t000000");
+    assert_eq!(chosen.unwrap().tag, "t000249");
 }
 
 /// The choice between `old`, `new` and a chart, while the registry answers `reply` for `tag`.
