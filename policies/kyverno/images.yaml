@@ -1,5 +1,9 @@
-# Judges images by what imgmeta reads with the pod's own credentials. Delete a rule to drop it, but
-# keep the first: the others pass over an image that could not be read.
+# Judges images by what imgmeta reads with the pod's own credentials. It is one rule, so that every
+# check judges the same answer. Delete a condition at the end to drop its check, but keep the first
+# two: the others pass over an image that could not be read.
+#
+# Kyverno evaluates any double braces in what it substitutes. So the pod is sent in base64, and
+# messages use the shallow form, which starts with a dash.
 apiVersion: kyverno.io/v1
 kind: ClusterPolicy
 metadata:
@@ -7,8 +11,8 @@ metadata:
 spec:
   background: false
   rules:
-    - name: readable-image
-      match: &workloads
+    - name: images
+      match:
         any:
           - resources:
               kinds: [Pod, Deployment, StatefulSet, DaemonSet, Job, CronJob]
@@ -16,89 +20,117 @@ spec:
               namespaceSelector:
                 matchLabels:
                   imgmeta/policies: enabled
-      # So that an old pod can still be relabelled or deleted.
-      preconditions: &changed
+      # So that an old pod can still be relabelled, and an old workload scaled.
+      preconditions:
         all:
-          - key: "{{ request.operation == 'CREATE' || request.object.spec != request.oldObject.spec }}"
+          - key: >-
+              {{ (request.object.spec | jobTemplate.spec.template.spec || template.spec || @)
+              != (request.oldObject.spec | jobTemplate.spec.template.spec || template.spec || @) }}
             operator: Equals
             value: true
       context:
-        - &resolved
-          name: resolved
+        - name: answer
           apiCall:
             method: POST
             service:
               url: https://imgmeta.imgmeta-system.svc:8443/imgmeta.v1.ImageMetadataService/ResolvePod
               # Replace with the daemon's CA certificate, in PEM.
               caBundle: CA_BUNDLE
-              # Kyverno opens a connection for each call, and would leave it open.
               headers:
+                # Kyverno opens a connection for each call, and would leave it open.
                 - {key: Connection, value: close}
+                # With a deadline, the daemon gives a stale answer in time when a registry hangs.
+                - {key: Connect-Timeout-Ms, value: "4000"}
             data:
               - {key: namespace, value: "{{ request.namespace }}"}
-              - {key: pod, value: "{{ request.object }}"}
+              - {key: podJson, value: "{{ base64_encode(to_string(request.object)) }}"}
               - {key: allPlatforms, value: true}
-        - name: faults
+              # Asks the registry whether a tag has moved. Zero would also pass over static entries.
+              - {key: freshness, value: {maxAge: 0.001s}}
+        - name: resolved
+          variable:
+            jmesPath: "[answer.containers, answer.volumes][]"
+        - name: failures
           variable:
             jmesPath: >-
-              [
-                resolved.containers[?contains(keys(@), 'failure')].failure.message,
-                resolved.containers[?contains(keys(@), 'provenance')].provenance.caveats[]
-                | [?contains(['AMBIGUOUS_IMAGE', 'PLATFORM_UNREAD', 'NEVER_PULLED'], reason)].message
-              ][]
-      validate:
-        failureAction: Enforce
-        allowExistingViolations: false
-        message: "an image cannot be read: {{ join('; ', faults) }}"
-        deny: &any-fault
-          conditions:
-            all:
-              - {key: "{{ length(faults) }}", operator: GreaterThan, value: 0}
+              resolved[?failure].join('', [image, ' fails with ', failure.reason, ': ', failure.message])
+        # Most pods have the first of these caveats. The second does not matter, since each platform is judged.
+        - name: doubts
+          variable:
+            jmesPath: >-
+              resolved[].provenance.caveats[]
+              | [?!contains(['NODE_MAY_HOLD_OLDER', 'PLATFORMS_DIFFER'], reason)].join(': ', [reason, message])
 
-    - name: no-root-user
-      match: *workloads
-      preconditions: *changed
-      context:
-        - *resolved
-        - name: faults
+        - name: podSpec
+          variable:
+            jmesPath: request.object.spec | jobTemplate.spec.template.spec || template.spec || @
+        - name: declared
+          variable:
+            jmesPath: podSpec.[initContainers, containers, ephemeralContainers][] | [?@]
+        - name: podUser
+          variable:
+            jmesPath: not_null(podSpec.securityContext.runAsUser, `-1`)
+        # The API server has checked that these names are DNS labels, so they are safe to substitute.
+        - name: nonRootByPod
+          variable:
+            jmesPath: declared[?not_null(securityContext.runAsUser, `{{ podUser }}`) > `0`].name
+        - name: rootByPod
+          variable:
+            jmesPath: declared[?not_null(securityContext.runAsUser, `{{ podUser }}`) == `0`].image
+        - name: administrators
           variable:
             jmesPath: >-
-              resolved.containers[?allConfigs[?regex_match('^(root|[+-]?0+)?(:|$)', user)]].image
-      validate:
-        failureAction: Enforce
-        allowExistingViolations: false
-        message: "{{ join(', ', faults) }} runs as root"
-        deny: *any-fault
-
-    - name: required-label
-      match: *workloads
-      preconditions: *changed
-      context:
-        - *resolved
-        - name: faults
+              [podSpec, declared][].securityContext.windowsOptions.runAsUserName
+              | [?to_lower(@) == 'containeradministrator']
+        # The kubelet's rule for runAsNonRoot: a name may stand for 0.
+        - name: rootOnLinux
           variable:
             jmesPath: >-
-              resolved.containers[?allConfigs[?!contains(keys(labels), 'org.opencontainers.image.source')]].image
-      validate:
-        failureAction: Enforce
-        allowExistingViolations: false
-        message: "{{ join(', ', faults) }} lacks the label org.opencontainers.image.source"
-        deny: *any-fault
-
-    - name: recent-image
-      match: *workloads
-      preconditions: *changed
-      context:
-        - *resolved
-        - name: faults
-          variable:
-            # 2160h is 90 days.
-            jmesPath: >-
-              resolved.containers[?allConfigs[?
-                !contains(keys(@), 'created') || time_before(created, time_add(time_now_utc(), '-2160h'))
+              answer.containers[?!contains(`{{ nonRootByPod }}`, name) && allConfigs[?
+                !starts_with(platform, 'windows') && !regex_match('^[+]?0*[1-9][0-9]*(:|$)', user)
               ]].image
+        - name: rootOnWindows
+          variable:
+            jmesPath: >-
+              answer.containers[?allConfigs[?
+                starts_with(platform, 'windows') && contains(['', 'containeradministrator'], to_lower(user))
+              ]].image
+        - name: roots
+          variable:
+            jmesPath: "[rootByPod, administrators, rootOnLinux, rootOnWindows][]"
+
+        - name: unlabelled
+          variable:
+            jmesPath: >-
+              resolved[?allConfigs[?!(labels."org.opencontainers.image.source")]].image
+        # 2160h is 90 days.
+        - name: outdated
+          variable:
+            jmesPath: >-
+              resolved[?allConfigs[?!created || time_before(created, time_add(time_now_utc(), '-2160h'))]].image
       validate:
         failureAction: Enforce
         allowExistingViolations: false
-        message: "{{ join(', ', faults) }} was not built in the last 90 days"
-        deny: *any-fault
+        deny:
+          conditions:
+            any:
+              - key: "{{ length(failures) }}"
+                operator: GreaterThan
+                value: 0
+                message: "{{- join('; ', failures) }}"
+              - key: "{{ length(doubts) }}"
+                operator: GreaterThan
+                value: 0
+                message: "an image has the caveat {{- join('; ', doubts) }}"
+              - key: "{{ length(roots) }}"
+                operator: GreaterThan
+                value: 0
+                message: "{{- join(', ', roots) }} may run as root"
+              - key: "{{ length(unlabelled) }}"
+                operator: GreaterThan
+                value: 0
+                message: "{{- join(', ', unlabelled) }} lacks the label org.opencontainers.image.source"
+              - key: "{{ length(outdated) }}"
+                operator: GreaterThan
+                value: 0
+                message: "{{- join(', ', outdated) }} was not built in the last 90 days"
