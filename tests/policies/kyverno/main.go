@@ -21,6 +21,7 @@ import (
 	"github.com/kyverno/kyverno/pkg/engine/factories"
 	"github.com/kyverno/kyverno/pkg/engine/jmespath"
 	"github.com/kyverno/kyverno/pkg/engine/policycontext"
+	policyvalidation "github.com/kyverno/kyverno/pkg/validation/policy"
 	admissionv1 "k8s.io/api/admission/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/yaml"
@@ -36,8 +37,8 @@ func (noExceptions) Find(string, string) ([]*kyvernov2.PolicyException, error) {
 func main() {
 	var policy kyvernov1.ClusterPolicy
 	check(yaml.UnmarshalStrict(must(os.ReadFile(os.Args[1])), &policy))
-	_, faults := policy.Validate(nil)
-	check(faults.ToAggregate())
+	// What Kyverno's webhook checks when the policy is applied, but for what needs a cluster.
+	must(policyvalidation.Validate(&policy, nil, nil, true, "", ""))
 
 	settings := config.NewDefaultConfiguration(false)
 	queries := jmespath.New(settings)
