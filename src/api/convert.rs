@@ -122,7 +122,7 @@ impl From<Provenance> for proto::Provenance {
             credential: Some(provenance.origin.as_ref().into()),
             warnings: provenance.warnings,
             mirror: provenance.mirror.unwrap_or_default(),
-            ..Default::default()
+            caveats: provenance.caveat.into_iter().map(Into::into).collect(),
         }
     }
 }

@@ -1,11 +1,8 @@
 //! `ResolvePod`.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
-};
+use std::sync::Arc;
 
-use futures::{FutureExt, future::try_join_all};
+use futures::{FutureExt, StreamExt, stream};
 use prost::Message;
 use prost_types::value::Kind;
 use serde_json::Value;
@@ -21,13 +18,15 @@ use crate::{
     metrics::Rpc,
     model::{
         Failure, Platform, Reason,
-        pod::{Container, Pod, PodImage, Role},
+        pod::{Container, Pod, PodImage, PullPolicy, Role},
         proto::{self, CacheStatus},
     },
-    resolver::{Answered, Pick, Request, Resolver, WhichConfig},
+    resolver::{Answered, ImageRead, Pick, Request, Resolver, WhichConfig},
     support::excerpt,
 };
 
+/// So that no pod fills its namespace's queue by itself, which would pass for an outage.
+const MAX_CONCURRENT_LOOKUPS: usize = 32;
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const NO_CLUSTER: &str =
     "the pod's pull secrets were not read, since there is no cluster (--kubeconfig)";
@@ -37,6 +36,12 @@ pub struct PodOptions {
     pub digests_only: bool,
     pub all_platforms: bool,
     pub freshness: Option<proto::Freshness>,
+    /// Ask the registry what each tag names now.
+    pub revalidates_tags: bool,
+    /// Also ask for the digest that each tag names, as a node does.
+    pub checks_digests: bool,
+    /// The pod has been created already, whatever its metadata says.
+    pub is_update: bool,
     /// `None` is `ResolvePod`.
     pub counted_as: Option<Rpc>,
 }
@@ -50,9 +55,9 @@ struct Lookups<'a> {
     request: Request,
     query: WhichConfig,
     misses_secrets: bool,
-    /// Counted as each answer arrives, since 256 containers could each copy one huge command.
-    reply_bytes: AtomicUsize,
 }
+
+type Read = Result<Answered<ImageRead>, Failure>;
 
 /// An image's answer, and the platforms that it runs on, if that is known.
 type Outcome = (proto::ResolvedContainer, Option<Vec<Platform>>);
@@ -72,7 +77,7 @@ impl Api {
         };
         let pod = pod.inspect_err(report).inspect_err(|_| call.count_error(Rpc::ResolvePod))?;
         let proto::ResolvePodRequest { digests_only, all_platforms, freshness, .. } = message;
-        let options = PodOptions { digests_only, all_platforms, freshness, counted_as: None };
+        let options = PodOptions { digests_only, all_platforms, freshness, ..Default::default() };
         let skips = message.skip_with_command;
         let is_wanted =
             |image: &PodImage| !(skips && image.container.is_some_and(Container::has_command));
@@ -89,7 +94,7 @@ impl Api {
         is_wanted: impl Fn(&PodImage) -> bool,
     ) -> Result<proto::ResolvePodResponse, Failure> {
         let resolve = async {
-            let scope = scope_of(namespace, pod)?;
+            let scope = scope_of(namespace, pod, options.is_update)?;
             let misses_secrets = self.workloads.is_none() && !scope.pull_secrets.is_empty();
             let scope = self.checks.authorize_pod(&call.caller, scope).await?;
             let lookups = Lookups {
@@ -100,15 +105,18 @@ impl Api {
                 request: self.request(call, scope, options.freshness)?,
                 query: self.resolver.query_for(&pod.spec.placement()),
                 misses_secrets,
-                reply_bytes: AtomicUsize::new(0),
             };
-            let mut each = Vec::new();
-            for image in pod.spec.images() {
-                let lookup = lookups.image(image, is_wanted(&image));
-                each.push(lookup.map(|outcome| lookups.within_limit(outcome)));
+            let mut distinct: Vec<PodImage> = Vec::new();
+            for named in pod.spec.images() {
+                if is_wanted(&named) && !distinct.iter().any(|other| is_read_alike(other, &named)) {
+                    distinct.push(named);
+                }
             }
-            let outcomes = try_join_all(each).await?;
-            Ok(lookups.reply(outcomes))
+            let reads = lookups.read_all(&distinct).await;
+            lookups.reply(|named| {
+                let position = distinct.iter().position(|other| is_read_alike(other, named))?;
+                reads.get(position).filter(|_| is_wanted(named))
+            })
         };
         observed(options.rpc().name(), resolve)
             .await
@@ -128,21 +136,53 @@ impl PodOptions {
 }
 
 impl Lookups<'_> {
-    async fn image(&self, named: PodImage<'_>, is_wanted: bool) -> Outcome {
-        let (name, image) = (named.name.to_owned(), named.image.to_owned());
-        let blank = proto::ResolvedContainer { name, image, ..Default::default() };
-        if !is_wanted {
-            return (proto::ResolvedContainer { skipped: true, ..blank }, None);
+    /// In the same order.
+    async fn read_all(&self, images: &[PodImage<'_>]) -> Vec<Read> {
+        let mut lookups = Vec::new();
+        for (position, named) in images.iter().enumerate() {
+            let lookup = self.call.counted(self.options.rpc(), self.read(named));
+            lookups.push(lookup.map(move |read| (position, read)));
         }
-        let query = (!self.options.digests_only).then_some(&self.query);
-        let lookup = self.resolver.pod_image(&self.request, &self.pod.spec, &named, query);
-        let Answered { value, mut provenance } =
-            match self.call.counted(self.options.rpc(), lookup).await {
-                Ok(answered) => answered,
-                Err(failure) => return self.failed(&named, failure, blank),
-            };
+        // Unordered, so that one slow registry keeps no other image from starting.
+        let mut reads: Vec<_> =
+            stream::iter(lookups).buffer_unordered(MAX_CONCURRENT_LOOKUPS).collect().await;
+        reads.sort_unstable_by_key(|(position, _)| *position);
+        reads.into_iter().map(|(_, read)| read).collect()
+    }
+
+    async fn read(&self, named: &PodImage<'_>) -> Read {
+        let query = if self.options.digests_only { None } else { Some(&self.query) };
+        let request = if self.options.revalidates_tags && !named.image.contains('@') {
+            &self.request.revalidating()
+        } else {
+            &self.request
+        };
+        let read = self.resolver.pod_image(request, named, query).await?;
+        if self.options.checks_digests {
+            Box::pin(self.resolver.check_digest_is_served(&self.request, &read)).await?;
+        }
+        Ok(read)
+    }
+
+    /// `read` is `None` for an image that was not wanted.
+    fn outcome(&self, named: &PodImage, read: Option<&Read>) -> Outcome {
+        let blank = proto::ResolvedContainer {
+            name: named.name.to_owned(),
+            image: named.image.to_owned(),
+            ..Default::default()
+        };
+        let read = match read {
+            None => return (proto::ResolvedContainer { skipped: true, ..blank }, None),
+            Some(Err(failure)) => return self.failed(named, failure.clone(), blank),
+            Some(Ok(read)) => read,
+        };
+        let value = match read.value.resolve(named) {
+            Ok(value) => value,
+            Err(failure) => return self.failed(named, failure, blank),
+        };
+        let mut provenance = read.provenance.clone();
         provenance.warnings.extend(self.misses_secrets.then(|| NO_CLUSTER.to_owned()));
-        let of_policy = Resolver::pull_caveat(&named, provenance.status == CacheStatus::Static);
+        let of_policy = Resolver::pull_caveat(named, provenance.status == CacheStatus::Static);
         let mut all_configs = Vec::new();
         if self.options.all_platforms && !value.config.is_empty() {
             all_configs.push(value.config.clone());
@@ -183,35 +223,48 @@ impl Lookups<'_> {
         (proto::ResolvedContainer { failure: Some(failure.into()), provenance, ..blank }, runs_on)
     }
 
-    fn within_limit(&self, outcome: Outcome) -> Result<Outcome, Failure> {
-        let bytes = outcome.0.encoded_len();
-        if self.reply_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_REPLY_BYTES {
-            return Err(Reason::TooLarge.because(
-                "the configs of the pod's containers together exceed the limit of 16 MiB",
-            ));
-        }
-        Ok(outcome)
-    }
-
-    fn reply(&self, outcomes: Vec<Outcome>) -> proto::ResolvePodResponse {
+    fn reply<'r>(
+        &self,
+        read_of: impl Fn(&PodImage) -> Option<&'r Read>,
+    ) -> Result<proto::ResolvePodResponse, Failure> {
         let mut reply = proto::ResolvePodResponse::default();
-        let mut common = self.query.platforms.to_vec();
-        for (named, (resolved, runs_on)) in self.pod.spec.images().zip(outcomes) {
-            common.retain(|node| runs_on.as_ref().is_none_or(|runs_on| runs_on.contains(node)));
+        let mut common: Option<Vec<Platform>> = None;
+        // Counted as it grows, since many containers could each copy one huge command.
+        let mut bytes = 0;
+        for named in self.pod.spec.images() {
+            let (resolved, runs_on) = self.outcome(&named, read_of(&named));
+            bytes += resolved.encoded_len();
+            if bytes > MAX_REPLY_BYTES {
+                return Err(Reason::TooLarge.because(
+                    "the configs of the pod's containers together exceed the limit of 16 MiB",
+                ));
+            }
+            match (&mut common, runs_on) {
+                (Some(common), Some(runs_on)) => common.retain(|node| runs_on.contains(node)),
+                (None, runs_on) => common = runs_on,
+                (Some(_), None) => {}
+            }
             match named.role {
                 Role::Volume => reply.volumes.push(resolved),
                 _ => reply.containers.push(resolved),
             }
         }
         if !self.options.digests_only {
-            (reply.platforms, reply.no_common_platform) =
-                (platform_names(&common), common.is_empty());
+            let common = common.as_deref().unwrap_or(&self.query.platforms);
+            reply.platforms = platform_names(common);
+            reply.no_common_platform = common.is_empty();
         }
-        reply
+        Ok(reply)
     }
 }
 
-fn scope_of(namespace: &str, pod: &Pod) -> Result<PodScope, Failure> {
+/// Whether one look-up serves both.
+fn is_read_alike(one: &PodImage, other: &PodImage) -> bool {
+    let how = |named: &PodImage| (named.policy == PullPolicy::Always, named.role == Role::Volume);
+    one.image == other.image && how(one) == how(other)
+}
+
+fn scope_of(namespace: &str, pod: &Pod, is_update: bool) -> Result<PodScope, Failure> {
     let namespace = match (namespace, pod.metadata.namespace.as_str()) {
         (namespace, "") | ("", namespace) => namespace,
         (asked, own) if asked == own => asked,
@@ -221,7 +274,8 @@ fn scope_of(namespace: &str, pod: &Pod) -> Result<PodScope, Failure> {
         }
     };
     let account = pod.spec.service_account().to_owned();
-    Ok(PodScope::new(namespace.to_owned(), account, pod.spec.pull_secrets()))
+    let scope = PodScope::new(namespace.to_owned(), account, pod.spec.pull_secrets());
+    Ok(if is_update || pod.exists() { scope.for_existing_pod() } else { scope })
 }
 
 /// prost has already bounded the depth.

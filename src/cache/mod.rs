@@ -16,7 +16,7 @@ pub use invalidation::Floor;
 use invalidation::{ANY, Invalidations};
 use parking_lot::Mutex;
 use record::Entry;
-pub use record::{Grant, Record};
+pub use record::{Fallback, Grant, Record};
 use space::{Space, Stored};
 use tier::SealedTier;
 use tokio::time::Instant;
@@ -52,6 +52,7 @@ enum Value {
     Content(Bundle),
     /// The digest that a reference named last, to any credential.
     Hint(Digest),
+    Fallback(Fallback),
 }
 
 impl Stored for Value {
@@ -60,6 +61,7 @@ impl Stored for Value {
             Self::Grant(entry) => entry.weight(),
             Self::Content(bundle) => bundle.weight(),
             Self::Hint(_) => 0,
+            Self::Fallback(fallback) => fallback.unanswered.as_deref().map_or(0, str::len),
         }
     }
 
@@ -67,7 +69,7 @@ impl Stored for Value {
         match self {
             Self::Grant(entry) => !matches!(entry.outcome, Ok(Granted::Digest(_))),
             Self::Content(bundle) => bundle.is_blob(),
-            Self::Hint(_) => false,
+            Self::Hint(_) | Self::Fallback(_) => false,
         }
     }
 }
@@ -225,6 +227,16 @@ impl Cache {
 
     pub fn note_absence(&self, grant: &Grant, address: &Address, refusal: Refusal) {
         self.refusals.insert(absence_key(grant, address), Entry::refusal(refusal, Moment::now()));
+    }
+
+    /// Of any age. It is kept in memory alone, so a restarted daemon asks those hosts again.
+    pub fn fallback(&self, key: &Key, access: &Access) -> Option<Fallback> {
+        let value = self.values.get(key, Some(access.tenant()))?;
+        if let Value::Fallback(fallback) = value { Some(fallback) } else { None }
+    }
+
+    pub fn note_fallback(&self, key: Key, access: &Access, fallback: Fallback) {
+        self.values.insert(key, Value::Fallback(fallback), access.tenant());
     }
 
     /// Voids what every credential has learnt of a tag, or of the whole repository.

@@ -63,6 +63,14 @@ impl Record {
     }
 }
 
+/// That the hosts before one access were asked for a tag, and passed over.
+#[derive(Clone, Debug)]
+pub struct Fallback {
+    pub at: Moment,
+    /// What came of one that may answer a node all the same.
+    pub unanswered: Option<Arc<str>>,
+}
+
 /// A record as it is stored: without its access, which holds the credential.
 #[derive(Clone, Debug)]
 pub(super) struct Entry {

@@ -9,7 +9,10 @@ use super::{
 };
 use crate::{
     credentials::PodScope,
-    model::{Digest, pod::Placement},
+    model::{
+        Digest,
+        pod::{Placement, UserRule},
+    },
 };
 
 /// One container or image volume of one workload. There is no map from an image to credentials,
@@ -24,6 +27,8 @@ pub struct Binding {
     pub running: Box<[(Digest, u32)]>,
     /// Whether a kubelet says that it cannot pull the image.
     pub has_failing_pull: bool,
+    /// Whether one of its pods has a `runAsUser`, as admission on OpenShift gives every pod.
+    has_pod_with_user: bool,
     /// When the youngest object that it stands for was created, in Unix seconds.
     pub touched: u32,
 }
@@ -39,6 +44,14 @@ impl Binding {
 
     pub fn slot(&self) -> &Slot {
         &self.template.slots[self.slot]
+    }
+
+    /// That of a new pod.
+    pub fn user_rule(&self) -> UserRule {
+        match self.slot().user {
+            UserRule::NonRootFromImage if self.has_pod_with_user => UserRule::FromPod,
+            own => own,
+        }
     }
 
     /// Unique in a namespace, and the order of its bindings.
@@ -64,6 +77,7 @@ struct Tally<'a> {
     member: Member<'a>,
     running: HashMap<&'a Digest, u32>,
     has_failing_pull: bool,
+    has_pod_with_user: bool,
     touched: u32,
 }
 
@@ -92,13 +106,16 @@ pub fn of(namespace: &Namespace) -> Vec<Binding> {
             let pinned_from = slot.image.split_once('@').filter(|_| covering.is_none());
             let pinned_from = pinned_from.and_then(|(unpinned, _)| highest_with(unpinned));
             let bound = [covering.unwrap_or((member, position))].into_iter().chain(pinned_from);
+            let is_pod_with_user = kind == Kind::Pod && slot.user == UserRule::FromPod;
             for (member, slot) in bound {
                 let tally = tallies.entry((member.name.as_ptr(), slot)).or_insert_with(|| Tally {
                     member,
                     running: HashMap::new(),
                     has_failing_pull: false,
+                    has_pod_with_user: false,
                     touched: 0,
                 });
+                tally.has_pod_with_user |= is_pod_with_user;
                 tally.touched = tally.touched.max(*created);
                 match workload.reports.get(position) {
                     Some(Report::Runs(digest)) => *tally.running.entry(digest).or_default() += 1,
@@ -126,6 +143,7 @@ impl Tally<'_> {
             slot,
             running,
             has_failing_pull: self.has_failing_pull,
+            has_pod_with_user: self.has_pod_with_user,
             touched: self.touched,
         }
     }

@@ -10,7 +10,13 @@ use super::{
     Kind,
     workload::{Template, Workload},
 };
-use crate::credentials::{PodScope, StoredAccount, StoredSecret};
+use crate::{
+    credentials::{PodScope, StoredAccount, StoredSecret},
+    model::Platform,
+};
+
+/// Stands for the namespace of an object that has none.
+pub const CLUSTER_SCOPE: &str = "";
 
 /// Bytes of memory for a namespace, an object, and a distinct workload, template or scope.
 const NAMESPACE_WEIGHT: usize = 4096;
@@ -22,6 +28,8 @@ pub enum Item {
     Workload(Arc<Workload>),
     ServiceAccount(Box<StoredAccount>),
     Secret(Box<StoredSecret>),
+    /// `None` for one that states no platform.
+    Node(Option<Arc<Platform>>),
 }
 
 pub struct Entry {
@@ -68,6 +76,7 @@ impl Item {
             (Self::Secret(a), Self::Secret(b)) => {
                 a.type_name == b.type_name && a.data.expose() == b.data.expose()
             }
+            (Self::Node(a), Self::Node(b)) => a == b,
             _ => false,
         }
     }
@@ -145,7 +154,8 @@ impl Index {
 
     /// In order of name.
     pub fn revisions(&self) -> Vec<(Arc<str>, Revision)> {
-        self.namespaces.iter().map(|(name, namespace)| (name.clone(), namespace.revision)).collect()
+        let namespaces = self.namespaces.iter().filter(|(name, _)| &***name != CLUSTER_SCOPE);
+        namespaces.map(|(name, namespace)| (name.clone(), namespace.revision)).collect()
     }
 }
 

@@ -9,6 +9,7 @@ pub enum Kind {
     DaemonSet,
     Deployment,
     Job,
+    Node,
     Pod,
     ReplicaSet,
     Secret,
@@ -49,6 +50,7 @@ impl Kind {
             Self::DaemonSet => "DaemonSet",
             Self::Deployment => "Deployment",
             Self::Job => "Job",
+            Self::Node => "Node",
             Self::Pod => "Pod",
             Self::ReplicaSet => "ReplicaSet",
             Self::Secret => "Secret",
@@ -59,7 +61,7 @@ impl Kind {
 
     pub(super) fn resource(self) -> ApiResource {
         let group = match self {
-            Self::Pod | Self::Secret | Self::ServiceAccount => "",
+            Self::Node | Self::Pod | Self::Secret | Self::ServiceAccount => "",
             Self::CronJob | Self::Job => "batch",
             Self::DaemonSet | Self::Deployment | Self::ReplicaSet | Self::StatefulSet => "apps",
         };

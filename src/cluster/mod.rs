@@ -6,7 +6,9 @@ mod connect;
 mod feed;
 mod index;
 mod kind;
+mod nodes;
 mod object;
+mod platforms;
 mod review;
 mod store;
 #[cfg(test)]
@@ -44,6 +46,7 @@ pub struct Settings {
     pub namespaces: Vec<String>,
     pub watch_workloads: bool,
     pub watch_secrets: bool,
+    pub watch_nodes: bool,
 }
 
 pub struct Cluster {

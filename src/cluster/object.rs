@@ -231,12 +231,18 @@ impl<S: Spec> Object<S> {
             image: one.image.into(),
             is_volume: one.role == Role::Volume,
             name: one.name.into(),
+            user: one.user,
             policy: annotations::policy(annotated.iter().flatten().copied(), one.name),
         });
         let mut slots: Box<[_]> = slots.collect();
         slots.sort_unstable();
         let (namespace, account) = (self.names().0.to_owned(), pod.service_account().to_owned());
-        let scope = Arc::new(PodScope::new(namespace, account, pod.pull_secrets()));
+        let mut scope = PodScope::new(namespace, account, pod.pull_secrets());
+        // An owned pod stands for the next one that its owner will create.
+        if kind == Kind::Pod && !self.is_owned() {
+            scope = scope.for_existing_pod();
+        }
+        let scope = Arc::new(scope);
         Workload {
             reports: self.status.reports(&slots),
             template: Arc::new(Template { scope, placement: pod.placement(), slots }),
@@ -244,15 +250,18 @@ impl<S: Spec> Object<S> {
         }
     }
 
+    fn is_owned(&self) -> bool {
+        self.metadata.owner_references.iter().flatten().next().is_some()
+    }
+
     fn is_active(&self, kind: Kind) -> bool {
-        let is_owned = self.metadata.owner_references.iter().flatten().next().is_some();
         let has_ended = |condition: &Condition| {
             matches!(&*condition.r#type, "Complete" | "Failed") && condition.status == "True"
         };
         match kind {
             Kind::Pod => !matches!(&*self.status.phase, "Succeeded" | "Failed"),
             Kind::Job => !self.status.conditions.iter().any(has_ended),
-            Kind::ReplicaSet => !(is_owned && self.spec.is_scaled_to_zero()),
+            Kind::ReplicaSet => !(self.is_owned() && self.spec.is_scaled_to_zero()),
             _ => true,
         }
     }

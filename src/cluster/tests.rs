@@ -28,7 +28,12 @@ fn watched() -> (ApiServer, Arc<Cluster>, Arc<AtomicU16>) {
 }
 
 fn follow(client: kube::Client) -> Arc<Cluster> {
-    let settings = Settings { namespaces: Vec::new(), watch_workloads: true, watch_secrets: false };
+    let settings = Settings {
+        namespaces: Vec::new(),
+        watch_workloads: true,
+        watch_secrets: false,
+        watch_nodes: false,
+    };
     let cluster = Cluster::new(client, &settings);
     let (keyrings, _) = checks::keyrings(Default::default(), None, &Secret::default());
     tokio::spawn(cluster.clone().watch(keyrings));

@@ -16,6 +16,7 @@ use super::{
     Cluster, Kind, Settings,
     feed::{Feed, Setback},
     index::{Entry, Stamp},
+    nodes::Node,
     object::{ControllerSpec, Object, Watched},
 };
 use crate::{
@@ -69,7 +70,11 @@ impl Watch {
                 selector: selector.clone(),
             })
         };
-        kinds.flat_map(in_each).collect()
+        let mut watches: Vec<_> = kinds.flat_map(in_each).collect();
+        if settings.watch_nodes {
+            watches.push(Self { kind: Kind::Node, namespace: None, selector: None });
+        }
+        watches
     }
 
     pub fn covers(&self, namespace: &str) -> bool {
@@ -104,6 +109,7 @@ impl Cluster {
             };
             match kind {
                 Kind::Pod => tasks.spawn(follower.run::<Object<PodSpec>>(lists_once)),
+                Kind::Node => tasks.spawn(follower.run::<Node>(lists_once)),
                 Kind::ServiceAccount => tasks.spawn(follower.run::<ServiceAccount>(lists_once)),
                 _ => tasks.spawn(follower.run::<Object<ControllerSpec>>(lists_once)),
             };
@@ -272,6 +278,8 @@ impl Follower {
         }
         if !matches!(status, Some(StatusCode::GONE | StatusCode::TOO_MANY_REQUESTS)) {
             self.cluster.list_errors.lock().insert(self.stamp.watch, setback.to_string());
+            // Wakes whoever waits for a first list.
+            self.cluster.health.send_modify(|_| {});
             if !std::mem::replace(&mut self.has_warned, true) {
                 let namespace = self.namespace().unwrap_or("all namespaces");
                 tracing::warn!(kind, namespace, error = %setback, "watch failed; retrying");

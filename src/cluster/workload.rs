@@ -5,7 +5,10 @@ use std::sync::Arc;
 use super::Kind;
 use crate::{
     credentials::PodScope,
-    model::{Digest, pod::Placement},
+    model::{
+        Digest,
+        pod::{Placement, UserRule},
+    },
 };
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -32,6 +35,7 @@ pub struct Slot {
     pub is_volume: bool,
     pub name: Box<str>,
     pub policy: Option<Arc<PolicyText>>,
+    pub user: UserRule,
 }
 
 /// A tag policy as its annotations spell it.

@@ -139,8 +139,8 @@ impl Keyrings {
         })?;
         let need = need(&keyring, reading);
 
-        // The ServiceAccount admission plugin copies the account's list only into a pod that has none.
-        let (inherits, is_identity) = (pod.pull_secrets.is_empty(), self.sources.act_as_accounts());
+        let inherits = pod.inherits_pull_secrets;
+        let is_identity = self.sources.act_as_accounts();
         let mut account = None;
         if inherits || is_identity {
             let (namespace, name) = (&pod.namespace, &pod.service_account);
@@ -156,13 +156,7 @@ impl Keyrings {
             Some(account) if inherits => &account.pull_secrets,
             _ => &pod.pull_secrets,
         };
-        if names.len() > MAX_PULL_SECRETS {
-            let message = format!(
-                "the identity lists more than the limit of {MAX_PULL_SECRETS} pull secrets"
-            );
-            return Err(Reason::TooLarge.because(message));
-        }
-        let names = names.iter().filter(|name| !name.is_empty());
+        let names = distinct(names)?.into_iter();
         let at_hand =
             names.clone().map(|name| self.secrets.at_hand(&pod.namespace, name, need).map(Some));
         let reads: SmallVec<[_; 2]> = match at_hand.collect() {
@@ -199,7 +193,7 @@ impl Keyrings {
         let (Scope::Pod(pod), Some(store)) = (keyring.owner().scope(), &self.store) else {
             return None;
         };
-        if pod.pull_secrets.is_empty() {
+        if pod.inherits_pull_secrets {
             return None;
         }
         let need = need(keyring, Reading::Reuse);
@@ -212,9 +206,14 @@ impl Keyrings {
                 && !matching(config.entries.iter(), repository.as_str()).is_empty()
             {
                 let PodScope { namespace, service_account, .. } = &**pod;
+                let cause = if pod.pull_secrets.is_empty() {
+                    "an account's pull secrets are copied only when a pod is created: create the pod again"
+                } else {
+                    "the pod's own imagePullSecrets replace the account's: list it there too"
+                };
                 return Some(format!(
                     "Secret {namespace}/{name} of ServiceAccount {service_account} matches but is not \
-                     tried, because the pod's own imagePullSecrets replace the account's: list it there too"
+                     tried, because {cause}"
                 ));
             }
         }
@@ -277,6 +276,23 @@ impl Keyrings {
         let source = Source::new(Tenant::of(namespace), read);
         Some(self.secrets.get(namespace, name, need, is_watched, source).await)
     }
+}
+
+/// Without empty and repeated names, which add no login.
+fn distinct(names: &[String]) -> Result<SmallVec<[&String; 2]>, Failure> {
+    let mut distinct = SmallVec::new();
+    for name in names {
+        if name.is_empty() || distinct.contains(&name) {
+            continue;
+        }
+        if distinct.len() == MAX_PULL_SECRETS {
+            return Err(Reason::TooLarge.because(format!(
+                "the identity lists more than the limit of {MAX_PULL_SECRETS} pull secrets"
+            )));
+        }
+        distinct.push(name);
+    }
+    Ok(distinct)
 }
 
 fn need(keyring: &Keyring, reading: Reading) -> Need {

@@ -19,13 +19,22 @@ pub struct PodScope {
     pub namespace: String,
     pub service_account: String,
     pub pull_secrets: Vec<String>,
+    /// Whether the ServiceAccount's pull secrets stand in for an empty list of the pod's own.
+    pub inherits_pull_secrets: bool,
 }
 
 impl PodScope {
     pub fn new(namespace: String, service_account: String, pull_secrets: Vec<String>) -> Self {
         let service_account =
             if service_account.is_empty() { "default".to_owned() } else { service_account };
-        Self { namespace, service_account, pull_secrets }
+        // The ServiceAccount admission plugin copies the account's list only into a pod that has none.
+        let inherits_pull_secrets = pull_secrets.is_empty();
+        Self { namespace, service_account, pull_secrets, inherits_pull_secrets }
+    }
+
+    /// An account's pull secrets are copied when a pod is created, and never afterwards.
+    pub fn for_existing_pod(self) -> Self {
+        Self { inherits_pull_secrets: false, ..self }
     }
 }
 

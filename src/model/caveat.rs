@@ -12,6 +12,7 @@ pub enum CaveatReason {
     PlatformsDiffer,
     PlatformUnread,
     AmbiguousImage,
+    MirrorUnread,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +29,7 @@ impl CaveatReason {
             Self::PlatformsDiffer => "PLATFORMS_DIFFER",
             Self::PlatformUnread => "PLATFORM_UNREAD",
             Self::AmbiguousImage => "AMBIGUOUS_IMAGE",
+            Self::MirrorUnread => "MIRROR_UNREAD",
         }
     }
 

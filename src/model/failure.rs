@@ -36,6 +36,7 @@ reasons! {
     NoCluster = "NO_CLUSTER",
     NotAnImage = "NOT_AN_IMAGE",
     ImageBlocked = "IMAGE_BLOCKED",
+    RunsAsRoot = "RUNS_AS_ROOT",
     TlsFailed = "TLS_FAILED",
     TooLarge = "TOO_LARGE",
     RegistryUnavailable = "REGISTRY_UNAVAILABLE",

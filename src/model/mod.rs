@@ -11,6 +11,7 @@ mod image_spec;
 mod index;
 mod listing;
 mod manifest;
+mod nodes;
 mod packed;
 mod platform;
 pub mod pod;
@@ -33,8 +34,9 @@ pub use listing::{Discovery, Referrer, Tags};
 pub use manifest::{
     Descriptor, Envelope, InvalidContent, Kind, MANIFEST_MEDIA_TYPES, Manifest, check_density,
 };
+pub use nodes::NodePlatforms;
 pub use platform::Platform;
-pub use process::{Process, Words};
+pub use process::{ImageUser, Process, Words};
 pub use reference::{
     DOCKER_HUB, ImageRef, InvalidReference, Name, Repository, Selector, is_tag, split_port,
 };

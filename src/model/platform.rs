@@ -130,6 +130,16 @@ impl Platform {
         }
     }
 
+    /// Whether nodes of both have the same `kubernetes.io/os` and `kubernetes.io/arch` labels.
+    pub fn has_same_labels(&self, other: &Self) -> bool {
+        self.os() == other.os() && self.architecture() == other.architecture()
+    }
+
+    /// What a node's labels say of it: no variant, and no build.
+    pub fn as_labelled(&self) -> Option<Self> {
+        Self::new(self.os(), self.architecture(), "")
+    }
+
     /// Build attestations are filed under `unknown/unknown`.
     pub fn is_runnable(&self) -> bool {
         self.os() != "unknown" && self.architecture() != "unknown"

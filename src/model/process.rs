@@ -16,6 +16,7 @@ pub struct Process {
     pub env: Setting,
     pub user: Setting,
     pub working_dir: Setting,
+    pub runs_as: ImageUser,
     pub has_layers: bool,
     pub is_args_escaped: bool,
     pub has_bad_env: bool,
@@ -26,6 +27,29 @@ pub struct Process {
 /// A hash whose key an image's author cannot know.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Setting(u64);
+
+/// What the kubelet can tell of an image's user without reading its `/etc/passwd`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ImageUser {
+    /// The id 0, or no user at all.
+    #[default]
+    Root,
+    /// Any name may stand for the id 0.
+    Named,
+    NonRoot,
+}
+
+impl ImageUser {
+    fn of(user_and_group: &str) -> Self {
+        let user = user_and_group.split(':').next().unwrap_or_default();
+        match user.parse::<i64>() {
+            Ok(0) => Self::Root,
+            Ok(_) => Self::NonRoot,
+            Err(_) if user.is_empty() => Self::Root,
+            Err(_) => Self::Named,
+        }
+    }
+}
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
@@ -39,6 +63,7 @@ impl Process {
             env: Setting(HASHER.hash_one(&**env)),
             user: Setting(HASHER.hash_one(user)),
             working_dir: Setting(HASHER.hash_one(working_dir)),
+            runs_as: ImageUser::of(user),
             has_layers,
             is_args_escaped: *args_escaped,
             // containerd drops an entry with no `=`.

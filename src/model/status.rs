@@ -20,7 +20,7 @@ impl Reason {
             CredentialsRejected | NamespaceNotAllowed | RegistryNotAllowed => PERMISSION_DENIED,
             CallerUnknown => UNAUTHENTICATED,
             MalformedCredentials | SecretUnreadable | NoCluster | NotAnImage | ImageBlocked
-            | TlsFailed | TooLarge => FAILED_PRECONDITION,
+            | RunsAsRoot | TlsFailed | TooLarge => FAILED_PRECONDITION,
             RegistryUnavailable | ClusterUnavailable | ProviderFailed | ShuttingDown => UNAVAILABLE,
             RateLimited | Overloaded => RESOURCE_EXHAUSTED,
             DigestMismatch => DATA_LOSS,

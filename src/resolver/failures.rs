@@ -36,7 +36,12 @@ impl Failures {
     }
 
     pub fn contains(&self, access: &Access) -> bool {
-        self.tried.iter().any(|(tried, _)| tried.grant_key() == access.grant_key())
+        self.of(access).is_some()
+    }
+
+    pub fn of(&self, access: &Access) -> Option<&Error> {
+        let mut tried = self.tried.iter();
+        tried.find(|(tried, _)| tried.grant_key() == access.grant_key()).map(|(_, error)| error)
     }
 
     /// Forgets credentials that the scope no longer holds.

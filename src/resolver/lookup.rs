@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::TryFutureExt;
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::{
@@ -76,11 +78,11 @@ impl Resolver {
         let warnings = &candidates.keyring().warnings;
         candidates.iter().find_map(|access| {
             let grant = self.fresh_grant(request, access)?;
+            let caveat = self.fresh_fallback(request, candidates, access)?;
             match query.answer(&Reader::new(self, &grant, None)) {
-                Ok(value) => {
-                    Some(Ok(Answered::new(value, &grant, CacheStatus::Hit)
-                        .with_warnings(warnings.clone())))
-                }
+                Ok(value) => Some(Ok(Answered::new(value, &grant, CacheStatus::Hit)
+                    .with_warnings(warnings.clone())
+                    .with_caveat(caveat))),
                 Err(Gap::Failed(failure)) => Some(Err(failure)),
                 Err(Gap::Needs(_)) => None,
             }
@@ -100,38 +102,52 @@ impl Resolver {
         query: &Q,
     ) -> Result<Answered<Q::Answer>, Failure> {
         let registry = target.repository.registry();
-        let (failure, cause) = match self.admit(request, registry) {
-            Ok(pass) => {
-                let (resolver, patience) = (self.clone(), request.patience());
-                let unhurried = Request { deadline: None, ..request.clone() };
-                let (target, candidates, query) =
-                    (target.clone(), candidates.clone(), query.clone());
-                let work = async move {
-                    let _pass = pass;
-                    resolver.pull(&unhurried, &target, candidates, &query, patience).await
-                };
-                if let Some(result) =
-                    by(request.deadline, tokio::spawn(work.in_current_span())).await
-                {
-                    return result.unwrap_or_else(|_| Err(Failure::stopping()));
-                }
-                let late = format!("{registry} did not answer before the call's deadline");
-                let failure = Reason::RegistryUnavailable
-                    .because(format!("{late}; the fetch goes on, so a retry may hit"));
-                // Or a deadline of a millisecond would get a revoked caller an old answer from a
-                // healthy registry.
-                if request.asked_at.elapsed() < SHORTEST_TIMEOUT {
-                    return Err(failure);
-                }
-                (failure, late)
-            }
+        let stale = async |cause: String| {
+            let stale = self.any_stale(request, &target, &candidates, query).await?;
+            Some(stale.with_warnings([&candidates.keyring().warnings[..], &[cause]].concat()))
+        };
+        let pass = match self.admit(request, registry) {
+            Ok(pass) => pass,
             Err(shed) => {
                 by(request.deadline, self.cache.recover(&candidates)).await;
-                (shed.clone(), shed.message)
+                return stale(shed.message.clone()).await.ok_or(shed);
             }
         };
-        let stale = self.any_stale(request, &target, &candidates, query).await.ok_or(failure)?;
-        Ok(stale.with_warnings([&candidates.keyring().warnings[..], &[cause]].concat()))
+        let work = {
+            let resolver = self.clone();
+            let patience = request.patience();
+            let unhurried = Request { deadline: None, ..request.clone() };
+            let (target, candidates, query) = (target.clone(), candidates.clone(), query.clone());
+            async move {
+                let _pass = pass;
+                resolver.pull(&unhurried, &target, candidates, &query, patience).await
+            }
+        };
+        let task = tokio::spawn(work.in_current_span());
+        let mut task = task.unwrap_or_else(|_| Err(Failure::stopping()));
+
+        let is_before_deadline = |time: &Instant| request.deadline.is_none_or(|end| *time < end);
+        if let Some(stale_after) = request.stale_after.filter(is_before_deadline) {
+            let stale_after = stale_after.max(Instant::now() + SHORTEST_TIMEOUT);
+            if let Some(result) = by(Some(stale_after), &mut task).await {
+                return result;
+            }
+            if let Some(stale) = stale(format!("{registry} is slow to answer")).await {
+                return Ok(stale);
+            }
+        }
+        if let Some(result) = by(request.deadline, task).await {
+            return result;
+        }
+        let late = format!("{registry} did not answer before the call's deadline");
+        let failure = Reason::RegistryUnavailable
+            .because(format!("{late}; the fetch goes on, so a retry may hit"));
+        // Or a deadline of a millisecond would get a revoked caller an old answer from a healthy
+        // registry.
+        if request.asked_at.elapsed() < SHORTEST_TIMEOUT {
+            return Err(failure);
+        }
+        stale(late).await.ok_or(failure)
     }
 
     /// Counts a look-up that has missed, or sheds it.
@@ -204,7 +220,8 @@ impl Resolver {
             };
             let gathered = &mut Gathered::new(self.client.account(access));
             if let Ok(value) = self.complete(request, &grant, query, gathered, reach).await {
-                return Some(Answered::new(value, &grant, CacheStatus::Stale));
+                let caveat = self.fallback_caveat(candidates, access);
+                return Some(Answered::new(value, &grant, CacheStatus::Stale).with_caveat(caveat));
             }
         }
         None

@@ -5,6 +5,7 @@ mod attempt;
 mod config;
 mod explain;
 mod failures;
+mod fallback;
 mod flights;
 mod limits;
 mod lookup;
@@ -21,19 +22,20 @@ use std::{sync::Arc, time::Duration};
 
 pub use config::{Configs, Others, Pick, WhichConfig};
 pub use limits::Limits;
+pub use pod::ImageRead;
 use query::{Query, WhichDigest};
 pub use request::{Answered, Effort, Provenance, Request};
 pub use statics::{STATIC_SOURCE, StaticImages};
 pub use tags::Selected;
-use tokio::time::Instant;
+use tokio::{sync::watch::Receiver, time::Instant};
 pub use watch::{Watch, Watched};
 
 use crate::{
     cache::{Cache, Floor, Receipt},
     credentials::{Authorized, Keyrings, Principal, Reading, Scope, Subject, is_namespace_name},
     model::{
-        Content, Digest, Failure, ImageRef, InvalidReference, Name, Platform, Reason, Repository,
-        Selector,
+        Content, Digest, Failure, ImageRef, InvalidReference, Name, NodePlatforms, Reason,
+        Repository, Selector,
     },
     registry::{self, Client},
     support::{Key, SingleFlight, excerpt},
@@ -44,7 +46,7 @@ pub struct Settings {
     pub ttl: Duration,
     pub max_stale: Duration,
     pub negative_ttl: Duration,
-    pub platforms: Arc<[Platform]>,
+    pub nodes: Receiver<NodePlatforms>,
     /// Empty serves all.
     pub namespaces: Vec<String>,
     pub limits: Limits,
@@ -98,6 +100,8 @@ impl Resolver {
             asked_at: Instant::now(),
             max_age,
             max_stale,
+            takes_static: true,
+            stale_after: None,
             deadline: None,
             progress: None,
             effort: None,
@@ -105,7 +109,14 @@ impl Resolver {
     }
 
     pub fn for_preferred_node(&self) -> WhichConfig {
-        WhichConfig::any_of(self.settings.platforms.clone())
+        let nodes = self.settings.nodes.borrow().clone();
+        let unknown_nodes = if nodes.are_known { None } else { Some(Default::default()) };
+        WhichConfig { unknown_nodes, ..WhichConfig::any_of(nodes.platforms) }
+    }
+
+    /// Changes whenever the cluster gains or loses a platform.
+    pub fn node_platforms(&self) -> Receiver<NodePlatforms> {
+        self.settings.nodes.clone()
     }
 
     pub async fn config(
@@ -118,11 +129,13 @@ impl Resolver {
             return known.configs(query).map(statics::marked);
         }
         let mut answered = self.ask(request, image.repository(), manifest_of(image), query).await?;
-        if let Some(built_for) = answered.value.chosen.platform().filter(|_| query.is_required)
-            && query.platforms.iter().all(|node| node.distance(built_for).is_none())
+        if let Some(built_for) = answered.value.chosen.platform()
+            && query.is_required
+            && answered.value.runs_on.is_empty()
         {
             let warning = format!(
-                "the image is built for {built_for} alone, and will not run on the platform asked for"
+                "the image is built for {built_for} alone, and will not run on {}",
+                config::names(query.platforms.iter())
             );
             answered.provenance.warnings.push(warning);
         }
@@ -267,7 +280,7 @@ impl Resolver {
     /// Under `imagePullPolicy: Always` a node would not use its preloaded copy either.
     fn static_image(&self, request: &Request, image: &ImageRef) -> Option<&statics::StaticImage> {
         self.statics.get(image).filter(|_| {
-            !request.max_age.is_zero()
+            request.takes_static
                 && request
                     .namespace()
                     .is_none_or(|namespace| self.check_namespace(namespace).is_ok())

@@ -6,10 +6,21 @@ use bytes::Bytes;
 
 use super::{Answered, Configs, Others, Pick, Request, Resolver, WhichConfig, parse_image};
 use crate::model::{
-    Caveat, CaveatReason, Digest, Failure, Flaw, ImageRef, Platform, Reason,
-    pod::{Container, Placement, PodImage, PodSpec, PullPolicy},
+    Caveat, CaveatReason, Digest, Failure, Flaw, ImageRef, Platform, Reason, Selector,
+    pod::{Container, Placement, PodImage, PullPolicy, UserRule},
+    proto::CacheStatus,
 };
 
+/// What was read of one image of a pod. Containers that name the same image share it.
+pub struct ImageRead {
+    image: ImageRef,
+    /// `None` for a static entry that states none.
+    digest: Option<Digest>,
+    /// `None` where only the digest was asked for.
+    configs: Option<Configs>,
+}
+
+/// What one container or image volume makes of its image.
 #[derive(Default)]
 pub struct ResolvedImage {
     /// Empty for a static entry that states none.
@@ -20,7 +31,7 @@ pub struct ResolvedImage {
     /// Those of the other platforms that the pod may land on.
     pub others: Vec<Pick>,
     pub offered: Vec<Platform>,
-    /// `None` where only the digest was asked for.
+    /// `None` where only the digest was asked for, or any node will do.
     pub runs_on: Option<Vec<Platform>>,
     pub command: Vec<String>,
     pub platforms_agree: bool,
@@ -30,26 +41,23 @@ pub struct ResolvedImage {
 impl Resolver {
     /// The images to compare for a pod: one for each platform that it may land on.
     pub fn query_for(&self, placement: &Placement) -> WhichConfig {
-        let any = self.for_every_node();
-        // A pod that no node matches is the scheduler's to report.
-        match placement.platforms(&any.platforms).filter(|platforms| !platforms.is_empty()) {
-            Some(platforms) => WhichConfig { platforms, is_required: true, ..any },
-            None => any,
+        let any = self.for_preferred_node();
+        WhichConfig {
+            platforms: placement.platforms(&any.platforms),
+            is_required: true,
+            unknown_nodes: any.unknown_nodes.map(|_| placement.clone()),
+            others: Others::Wanted,
+            ..any
         }
-    }
-
-    pub fn for_every_node(&self) -> WhichConfig {
-        WhichConfig { others: Others::Wanted, ..self.for_preferred_node() }
     }
 
     /// Without `query`, only the digest is resolved. See also [`Self::pull_caveat`].
     pub async fn pod_image(
         self: &Arc<Self>,
         request: &Request,
-        pod: &PodSpec,
         named: &PodImage<'_>,
         query: Option<&WhichConfig>,
-    ) -> Result<Answered<ResolvedImage>, Failure> {
+    ) -> Result<Answered<ImageRead>, Failure> {
         if named.image.parse::<Digest>().is_ok() {
             return Err(Reason::InvalidReference.because(
                 "this is an image ID, which only a node that holds the image can resolve",
@@ -62,29 +70,44 @@ impl Resolver {
         };
         let Some(query) = query else {
             let answered = Box::pin(self.digest(&request, &image)).await?;
-            return Ok(answered.map(|digest| ResolvedImage::pinned(&image, Some(&digest))));
+            return Ok(answered.map(|digest| ImageRead {
+                image,
+                digest: Some(digest),
+                configs: None,
+            }));
         };
         let query = named
             .container
             .map_or_else(|| Cow::Owned(query.for_volume()), |_| Cow::Borrowed(query));
-        let Answered { value: configs, provenance } = self.config(&request, &image, &query).await?;
-        let is_command_unknown =
-            configs.is_partial && named.container.is_some_and(|it| !it.has_command());
-        let Configs { digest, chosen, all: mut others, platforms, runs_on, caveats, .. } = configs;
-        others.retain(|pick| !pick.is_artifact && !Arc::ptr_eq(&pick.image, &chosen.image));
-        let mut value = ResolvedImage {
-            config: if chosen.is_artifact { Bytes::new() } else { chosen.encode() },
-            others,
-            offered: platforms,
-            runs_on: Some(runs_on),
-            platforms_agree: !is_command_unknown,
-            caveats,
-            ..ResolvedImage::pinned(&image, digest.as_ref())
-        };
-        if let Some(container) = named.container {
-            value.run(container, pod, &chosen, &image)?;
+        let answered = self.config(&request, &image, &query).await?;
+        Ok(answered.map(|configs| ImageRead {
+            image,
+            digest: configs.digest.clone(),
+            configs: Some(configs),
+        }))
+    }
+
+    /// Fails if the registry names a digest for a tag, and then definitely refuses that digest.
+    /// containerd asks for both, and a proxy with an old tag answers them differently.
+    pub async fn check_digest_is_served(
+        self: &Arc<Self>,
+        request: &Request,
+        read: &Answered<ImageRead>,
+    ) -> Result<(), Failure> {
+        let ImageRead { image, digest: Some(digest), .. } = &read.value else { return Ok(()) };
+        let is_from_registry =
+            !matches!(read.provenance.status, CacheStatus::Stale | CacheStatus::Static);
+        if !is_from_registry || matches!(image.selector(), Selector::Digest(_)) {
+            return Ok(());
         }
-        Ok(Answered { value, provenance })
+        let pinned = parse_image(&image.pinned(&digest.to_string()))?;
+        match self.registry_digest(&request.briefly(), &pinned).await {
+            Err(failure) if !failure.reason.is_transient() => {
+                let message = format!("{image} names a digest that cannot be pulled: {failure}");
+                Err(Failure { message, ..failure })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// What a node's own store may change, whether or not the registry has the image.
@@ -103,6 +126,34 @@ impl Resolver {
     }
 }
 
+impl ImageRead {
+    /// Fails if a node could pull the image for `named`, but not start it.
+    pub fn resolve(&self, named: &PodImage) -> Result<ResolvedImage, Failure> {
+        let pinned = ResolvedImage::pinned(&self.image, self.digest.as_ref());
+        let Some(configs) = &self.configs else { return Ok(pinned) };
+        let chosen = &configs.chosen;
+        let is_other = |pick: &&Pick| !pick.is_artifact && !Arc::ptr_eq(&pick.image, &chosen.image);
+        let runs_anywhere =
+            configs.index.is_none() && (named.container.is_none() || chosen.platform().is_none());
+        let is_command_unknown =
+            configs.is_partial && named.container.is_some_and(|it| !it.has_command());
+        let mut resolved = ResolvedImage {
+            config: if chosen.is_artifact { Bytes::new() } else { chosen.encode() },
+            others: configs.all.iter().filter(is_other).cloned().collect(),
+            offered: configs.platforms.clone(),
+            runs_on: if runs_anywhere { None } else { Some(configs.runs_on.clone()) },
+            platforms_agree: !is_command_unknown,
+            caveats: configs.caveats.clone(),
+            ..pinned
+        };
+        if let Some(container) = named.container {
+            configs.check_user(named.user)?;
+            resolved.run(container, named.user, chosen, &self.image)?;
+        }
+        Ok(resolved)
+    }
+}
+
 impl ResolvedImage {
     fn pinned(image: &ImageRef, digest: Option<&Digest>) -> Self {
         let digest = digest.map(Digest::to_string).unwrap_or_default();
@@ -115,7 +166,7 @@ impl ResolvedImage {
     fn run(
         &mut self,
         container: &Container,
-        pod: &PodSpec,
+        user: UserRule,
         chosen: &Pick,
         image: &ImageRef,
     ) -> Result<(), Failure> {
@@ -131,8 +182,7 @@ impl ResolvedImage {
         if self.command.iter().any(|word| word.contains('\0')) {
             return Err(Flaw::Command.into());
         }
-        if let Some(flaw) = container.flaw(process, pod.sets_user()).filter(|_| !is_windows(chosen))
-        {
+        if let Some(flaw) = container.flaw(process, user).filter(|_| !is_windows(chosen)) {
             return Err(flaw.into());
         }
 
@@ -144,7 +194,7 @@ impl ResolvedImage {
                 || container.effective_command(&other.encode(), starts_with_line(other))
                     == self.command;
             self.platforms_agree &= is_same;
-            let settings = container.differences([process, &other.image.process], pod.sets_user());
+            let settings = container.differences([process, &other.image.process], user);
             for setting in (!is_same).then_some("command").into_iter().chain(settings) {
                 if !differences.contains(&setting) {
                     differences.push(setting);

@@ -8,10 +8,13 @@ use tokio::time::Instant;
 use crate::{
     cache::Grant,
     credentials::{Authorized, Origin, Principal, Scope},
-    model::proto::CacheStatus,
+    model::{Caveat, proto::CacheStatus},
     registry::{Patience, Progress},
     support::Moment,
 };
+
+/// How long revalidating a tag may hold up a call that has a stale answer to fall back on.
+const REVALIDATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -21,6 +24,9 @@ pub struct Request {
     pub(super) max_stale: Duration,
     /// Whether a stale answer may do without a platform that was never read.
     pub(super) takes_partial: bool,
+    pub(super) takes_static: bool,
+    /// When to settle for a stale answer, if there is one, ahead of the deadline.
+    pub(super) stale_after: Option<Instant>,
     /// When to settle for a stale answer or an error. The fetch goes on regardless.
     pub deadline: Option<Instant>,
     pub progress: Option<Progress>,
@@ -41,7 +47,25 @@ impl Request {
     /// A caller may only tighten the daemon's bounds.
     pub fn with_max_age(mut self, max_age: Duration) -> Self {
         self.max_age = self.max_age.min(max_age);
+        self.takes_static &= !max_age.is_zero();
         self
+    }
+
+    /// Asks the registry again, but only where that costs no answer: a static entry still stands,
+    /// and whatever would have been a hit is the fallback for a registry that is slow or down.
+    pub fn revalidating(&self) -> Self {
+        Self {
+            max_age: Duration::ZERO,
+            max_stale: self.max_stale.max(self.max_age),
+            stale_after: Some(self.asked_at + REVALIDATION_TIMEOUT),
+            ..self.clone()
+        }
+    }
+
+    /// For a check that only adds to an answer, and so must not hold it up for long.
+    pub(super) fn briefly(&self) -> Self {
+        let soon = Instant::now() + REVALIDATION_TIMEOUT;
+        Self { deadline: Some(self.deadline.map_or(soon, |own| own.min(soon))), ..self.clone() }
     }
 
     pub fn with_max_stale(mut self, max_stale: Duration) -> Self {
@@ -97,6 +121,8 @@ pub struct Provenance {
     pub origin: Arc<Origin>,
     pub mirror: Option<String>,
     pub warnings: Vec<String>,
+    /// Set if a node may have got its answer from a host that gave the daemon none.
+    pub caveat: Option<Caveat>,
 }
 
 impl<T> Answered<T> {
@@ -105,7 +131,14 @@ impl<T> Answered<T> {
         let (proved, mirror) = (Some(grant.proved()), grant.access().mirror().map(str::to_owned));
         Self {
             value,
-            provenance: Provenance { status, proved, origin, mirror, warnings: Vec::new() },
+            provenance: Provenance {
+                status,
+                proved,
+                origin,
+                mirror,
+                warnings: Vec::new(),
+                caveat: None,
+            },
         }
     }
 
@@ -116,6 +149,11 @@ impl<T> Answered<T> {
     pub(super) fn with_warnings(mut self, mut warnings: Vec<String>) -> Self {
         warnings.append(&mut self.provenance.warnings);
         self.provenance.warnings = warnings;
+        self
+    }
+
+    pub(super) fn with_caveat(mut self, caveat: Option<Caveat>) -> Self {
+        self.provenance.caveat = caveat;
         self
     }
 
@@ -147,6 +185,7 @@ impl<T> Answered<T> {
             .cloned()
             .collect();
         own.warnings.extend(new);
+        own.caveat = own.caveat.take().or_else(|| earlier.caveat.clone());
         self
     }
 }

@@ -6,6 +6,7 @@ use super::{
     Answered, Request, Resolver,
     attempt::{Attempted, Reach, Setback},
     failures::Failures,
+    fallback,
     query::Query,
     target::Target,
 };
@@ -109,7 +110,15 @@ impl Resolver {
             if !has_fallback && upstream.take_if(|host| *host == access.host()).is_some() {
                 self.client.session(access, patience).await_return().await;
             }
-            match (self.attempt(request, access, query, patience).await, partial.take()) {
+            let attempted = self.attempt(request, access, query, patience).await;
+            if attempted.is_ok() {
+                self.note_fallback(candidates, access, failures);
+            }
+            let attempted = attempted.map(|Attempted { answer, lacked }| Attempted {
+                answer: answer.with_caveat(self.fallback_caveat(candidates, access)),
+                lacked,
+            });
+            match (attempted, partial.take()) {
                 // A node takes what one host lacks from the next.
                 (Ok(Attempted { answer, lacked: Some(refusal) }), None)
                     if later.iter().any(|next| next.host() != access.host()) =>
@@ -149,13 +158,16 @@ impl Resolver {
         }
         // A last resort is due or not by what the providers before it did, so they cannot wait.
         let has_last_resort = queue.iter().any(Access::is_last_resort);
+        let order_matters = fallback::order_matters(candidates);
         let may_wait = |access: &Access| {
-            !has_last_resort || matches!(access.credential().material(), Material::Held(_))
+            !order_matters
+                && (!has_last_resort || matches!(access.credential().material(), Material::Held(_)))
         };
         // Resolving passed over a host without `pull`, so the grant that it got must not overtake one.
         let all_resolve = queue.iter().all(|access| access.endpoint().capabilities.pull);
         let may_lead = |grant: &Grant| {
-            all_resolve || grant.digest().is_none() || self.cache.manifests(grant).is_some()
+            (all_resolve || grant.digest().is_none() || self.cache.manifests(grant).is_some())
+                && self.fresh_fallback(request, candidates, grant.access()).is_some()
         };
         queue.sort_by_cached_key(|access| match self.cache.record(access) {
             Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) && may_lead(&grant) => {

@@ -138,6 +138,7 @@ pub(super) fn marked<T>(value: T) -> Answered<T> {
             origin,
             mirror: None,
             warnings: Vec::new(),
+            caveat: None,
         },
     }
 }

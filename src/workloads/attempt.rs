@@ -88,7 +88,7 @@ impl Warmer {
         class: Class,
     ) -> Result<(State, Provenance), Failure> {
         match &goal.task {
-            Task::Pull { placement, is_volume } => {
+            Task::Pull { placement, is_volume, user } => {
                 // One turn among replicas serves every namespace that is after this image just now.
                 let turn = self.turns.get(image.clone(), Default::default);
                 if class != Class::Renewal {
@@ -96,7 +96,7 @@ impl Warmer {
                 }
                 let query = runnable::query(&self.resolver, placement, *is_volume);
                 let read = self.resolver.config(request, image, &query).await?;
-                runnable::check_platform(&read.value, &query)?;
+                runnable::check(&read.value, &query, *user)?;
                 let held = match read.provenance.proved {
                     None => Held::Static,
                     Some(proved) => match self.resolver.receipt(request, image).await {

@@ -110,7 +110,9 @@ impl Warmer {
         let is_stale = matches!(state, Some(State::Stale));
         let query = runnable::query(&self.resolver, binding.placement(), is_volume);
         let peeked = self.resolver.peek_config(&request, &image, &query, is_stale).await;
-        let read = peeked.and_then(|found| found.map(|one| Runnable::of(one, &query)).transpose());
+        let read = peeked.and_then(|found| {
+            found.map(|one| Runnable::of(one, &query, binding.user_rule())).transpose()
+        });
         match (read, state) {
             (Ok(Some(read)), _) => Status::Read(read),
             (Err(failure), _) => Status::Failing(Arc::new(failure)),
@@ -131,7 +133,10 @@ impl Warmer {
             Status::Read(_) => true,
             Status::Pending => false,
             Status::Failing(failure) => {
-                matches!(failure.reason, Reason::ImageNotFound | Reason::PlatformNotFound)
+                matches!(
+                    failure.reason,
+                    Reason::ImageNotFound | Reason::PlatformNotFound | Reason::RunsAsRoot
+                )
             }
         };
         let target = self.roster(&goal.scope.namespace).and_then(|roster| roster.get(goal));

@@ -110,6 +110,7 @@ impl Warmer {
         tokio::join!(
             self.follow_bindings(),
             self.follow_invalidations(),
+            self.follow_platforms(),
             self.dispatch(),
             self.log_progress()
         );

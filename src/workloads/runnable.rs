@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use crate::{
-    model::{Caveat, CaveatReason, Digest, Failure, Index, Platform, Reason, pod::Placement},
+    model::{
+        Caveat, CaveatReason, Digest, Failure, Index, Platform, Reason,
+        pod::{Placement, UserRule},
+    },
     resolver::{Answered, Configs, Resolver, WhichConfig},
     support::excerpt,
 };
@@ -30,14 +33,14 @@ pub fn query(resolver: &Resolver, placement: &Placement, is_volume: bool) -> Whi
     if is_volume { query.for_volume() } else { query }
 }
 
-/// Fails if no node that the pod may land on can run the image.
-pub fn check_platform(configs: &Configs, query: &WhichConfig) -> Result<(), Failure> {
+/// Fails if no node that the pod may land on can run the image, or the kubelet refuses its user.
+pub fn check(configs: &Configs, query: &WhichConfig, user: UserRule) -> Result<(), Failure> {
     if !configs.runs_on.is_empty() {
-        return Ok(());
+        return configs.check_user(user);
     }
     let (wanted, offered) = (names(&query.platforms), names(&configs.platforms));
     Err(Reason::PlatformNotFound.because(format!(
-        "the pod may land on {wanted} (its selector, or --platforms), but the image offers {offered}"
+        "the pod may land on {wanted} (by its selector, the Nodes and --platforms), but the image offers {offered}"
     )))
 }
 
@@ -46,9 +49,13 @@ pub fn names(platforms: &[Platform]) -> String {
 }
 
 impl Runnable {
-    pub fn of(answered: Answered<Configs>, query: &WhichConfig) -> Result<Answered<Self>, Failure> {
+    pub fn of(
+        answered: Answered<Configs>,
+        query: &WhichConfig,
+        user: UserRule,
+    ) -> Result<Answered<Self>, Failure> {
         let Answered { value: configs, mut provenance } = answered;
-        check_platform(&configs, query)?;
+        check(&configs, query, user)?;
         let Configs { digest, index, chosen, all, mut platforms, caveats, .. } = configs;
         platforms.truncate(MAX_PLATFORMS);
         // Some of its pods would not start, which a client that knows no caveats must see too.

@@ -10,7 +10,10 @@ use crate::{
     cache::Receipt,
     cluster::{Binding, PolicyText},
     credentials::{PodScope, Subject},
-    model::{Digest, Failure, ImageRef, Reason, pod::Placement},
+    model::{
+        Digest, Failure, ImageRef, Reason,
+        pod::{Placement, UserRule},
+    },
     resolver::Selected,
     support::Key,
 };
@@ -25,14 +28,14 @@ pub struct Goal {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Task {
-    Pull { placement: Placement, is_volume: bool },
+    Pull { placement: Placement, is_volume: bool, user: UserRule },
     Select(Arc<PolicyText>),
 }
 
 impl Goal {
     pub fn pull(binding: &Binding) -> Self {
         let (placement, is_volume) = (binding.placement().clone(), binding.slot().is_volume);
-        Self::of(binding, Task::Pull { placement, is_volume })
+        Self::of(binding, Task::Pull { placement, is_volume, user: binding.user_rule() })
     }
 
     pub fn select(binding: &Binding) -> Option<Self> {

@@ -81,7 +81,12 @@ async fn the_largest_cluster_fits_in_60_mib_and_the_budget_is_told_as_much() {
         let body = kube::client::Body::from(page(request.uri()).into_bytes());
         std::future::ready(Ok::<_, Infallible>(http::Response::new(body)))
     };
-    let settings = Settings { namespaces: Vec::new(), watch_workloads: true, watch_secrets: false };
+    let settings = Settings {
+        namespaces: Vec::new(),
+        watch_workloads: true,
+        watch_secrets: false,
+        watch_nodes: false,
+    };
     let cluster = Cluster::new(kube::Client::new(tower::service_fn(serve), "default"), &settings);
     let (keyrings, _) = checks::keyrings(Default::default(), None, &Secret::default());
     let before = resident_bytes();

@@ -1,4 +1,4 @@
-//! What has a target looked up before it is due: its workload, its credentials or a push.
+//! What has a target looked up before it is due: its workload, its credentials, the nodes or a push.
 
 use std::{
     collections::HashMap,
@@ -132,11 +132,23 @@ impl Warmer {
             }
             // A first look-up that is under way may have read the old credentials.
             (State::Pending, _) | (_, Task::Select(_)) => true,
-            (_, Task::Pull { placement, is_volume }) => {
+            (_, Task::Pull { placement, is_volume, .. }) => {
                 let is_stale = matches!(state, State::Stale);
                 let query = runnable::query(&self.resolver, placement, *is_volume);
                 let peeked = self.resolver.peek_config(&request, &image, &query, is_stale);
                 !matches!(peeked.await, Ok(Some(_)))
+            }
+        }
+    }
+
+    /// A new platform has images of its own to read, and may mend a binding or break it.
+    pub(super) async fn follow_platforms(&self) {
+        let mut platforms = self.resolver.node_platforms();
+        platforms.mark_unchanged();
+        while platforms.changed().await.is_ok() {
+            for roster in self.all_rosters() {
+                roster.all().iter().for_each(|target| self.agenda.hasten(target));
+                consume_budget().await;
             }
         }
     }

@@ -13,6 +13,8 @@ const (
 	other rig.Login = "other:wrong"
 )
 
+const mirrorUnread = "MIRROR_UNREAD"
+
 // private makes host demand the right login, through its own token service.
 func private(host *rig.Registry) *rig.Registry {
 	host.Login, host.Tokens = right, host
@@ -56,7 +58,7 @@ var loginCases = []testCase{
 		s.secret("https://index.docker.io/v1/", right)
 		s.set("image", repository)
 	}},
-	{name: "a secret for the mirror's host is not used", build: func(s *scene) {
+	{name: "a secret for the mirror's host is not used", caveat: mirrorUnread, build: func(s *scene) {
 		s.secret(private(mirrored(s)).Host, right)
 	}},
 	{name: "a token service that refuses GET", build: func(s *scene) {
@@ -147,6 +149,18 @@ var mirrorCases = []testCase{
 	{name: "a mirror's token service gets its header", build: func(s *scene) {
 		mirrored(s, `header = { X-Team = "blue" }`).Tokens = s.host("tokens")
 		s.host("tokens").Intercept = demandHeader
+	}},
+	{name: "a mirror that fails only for the daemon", caveat: mirrorUnread, unknowable: true, build: func(s *scene) {
+		mirrored(s).Intercept = func(request *http.Request) int {
+			if strings.HasPrefix(request.UserAgent(), "imgmeta") {
+				return http.StatusForbidden
+			}
+			return 0
+		}
+	}},
+	{name: "a mirror that refuses the pod's login refuses the node too", build: func(s *scene) {
+		private(mirrored(s))
+		s.secret(s.origin.Host, wrong)
 	}},
 	{name: "mirrors are tried in order", build: func(s *scene) {
 		s.push(plain("origin"))

@@ -12,6 +12,8 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -35,16 +37,35 @@ type resolved struct {
 
 type resolvedPod struct{ Containers, Volumes []resolved }
 
-// startDaemon sets the daemon up as for a cluster of such nodes.
+var chartArgument = regexp.MustCompile(`(?m)^ +- "?(--[^"\n]+)"?$`)
+
+// chartFlags are the daemon's flags in the service's chart, with the values that say where things are and no others.
+// Those for its listeners and mounted files are left out, since no pod runs here.
+func chartFlags(t *testing.T, hostsDir string) (flags []string) {
+	rendered, err := exec.Command("helm", "template", "imgmeta", "../../helm/imgmeta", "--show-only=templates/deployment.yaml",
+		"--set=imgmeta.image.repository=imgmeta", "--set=imgmeta.node.certsDir="+hostsDir,
+		"--set=imgmeta.registries.plainHTTP={127.0.0.1}").CombinedOutput()
+	if err != nil {
+		t.Fatalf("helm template: %v: %s", err, rendered)
+	}
+	ofPod := regexp.MustCompile(`^--([a-z-]*listen|token-audience|peer[a-z-]*|metrics[a-z-]*|cache-dir[a-z-]*)=|=/etc/`)
+	for _, match := range chartArgument.FindAllStringSubmatch(string(rendered), -1) {
+		if !ofPod.MatchString(match[1]) {
+			flags = append(flags, match[1])
+		}
+	}
+	return flags
+}
+
+// startDaemon sets the daemon up as the chart does. Only the timeout is its own, for a machine that is busy starting pods.
 func startDaemon(t *testing.T, kubeconfig, hostsDir string, flags ...string) daemon {
 	program := os.Getenv("IMGMETA_BIN")
 	if program == "" {
 		t.Fatal("set IMGMETA_BIN to the daemon's program")
 	}
-	command := exec.Command(program, "serve", "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0", "--log-format=json",
-		"--kubeconfig="+kubeconfig, "--no-watch", "--platforms=linux/amd64", "--hosts-dir="+hostsDir,
-		"--mirror-credentials=image", "--plain-http=127.0.0.1", "--allow-address=127.0.0.1", "--registry-timeout=60s")
-	command.Args, command.Env = append(command.Args, flags...), []string{}
+	command := exec.Command(program, "serve", "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0",
+		"--kubeconfig="+kubeconfig, "--registry-timeout=60s")
+	command.Args, command.Env = slices.Concat(command.Args, chartFlags(t, hostsDir), flags), []string{}
 	log, err := command.StderrPipe()
 	if err != nil {
 		t.Fatal(err)
@@ -90,6 +111,9 @@ func (d daemon) resolve(t *testing.T, pod rig.Object) (answer resolvedPod) {
 func secretServer(t *testing.T, secrets []rig.Object) string {
 	objects := map[string]rig.Object{
 		"default": {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": rig.Object{"name": "default"}},
+		"nodes": {"metadata": rig.Object{"resourceVersion": "1"}, "items": []rig.Object{{"metadata": rig.Object{
+			"name": "node", "labels": rig.Object{"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"},
+		}}}},
 	}
 	for _, secret := range secrets {
 		objects[secret["metadata"].(rig.Object)["name"].(string)] = secret
@@ -97,7 +121,7 @@ func secretServer(t *testing.T, secrets []rig.Object) string {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		object, ok := objects[path.Base(request.URL.Path)]
-		if !ok {
+		if !ok || request.URL.Query().Has("watch") {
 			w.WriteHeader(http.StatusNotFound)
 			object = rig.Object{"apiVersion": "v1", "kind": "Status", "status": "Failure", "reason": "NotFound", "code": 404}
 		}

@@ -23,6 +23,15 @@ func onLinux(entries ...rig.Entry) func(*scene) {
 	}
 }
 
+// nonRoot sets runAsNonRoot on the pod, and gives its container a security context of its own.
+func nonRoot(user string, own rig.Object) func(*scene) {
+	return func(s *scene) {
+		s.push(marked("origin", user).Manifest())
+		rig.Spec(s.pod)["securityContext"] = rig.Object{"runAsNonRoot": true}
+		s.set("securityContext", own)
+	}
+}
+
 // volume mounts content from a private registry of its own.
 func volume(s *scene, content rig.Content) *rig.Registry {
 	s.push(plain("container"))
@@ -45,10 +54,16 @@ var podCases = []testCase{
 		s.set("command", []string{"/app"})
 		s.set("workingDir", "/")
 	}},
+	{name: "runAsNonRoot and no user", refusal: "RUNS_AS_ROOT: runs as root", build: nonRoot("", nil)},
+	{name: "runAsNonRoot and the id 0 with a group", refusal: "RUNS_AS_ROOT: runs as root", build: nonRoot("0:1000", nil)},
+	{name: "runAsNonRoot and a named user", refusal: "RUNS_AS_ROOT: is a name", build: nonRoot(rig.NamedUser, nil)},
+	{name: "runAsNonRoot and runAsUser 0", refusal: "RUNS_AS_ROOT: runAsUser is 0", build: nonRoot("1000", rig.Object{"runAsUser": 0})},
+	{name: "runAsNonRoot and an id", build: nonRoot("1000", nil)},
+	{name: "a container lifts runAsNonRoot", build: nonRoot("0", rig.Object{"runAsNonRoot": false})},
 	{name: "ArgsEscaped means nothing on Linux", build: config(`"config":{"Cmd":["/app","a b"],"ArgsEscaped":true}`)},
 	{name: "a selector for Linux and only s390x", refusal: "PLATFORM_NOT_FOUND: linux/s390x", build: onLinux(on("linux/s390x", "s390x").Entry())},
 	{name: "a selector for Linux and only Windows", refusal: "PLATFORM_NOT_FOUND: windows/amd64", build: onLinux(on("windows/amd64", "windows").Entry())},
-	{name: "no selector and only s390x", caveat: "PLATFORM_UNREAD", unknowable: true, build: listing(on("linux/s390x", "s390x").Entry())},
+	{name: "no selector and only s390x", refusal: "PLATFORM_NOT_FOUND: linux/s390x", build: listing(on("linux/s390x", "s390x").Entry())},
 	{name: "an image volume is pulled with the pod's secrets", build: func(s *scene) {
 		s.secret(volume(s, rig.NewImage("{}").Manifest()).Host, right)
 	}},

@@ -378,3 +378,51 @@ async fn a_broken_hosts_file_stops_the_start() {
     let output = Daemon::builder().args(&["--hosts-dir", folder.root()]).is_rejected().await;
     assert_mentions(&output, &["r.example/hosts.toml", "line 1"]);
 }
+
+fn caveats(answer: &GetImageConfigResponse) -> Vec<&str> {
+    answer.provenance.iter().flat_map(|it| &it.caveats).map(|caveat| &*caveat.reason).collect()
+}
+
+#[tokio::test]
+async fn a_mirror_that_might_have_answered_a_node_leaves_a_caveat_that_hits_keep() {
+    let unread = &["MIRROR_UNREAD"][..];
+    for (status, expected) in [(404, &[][..]), (401, unread), (429, unread), (500, unread)] {
+        let (origin, mirror) = (serving("/origin"), serving("/mirror"));
+        mirror.fail_with(status);
+        let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
+        let image = origin.reference("app:1");
+        for cache in [CacheStatus::Miss, CacheStatus::Hit] {
+            let answer = daemon.config(&image, &anonymous()).await.unwrap();
+            assert_eq!((answer.cache(), &*caveats(&answer)), (cache, expected), "{status}");
+        }
+        let pinned = format!("{image}@{}", Manifest::image("/origin").digest());
+        assert!(caveats(&daemon.config(&pinned, &anonymous()).await.unwrap()).is_empty());
+
+        origin.fail_with(503);
+        let stale = daemon.fresh_config(&image, &anonymous()).await.unwrap();
+        assert_eq!((stale.cache(), &*caveats(&stale)), (CacheStatus::Stale, expected), "{status}");
+    }
+}
+
+#[tokio::test]
+async fn the_caveat_follows_what_the_mirror_said_last() {
+    let (origin, mirror) = (serving("/origin"), Registry::start(Auth::Anonymous));
+    let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
+    let image = origin.reference("app:1");
+    for (status, count) in [(404, 0), (403, 1), (404, 0)] {
+        mirror.fail_with(status);
+        daemon.fresh_config(&image, &anonymous()).await.unwrap();
+        assert_eq!(caveats(&daemon.config(&image, &anonymous()).await.unwrap()).len(), count);
+    }
+}
+
+#[tokio::test]
+async fn anothers_answer_from_the_origin_does_not_hide_the_mirror_from_one_who_can_read_it() {
+    let (origin, mirror) = (serving("/origin"), Registry::start(Auth::Bearer));
+    mirror.push_for(&["alice"], "app:1", &Manifest::image("/mirror"));
+    let daemon = daemon(Daemon::builder(), &origin.host, &host(&mirror)).await;
+    let image = origin.reference("app:1");
+    assert_eq!(daemon.config(&image, &anonymous()).await.unwrap().entrypoint(), "/origin");
+    let answer = daemon.config(&image, &mirror.login("alice")).await.unwrap();
+    assert_eq!((&*answer.entrypoint(), caveats(&answer).len()), ("/mirror", 0));
+}

@@ -762,8 +762,8 @@ type Caveat struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// Stable: NODE_MAY_HOLD_OLDER, NEVER_PULLED, PLATFORMS_DIFFER, PLATFORM_UNREAD or AMBIGUOUS_IMAGE.
-	// More may be added.
+	// Stable: NODE_MAY_HOLD_OLDER, NEVER_PULLED, PLATFORMS_DIFFER, PLATFORM_UNREAD, MIRROR_UNREAD or
+	// AMBIGUOUS_IMAGE. More may be added.
 	Reason  string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
 	Message string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
 }
@@ -1092,7 +1092,7 @@ type GetImageConfigRequest struct {
 	// As written in a pod spec.
 	Image    string    `protobuf:"bytes,1,opt,name=image,proto3" json:"image,omitempty"`
 	Identity *Identity `protobuf:"bytes,2,opt,name=identity,proto3" json:"identity,omitempty"`
-	// Empty takes the first of the daemon's platforms that the image offers, else its first runnable one.
+	// Empty takes the first of the nodes' platforms that the image offers, else its first runnable one.
 	Platform  string     `protobuf:"bytes,3,opt,name=platform,proto3" json:"platform,omitempty"`
 	Freshness *Freshness `protobuf:"bytes,4,opt,name=freshness,proto3" json:"freshness,omitempty"`
 	// Also fill all_configs. Each platform costs a pull on metered registries.

@@ -3,7 +3,10 @@
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{api::convert::invalid, model::Failure};
+use crate::{
+    api::convert::invalid,
+    model::{Failure, pod::Pod},
+};
 
 /// A pod that is being created or, with `old`, updated. Both are JSON.
 pub struct Change<'a> {
@@ -30,15 +33,27 @@ impl Change<'_> {
             && self.read::<Value>()?.pointer(pointer).is_some())
     }
 
+    /// Whether this is an update that touches no image. It is never refused, even for a pod that is
+    /// past a limit, or nobody could take a finalizer off that pod.
+    pub(super) fn keeps_images(&self) -> Result<bool, Failure> {
+        let Some(old) = self.old else { return Ok(false) };
+        let (old, new): (Pod, Pod) = (read(old)?, self.read()?);
+        Ok(old.spec.images().map(|it| it.image).eq(new.spec.images().map(|it| it.image)))
+    }
+
     pub(super) fn placement(&self) -> Result<Placement, Failure> {
         #[derive(Deserialize)]
-        struct Pod {
+        struct Placed {
             spec: Placement,
         }
-        self.read().map(|pod: Pod| pod.spec)
+        self.read().map(|pod: Placed| pod.spec)
     }
 
     pub(super) fn read<T: DeserializeOwned>(&self) -> Result<T, Failure> {
-        serde_json::from_slice(self.pod).map_err(|_| invalid("the pod's spec is malformed"))
+        read(self.pod)
     }
+}
+
+fn read<T: DeserializeOwned>(pod: &[u8]) -> Result<T, Failure> {
+    serde_json::from_slice(pod).map_err(|_| invalid("the pod's spec is malformed"))
 }

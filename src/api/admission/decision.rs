@@ -1,9 +1,10 @@
 //! The outcome of admission, as it is gathered.
 
-use super::patch::Operation;
+use super::{Rules, patch::Operation};
 use crate::{
+    metrics,
     model::{
-        Failure,
+        Failure, Reason,
         proto::{CacheStatus, Provenance},
     },
     support::printable,
@@ -18,14 +19,22 @@ pub struct Decision {
     pub patch: Vec<Operation>,
     pub warnings: Vec<String>,
     refusals: Vec<String>,
-    deny_on_outage: bool,
+    rules: Rules,
     is_unchecked: bool,
 }
 
 impl Decision {
-    pub(super) fn new(deny_on_outage: bool) -> Self {
+    pub(super) fn new(rules: Rules) -> Self {
         let (patch, warnings, refusals) = Default::default();
-        Self { patch, warnings, refusals, deny_on_outage, is_unchecked: false }
+        Self { patch, warnings, refusals, rules, is_unchecked: false }
+    }
+
+    /// The decision on a pod that is past a limit, and so cannot be read at all.
+    pub fn for_unread_pod(rules: Rules, failure: &Failure) -> Self {
+        let mut decision = Self::new(rules);
+        decision.judge("the pod", failure);
+        metrics::http::admission(decision.outcome());
+        decision
     }
 
     /// Why the pod is refused, if it is.
@@ -50,24 +59,39 @@ impl Decision {
     }
 
     pub(super) fn refuse(&mut self, subject: &str, failure: &Failure) {
-        if self.refusals.len() < MAX_REFUSALS {
+        if self.has_room_for_refusal() {
             let (reason, message) = (failure.reason.as_str(), printable(&failure.message));
             self.refusals.push(format!("{subject}: {reason}: {message}"));
         }
     }
 
-    pub(super) fn let_pass(&mut self, subject: &str, failure: &Failure) {
+    /// Refuses the pod for `failure`, or admits it with a warning.
+    pub(super) fn judge(&mut self, subject: &str, failure: &Failure) {
+        if self.is_refused_for(failure.reason) {
+            return self.refuse(subject, failure);
+        }
         self.is_unchecked = true;
         self.warn(subject, &format!("admitted unchecked: {}: {failure}", failure.reason.as_str()));
     }
 
-    /// For a failure that says nothing of what a node would meet.
-    pub(super) fn cannot_judge(&mut self, subject: &str, failure: &Failure) {
-        if self.deny_on_outage {
-            self.refuse(subject, failure);
-        } else {
-            self.let_pass(subject, failure);
+    /// Only a transient failure is an outage. A pod's author can bring about any other at will.
+    pub(super) fn is_refused_for(&self, reason: Reason) -> bool {
+        use Reason::*;
+        match reason {
+            _ if reason.is_transient() => self.rules.deny_on_outage,
+            TooLarge => true,
+            // The daemon's own settings are in the way, so nothing is known of the image.
+            NamespaceNotAllowed | RegistryNotAllowed | SecretUnreadable | NoCluster | TlsFailed => {
+                self.rules.pullable || self.rules.deny_on_outage
+            }
+            // Without `pullable`, the node may hold the image, or credentials of its own.
+            _ => self.rules.pullable,
         }
+    }
+
+    /// Whether a further refusal would still be shown.
+    pub(super) fn has_room_for_refusal(&self) -> bool {
+        self.refusals.len() < MAX_REFUSALS
     }
 
     pub(super) fn pass_on(

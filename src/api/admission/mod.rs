@@ -43,13 +43,13 @@ impl Api {
         rules: Rules,
         change: Change<'_>,
     ) -> Result<Decision, Failure> {
-        let mut decision = Decision::new(rules.deny_on_outage);
+        let mut decision = Decision::new(rules);
         if let Err(failure) = self.decide(call, rules, &change, &mut decision).await {
             let is_served = self.resolver.check_namespace(change.namespace).is_ok();
             match failure.reason {
                 Reason::InvalidRequest | Reason::CallerUnknown => return Err(failure),
                 Reason::NamespaceNotAllowed if is_served => return Err(failure),
-                _ => decision.cannot_judge("the pod", &failure),
+                _ => decision.judge("the pod", &failure),
             }
         }
         metrics::http::admission(decision.outcome());
@@ -63,7 +63,11 @@ impl Api {
         change: &Change<'_>,
         decision: &mut Decision,
     ) -> Result<(), Failure> {
-        let (pod, old) = (Pod::parse(change.pod)?, change.old.map(Pod::parse).transpose()?);
+        if change.keeps_images()? {
+            return Ok(());
+        }
+        let pod = Pod::parse(change.pod)?;
+        let old = change.old.map(Pod::parse).transpose()?;
         // A patch would never reach the static pod behind it.
         if change.is_mirror_pod()? {
             return Ok(());
@@ -83,14 +87,14 @@ impl Api {
         // Under `Never` the node's copy runs, whatever the registry has.
         let is_wanted = |image: &PodImage| is_new(image) && image.policy != PullPolicy::Never;
 
-        let reading = self.read_pod(call, change, &pod, rules.pin, &is_wanted).await?;
+        let reading = self.read_pod(call, change, &pod, rules, &is_wanted).await?;
         for (image, resolved) in pod.spec.images().zip(&reading.images) {
             if is_wanted(&image) {
                 let is_pinned = rules.pin && pin(&image, resolved, decision);
                 decision.pass_on(&label(&image), resolved.provenance.as_ref(), is_pinned);
                 if let Some(failure) = reading::failure(resolved) {
                     let hints = self.hints(call, change.namespace, &pod, image.image);
-                    judge(rules, &label(&image), failure, hints, decision).await;
+                    judge(&label(&image), failure, hints, decision).await;
                 }
             } else if let Some(pinned) = lost_pin(&image).filter(|_| rules.pin) {
                 decision.patch.push(Operation::add(path(&image), pinned));
@@ -110,7 +114,8 @@ impl Api {
         if reading.no_common_platform {
             let nodes = self.node_platforms(pod);
             let nodes: Vec<_> = nodes.iter().map(Platform::as_str).collect();
-            let message = format!("its images share no platform among {}", nodes.join(", "));
+            let nodes = nodes.join(", ");
+            let message = format!("its images share no platform that it may land on: {nodes}");
             return decision.refuse("the pod", &Reason::PlatformNotFound.because(message));
         }
         let is_known = reading.images.iter().any(|image| !image.config.is_empty());
@@ -138,31 +143,26 @@ fn pin(image: &PodImage, resolved: &proto::ResolvedContainer, decision: &mut Dec
 }
 
 async fn judge(
-    rules: Rules,
     subject: &str,
     mut failure: Failure,
     hints: impl Future<Output = Vec<String>>,
     decision: &mut Decision,
 ) {
-    use Reason::*;
-    match failure.reason {
-        CredentialsRejected | ImageNotFound | MalformedCredentials | InvalidReference
-        | NotAnImage | PlatformNotFound | DigestMismatch => {
-            // The node may hold the image, or credentials of its own.
-            if !rules.pullable {
-                return decision.let_pass(subject, &failure);
-            }
-            for hint in hints.await {
-                if !failure.message.contains(&hint) {
-                    failure.message = format!("{failure}; {hint}");
-                }
-            }
-            decision.refuse(subject, &failure);
-        }
-        // It can be pulled, but has no command.
-        InvalidRequest => decision.warn(subject, &failure.message),
-        _ => decision.cannot_judge(subject, &failure),
+    // It can be pulled, but has no command.
+    if failure.reason == Reason::InvalidRequest {
+        return decision.warn(subject, &failure.message);
     }
+    let may_lack_login =
+        matches!(failure.reason, Reason::CredentialsRejected | Reason::ImageNotFound);
+    if may_lack_login && decision.is_refused_for(failure.reason) && decision.has_room_for_refusal()
+    {
+        for hint in hints.await {
+            if !failure.message.contains(&hint) {
+                failure.message = format!("{failure}; {hint}");
+            }
+        }
+    }
+    decision.judge(subject, &failure);
 }
 
 fn label(image: &PodImage) -> String {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{change::Change, patch::path};
+use super::{Rules, change::Change, patch::path};
 use crate::{
     api::{Api, Call, pod::PodOptions},
     metrics::Rpc,
@@ -38,14 +38,19 @@ impl Api {
         call: &Call,
         change: &Change<'_>,
         pod: &Pod,
-        needs_digests: bool,
+        rules: Rules,
         is_wanted: Filter<'_>,
     ) -> Result<Reading, Failure> {
-        let options = PodOptions { counted_as: Some(Rpc::Admission), ..Default::default() };
+        // A pin lasts for the pod's life, so it must not be that of a tag which has since moved.
+        let options = PodOptions {
+            revalidates_tags: true,
+            checks_digests: rules.pullable,
+            ..options(change)
+        };
         let reply = self.resolve_images(call, change.namespace, pod, options, is_wanted).await?;
         let mut reading = Reading::from(reply);
         self.recall_pins_by_tag(call, change, pod, &mut reading).await?;
-        if needs_digests {
+        if rules.pin {
             self.add_digests(call, change, pod, &mut reading).await?;
         }
         Ok(reading)
@@ -98,7 +103,7 @@ impl Api {
     ) -> Result<(), Failure> {
         use Reason::*;
         let unread = failed(pod, reading, |_, reason| {
-            matches!(reason, InvalidRequest | NotAnImage | PlatformNotFound | TooLarge)
+            matches!(reason, InvalidRequest | NotAnImage | PlatformNotFound | RunsAsRoot)
         });
         if unread.is_empty() {
             return Ok(());
@@ -120,11 +125,7 @@ impl Api {
         pod: &Pod,
         is_wanted: Filter<'_>,
     ) -> Result<Vec<ResolvedContainer>, Failure> {
-        let options = PodOptions {
-            counted_as: Some(Rpc::Admission),
-            digests_only: true,
-            ..Default::default()
-        };
+        let options = PodOptions { digests_only: true, ..options(change) };
         let reply = self.resolve_images(call, change.namespace, pod, options, is_wanted).await?;
         Ok(Reading::from(reply).images)
     }
@@ -146,6 +147,11 @@ impl Api {
         let request = proto::ExplainRequest { image: image.to_owned(), identity, dry_run: true };
         self.explain(call, request).await.map(|reply| reply.warnings).unwrap_or_default()
     }
+}
+
+fn options(change: &Change) -> PodOptions {
+    let is_update = change.old.is_some();
+    PodOptions { is_update, counted_as: Some(Rpc::Admission), ..Default::default() }
 }
 
 pub fn digest(resolved: &ResolvedContainer) -> Option<&str> {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::task::JoinSet;
+use tokio::{sync::watch::Sender, task::JoinSet, time::timeout};
 
 use super::Problems;
 use crate::{
@@ -11,9 +11,13 @@ use crate::{
     cache::Cache,
     cluster::{self, Cluster, Location},
     credentials::{Authority, Keyrings, ReadSettings},
+    model::NodePlatforms,
     resolver::Resolver,
     workloads::{self, Warmer},
 };
+
+/// How long the start waits for the first list of Nodes. Until it is in, answers have a caveat.
+const FIRST_NODES_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn location(config: &Config) -> Option<Location> {
     let flags = &config.cluster;
@@ -38,9 +42,23 @@ pub async fn connect(
         namespaces: flags.namespace.clone(),
         watch_workloads: !flags.no_watch,
         watch_secrets: flags.watch_secrets,
+        watch_nodes: !flags.no_nodes,
     };
     let client = problems.note("cannot use the cluster", location?.client().await)?;
     Some(Cluster::new(client, &settings))
+}
+
+/// Waits for the first list of Nodes, and then keeps `platforms` current.
+pub async fn follow_nodes(
+    config: &Config,
+    cluster: Arc<Cluster>,
+    platforms: Sender<NodePlatforms>,
+    background: &mut JoinSet<()>,
+) {
+    let stated = config.registries.reach.platforms.clone();
+    _ = timeout(FIRST_NODES_TIMEOUT, cluster.nodes_listed()).await;
+    platforms.send_replace(cluster.node_platforms(&stated));
+    background.spawn(cluster.follow_nodes(stated, platforms));
 }
 
 /// Starts the watches and warming.

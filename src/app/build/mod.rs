@@ -11,12 +11,13 @@ mod sources;
 use std::sync::Arc;
 
 use problems::Problems;
-use tokio::task::JoinSet;
+use tokio::{sync::watch, task::JoinSet};
 
 use super::config::Config;
 use crate::{
     api::{self, Api, Authentication},
     credentials::Provider,
+    model::NodePlatforms,
     resolver::{self, Resolver, StaticImages},
     server::Tls,
     support::Lifecycle,
@@ -60,7 +61,9 @@ impl App {
 
         let mut background = JoinSet::new();
         let cache = cache::start(config, &key, valkey, budget.clone(), &mut background).await;
-        let settings = resolver_settings(config);
+        let stated = NodePlatforms::new(&config.registries.reach.platforms, Vec::new());
+        let platforms = watch::Sender::new(stated);
+        let settings = resolver_settings(config, platforms.subscribe());
         let resolver = Resolver::new(settings, keyrings.clone(), client, cache.clone(), statics);
 
         let workloads = cluster.clone().map(|cluster| {
@@ -75,6 +78,9 @@ impl App {
                 &mut background,
             )
         });
+        if let Some(cluster) = &cluster {
+            cluster::follow_nodes(config, cluster.clone(), platforms, &mut background).await;
+        }
         let authentication = callers::authentication(config, cluster.as_ref());
         let (calls, streams) = (config.load.max_calls as usize, config.load.max_streams as usize);
         let (limits, lifecycle) = (api::Limits { calls, streams }, Lifecycle::default());
@@ -84,12 +90,12 @@ impl App {
     }
 }
 
-fn resolver_settings(config: &Config) -> resolver::Settings {
+fn resolver_settings(config: &Config, nodes: watch::Receiver<NodePlatforms>) -> resolver::Settings {
     resolver::Settings {
         ttl: config.cache.ttl,
         max_stale: config.cache.max_stale,
         negative_ttl: config.cache.negative_ttl,
-        platforms: config.cache.platforms.as_slice().into(),
+        nodes,
         namespaces: config.cluster.namespace.clone(),
         limits: resolver::Limits {
             registry_concurrency: config.load.registry_concurrency as usize,

@@ -27,6 +27,9 @@ pub struct Cluster {
     /// Watch no workload: no bindings or warming
     #[arg(long)]
     pub no_watch: bool,
+    /// Watch no Node, so that only --platforms says what pods may land on
+    #[arg(long)]
+    pub no_nodes: bool,
     /// Watch pull Secrets instead of reading them by name
     #[arg(long)]
     pub watch_secrets: bool,

@@ -20,7 +20,6 @@ pub use values::duration;
 use values::{COUNTS, positive_duration, size_of_at_least};
 
 use crate::{
-    model::Platform,
     server::{Address, socket_address},
     support::Secret,
 };
@@ -98,14 +97,6 @@ pub struct Cache {
     /// The bound on that folder
     #[arg(long, value_name = "SIZE", value_parser = size_of_at_least::<32>, default_value = "1GiB")]
     pub cache_dir_size: ByteSize,
-    /// Platforms of the cluster's nodes, by preference
-    #[arg(
-        long,
-        value_name = "PLATFORM",
-        value_delimiter = ',',
-        default_value = "linux/amd64,linux/arm64"
-    )]
-    pub platforms: Vec<Platform>,
     /// Static entries for preloaded images
     #[arg(long, value_name = "FILE")]
     pub static_images: Option<PathBuf>,

@@ -5,7 +5,10 @@ use std::{path::PathBuf, time::Duration};
 use clap::Args;
 
 use super::values::positive_duration;
-use crate::registry::{HostRule, MirrorCredentials};
+use crate::{
+    model::Platform,
+    registry::{HostRule, MirrorCredentials},
+};
 
 #[derive(Args, Debug)]
 pub struct Registries {
@@ -34,6 +37,9 @@ pub struct Reach {
         default_value_t
     )]
     pub mirror_credentials: MirrorCredentials,
+    /// Platforms besides those of the cluster's Nodes, such as a pool's that is scaled to zero
+    #[arg(long, env = "IMGMETA_PLATFORMS", value_name = "PLATFORM", value_delimiter = ',')]
+    pub platforms: Vec<Platform>,
     /// PEM roots to trust beside the system's
     #[arg(long, env = "IMGMETA_CA_FILE", value_name = "FILE", value_delimiter = ',')]
     pub ca_file: Vec<PathBuf>,

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::sync::watch;
+
 use super::{client, identity, settings::*, world::SharedWorld};
 use crate::{
     api::{self, Api, Authentication},
@@ -9,6 +11,7 @@ use crate::{
         self, Cache,
         tier::{SealedTier, Tier},
     },
+    model::NodePlatforms,
     resolver::{self, Limits, Resolver},
     support::{Secret, budget::Budget},
 };
@@ -38,7 +41,7 @@ pub fn start(world: &SharedWorld, has_mirror: bool, tier: Option<Arc<dyn Tier>>)
         ttl: TTL,
         max_stale: MAX_STALE,
         negative_ttl: NEGATIVE_TTL,
-        platforms: ["linux/amd64".parse().unwrap()].into(),
+        nodes: watch::channel(NodePlatforms::new(&["linux/amd64".parse().unwrap()], Vec::new())).1,
         namespaces: Vec::new(),
         limits: Limits {
             registry_concurrency: AMPLE,

@@ -66,8 +66,12 @@ pub fn cluster(world: &SharedWorld) -> Arc<Cluster> {
         }
         fate
     });
-    let settings =
-        cluster::Settings { namespaces: Vec::new(), watch_workloads: true, watch_secrets: false };
+    let settings = cluster::Settings {
+        namespaces: Vec::new(),
+        watch_workloads: true,
+        watch_secrets: false,
+        watch_nodes: false,
+    };
     Cluster::new(client, &settings)
 }
 

@@ -1,8 +1,6 @@
 //! What a container makes of its image.
 
-use serde::de::IgnoredAny;
-
-use super::lenient;
+use super::{SecurityContext, UserRule, lenient};
 use crate::model::{Flaw, Process, Words};
 
 lenient! {
@@ -14,10 +12,6 @@ lenient! {
         args: Vec<String>,
         working_dir: String,
         security_context: SecurityContext,
-    }
-
-    pub(super) struct SecurityContext {
-        pub run_as_user: Option<IgnoredAny>,
     }
 }
 
@@ -35,12 +29,12 @@ impl Container {
     }
 
     /// Why Linux could not start it. What the pod sets itself replaces the image's.
-    pub fn flaw(&self, process: &Process, pod_sets_user: bool) -> Option<Flaw> {
+    pub fn flaw(&self, process: &Process, user: UserRule) -> Option<Flaw> {
         let flaws = [
             // A command of its own may be in a volume.
             (!process.has_layers && !self.has_command(), Flaw::NoLayer),
             (process.has_bad_env, Flaw::Env),
-            (process.has_bad_user && !self.sets_user(pod_sets_user), Flaw::User),
+            (process.has_bad_user && !user.replaces_image_user(), Flaw::User),
             (process.has_bad_working_dir && self.working_dir.is_empty(), Flaw::WorkingDir),
         ];
         flaws.into_iter().find_map(|(is_there, flaw)| is_there.then_some(flaw))
@@ -50,10 +44,10 @@ impl Container {
     pub fn differences(
         &self,
         [one, other]: [&Process; 2],
-        pod_sets_user: bool,
+        user: UserRule,
     ) -> impl Iterator<Item = &'static str> {
         let settings = [
-            (one.user != other.user && !self.sets_user(pod_sets_user), "user"),
+            (one.user != other.user && !user.replaces_image_user(), "user"),
             (one.env != other.env, "environment"),
             (
                 one.working_dir != other.working_dir && self.working_dir.is_empty(),
@@ -63,8 +57,8 @@ impl Container {
         settings.into_iter().filter_map(|(differs, name)| differs.then_some(name))
     }
 
-    fn sets_user(&self, pod_sets_user: bool) -> bool {
-        pod_sets_user || self.security_context.run_as_user.is_some()
+    pub(super) fn user_rule(&self, pod: &SecurityContext) -> UserRule {
+        UserRule::of(pod, &self.security_context)
     }
 }
 

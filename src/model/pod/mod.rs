@@ -4,14 +4,16 @@ mod container;
 mod lenient;
 mod parse;
 mod placement;
+mod user;
 
 use std::collections::BTreeMap;
 
 pub use container::Container;
-use container::SecurityContext;
 pub(crate) use lenient::lenient;
 use placement::Affinity;
 pub use placement::Placement;
+use user::SecurityContext;
+pub use user::UserRule;
 
 lenient! {
     pub struct Pod {
@@ -22,6 +24,7 @@ lenient! {
 
     pub struct Metadata {
         pub namespace: String,
+        resource_version: String,
     }
 
     pub struct PodSpec {
@@ -62,6 +65,7 @@ pub struct PodImage<'a> {
     pub name: &'a str,
     pub image: &'a str,
     pub policy: PullPolicy,
+    pub user: UserRule,
     /// `None` for a volume.
     pub container: Option<&'a Container>,
 }
@@ -98,6 +102,13 @@ impl PullPolicy {
     }
 }
 
+impl Pod {
+    /// Whether this is a Pod that the API server has stored, and not a manifest or a template.
+    pub fn exists(&self) -> bool {
+        self.kind == "Pod" && !self.metadata.resource_version.is_empty()
+    }
+}
+
 impl PodSpec {
     /// Init, regular, then ephemeral.
     pub fn containers(&self) -> impl Iterator<Item = &Container> {
@@ -106,25 +117,38 @@ impl PodSpec {
 
     /// Those of `containers`, then image volumes.
     pub fn images(&self) -> impl Iterator<Item = PodImage<'_>> {
-        fn of(role: Role, containers: &[Container]) -> impl Iterator<Item = PodImage<'_>> {
-            containers.iter().enumerate().map(move |(position, container)| PodImage {
-                role,
-                position,
-                name: &container.name,
-                image: &container.image,
-                policy: PullPolicy::of(&container.image_pull_policy, &container.image),
-                container: Some(container),
-            })
-        }
         fn of_volume((position, volume): (usize, &Volume)) -> Option<PodImage<'_>> {
             let VolumeSource { reference: image, pull_policy } = volume.image.as_ref()?;
-            let (name, policy) = (&volume.name, PullPolicy::of(pull_policy, image));
-            Some(PodImage { role: Role::Volume, position, name, image, policy, container: None })
+            Some(PodImage {
+                role: Role::Volume,
+                position,
+                name: &volume.name,
+                image,
+                policy: PullPolicy::of(pull_policy, image),
+                user: UserRule::default(),
+                container: None,
+            })
         }
-        of(Role::Init, &self.init_containers)
-            .chain(of(Role::Regular, &self.containers))
-            .chain(of(Role::Ephemeral, &self.ephemeral_containers))
+        self.images_of(Role::Init, &self.init_containers)
+            .chain(self.images_of(Role::Regular, &self.containers))
+            .chain(self.images_of(Role::Ephemeral, &self.ephemeral_containers))
             .chain(self.volumes.iter().enumerate().filter_map(of_volume))
+    }
+
+    fn images_of<'a>(
+        &'a self,
+        role: Role,
+        containers: &'a [Container],
+    ) -> impl Iterator<Item = PodImage<'a>> {
+        containers.iter().enumerate().map(move |(position, container)| PodImage {
+            role,
+            position,
+            name: &container.name,
+            image: &container.image,
+            policy: PullPolicy::of(&container.image_pull_policy, &container.image),
+            user: container.user_rule(&self.security_context),
+            container: Some(container),
+        })
     }
 
     pub fn pull_secrets(&self) -> Vec<String> {
@@ -138,11 +162,6 @@ impl PodSpec {
         } else {
             &self.service_account_name
         }
-    }
-
-    /// Whether `runAsUser` takes the place of every image's user.
-    pub fn sets_user(&self) -> bool {
-        self.security_context.run_as_user.is_some()
     }
 
     pub fn placement(&self) -> Placement {

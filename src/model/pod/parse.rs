@@ -1,5 +1,7 @@
 //! A caller's pod, or a workload's template, from JSON.
 
+use std::collections::HashSet;
+
 use serde::de::DeserializeOwned;
 
 use super::{Pod, PodSpec, lenient};
@@ -8,7 +10,9 @@ use crate::{
     support::{excerpt, without_bom},
 };
 
-const MAX_IMAGES: usize = 256;
+const MAX_DISTINCT_IMAGES: usize = 256;
+/// With image volumes. Many may name one image.
+const MAX_CONTAINERS: usize = 1024;
 
 lenient! {
     struct Workload {
@@ -49,13 +53,25 @@ impl Pod {
         if pod.spec.containers().next().is_none() {
             return Err(invalid("the pod has no spec.containers".to_owned()));
         }
-        if pod.spec.images().count() > MAX_IMAGES {
-            return Err(Reason::TooLarge.because(format!(
-                "the pod has more than the limit of {MAX_IMAGES} containers and image volumes"
-            )));
-        }
+        check_size(&pod.spec)?;
         Ok(pod)
     }
+}
+
+fn check_size(spec: &PodSpec) -> Result<(), Failure> {
+    let count = spec.images().count();
+    if count > MAX_CONTAINERS {
+        return Err(Reason::TooLarge.because(format!(
+            "the pod has more than the limit of {MAX_CONTAINERS} containers and image volumes"
+        )));
+    }
+    let distinct = || spec.images().map(|named| named.image).collect::<HashSet<_>>().len();
+    if count > MAX_DISTINCT_IMAGES && distinct() > MAX_DISTINCT_IMAGES {
+        return Err(Reason::TooLarge.because(format!(
+            "the pod names more than the limit of {MAX_DISTINCT_IMAGES} different images"
+        )));
+    }
+    Ok(())
 }
 
 fn read<T: DeserializeOwned>(json: &[u8]) -> Result<T, Failure> {

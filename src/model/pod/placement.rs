@@ -117,56 +117,65 @@ impl Placement {
         })
     }
 
-    /// If it demands anything: those of `nodes` that it admits, or else those that it names.
-    pub fn platforms(&self, nodes: &Arc<[Platform]>) -> Option<Arc<[Platform]>> {
-        self.0.as_ref()?;
-        if nodes.iter().all(|node| self.admits(node)) {
-            return Some(nodes.clone());
-        }
-        let mut admitted = Vec::new();
-        for node in nodes.iter() {
-            self.admit(node.clone(), &mut admitted);
-        }
-        if admitted.is_empty() {
-            for os in self.named(Label::Os, nodes.iter().map(Platform::os).chain(["windows"])) {
-                let own = nodes.iter().map(Platform::architecture);
-                for architecture in self.named(Label::Architecture, own) {
-                    if let Some(node) = Platform::new(os, architecture, "") {
-                        self.admit(node, &mut admitted);
-                    }
-                }
-                // Windows is never supposed unless nothing else would do.
-                if !admitted.is_empty() {
-                    break;
+    /// Those of `nodes` that it admits, and those that it names, since their pool may be scaled to
+    /// zero. A pod that no node can match is the scheduler's to report, and gets all of `nodes`.
+    pub fn platforms(&self, nodes: &Arc<[Platform]>) -> Arc<[Platform]> {
+        let Some(rules) = &self.0 else { return nodes.clone() };
+        let mut admitted: Vec<_> = nodes.iter().filter(|node| self.admits(node)).cloned().collect();
+        let no_term = [Vec::new()];
+        let terms = if rules.terms.is_empty() { &no_term[..] } else { &rules.terms };
+        for term in terms.iter().take(MAX_NAMED) {
+            for named in named_platforms(&rules.all, term, nodes) {
+                let describes_named = |known: &Platform| {
+                    known.has_same_labels(&named)
+                        && (named.windows_build().is_none()
+                            || known.windows_build() == named.windows_build())
+                };
+                if admitted.len() < nodes.len() + MAX_NAMED
+                    && !admitted.iter().any(describes_named)
+                    && self.admits(&named)
+                {
+                    admitted.push(named);
                 }
             }
         }
-        Some(admitted.into())
+        if admitted.is_empty() { nodes.clone() } else { admitted.into() }
+    }
+}
+
+/// The platforms that one term spells out. What it leaves open is supposed to be as on `nodes`.
+fn named_platforms(all: &[Rule], term: &[Rule], nodes: &[Platform]) -> Vec<Platform> {
+    let values = |label| {
+        let rules = all.iter().chain(term).filter(|rule| rule.is_in && rule.label == label);
+        Vec::from_iter(rules.flat_map(|rule| &rule.values).map(String::as_str).take(MAX_NAMED))
+    };
+    let builds = values(Label::WindowsBuild);
+    let architectures = values(Label::Architecture);
+    let mut systems = values(Label::Os);
+    if systems.is_empty() && builds.is_empty() && architectures.is_empty() {
+        return Vec::new();
+    }
+    if systems.is_empty() {
+        systems.push(if builds.is_empty() { "linux" } else { "windows" });
     }
 
-    /// Adds `node`, or the same at each build of Windows that is named.
-    fn admit(&self, node: Platform, admitted: &mut Vec<Platform>) {
-        let mut builds = self.named(Label::WindowsBuild, []);
-        builds.retain(|_| node.windows_build().is_none());
-        let at_builds = builds.into_iter().map(|build| node.clone().with_os_version(build));
-        for node in at_builds.chain([node.clone()]) {
-            if self.admits(&node) && !admitted.contains(&node) {
-                admitted.push(node);
+    let mut named = Vec::new();
+    for os in systems {
+        let mut architectures = architectures.clone();
+        if architectures.is_empty() {
+            let has_os = nodes.iter().any(|node| node.os() == os);
+            let alike = nodes.iter().filter(|node| !has_os || node.os() == os);
+            architectures.extend(alike.map(Platform::architecture));
+        }
+        for platform in architectures.iter().filter_map(|cpu| Platform::new(os, cpu, "")) {
+            if builds.is_empty() {
+                named.push(platform);
+            } else {
+                named.extend(builds.iter().map(|build| platform.clone().with_os_version(build)));
             }
         }
     }
-
-    /// The first few values that the rules name, followed by `others`.
-    fn named<'a>(
-        &'a self,
-        label: Label,
-        others: impl IntoIterator<Item = &'a str>,
-    ) -> Vec<&'a str> {
-        let rules = self.0.iter().flat_map(|rules| rules.terms.iter().chain([&rules.all]).rev());
-        let rules = rules.flatten().filter(|rule| rule.is_in && rule.label == label);
-        let values = rules.flat_map(|rule| &rule.values).map(String::as_str);
-        values.take(MAX_NAMED).chain(others).collect()
-    }
+    named
 }
 
 #[cfg(test)]
@@ -181,16 +190,15 @@ mod tests {
         let nodes = ["linux/amd64", "linux/arm64"].map(|node| node.parse().unwrap()).into();
         let narrow = |spec: Value| {
             let placement = serde_json::from_value::<PodSpec>(spec).unwrap().placement();
-            let platforms = placement.platforms(&nodes)?;
-            Some(platforms.iter().map(Platform::to_string).collect::<Vec<_>>().join(" "))
+            Vec::from_iter(placement.platforms(&nodes).iter().map(Platform::to_string)).join(" ")
         };
         let selector = |label: &str, value: &str| json!({"nodeSelector": {label: value}});
-        let affinity = |operator: &str, value: &str| {
-            let terms = json!([{"matchExpressions": [{"key": "kubernetes.io/arch", "operator": operator, "values": [value]}]}]);
+        let affinity = |operator: &str, values: &[&str]| {
+            let terms = json!([{"matchExpressions": [{"key": "kubernetes.io/arch", "operator": operator, "values": values}]}]);
             json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}})
         };
-        assert_eq!(narrow(selector("disk", "ssd")), None);
         for (spec, expected) in [
+            (selector("disk", "ssd"), "linux/amd64 linux/arm64"),
             (selector("kubernetes.io/os", "linux"), "linux/amd64 linux/arm64"),
             (selector("kubernetes.io/arch", "arm64"), "linux/arm64"),
             (json!({"os": {"name": "windows"}}), "windows/amd64 windows/arm64"),
@@ -198,10 +206,12 @@ mod tests {
                 selector("node.kubernetes.io/windows-build", "10.0.17763"),
                 "windows(10.0.17763)/amd64 windows(10.0.17763)/arm64",
             ),
-            (affinity("NotIn", "amd64"), "linux/arm64"),
-            (affinity("In", "s390x"), "linux/s390x"),
+            (affinity("NotIn", &["amd64"]), "linux/arm64"),
+            (affinity("In", &["s390x"]), "linux/s390x"),
+            (affinity("In", &["s390x", "amd64"]), "linux/amd64 linux/s390x"),
+            (affinity("NotIn", &["amd64", "arm64"]), "linux/amd64 linux/arm64"),
         ] {
-            assert_eq!(narrow(spec).unwrap(), expected);
+            assert_eq!(narrow(spec), expected);
         }
     }
 }

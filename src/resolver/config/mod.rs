@@ -10,6 +10,7 @@ use walk::Walk;
 use super::query::{Gap, Query, Reader, Shelf};
 use crate::model::{
     Caveat, CaveatReason, Content, Digest, Failure, Index, IndexEntry, Platform, Reason,
+    pod::{Placement, UserRule},
 };
 
 const MAX_PLATFORMS_NAMED: usize = 32;
@@ -22,6 +23,8 @@ pub struct WhichConfig {
     pub platforms: Arc<[Platform]>,
     /// Whether to fail, rather than take any runnable image, when none of them is on offer.
     pub is_required: bool,
+    /// Set where `platforms` is only a guess: a node may then have any platform that this admits.
+    pub unknown_nodes: Option<Placement>,
     pub others: Others,
     pub includes_raw: bool,
     /// It is mounted and not run, so an artifact or another platform's lone image will do.
@@ -48,6 +51,7 @@ pub struct Configs {
     /// Those on offer.
     pub platforms: Vec<Platform>,
     /// The wanted platforms that have an image. Only the first is sought unless `Others::Wanted`.
+    /// Where the nodes are unknown, every other platform on offer that a node may have follows.
     pub runs_on: Vec<Platform>,
     /// One of `runs_on` was out of reach, so nothing is known of its image.
     pub is_partial: bool,
@@ -86,11 +90,25 @@ impl Query for WhichConfig {
     }
 }
 
+impl Configs {
+    /// Fails if the kubelet would refuse the user of any image that was read.
+    pub fn check_user(&self, rule: UserRule) -> Result<(), Failure> {
+        let mut picks = [&self.chosen].into_iter().chain(&self.all);
+        picks.try_for_each(|pick| rule.check(pick.image.process.runs_as, pick.platform()))
+    }
+}
+
 impl WhichConfig {
     /// The first of `platforms` on offer, or else any image.
     pub fn any_of(platforms: Arc<[Platform]>) -> Self {
-        let others = Others::None;
-        Self { platforms, is_required: false, others, includes_raw: false, is_volume: false }
+        Self {
+            platforms,
+            is_required: false,
+            unknown_nodes: None,
+            others: Others::None,
+            includes_raw: false,
+            is_volume: false,
+        }
     }
 
     pub fn for_platform(platform: Platform, others: Others) -> Self {
@@ -108,12 +126,14 @@ impl WhichConfig {
     fn lone(&self, walk: &Walk, pick: Pick) -> Result<Configs, Gap> {
         let built_for = pick.platform().filter(|_| !self.is_volume);
         let runs = |node: &&Platform| built_for.is_none_or(|own| node.distance(own).is_some());
+        let mut runs_on = self.platforms.iter().filter(runs).cloned().collect();
+        self.add_unknown_nodes(&mut runs_on, built_for);
         let configs = Configs {
             digest: None,
             index: None,
             all: if self.others == Others::None { Vec::new() } else { vec![pick.clone()] },
             platforms: pick.platform().into_iter().cloned().collect(),
-            runs_on: self.platforms.iter().filter(runs).cloned().collect(),
+            runs_on,
             is_partial: false,
             caveats: pick.ambiguity.map(ambiguous).into_iter().collect(),
             chosen: pick,
@@ -134,11 +154,13 @@ impl WhichConfig {
                 return Err(found.unread.swap_remove(0).1);
             }
             let pick = self.unwanted(&walk, &index, &mut platforms)?;
-            caveats.push(CaveatReason::PlatformUnread.because(format!(
-                "the image has nothing for {}; this is its {} image",
-                names(self.platforms.iter()),
-                names(pick.platform().into_iter()),
-            )));
+            if !pick.platform().is_some_and(|own| self.may_be_unknown_node(own)) {
+                caveats.push(CaveatReason::PlatformUnread.because(format!(
+                    "the image has nothing for {}; this is its {} image",
+                    names(self.platforms.iter()),
+                    names(pick.platform().into_iter()),
+                )));
+            }
             found.ambiguity = pick.ambiguity;
             found.picks.push(pick);
         }
@@ -150,12 +172,40 @@ impl WhichConfig {
         };
         [&chosen].into_iter().chain(&all).for_each(|pick| add(&mut platforms, pick.platform()));
         caveats.extend(unread_caveat(&found.unread));
+        if self.unknown_nodes.is_some() {
+            let read = || [&chosen].into_iter().chain(&all).filter_map(Pick::platform);
+            let reported = || found.unread.iter().map(|(platform, _)| platform);
+            let unread = platforms.iter().filter(|offered| {
+                self.may_be_unknown_node(offered)
+                    && read().all(|platform| platform != *offered)
+                    && reported().all(|platform| !platform.has_same_labels(offered))
+            });
+            caveats.extend(unknown_nodes_caveat(unread));
+            self.add_unknown_nodes(&mut found.runs_on, &platforms);
+        }
         caveats.extend(found.ambiguity.map(ambiguous));
         let (index, runs_on, is_partial) = (Some(index), found.runs_on, found.is_partial);
         self.with_raw(
             &walk,
             Configs { digest: None, index, chosen, all, platforms, runs_on, is_partial, caveats },
         )
+    }
+
+    fn may_be_unknown_node(&self, offered: &Platform) -> bool {
+        self.unknown_nodes.as_ref().is_some_and(|placement| placement.admits(offered))
+    }
+
+    /// Adds those of `offered` that were not wanted, but that a node may have all the same.
+    fn add_unknown_nodes<'a>(
+        &self,
+        runs_on: &mut Vec<Platform>,
+        offered: impl IntoIterator<Item = &'a Platform>,
+    ) {
+        for offered in offered.into_iter().filter(|offered| self.may_be_unknown_node(offered)) {
+            if self.platforms.iter().all(|wanted| !wanted.has_same_labels(offered)) {
+                add(runs_on, offered.as_labelled().as_ref());
+            }
+        }
     }
 
     fn wanted(&self, walk: &Walk, index: &Index, offered: &[Platform]) -> Result<Found, Gap> {
@@ -214,7 +264,9 @@ impl WhichConfig {
             Ok(())
         })?;
         let mut unread = None;
-        for node in offered.iter().filter(|_| !self.is_required) {
+        for node in
+            offered.iter().filter(|node| !self.is_required || self.may_be_unknown_node(node))
+        {
             match walk.unless_unread(walk.for_node(index, node))? {
                 Ok(Some(pick)) => return Ok(pick),
                 Ok(None) => {}
@@ -283,6 +335,16 @@ fn unread_caveat(unread: &[(Platform, Gap)]) -> Option<Caveat> {
     )
 }
 
+fn unknown_nodes_caveat<'a>(unread: impl Iterator<Item = &'a Platform>) -> Option<Caveat> {
+    let unread = names(unread);
+    if unread.is_empty() {
+        return None;
+    }
+    Some(CaveatReason::PlatformUnread.because(format!(
+        "the image for {unread} was not read, and the nodes' platforms are unknown (no Nodes were listed, and --platforms is not set)"
+    )))
+}
+
 fn ambiguous(doubt: &'static str) -> Caveat {
     CaveatReason::AmbiguousImage.because(doubt)
 }
@@ -291,6 +353,6 @@ fn add(platforms: &mut Vec<Platform>, platform: Option<&Platform>) {
     platforms.extend(platform.filter(|platform| !platforms.contains(platform)).cloned());
 }
 
-fn names<'a>(platforms: impl Iterator<Item = &'a Platform>) -> String {
+pub(super) fn names<'a>(platforms: impl Iterator<Item = &'a Platform>) -> String {
     platforms.take(MAX_PLATFORMS_NAMED).map(Platform::to_string).collect::<Vec<_>>().join(", ")
 }

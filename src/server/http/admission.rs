@@ -1,9 +1,10 @@
 //! AdmissionReview v1.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use percent_encoding::percent_decode_str;
+use regex::bytes::Regex;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
@@ -14,9 +15,10 @@ use super::{
 };
 use crate::{
     api::{
-        Api, Caller,
+        Api, Call, Caller,
         admission::{Change, Decision, Rules},
     },
+    model::Reason,
     support::excerpt,
 };
 
@@ -87,12 +89,20 @@ impl Route {
             }
         };
         let call = api.begin(caller, Some(exchange.timeout_or(DEFAULT_TIMEOUT)?)).await?;
-        let body = exchange.read(Some(&call), MAX_REQUEST_MIB).await?;
+        let body = match exchange.read(Some(&call), MAX_REQUEST_MIB).await {
+            // An HTTP error would admit the pod under `failurePolicy: Ignore`.
+            Err(refusal) if refusal.failure.reason == Reason::TooLarge => {
+                let Some(uid) = uid_of_unread(exchange).await else { return Err(refusal) };
+                let decision = Decision::for_unread_pod(self.rules, &refusal.failure);
+                return reply(&call, uid, response(decision)).await;
+            }
+            body => body?,
+        };
         let Review { api_version, request } = parse("an AdmissionReview", &body)?;
         if api_version != API_VERSION {
             return Err(Refusal::invalid(&format!("apiVersion must be {API_VERSION}")));
         }
-        let mut response = match change(&request)? {
+        let response = match change(&request)? {
             Some(change) => response(api.admit_pod(&call, self.rules, change).await?),
             None if is_pod(&request) => json!({"allowed": true}),
             // A pinned ReplicaSet no longer matches its Deployment, which then makes new ones for ever.
@@ -101,12 +111,25 @@ impl Route {
                 excerpt(&request.kind.kind)
             )]}),
         };
-        response["uid"] = request.uid.into();
-        let review =
-            json!({"apiVersion": API_VERSION, "kind": "AdmissionReview", "response": response});
-        // What was reserved for the request covers a patch to it.
-        json_reply(&call, 0, review).await
+        reply(&call, request.uid, response).await
     }
+}
+
+async fn reply(call: &Call, uid: String, mut response: Value) -> Result<Reply, Refusal> {
+    response["uid"] = uid.into();
+    let review =
+        json!({"apiVersion": API_VERSION, "kind": "AdmissionReview", "response": response});
+    // What was reserved for the request covers a patch to it.
+    json_reply(call, 0, review).await
+}
+
+/// A refusal must name its review. The API server writes the uid first, ahead of any pod.
+async fn uid_of_unread(exchange: &mut Exchange) -> Option<String> {
+    static UID: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#""request":\{"uid":"([0-9A-Za-z-]+)""#).expect("the pattern is valid")
+    });
+    let start = exchange.read_start(256).await;
+    String::from_utf8(UID.captures(&start)?[1].to_vec()).ok()
 }
 
 fn is_pod(request: &Request) -> bool {

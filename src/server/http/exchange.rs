@@ -85,6 +85,20 @@ impl Exchange {
         Ok(bytes)
     }
 
+    /// The first bytes of a body that `read` found too large, if its length was stated.
+    pub async fn read_start(&mut self, length: usize) -> Vec<u8> {
+        let mut start = Vec::new();
+        let read = async {
+            while start.len() < length
+                && let Some(Ok(frame)) = self.body.frame().await
+            {
+                start.extend(frame.data_ref().into_iter().flatten().take(length));
+            }
+        };
+        _ = timeout(LINGER, read).await;
+        start
+    }
+
     /// A client that is still sending would see a reset in place of the reason for its refusal.
     pub async fn finish(&mut self) {
         if !self.is_read && !self.head.headers.contains_key(EXPECT) {

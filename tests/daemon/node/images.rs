@@ -12,7 +12,8 @@ use crate::support::{api::*, *};
 #[tokio::test]
 async fn a_platform_that_is_missing_for_a_moment_is_named_and_then_served() {
     let registry = Registry::start(Auth::Anonymous);
-    let daemon = Daemon::start(&["--negative-ttl", "1s"]).await;
+    let flags = ["--negative-ttl", "1s", "--platforms", "linux/amd64,linux/arm64"];
+    let daemon = Daemon::start(&flags).await;
     let index = Manifest::multi_platform("/app");
     let (image, amd64) = (registry.push("app:v1", &index), index.children[0].digest());
     registry.replace(move |request| (request.reference == amd64).then_some(StatusCode::NOT_FOUND));

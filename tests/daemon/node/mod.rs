@@ -1,7 +1,9 @@
 //! Answers as a node gives them. `tests/node` compares with a real one; these need what it cannot do.
 
 mod images;
+mod platforms;
 mod pods;
+mod users;
 
 use serde_json::{Value, json};
 

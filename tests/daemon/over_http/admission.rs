@@ -3,7 +3,10 @@
 use serde_json::{Value, json};
 
 use super::client::*;
-use crate::support::{cluster::objects, *};
+use crate::{
+    scene::Scene,
+    support::{cluster::objects, *},
+};
 
 const ALL: [&str; 2] = ["--admit", "pin,platforms,pullable"];
 
@@ -76,7 +79,8 @@ async fn an_update_keeps_its_pin_and_only_a_new_image_is_looked_up() {
 
 #[tokio::test]
 async fn platforms_narrows_to_what_is_shared_and_refuses_a_pod_with_nothing() {
-    let (registry, _daemon, http) = start(&["--admit", "platforms"]).await;
+    let (registry, _daemon, http) =
+        start(&["--admit", "platforms", "--platforms", "linux/amd64,linux/arm64"]).await;
     let only =
         |name, platform| publish(&registry, name, &Image::new("/app").platform(platform).build());
     let (amd, arm) = (only("amd:1", "linux/amd64"), only("arm:1", "linux/arm64"));
@@ -174,4 +178,117 @@ async fn templates_and_mirror_pods_are_left_alone() {
         let (_, reply) = http.post("/admission", &review).await;
         assert_eq!(reply["response"]["patch"].is_string(), is_patched, "{reply}");
     }
+}
+
+#[tokio::test]
+async fn a_tag_is_revalidated_by_head_so_that_a_moved_one_is_not_pinned() {
+    let (registry, _daemon, http) = start(&ALL).await;
+    let pod = pod_of(&[&publish(&registry, "app:1", &Manifest::image("/old"))]);
+    http.admit(&pod, None).await;
+    let moved = Manifest::image("/new");
+    let pinned = format!("{}@{}", publish(&registry, "app:1", &moved), moved.digest());
+    assert_eq!(image_of(&http.admit(&pod, None).await.pod, 0), pinned);
+
+    // Pods that arrive while a HEAD is under way all share the next one.
+    registry.take_requests();
+    registry.hook(|_, response| async {
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        response
+    });
+    for admitted in futures::future::join_all((0..20).map(|_| http.admit(&pod, None))).await {
+        assert_eq!(image_of(&admitted.pod, 0), pinned);
+    }
+    let requests = registry.take_requests();
+    assert!(requests.len() < 10 && requests.iter().all(Request::is_head), "{requests:?}");
+
+    let _hung = registry.hold(|_| true);
+    let stale = http.admit(&pod, None).await;
+    assert_eq!(image_of(&stale.pod, 0), pinned);
+    assert!(stale.warnings.contains("slow to answer"), "{stale:?}");
+}
+
+#[tokio::test]
+async fn revalidation_leaves_a_static_entry_standing() {
+    let folder = Folder::new();
+    let entries = "images: [{image: '127.0.0.1:1/app:1', config: {Entrypoint: [/app]}}]";
+    let file = folder.write("static.yaml", entries);
+    let (_registry, _daemon, http) =
+        start(&[ALL[0], ALL[1], "--admit-on-outage", "deny", "--static-images", &file]).await;
+    let admitted = http.admit(&pod_of(&["127.0.0.1:1/app:1"]), None).await;
+    assert_eq!((&admitted.refusal, image_of(&admitted.pod, 0)), (&None, "127.0.0.1:1/app:1"));
+}
+
+#[tokio::test]
+async fn pullable_refuses_a_blocked_image_a_digest_that_is_not_served_and_a_root_user() {
+    let (registry, _daemon, http) = start(&ALL).await;
+    let pod_for = |name| pod_of(&[&publish(&registry, name, &Manifest::image(name))]);
+    registry.replace(|request| match (&*request.repository, request.kind) {
+        ("blocked", Kind::Manifest) => {
+            let error = json!({"code": "PROJECTPOLICYVIOLATION", "message": "not signed"});
+            Some((http::StatusCode::PRECONDITION_FAILED, axum::Json(json!({"errors": [error]}))))
+        }
+        ("proxied", Kind::Manifest) if request.reference.starts_with("sha256:") => {
+            Some((http::StatusCode::NOT_FOUND, axum::Json(json!({"errors": []}))))
+        }
+        _ => None,
+    });
+    let mut root = pod_for("root:1");
+    root["spec"]["securityContext"] = json!({"runAsNonRoot": true});
+    for (pod, reason, cause) in [
+        (pod_for("blocked:1"), "IMAGE_BLOCKED", "not signed"),
+        (pod_for("proxied:1"), "IMAGE_NOT_FOUND", "names a digest that cannot be pulled"),
+        (root, "RUNS_AS_ROOT", "runAsNonRoot"),
+    ] {
+        let refusal = http.admit(&pod, None).await.refusal.unwrap_or_default();
+        assert!(refusal.contains(reason) && refusal.contains(cause), "{reason}: {refusal}");
+    }
+}
+
+#[tokio::test]
+async fn a_pod_past_a_limit_is_refused_once_duplicates_are_dropped() {
+    let Some(scene) = Scene::new().await else { return };
+    let daemon = scene.daemon(&[LISTEN[0], LISTEN[1], "--admit", "pin"]).await;
+    let (http, app) = (Http::plain(&daemon), Manifest::image("/app"));
+    let numbered = |prefix: &str, count| Vec::from_iter((0..count).map(|n| format!("{prefix}{n}")));
+    scene.registry.push_tags("app", numbered("", 257), &app);
+    let image = publish(&scene.registry, "app:0", &app);
+    let pod = |images: &[String], secrets: &[String]| {
+        let [images, secrets] =
+            [images, secrets].map(|all| Vec::from_iter(all.iter().map(String::as_str)));
+        objects::workload("Pod", &scene.team, "web", objects::pod_spec(&images, &secrets))
+    };
+    let (one, tags) = ([image.clone()], numbered(&scene.registry.reference("app:"), 257));
+
+    let repeated_secret = pod(&one, &vec!["pull".into(); 65]);
+    for within in [repeated_secret, pod(&vec![image; 257], &[]), pod(&tags[..256], &[])] {
+        let admitted = http.admit(&within, None).await;
+        let containers = admitted.pod["spec"]["containers"].as_array().unwrap();
+        let is_pinned = |it: &Value| it["image"].as_str().unwrap().ends_with(&app.digest());
+        assert!(containers.iter().all(is_pinned), "{}", admitted.warnings);
+    }
+    let past = [pod(&one, &numbered("pull-", 65)), pod(&tags, &[])];
+    for pod in &past {
+        assert!(http.admit(pod, None).await.refusal.unwrap().contains("TOO_LARGE"));
+        assert_eq!(http.admit(pod, Some(pod)).await.refusal, None, "an edit of a label");
+    }
+}
+
+#[tokio::test]
+async fn an_existing_pod_gets_no_pull_secret_that_its_account_gained_later() {
+    let Some(scene) = Scene::new().await else { return };
+    let daemon = scene.daemon(&[LISTEN[0], LISTEN[1], "--admit", "pullable"]).await;
+    let (http, team) = (Http::plain(&daemon), scene.team.as_str());
+    let pod = |image: &str| objects::workload("Pod", team, "web", objects::pod_spec(&[image], &[]));
+    let old = pod(&publish(&scene.registry, "public:1", &Manifest::image("/app")));
+    let mut new = pod(&scene.push("alice", "private:1"));
+    scene.login(team, "pull", "alice").await;
+    scene.cluster.service_account(team, "default", &["pull"]).await;
+
+    until("a new pod to be admitted", async || http.admit(&new, None).await.refusal.is_none())
+        .await;
+    let refusal = http.admit(&new, Some(&old)).await.refusal.unwrap();
+    assert!(refusal.contains("only when a pod is created"), "{refusal}");
+    new["metadata"]["resourceVersion"] = "7".into();
+    let stored = daemon.resolve_pod(team, &new).await.unwrap().remove(0);
+    assert_eq!(stored.failure.unwrap().reason, "CREDENTIALS_REJECTED");
 }

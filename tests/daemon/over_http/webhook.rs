@@ -209,3 +209,14 @@ async fn the_manuals_policy_fails_closed_without_the_webhook() {
     until("the policy to count", is_refused).await;
     assert_eq!(create(&webhook.pinned).await.status, 201);
 }
+
+#[tokio::test]
+async fn a_pod_whose_review_is_past_the_limit_is_refused_and_not_waved_through() {
+    let Some(webhook) = Webhook::start().await else { return };
+    let mut pod = webhook.pod(&webhook.image, &["pull"]);
+    // The API server writes each of these as six bytes.
+    pod["spec"]["containers"][0]["args"] = json!(["<".repeat(1_300_000)]);
+    let refused = webhook.send(Method::POST, "?dryRun=All", &pod).await;
+    assert_eq!(refused.status, 403);
+    assert!(refused.object["message"].as_str().unwrap().contains("TOO_LARGE"));
+}

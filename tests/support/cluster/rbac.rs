@@ -30,6 +30,9 @@ pub const WATCH_APPS: Rule = Rule {
 pub const WATCH_BATCH: Rule =
     Rule { group: "batch", resources: &["jobs", "cronjobs"], verbs: WATCH };
 
+/// Cluster-wide.
+pub const WATCH_NODES: Rule = Rule { group: "", resources: &["nodes"], verbs: WATCH };
+
 pub const REQUEST_TOKENS: Rule =
     Rule { group: "", resources: &["serviceaccounts/token"], verbs: &["create"] };
 

@@ -1,0 +1,72 @@
+//! The platforms of the cluster's Nodes, kept current for the resolver.
+
+use std::sync::Arc;
+
+use tokio::sync::watch::Sender;
+
+use super::{
+    Cluster, Kind,
+    index::{CLUSTER_SCOPE, Item},
+    watch::Health,
+};
+use crate::model::{NodePlatforms, Platform};
+
+impl Cluster {
+    /// Completes once the first list of Nodes is in, or has failed.
+    pub async fn nodes_listed(&self) {
+        let Some(id) = self.watches.iter().position(|watch| watch.kind == Kind::Node) else {
+            return;
+        };
+        let mut health = self.health.subscribe();
+        while health.borrow_and_update()[id] == Health::NeverListed
+            && !self.list_errors.lock().contains_key(&(id as u32))
+        {
+            _ = health.changed().await;
+        }
+    }
+
+    /// Those that the operator `stated`, with those of the Nodes if their list is complete.
+    pub fn node_platforms(&self, stated: &[Platform]) -> NodePlatforms {
+        let health = self.health_of(CLUSTER_SCOPE, Kind::Node);
+        let mut seen = Vec::new();
+        if matches!(health, Some(Health::Up | Health::Down)) {
+            let index = self.index.read();
+            for (_, _, entry) in index.namespace(CLUSTER_SCOPE).iter().flat_map(|it| it.entries()) {
+                if let Item::Node(Some(platform)) = &entry.item
+                    && !seen.contains(&**platform)
+                {
+                    seen.push(Platform::clone(platform));
+                }
+            }
+        }
+        NodePlatforms::new(stated, seen)
+    }
+
+    /// Keeps `platforms` current, for as long as it is polled.
+    pub async fn follow_nodes(
+        self: Arc<Self>,
+        stated: Vec<Platform>,
+        platforms: Sender<NodePlatforms>,
+    ) {
+        let mut changes = self.changes();
+        let mut health = self.health.subscribe();
+        let mut last = None;
+        loop {
+            let version = (self.revision(CLUSTER_SCOPE), self.health_of(CLUSTER_SCOPE, Kind::Node));
+            if last.replace(version) != Some(version) {
+                let now = self.node_platforms(&stated);
+                if *platforms.borrow() != now {
+                    if now.are_known {
+                        let names = Vec::from_iter(now.platforms.iter().map(Platform::to_string));
+                        tracing::info!(platforms = names.join(","), "the nodes' platforms changed");
+                    }
+                    platforms.send_replace(now);
+                }
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = health.changed() => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! `runAsUser` and `runAsNonRoot`, by the kubelet's rules.
+
+use serde_json::Number;
+
+use super::lenient;
+use crate::model::{Failure, ImageUser, Platform, Reason};
+
+lenient! {
+    pub(super) struct SecurityContext {
+        run_as_user: Option<Number>,
+        run_as_non_root: Option<bool>,
+    }
+}
+
+/// What a pod's and a container's security contexts together say of the container's user.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum UserRule {
+    /// The image's user runs, whoever that is.
+    #[default]
+    FromImage,
+    /// The image's user runs, and `runAsNonRoot` is set.
+    NonRootFromImage,
+    /// `runAsUser` takes the place of the image's user.
+    FromPod,
+    /// `runAsUser` is 0 although `runAsNonRoot` is set.
+    Contradictory,
+}
+
+impl UserRule {
+    /// Each of the container's fields overrides the pod's.
+    pub(super) fn of(pod: &SecurityContext, container: &SecurityContext) -> Self {
+        let user = container.run_as_user.as_ref().or(pod.run_as_user.as_ref());
+        let must_be_non_root = container.run_as_non_root.or(pod.run_as_non_root) == Some(true);
+        match (user, must_be_non_root) {
+            (None, false) => Self::FromImage,
+            (None, true) => Self::NonRootFromImage,
+            // A pod sent as a protobuf Struct has only floating-point numbers.
+            (Some(id), true) if id.as_f64() == Some(0.0) => Self::Contradictory,
+            (Some(_), _) => Self::FromPod,
+        }
+    }
+
+    pub fn replaces_image_user(self) -> bool {
+        matches!(self, Self::FromPod | Self::Contradictory)
+    }
+
+    /// Fails if the kubelet would refuse to start an image for `platform` that has this user.
+    pub fn check(self, user: ImageUser, platform: Option<&Platform>) -> Result<(), Failure> {
+        // Windows has no user ids, and so another rule.
+        if platform.is_some_and(Platform::is_windows) {
+            return Ok(());
+        }
+        let image = || platform.map_or_else(|| "the image".into(), |it| format!("the {it} image"));
+        let cause = match (self, user) {
+            (Self::Contradictory, _) => "runAsUser is 0".to_owned(),
+            (Self::NonRootFromImage, ImageUser::Root) => format!("{} runs as root", image()),
+            (Self::NonRootFromImage, ImageUser::Named) => {
+                format!("the user of {} is a name, which may stand for root", image())
+            }
+            _ => return Ok(()),
+        };
+        Err(Reason::RunsAsRoot.because(format!(
+            "the kubelet will not start it: runAsNonRoot is set, and {cause}; set runAsUser to an id other than 0"
+        )))
+    }
+}

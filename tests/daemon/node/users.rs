@@ -1,0 +1,65 @@
+//! `runAsNonRoot`.
+
+use serde_json::{Value, json};
+
+use super::{on, pod_of, request, resolve};
+use crate::{
+    scene::Scene,
+    support::{api::*, cluster::objects, *},
+};
+
+fn running_as(user: &str) -> Manifest {
+    on("linux/amd64").set("User", user.into()).build()
+}
+
+#[tokio::test]
+async fn run_as_non_root_fails_what_the_kubelet_would_not_start() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+    let non_root = json!({"runAsNonRoot": true});
+    let root_on_arm64 = Manifest::index([running_as("1000"), on("linux/arm64").build()]);
+    let cases = [
+        (running_as(""), &non_root, Value::Null, Some("runs as root")),
+        (running_as("0:1000"), &non_root, Value::Null, Some("runs as root")),
+        (running_as("app"), &Value::Null, non_root.clone(), Some("is a name")),
+        (running_as("1000"), &non_root, json!({"runAsUser": 0}), Some("runAsUser is 0")),
+        (root_on_arm64, &non_root, Value::Null, Some("linux/arm64 image runs as root")),
+        (running_as("1000:root"), &non_root, Value::Null, None),
+        (running_as("app"), &non_root, json!({"runAsUser": 7}), None),
+        (running_as("0"), &non_root, json!({"runAsNonRoot": false}), None),
+    ];
+    for (n, (image, of_pod, of_container, cause)) in cases.into_iter().enumerate() {
+        let mut pod = pod_of(&[&registry.push(&format!("app:{n}"), &image)]);
+        pod["spec"]["securityContext"] = of_pod.clone();
+        pod["spec"]["containers"][0]["securityContext"] = of_container;
+        let failure = resolve(&daemon, request(&pod)).await.containers.remove(0).failure;
+        assert_eq!(failure.is_some(), cause.is_some(), "{pod}: {failure:?}");
+        if let Some((failure, cause)) = failure.zip(cause) {
+            assert!(
+                failure.reason == "RUNS_AS_ROOT" && failure.message.contains(cause),
+                "{failure:?}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_binding_fails_under_run_as_non_root_unless_admission_gives_its_pods_a_user() {
+    let Some(scene) = Scene::new().await else { return };
+    scene.registry.make_public("app");
+    let mut spec = objects::pod_spec(&[&scene.registry.push("app:1", &running_as("app"))], &[]);
+    spec["securityContext"] = json!({"runAsNonRoot": true});
+    let set = objects::workload("StatefulSet", &scene.team, "db", spec.clone());
+    let set = scene.cluster.apply(&set).await;
+    let daemon = scene.daemon(&[]).await;
+    let binding = scene.settled(&daemon, &scene.team, 1).await.remove(0);
+    assert_eq!(binding.status(), BindingStatus::Failing);
+    assert_eq!(binding.failure.unwrap().reason, "RUNS_AS_ROOT");
+
+    spec["securityContext"]["runAsUser"] = 1_000_680_000.into();
+    let pod = objects::workload("Pod", &scene.team, "db-0", spec);
+    scene.cluster.apply(&objects::owned_by(&set, pod)).await;
+    until("the binding to be ready", async || {
+        daemon.bindings(&scene.team).await.unwrap()[0].status() == BindingStatus::Ready
+    })
+    .await;
+}
