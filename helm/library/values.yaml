@@ -18,7 +18,9 @@ namespaces: []
 # Watch pull secrets. Kubernetes cannot limit that right by type, so it allows listing all Secrets.
 watchSecrets: false
 
-# The platforms of the cluster's nodes, by preference. Empty means linux/amd64 and linux/arm64.
+# Learn the cluster's platforms from its Nodes. That takes a ClusterRole, even with `namespaces`.
+watchNodes: true
+# Platforms that no Node shows, such as those of a pool that is scaled to zero. They are preferred to the Nodes' own.
 platforms: []
 
 registries:
@@ -32,10 +34,10 @@ registries:
   hosts: {}
   # A Secret of type kubernetes.io/dockerconfigjson, tried after each pod's own pull secrets.
   pullSecret: ""
-  # Which login a mirror is sent.
+  # Which login a mirror is sent. Empty means image with node.certsDir, and otherwise host.
   #   host:  the one for the mirror's own host
   #   image: the one for the image's registry, as on a node
-  mirrorCredentials: host
+  mirrorCredentials: ""
 
 # Paths on the node, mounted read-only. The baseline and restricted Pod Security profiles forbid that.
 node:

@@ -65,8 +65,8 @@ func TestSidecarRBACIsCompleteAndMinimal(t *testing.T) {
 
 			if c.namespaced {
 				failsWith(t, lookUp(t, client, podOf(outsider, image.Reference, "pull")), imgmeta.ErrNamespaceNotAllowed)
-				equal(t, rights(t, release, outsider), nil)
-				equal(t, rights(t, release, home), nil)
+				equal(t, rights(t, release, outsider), []string{"list nodes", "watch nodes"})
+				equal(t, rights(t, release, home), []string{"list nodes", "watch nodes"})
 			}
 		})
 	}

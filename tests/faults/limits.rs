@@ -121,7 +121,7 @@ async fn platforms_with_huge_names_still_give_an_error_that_clients_can_read() {
 }
 
 #[tokio::test]
-async fn a_request_may_have_four_mebibytes_and_a_pod_256_containers() {
+async fn a_request_may_have_four_mebibytes_and_a_pod_1024_containers() {
     let ((registry, image), daemon) = (public_image(), daemon(&[]).await);
     let padded = |bytes| {
         let mut pod = pod_of(&[&image]);
@@ -131,10 +131,10 @@ async fn a_request_may_have_four_mebibytes_and_a_pod_256_containers() {
     daemon.resolve_pod("team", &padded(4 * MIB - KIB)).await.unwrap();
     daemon.resolve_pod("team", &padded(4 * MIB)).await.is_too_large("the request");
 
-    let containers = daemon.resolve_pod("team", &pod_of(&[image.as_str(); 256])).await.unwrap();
+    let containers = daemon.resolve_pod("team", &pod_of(&[image.as_str(); 1024])).await.unwrap();
     assert!(containers.iter().all(|container| container.failure.is_none()));
-    let crowded = daemon.resolve_pod("team", &pod_of(&[image.as_str(); 257])).await;
-    crowded.is_too_large("256 containers");
+    let crowded = daemon.resolve_pod("team", &pod_of(&[image.as_str(); 1025])).await;
+    crowded.is_too_large("1024 containers");
 
     let long = daemon.config(&registry.reference(&"x".repeat(MIB)), &anonymous()).await;
     assert!(long.fails_with(Code::InvalidArgument, "INVALID_REFERENCE").len() < KIB);

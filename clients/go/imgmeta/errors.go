@@ -34,6 +34,8 @@ const (
 	ErrSecretUnreadable     Reason = "SECRET_UNREADABLE"
 	ErrNoCluster            Reason = "NO_CLUSTER"
 	ErrNotAnImage           Reason = "NOT_AN_IMAGE"
+	ErrImageBlocked         Reason = "IMAGE_BLOCKED"
+	ErrRunsAsRoot           Reason = "RUNS_AS_ROOT"
 	ErrTLSFailed            Reason = "TLS_FAILED"
 	ErrTooLarge             Reason = "TOO_LARGE"
 	ErrDigestMismatch       Reason = "DIGEST_MISMATCH"

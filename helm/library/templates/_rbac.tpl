@@ -35,6 +35,19 @@ kind: {{ $kind }}
 rules: {{- include "imgmeta.internal.rules" $values | nindent 2 }}
 {{ include "imgmeta.internal.binding" (dict "root" $root "name" $name "namespace" $namespace "kind" $kind "accounts" (list $account)) }}
 {{- end }}
+{{- if $values.watchNodes }}
+{{- /* Nodes belong to no namespace, so this is a ClusterRole even with `namespaces`. */}}
+{{- $nodes := dict "root" $root "name" (printf "%s.nodes" $name) "namespace" "-" "kind" "ClusterRole" "accounts" (list $account) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "imgmeta.internal.metadata" $nodes }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+{{ include "imgmeta.internal.binding" $nodes }}
+{{- end }}
 {{- end }}
 {{- end -}}
 

@@ -24,6 +24,7 @@ the file that it names are decided side by side, so they cannot drift apart.
   {{- $sources = append $sources (dict "configMap" (dict "name" "kube-root-ca.crt" "items" (list (dict "key" "ca.crt" "path" "cluster/ca.crt")))) }}
   {{- if eq $values.access "read" }}{{ $args = append $args "--no-watch" }}{{ end }}
   {{- if $values.watchSecrets }}{{ $args = append $args "--watch-secrets" }}{{ end }}
+  {{- if not $values.watchNodes }}{{ $args = append $args "--no-nodes" }}{{ end }}
 {{- end }}
 
 {{- if $values.serviceAccountTokens.enabled }}
@@ -83,7 +84,9 @@ the file that it names are decided side by side, so they cannot drift apart.
     {{- $_ := set $secrets "docker-config.json" (list .pullSecret ".dockerconfigjson") }}
     {{- $args = append $args (printf "--docker-config=%s/docker-config.json" $dir) }}
   {{- end }}
-  {{- if eq .mirrorCredentials "image" }}{{ $args = append $args "--mirror-credentials=image" }}{{ end }}
+  {{- /* A node sends the image's logins to the mirrors in its own folder already. */}}
+  {{- $forMirrors := .mirrorCredentials | default (empty $values.node.certsDir | ternary "host" "image") }}
+  {{- if eq $forMirrors "image" }}{{ $args = append $args "--mirror-credentials=image" }}{{ end }}
 {{- end }}
 
 {{- with $values.node.certsDir }}

@@ -32,7 +32,7 @@ async fn an_image_that_no_node_can_run_is_not_ready() {
         manifests.map(|(name, one)| registry.push_for(&["alice"], &format!("{name}:v1"), &one));
     scene.login(team, "pull", "alice").await;
     scene.deploy_all(team, "web", &images).await;
-    let daemon = scene.daemon(&[]).await;
+    let daemon = scene.daemon(&["--platforms", "linux/amd64,linux/arm64"]).await;
 
     let bindings = scene.settled(&daemon, team, 6).await;
     let reasons = Vec::from_iter(bindings[..5].iter().map(|one| {
