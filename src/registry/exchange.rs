@@ -47,7 +47,8 @@ impl Session {
             let sent =
                 self.send(call, &url, &mut deadline).await.unwrap_or_else(|| Err(too_slow(&url)));
             let status = sent.as_ref().ok().map(Response::status);
-            metrics::registry_request(self.access.host(), &call.method, status);
+            let label = metrics::host_label(self.access.host(), self.access.tenant());
+            metrics::registry_request(label, &call.method, status);
             tracing::trace!(host = host_of(&url), method = %call.method, ?status, "registry request");
             let response = sent?;
             if !matches!(response.status().as_u16(), 301..=303 | 307 | 308) {

@@ -148,7 +148,7 @@ impl Throttles {
             let limit = count("ratelimit-limit").or_else(|| count("x-ratelimit-limit"));
             let reserve = limit.map_or(DEFAULT_RESERVE, |limit| limit / RESERVE);
             let quota = Quota {
-                host_label: metrics::host_label(access.host()),
+                host_label: metrics::host_label(access.host(), access.tenant()),
                 remaining,
                 reserve,
                 seen_at: Instant::now(),
