@@ -22,11 +22,6 @@ use crate::{
 const MAX_KEYS: usize = 256;
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const KEYS_AT_ONCE: usize = 16;
-/// Asks the registry whether a tag has moved. Zero would also pass over static entries.
-const REVALIDATE: proto::Freshness = proto::Freshness {
-    max_age: Some(prost_types::Duration { seconds: 0, nanos: 1_000_000 }),
-    max_stale: None,
-};
 
 /// The kinds of key that a Provider's URL takes.
 pub enum KeyKinds {
@@ -142,7 +137,7 @@ impl Api {
         let lookup = async {
             let identity =
                 pod.map(|pod| proto::Identity { source: Some(Source::Pod(pod.clone())) });
-            let request = self.admit(call, identity, Some(REVALIDATE)).await?;
+            let request = self.admit(call, identity, None).await?.revalidating();
             self.resolver.digest(&request, &parse_image(image)?).await
         };
         let answered = call.look_up(Rpc::Gatekeeper, lookup).await?;
@@ -203,7 +198,7 @@ impl Api {
         let options = PodOptions {
             counted_as: Some(Rpc::Gatekeeper),
             all_platforms: true,
-            freshness: Some(REVALIDATE),
+            revalidates_tags: true,
             ..Default::default()
         };
         self.resolve_images(call, namespace, pod, options, |_| true).await

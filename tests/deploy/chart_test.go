@@ -81,8 +81,7 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 	}
 }
 
-// `helm upgrade --reuse-values` renders without the defaults of values that the old chart did not have.
-// Helm also drops the default of a key that a file leaves empty.
+// Helm drops the default of a key that a file leaves empty.
 func TestValuesWithNoDefaultRenderAsWithIt(t *testing.T) {
 	const given = "tls.issuer.name=a,admission.enabled=true,admission.user=b,gatekeeper.caSecret=c,imgmeta.valkey.keySecret=k"
 	const absent = ",http=null,push=null,podSecurityContext=null,auth.extraAudiences=null,gatekeeper.namespaces=null," +

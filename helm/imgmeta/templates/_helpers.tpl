@@ -14,7 +14,7 @@
 
 {{/*
 The values of the HTTP listener and its features, as JSON. The defaults of values.yaml are repeated,
-since `helm upgrade --reuse-values` sees only those of the chart that it replaces.
+since Helm drops the defaults of a key that a file leaves empty.
 */}}
 {{- define "imgmeta.service.http" -}}
 {{- $values := merge (pick .Values "http" "admission" "gatekeeper" "push" | deepCopy) (dict

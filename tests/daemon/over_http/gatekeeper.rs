@@ -85,8 +85,6 @@ async fn a_pin_is_the_tags_present_digest_or_in_an_outage_its_last() {
     let new = Manifest::image("/new");
     let pinned = format!("{image}@{}", new.digest());
     registry.push("app:1", &new);
-    // Longer than the millisecond for which an answer is reused.
-    tokio::time::sleep(Duration::from_millis(5)).await;
     assert_eq!(item(&http, "/pin?timeout=1m", &image).await["value"], pinned);
     registry.fail_with(503);
     assert_eq!(item(&http, "/pin?timeout=1m", &image).await["value"], pinned);

@@ -82,7 +82,7 @@ impl Table<'_> {
             (self.pod_with(root, run_as(0), run_as(1_000_660_000)), ALLOWED),
             (self.pod_with(fine, run_as(0), json!({})), ROOT),
             (self.pod_with(fine, run_as(1000), run_as(0)), ROOT),
-            (self.pod_with(root, non_root, json!({})), "root"),
+            (self.pod_with(root, non_root, json!({})), "RUNS_AS_ROOT"),
             (self.pod_with(fine, with_init, run_as(1000)), ROOT),
             (self.pod_with(fine, with_debugger, json!({})), ROOT),
         ]
@@ -111,6 +111,7 @@ impl Table<'_> {
             (on(&root_on("arm64"), &["amd64"]), ALLOWED),
             (self.pod(&root_on("s390x")), ALLOWED),
             (on(&root_on("s390x"), &["s390x"]), ROOT),
+            (on(&root_on("s390x"), &["amd64", "s390x"]), ROOT),
             (on_windows("windows:user", "ContainerUser", json!({})), ALLOWED),
             (on_windows("windows:admin", "ContainerAdministrator", json!({})), ROOT),
             (on_windows("windows:2", "app", json!({"securityContext": administrator})), ROOT),
