@@ -66,7 +66,7 @@ proxy:
   noProxy: []
 
 # A cloud is off until `registries` names the hosts that may be sent its token.
-# `namespaces` limits whose look-ups may use it. Empty means all, or with serviceAccountTokens none; ["*"] means all.
+# The daemon's own identity serves only the `namespaces` listed; ["*"] means all. With `access: none`, list none.
 aws:
   registries: []
   namespaces: []

@@ -40,6 +40,8 @@ func TestSidecarRBACIsCompleteAndMinimal(t *testing.T) {
 
 			if c.access == "none" {
 				failsWith(t, lookUp(t, client, podOf(tenant, image.Reference, "pull")), imgmeta.ErrNoCluster)
+				// Tenants choose its images all the same.
+				equal(t, slices.Contains(pod.Container("imgmeta").Args, "--guard-addresses"), true)
 				equal(t, rights(t, release, tenant), nil)
 				equal(t, len(home.Requests(release.Name)), 0)
 				return

@@ -67,6 +67,17 @@ async fn an_image_on_loopback_is_refused_however_it_is_spelled_and_by_every_call
 }
 
 #[tokio::test]
+async fn the_guard_can_be_turned_on_without_a_cluster() {
+    let (registry, image) = public_image();
+    let daemon = daemon(&["--guard-addresses", "--plain-http", &registry.host]).await;
+    daemon.config(&image, &anonymous()).await.unwrap();
+    let bystander = Bystander::new();
+    let image = format!("{}/app", bystander.host());
+    daemon.config(&image, &anonymous()).await.is_not_allowed("--allow-address");
+    bystander.saw_no_connection();
+}
+
+#[tokio::test]
 async fn a_workload_cannot_point_the_warmer_at_loopback() {
     let Some(team) = Team::new().await else { return };
     let bystander = Bystander::new();

@@ -17,7 +17,8 @@ the file that it names are decided side by side, so they cannot drift apart.
 
 {{- if eq $values.access "none" }}
   {{- if $values.watchSecrets }}{{ fail "imgmeta.watchSecrets needs imgmeta.access to be read or watch" }}{{ end }}
-  {{- $args = append $args "--no-cluster" }}
+  {{- /* Tenants still choose the images that it is asked about. */}}
+  {{- $args = concat $args (list "--no-cluster" "--guard-addresses") }}
 {{- else }}
   {{- $args = append $args (printf "--service-account-dir=%s/cluster" $dir) }}
   {{- $sources = append $sources (dict "serviceAccountToken" (dict "path" "cluster/token" "expirationSeconds" 3600)) }}

@@ -32,12 +32,13 @@ pub fn client(
     if let Some(dir) = &reach.hosts_dir {
         problems.note("--hosts-dir", hosts_dir::follow(dir, roots, &hosts))?;
     }
+    let is_guarded = has_cluster || config.registries.guard_addresses;
     let transport =
-        HttpTransport::new(roots, &hosts, has_cluster.then(|| reach.allow_address.clone()));
+        HttpTransport::new(roots, &hosts, is_guarded.then(|| reach.allow_address.clone()));
     let settings = registry::Settings {
         timeout: reach.registry_timeout,
         max_token_age: config.cache.ttl,
-        loopback_http: !has_cluster,
+        loopback_http: !is_guarded,
     };
     Some(Client::new(settings, hosts, transport, budget.clone()))
 }

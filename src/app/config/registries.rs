@@ -17,6 +17,9 @@ pub struct Registries {
     /// The only registries that images may name [default: all]
     #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
     pub allow_registry: Vec<HostRule>,
+    /// Refuse loopback, link-local and metadata addresses without a cluster too
+    #[arg(long)]
+    pub guard_addresses: bool,
 }
 
 /// The flags that the other commands share when they run without a daemon.
@@ -43,7 +46,7 @@ pub struct Reach {
     /// PEM roots to trust beside the system's
     #[arg(long, env = "IMGMETA_CA_FILE", value_name = "FILE", value_delimiter = ',')]
     pub ca_file: Vec<PathBuf>,
-    /// Loopback or link-local hosts that images may lead to, with a cluster attached
+    /// Loopback or link-local hosts that images may lead to, where addresses are guarded
     #[arg(long, env = "IMGMETA_ALLOW_ADDRESS", value_name = "HOST[:PORT]", value_delimiter = ',')]
     pub allow_address: Vec<HostRule>,
     /// Limit for one request to a registry
