@@ -1,45 +1,202 @@
 //! Invalidation. A floor is a time before which no record of a tag or repository counts, so it also
 //! catches a fetch that was under way, and needs no index from images to credentials.
+//!
+//! No floor is forgotten. To make room, a tag's becomes its repository's, a repository's becomes its
+//! registry's, and a registry's becomes that of everything.
 
-use std::time::Duration;
+use std::{collections::HashMap, iter::successors};
 
-use moka::sync::Cache;
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
     credentials::Subject,
     model::{Repository, Selector},
-    support::{Key, bounded_cache},
+    support::Key,
 };
 
-const CAPACITY: u64 = 8 << 20;
+/// About 2 MiB.
+const CAPACITY: usize = 7000;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Floor {
     /// From a caller who proved that the registry is up. Older records are gone.
     Invalidated,
     /// From a push event, which proves nothing. Older grants still serve in an outage.
+    #[default]
     Hinted,
 }
 
 pub const ANY: &[Floor] = &[Floor::Invalidated, Floor::Hinted];
 
+/// What may have changed.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub enum Extent {
+    /// With its repository's tag list.
+    Tag(Repository, String),
+    Repository(Repository),
+    Registry(String),
+    Everything,
+}
+
+impl Extent {
+    pub fn of(repository: &Repository, tag: Option<&str>) -> Self {
+        match tag {
+            Some(tag) => Self::Tag(repository.clone(), tag.to_owned()),
+            None => Self::Repository(repository.clone()),
+        }
+    }
+
+    /// The smallest extent around this one.
+    pub fn widened(&self) -> Self {
+        match self {
+            Self::Tag(repository, _) => Self::Repository(repository.clone()),
+            Self::Repository(repository) => Self::Registry(repository.registry().to_owned()),
+            Self::Registry(_) | Self::Everything => Self::Everything,
+        }
+    }
+}
+
+/// Names one floor, and the wider ones that can take its place. Part of the stored format, in
+/// which only `key` is required.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Invalidation {
+    key: [u8; 32],
+    /// The repository's key and then the registry's, as far as they are wider.
+    #[serde(default)]
+    wider: Vec<[u8; 32]>,
+    #[serde(default)]
+    floor: Floor,
+}
+
+// Neither is a valid tag.
+const WHOLE: &str = "*";
+const TAG_LIST: &str = "/tags";
+
+impl Invalidation {
+    pub const EVERYTHING: Self = Self::outermost([0; 32]);
+
+    /// The floors that a change to `extent` raises.
+    pub fn of(floor: Floor, extent: &Extent) -> Vec<Self> {
+        match extent {
+            Extent::Tag(repository, tag) => {
+                vec![Self::part(floor, repository, tag), Self::part(floor, repository, TAG_LIST)]
+            }
+            Extent::Repository(repository) => vec![Self::part(floor, repository, WHOLE)],
+            Extent::Registry(host) => vec![Self::outermost(registry_key(host))],
+            Extent::Everything => vec![Self::EVERYTHING],
+        }
+    }
+
+    /// The floors that apply to `subject`. What a digest names cannot change, so it has none.
+    pub fn over(floors: &[Floor], repository: &Repository, subject: &Subject) -> Vec<Self> {
+        let part = match subject {
+            Subject::Manifest(Selector::Digest(_)) => return Vec::new(),
+            Subject::Manifest(Selector::Tag(tag)) => &**tag,
+            Subject::Tags => TAG_LIST,
+            Subject::Referrers(_) => WHOLE,
+        };
+        let of_kind = |&floor: &Floor| {
+            successors(Some(Self::part(floor, repository, part)), Self::widened)
+                .take_while(move |invalidation| invalidation.floor == floor)
+        };
+        floors.iter().flat_map(of_kind).collect()
+    }
+
+    pub fn key(&self) -> Key {
+        Key(self.key)
+    }
+
+    fn part(floor: Floor, repository: &Repository, part: &str) -> Self {
+        let kind: &[u8] = if floor == Floor::Hinted { b"hinted floor" } else { b"floor" };
+        let key = |part: &str| Key::of(&[kind, repository.as_str().as_bytes(), part.as_bytes()]).0;
+        let registry = registry_key(repository.registry());
+        let wider = if part == WHOLE { vec![registry] } else { vec![key(WHOLE), registry] };
+        Self { key: key(part), wider, floor }
+    }
+
+    /// Past a repository a floor is only a hint, or a flood from one tenant would take away the
+    /// stale answers of all the others.
+    const fn outermost(key: [u8; 32]) -> Self {
+        Self { key, wider: Vec::new(), floor: Floor::Hinted }
+    }
+
+    fn widened(&self) -> Option<Self> {
+        match &self.wider[..] {
+            [] if self.key == Self::EVERYTHING.key => None,
+            [] => Some(Self::EVERYTHING),
+            [registry] => Some(Self::outermost(*registry)),
+            [key, wider @ ..] => Some(Self { key: *key, wider: wider.to_vec(), floor: self.floor }),
+        }
+    }
+
+    /// The largest class makes room, so that a flood of one kind widens its own floors first.
+    fn class(&self) -> (Floor, usize) {
+        (self.floor, self.wider.len())
+    }
+}
+
+fn registry_key(host: &str) -> [u8; 32] {
+    Key::of(&[b"registry floor", host.as_bytes()]).0
+}
+
+/// A bounded set of floors, each with its time.
+#[derive(Default)]
+pub struct Floors(HashMap<Key, (Invalidation, Instant)>);
+
+impl Floors {
+    pub fn raise(&mut self, invalidation: Invalidation, to: Instant) {
+        self.insert(invalidation, to);
+        while self.0.len() > CAPACITY {
+            self.widen_oldest();
+        }
+    }
+
+    /// Those raised to `time` or later, the oldest first.
+    pub fn since(&self, time: Instant) -> Vec<(Invalidation, Instant)> {
+        let mut found: Vec<_> = self.0.values().filter(|(_, at)| *at >= time).cloned().collect();
+        found.sort_by_key(|(_, at)| *at);
+        found
+    }
+
+    fn reaches(&self, invalidation: &Invalidation, time: Instant) -> bool {
+        self.0.get(&invalidation.key()).is_some_and(|(_, at)| *at >= time)
+    }
+
+    fn insert(&mut self, invalidation: Invalidation, to: Instant) {
+        let (_, at) = self.0.entry(invalidation.key()).or_insert((invalidation, to));
+        *at = to.max(*at);
+    }
+
+    /// Widens the older half of the largest class.
+    fn widen_oldest(&mut self) {
+        let mut classes = HashMap::<_, Vec<_>>::new();
+        for (key, (invalidation, at)) in &self.0 {
+            classes.entry(invalidation.class()).or_default().push((*key, *at));
+        }
+        let mut largest = classes.into_values().max_by_key(Vec::len).unwrap_or_default();
+        largest.sort_by_key(|(_, at)| *at);
+        for (key, _) in &largest[..largest.len().div_ceil(2)] {
+            if let Some((invalidation, at)) = self.0.remove(key) {
+                self.insert(invalidation.widened().unwrap_or(invalidation), at);
+            }
+        }
+    }
+}
+
+/// The floors that this daemon knows of, from any source.
+#[derive(Default)]
 pub struct Invalidations {
-    floors: Cache<Key, Instant>,
+    floors: RwLock<Floors>,
     /// The highest of all, which spares most hits a look at the rest.
     highest: watch::Sender<Option<Instant>>,
 }
 
 impl Invalidations {
-    pub fn new(retention: Duration) -> Self {
-        let floors = bounded_cache(CAPACITY, |_| 0).time_to_live(retention).build();
-        Self { floors, highest: watch::Sender::new(None) }
-    }
-
-    pub fn raise(&self, key: Key, to: Instant) {
-        self.floors
-            .entry(key)
-            .and_upsert_with(|floor| floor.map_or(to, |floor| to.max(floor.into_value())));
+    pub fn raise(&self, invalidation: Invalidation, to: Instant) {
+        self.floors.write().raise(invalidation, to);
         self.highest.send_modify(|highest| *highest = Some(to).max(*highest));
     }
 
@@ -51,10 +208,12 @@ impl Invalidations {
         subject: &Subject,
         time: Instant,
     ) -> bool {
-        self.highest.borrow().is_some_and(|highest| highest >= time)
-            && keys_over(floors, repository, subject)
-                .iter()
-                .any(|key| self.floors.get(key).is_some_and(|floor| floor >= time))
+        if self.highest.borrow().is_none_or(|highest| highest < time) {
+            return false;
+        }
+        let applicable = Invalidation::over(floors, repository, subject);
+        let held = self.floors.read();
+        applicable.iter().any(|invalidation| held.reaches(invalidation, time))
     }
 
     pub fn subscribe(&self) -> watch::Receiver<Option<Instant>> {
@@ -62,31 +221,55 @@ impl Invalidations {
     }
 }
 
-/// The floors that apply to `subject`. What a digest names cannot change, so it has none.
-pub fn keys_over(floors: &[Floor], repository: &Repository, subject: &Subject) -> Vec<Key> {
-    let narrow = match subject {
-        Subject::Manifest(Selector::Digest(_)) => return Vec::new(),
-        Subject::Manifest(Selector::Tag(tag)) => Some(&**tag),
-        Subject::Tags => Some(TAG_LIST),
-        Subject::Referrers(_) => None,
-    };
-    let parts = narrow.into_iter().chain([WHOLE]);
-    parts.flat_map(|part| floors.iter().map(move |floor| key(*floor, repository, part))).collect()
-}
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
 
-/// The floors that announcing a push raises.
-pub fn keys_for(floor: Floor, repository: &Repository, tag: Option<&str>) -> Vec<Key> {
-    match tag {
-        Some(tag) => vec![key(floor, repository, tag), key(floor, repository, TAG_LIST)],
-        None => vec![key(floor, repository, WHOLE)],
+    use super::*;
+
+    /// Invalidates `r.test/app:v1`, and then 30,000 tags of the repositories that `name` gives.
+    /// Tells whether a tag that was read before all that is void.
+    fn flooded(floor: Floor, name: fn(u64) -> String) -> impl Fn(&[Floor], &str, &str) -> bool {
+        let invalidations = Invalidations::default();
+        let read_at = Instant::now();
+        let raise = |floor, repository: &str, tag: &str, micros| {
+            let extent = Extent::of(&repository.parse().unwrap(), Some(tag));
+            for invalidation in Invalidation::of(floor, &extent) {
+                invalidations.raise(invalidation, read_at + Duration::from_micros(micros));
+            }
+        };
+        raise(Floor::Invalidated, "r.test/app", "v1", 0);
+        (1..=30_000).for_each(|n| raise(floor, &name(n), &n.to_string(), n));
+        assert!(invalidations.floors.read().0.len() <= CAPACITY);
+        move |floors, repository, tag| {
+            let subject = Subject::Manifest(Selector::Tag(tag.into()));
+            invalidations.voids(floors, &repository.parse().unwrap(), &subject, read_at)
+        }
     }
-}
 
-// Neither is a valid tag.
-const WHOLE: &str = "*";
-const TAG_LIST: &str = "/tags";
+    const EVEN_IF_STALE: &[Floor] = &[Floor::Invalidated];
 
-fn key(floor: Floor, repository: &Repository, part: &str) -> Key {
-    let kind: &[u8] = if floor == Floor::Hinted { b"hinted floor" } else { b"floor" };
-    Key::of(&[kind, repository.as_str().as_bytes(), part.as_bytes()])
+    #[test]
+    fn an_invalidation_that_is_dropped_covers_its_repository() {
+        let is_void = flooded(Floor::Invalidated, |_| "r.test/busy".into());
+        assert!(is_void(EVEN_IF_STALE, "r.test/app", "v1"));
+        assert!(is_void(ANY, "r.test/app", "v2"));
+        assert!(!is_void(ANY, "r.test/other", "v1"));
+    }
+
+    #[test]
+    fn dropped_again_it_covers_its_registry_and_leaves_stale_answers() {
+        let is_void = flooded(Floor::Invalidated, |n| format!("busy.test/r{n}"));
+        assert!(is_void(ANY, "r.test/app", "v1"));
+        assert!(!is_void(EVEN_IF_STALE, "r.test/other", "v1"));
+        assert!(!is_void(ANY, "quiet.test/app", "v1"));
+    }
+
+    #[test]
+    fn a_flood_of_hints_is_not_forgotten_and_widens_no_invalidation() {
+        let is_void = flooded(Floor::Hinted, |n| format!("r{n}.test/app"));
+        assert!(is_void(ANY, "r1.test/app", "1"));
+        assert!(is_void(EVEN_IF_STALE, "r.test/app", "v1"));
+        assert!(!is_void(EVEN_IF_STALE, "r.test/app", "v2"));
+    }
 }

@@ -4,6 +4,7 @@ mod content;
 mod eviction;
 mod invalidation;
 mod record;
+pub mod replicas;
 mod space;
 pub mod tier;
 mod tiers;
@@ -12,11 +13,12 @@ use std::{sync::Arc, time::Duration};
 
 pub use content::{Address, Bundle, Piece};
 use futures::future::join_all;
-pub use invalidation::Floor;
-use invalidation::{ANY, Invalidations};
+use invalidation::{ANY, Invalidation, Invalidations};
+pub use invalidation::{Extent, Floor};
 use parking_lot::Mutex;
 use record::Entry;
 pub use record::{Fallback, Grant, Record};
+use replicas::Replicas;
 use space::{Space, Stored};
 use tier::SealedTier;
 use tokio::time::Instant;
@@ -89,19 +91,26 @@ pub struct Cache {
     invalidations: Invalidations,
     /// The nearest first.
     tiers: Vec<SealedTier>,
+    replicas: Option<Arc<Replicas>>,
     budget: Arc<Budget>,
 }
 
 impl Cache {
-    pub fn new(settings: Settings, tiers: Vec<SealedTier>, budget: Arc<Budget>) -> Arc<Self> {
+    pub fn new(
+        settings: Settings,
+        tiers: Vec<SealedTier>,
+        replicas: Option<Arc<Replicas>>,
+        budget: Arc<Budget>,
+    ) -> Arc<Self> {
         let Settings { size, ttl, retention } = settings;
         let for_refusals = MAX_REFUSAL_BYTES.min(size / REFUSAL_SHARE);
         Arc::new(Self {
             values: Space::new(size - for_refusals, ttl, retention, budget.clone()),
             refusals: bounded_cache(for_refusals, Entry::weight).time_to_live(retention).build(),
             filing: Mutex::new(()),
-            invalidations: Invalidations::new(retention),
+            invalidations: Invalidations::default(),
             tiers,
+            replicas,
             budget,
         })
     }
@@ -239,16 +248,26 @@ impl Cache {
         self.values.insert(key, Value::Fallback(fallback), access.tenant());
     }
 
-    /// Voids what every credential has learnt of a tag, or of the whole repository.
-    pub async fn invalidate(&self, floor: Floor, repository: &Repository, tag: Option<&str>) {
-        let (now, keys) = (Moment::now(), invalidation::keys_for(floor, repository, tag));
+    /// Voids what every credential has learnt of `extent`, here and on the other replicas.
+    pub async fn invalidate(&self, floor: Floor, extent: &Extent) {
+        let now = Moment::now();
+        let invalidations = Invalidation::of(floor, extent);
         // The tiers first: a watcher that wakes here must not find the old grant there.
-        let puts = keys
+        let puts = invalidations
             .iter()
-            .flat_map(|key| self.tiers.iter().map(move |tier| tier.put_invalidation(*key, now)));
+            .flat_map(|one| self.tiers.iter().map(move |tier| tier.put_invalidation(one, now)));
         join_all(puts.collect::<Vec<_>>()).await;
-        for key in keys {
-            self.invalidations.raise(key, now.instant);
+        for invalidation in invalidations {
+            self.invalidations.raise(invalidation.clone(), now.instant);
+            if let Some(replicas) = &self.replicas {
+                replicas.announce(invalidation);
+            }
+        }
+        // The caller's next look-up may go to any replica.
+        if let Some(replicas) = &self.replicas
+            && floor == Floor::Invalidated
+        {
+            replicas.flush().await;
         }
     }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use futures::future::{join, join_all};
 
 use super::{
-    Address, Cache, Entry, Grant, Piece, invalidation,
+    Address, Cache, Entry, Grant, Piece,
+    invalidation::{ANY, Invalidation},
     tier::{Event, SealedTier, Turn},
 };
 use crate::{
     credentials::{Access, Candidates},
-    model::Content,
+    model::{Content, Digest},
     support::Key,
 };
 
@@ -30,12 +31,12 @@ impl Cache {
         let accesses: Vec<_> =
             candidates.iter().filter(|access| holds_records_of(tier, access)).collect();
         let entries = join_all(accesses.iter().map(|access| tier.entry(access.grant_key())));
-        let keys = invalidation::keys_over(invalidation::ANY, first.repository(), first.subject());
-        let times = join_all(keys.iter().map(|key| tier.invalidation(*key)));
+        let invalidations = Invalidation::over(ANY, first.repository(), first.subject());
+        let times = join_all(invalidations.iter().map(|one| tier.invalidation(one.key())));
         let (times, entries) = join(times, entries).await;
-        for (key, time) in keys.into_iter().zip(times) {
+        for (invalidation, time) in invalidations.into_iter().zip(times) {
             match time {
-                Ok(Some(time)) => self.invalidations.raise(key, time.instant),
+                Ok(Some(time)) => self.invalidations.raise(invalidation, time.instant),
                 Ok(None) => {}
                 // Then an entry may be one that was invalidated.
                 Err(_) => return,
@@ -56,6 +57,27 @@ impl Cache {
             if let Some(content) = tier.content(address.key(grant.access()), address).await {
                 self.keep(grant, address, content.clone());
                 return Some(content);
+            }
+        }
+        let Address::Blob(digest) = address else { return None };
+        let config = self.recover_raw_config(grant, digest).await?;
+        self.keep(grant, address, config.clone());
+        Some(config)
+    }
+
+    /// Memory keeps an image without its config's bytes. A tier keeps them, with its manifest.
+    async fn recover_raw_config(&self, grant: &Grant, digest: &Digest) -> Option<Content> {
+        if self.tiers.is_empty() {
+            return None;
+        }
+        let digest = digest.to_string();
+        let owner = self.manifests(grant)?.pieces().find(|piece| {
+            matches!(&piece.content, Content::Image(image) if image.summary().config_digest == digest)
+        })?;
+        for tier in &self.tiers {
+            let stored = tier.content(owner.address.key(grant.access()), &owner.address).await;
+            if let Some(Content::Image(image)) = stored {
+                return Some(Content::Blob(image.raw_config()));
             }
         }
         None
@@ -99,12 +121,24 @@ impl Cache {
         let Some(shared) = self.shared_tier() else { return };
         let mut position = String::new();
         loop {
-            let events = shared.next_events(&mut position).await;
-            events.iter().for_each(|event| self.apply(event));
-            // Or a restart while the shared tier is away would bring back what they revoked.
-            for tier in self.tiers.iter().filter(|tier| !tier.is_shared()) {
-                join_all(events.iter().map(|event| tier.put_event(event))).await;
-            }
+            self.accept(&shared.next_events(&mut position).await).await;
+        }
+    }
+
+    /// Applies what another replica sent directly. False if it is not a replica's message.
+    pub async fn hear_replica(&self, sealed: &[u8]) -> bool {
+        let events = self.replicas.as_ref().and_then(|replicas| replicas.open(sealed));
+        let Some(events) = events else { return false };
+        self.accept(&events).await;
+        true
+    }
+
+    /// Other replicas' events are never passed on.
+    async fn accept(&self, events: &[Event]) {
+        events.iter().for_each(|event| self.apply(event));
+        // Or a restart while the others are away would bring back what they revoked.
+        for tier in self.tiers.iter().filter(|tier| !tier.is_shared()) {
+            join_all(events.iter().map(|event| tier.put_event(event))).await;
         }
     }
 
@@ -116,7 +150,9 @@ impl Cache {
                     self.withdraw(*key, entry.clone());
                 }
             }
-            Event::Invalidation(key, at) => self.invalidations.raise(*key, at.instant),
+            Event::Invalidation(invalidation, at) => {
+                self.invalidations.raise(invalidation.clone(), at.instant)
+            }
         }
     }
 

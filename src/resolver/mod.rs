@@ -31,11 +31,10 @@ use tokio::{sync::watch::Receiver, time::Instant};
 pub use watch::{Watch, Watched};
 
 use crate::{
-    cache::{Cache, Floor, Receipt},
+    cache::{Cache, Extent, Floor, Receipt},
     credentials::{Authorized, Keyrings, Principal, Reading, Scope, Subject, is_namespace_name},
     model::{
-        Content, Digest, Failure, ImageRef, InvalidReference, Name, NodePlatforms, Reason,
-        Repository, Selector,
+        Content, Digest, Failure, ImageRef, InvalidReference, Name, NodePlatforms, Reason, Selector,
     },
     registry::{self, Client},
     support::{Key, SingleFlight, excerpt},
@@ -231,13 +230,18 @@ impl Resolver {
             // A tag that is gone proves nothing, but the list that it was on does.
             Some(Err(_)) | None => self.tags(&request, repository).await?.map(drop),
         };
-        self.cache.invalidate(Floor::Invalidated, repository, tag).await;
+        self.cache.invalidate(Floor::Invalidated, &Extent::of(repository, tag)).await;
         Ok(proof)
     }
 
-    /// Makes everyone look again at a tag, or a whole repository. Stale answers survive it.
-    pub async fn hint_push(&self, repository: &Repository, tag: Option<&str>) {
-        self.cache.invalidate(Floor::Hinted, repository, tag).await;
+    /// Makes everyone look again at `extent`. Stale answers survive it.
+    pub async fn hint_push(&self, extent: &Extent) {
+        self.cache.invalidate(Floor::Hinted, extent).await;
+    }
+
+    /// Takes another replica's invalidations. False if no replica sealed them.
+    pub async fn hear_replica(&self, sealed: &[u8]) -> bool {
+        self.cache.hear_replica(sealed).await
     }
 
     pub fn check_namespace(&self, namespace: &str) -> Result<(), Failure> {

@@ -81,6 +81,64 @@ async fn other_and_restarted_replicas_answer_a_known_credential_without_the_regi
 }
 
 #[tokio::test]
+async fn a_raw_config_that_valkey_or_the_disk_holds_needs_no_registry() {
+    let Some(valkey) = Valkey::start().await else { return };
+    let folder = Folder::new();
+    let (url, key) = (valkey.url(), valkey.key_file());
+    let shared = [&["--valkey-url", &url, "--cache-key-file", &key][..], &PATIENT].concat();
+    for flags in [shared, vec!["--cache-dir", folder.root()]] {
+        let registry = Registry::start(Auth::Bearer);
+        let lone = registry.push_for(&["alice"], "lone:v1", &Manifest::image("/lone"));
+        let index = registry.push_for(&["alice"], "index:v1", &Manifest::multi_platform("/index"));
+        let alice = registry.login("alice");
+        let read_raw = async |daemon: &Daemon, image: &str, freshness| {
+            let request = GetImageConfigRequest::new(image, &alice);
+            let request = GetImageConfigRequest { include_raw: true, freshness, ..request };
+            let answer = daemon.get(request).await.unwrap();
+            let config = answer.config.as_ref().unwrap();
+            assert_eq!(sha256(&config.raw_config), config.config_digest);
+            assert_eq!(sha256(&config.raw_manifest), config.manifest_digest);
+            answer.cache()
+        };
+
+        let first = Daemon::start(&flags).await;
+        for image in [&lone, &index] {
+            first.config(image, &alice).await.unwrap();
+        }
+        registry.take_requests();
+        assert_eq!(read_raw(&first, &lone, None).await, CacheStatus::Hit);
+        assert_eq!(registry.requests().len(), 0);
+        drop(first);
+
+        registry.fail_with(503);
+        let restarted = Daemon::start(&flags).await;
+        assert_eq!(read_raw(&restarted, &index, ask_again()).await, CacheStatus::Stale);
+    }
+}
+
+#[tokio::test]
+async fn a_notice_that_was_trimmed_from_the_log_still_ends_freshness() {
+    let Some(valkey) = Valkey::start().await else { return };
+    let (registry, image, first) = known(&valkey).await;
+    let (second, alice) = (replica(&valkey, &PATIENT).await, registry.login("alice"));
+    second.config(&image, &alice).await.unwrap();
+    let other = registry.push_for(&["alice"], "other:v1", &Manifest::image("/other"));
+
+    second.signal(Signal::STOP);
+    registry.push("app:v1", &Manifest::image("/new"));
+    for image in [&image].into_iter().chain([&other; 260]) {
+        let request = InvalidateRequest { image: image.clone(), identity: Some(alice.clone()) };
+        first.client().invalidate(request).await.unwrap();
+    }
+    let keys: Vec<String> = valkey.query(&["KEYS", "*"]);
+    let log = keys.iter().find(|key| valkey.query::<String>(&["TYPE", key]) == "stream").unwrap();
+    valkey.query::<()>(&["XTRIM", log, "MAXLEN", "510"]);
+    second.signal(Signal::CONT);
+    let is_new = async || second.config(&image, &alice).await.unwrap().entrypoint() == "/new";
+    until("the new image", is_new).await;
+}
+
+#[tokio::test]
 async fn a_shared_grant_ages_from_its_original_proof() {
     let Some(valkey) = Valkey::start().await else { return };
     let (registry, image, _first) = known(&valkey).await;

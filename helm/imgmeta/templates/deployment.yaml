@@ -5,6 +5,7 @@
   (printf "--tls-cert-file=%s/tls.crt" $dir)
   (printf "--tls-key-file=%s/tls.key" $dir)
   (printf "--token-audience=%s" .Values.auth.audience)
+  (printf "--replicas=%s.%s.svc:%d" (include "imgmeta.service.replicas" .) .Release.Namespace (int .Values.port))
   "--shutdown-delay=5s" }}
 {{- range .Values.auth.extraAudiences }}{{ $args = append $args (printf "--token-audience=%s" .) }}{{ end }}
 {{- $ports := list (dict "name" "grpc" "containerPort" .Values.port) }}

@@ -10,29 +10,36 @@ use std::sync::Arc;
 use rounds::Rounds;
 
 use super::{Api, Call, report};
+pub use crate::cache::replicas::{HEADER as REPLICA_HEADER, PATH as REPLICA_PATH};
 use crate::{
-    model::{Failure, Name, Reason, Repository},
+    cache::Extent,
+    model::{Failure, Name, Reason},
     resolver::Resolver,
 };
 
-/// A tag that was pushed or deleted, or with none, anything in the repository.
+/// A tag that was pushed or deleted, or anything in a repository.
 #[derive(Debug, PartialEq)]
-pub struct Push {
-    repository: Repository,
-    tag: Option<String>,
-}
+pub struct Push(Extent);
 
 impl Push {
     /// `None` for a name that no pod could have, and for a digest, whose content cannot change.
     pub fn of(name: &str) -> Option<Self> {
-        match Name::parse(name).ok().filter(|_| !name.contains('@'))? {
-            Name::Repository(repository) => Some(Self { repository, tag: None }),
-            Name::Image(image) => {
-                let tag = image.tag().map(str::to_owned);
-                Some(Self { repository: image.repository().clone(), tag })
-            }
+        if name.contains('@') {
+            return None;
         }
+        Some(Self(match Name::parse(name).ok()? {
+            Name::Repository(repository) => Extent::Repository(repository),
+            // A tag such as `sha256-HEX.sig` changes another manifest's list of referrers.
+            Name::Image(image) if image.tag().is_some_and(is_attachment) => {
+                Extent::of(image.repository(), None)
+            }
+            Name::Image(image) => Extent::of(image.repository(), image.tag()),
+        }))
     }
+}
+
+fn is_attachment(tag: &str) -> bool {
+    tag.starts_with("sha256-") || tag.starts_with("sha512-")
 }
 
 pub struct Pushes {
@@ -46,16 +53,22 @@ impl Pushes {
     }
 
     /// The call only shows that the sender was checked, and has a place.
-    pub fn announce(&self, _: &Call, Push { repository, tag }: Push) -> Result<(), Failure> {
+    pub fn announce(&self, _: &Call, Push(extent): Push) {
         let resolver = self.resolver.clone();
-        let hint = move |repository: Repository, tag: Option<String>| {
+        self.rounds.add(extent, move |extent| {
             let resolver = resolver.clone();
-            async move { resolver.hint_push(&repository, tag.as_deref()).await }
-        };
-        if self.rounds.add(repository, tag, hint) {
+            async move { resolver.hint_push(&extent).await }
+        });
+    }
+}
+
+impl Api {
+    /// Takes the invalidations that another replica has accepted. Their seal is its proof.
+    pub async fn hear_replica(&self, sealed: &[u8]) -> Result<(), Failure> {
+        if self.resolver.hear_replica(sealed).await {
             return Ok(());
         }
-        Err(Reason::Overloaded.because("too many repositories are being pushed to at once"))
+        Err(Reason::CallerUnknown.because("only a replica may send this (--replicas)"))
             .inspect_err(report)
     }
 }

@@ -1,7 +1,7 @@
 //! Gathers each repository's events into rounds. An event may wait, but is never lost.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -10,58 +10,71 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::model::Repository;
+use crate::cache::Extent;
 
+/// An event for a further repository counts for its whole registry.
 const MAX_REPOSITORIES: usize = 1024;
+/// And one for a further registry counts for everything.
+const MAX_REGISTRIES: usize = 64;
 /// More in one round count as the whole repository.
 const MAX_TAGS: usize = 32;
 const SHORTEST_GAP: Duration = Duration::from_millis(250);
 /// The gap once a flood has spent the burst.
 const STEADY_GAP: Duration = Duration::from_secs(5);
 const BURST: u32 = 12;
+/// A registry may announce a push before it moves the tag, as distribution does. So each hint is
+/// given again after these delays.
+const REPEATS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
 
-/// `None` is the whole repository.
-type Tags = BTreeSet<Option<String>>;
+type Extents = HashSet<Extent>;
 
-/// A repository has an entry for as long as it has a task.
+/// What waits for each repository, or wider extent. Each has an entry for as long as it has a task.
 #[derive(Default)]
-pub struct Rounds(Mutex<HashMap<Repository, Tags>>);
+pub struct Rounds(Mutex<HashMap<Extent, Extents>>);
 
 impl Rounds {
-    /// Has `hint` called for `tag`, or for its whole repository. False if there is no room.
+    /// Has `hint` called for `extent`, or for one around it.
     pub fn add<F: Future<Output = ()> + Send + 'static>(
         self: &Arc<Self>,
-        repository: Repository,
-        tag: Option<String>,
-        hint: impl Fn(Repository, Option<String>) -> F + Send + Sync + 'static,
-    ) -> bool {
+        mut extent: Extent,
+        hint: impl Fn(Extent) -> F + Send + Sync + 'static,
+    ) {
         let mut waiting = self.0.lock();
-        if let Some(tags) = waiting.get_mut(&repository) {
-            tags.insert(tag);
-            if tags.len() > MAX_TAGS || tags.contains(&None) {
-                *tags = Tags::from([None]);
-            }
-        } else if waiting.len() < MAX_REPOSITORIES {
-            waiting.insert(repository.clone(), Tags::from([tag]));
-            tokio::spawn(self.clone().run(repository, hint));
-        } else {
-            return false;
+        let mut group = match extent {
+            Extent::Tag(..) => extent.widened(),
+            _ => extent.clone(),
+        };
+        while !waiting.contains_key(&group) && waiting.len() >= limit_for(&group) {
+            group = group.widened();
+            extent = group.clone();
         }
-        true
+        let extents = waiting.entry(group.clone()).or_insert_with(|| {
+            tokio::spawn(self.clone().run(group.clone(), hint));
+            Extents::new()
+        });
+        extents.insert(extent);
+        simplify(&group, extents);
     }
 
     async fn run<F: Future<Output = ()>>(
         self: Arc<Self>,
-        repository: Repository,
-        hint: impl Fn(Repository, Option<String>) -> F,
+        group: Extent,
+        hint: impl Fn(Extent) -> F,
     ) {
         // When the rounds so far would have ended, had each taken the steady gap.
         let mut paid_off = Instant::now();
-        while let Some(tags) = self.take(&repository, paid_off) {
-            if !tags.is_empty() {
-                join_all(tags.into_iter().map(|tag| hint(repository.clone(), tag))).await;
-                paid_off = paid_off.max(Instant::now()) + STEADY_GAP;
+        let mut repeats: Vec<(Instant, Extents)> = Vec::new();
+        loop {
+            let now = Instant::now();
+            let is_idle = repeats.is_empty() && paid_off <= now;
+            let Some(mut extents) = self.take(&group, is_idle) else { return };
+            if !extents.is_empty() {
+                repeats.extend(REPEATS.map(|delay| (now + delay, extents.clone())));
+                paid_off = paid_off.max(now) + STEADY_GAP;
             }
+            extents.extend(repeats.extract_if(.., |(due, _)| *due <= now).flat_map(|(_, it)| it));
+            simplify(&group, &mut extents);
+            join_all(extents.into_iter().map(&hint)).await;
             sleep(SHORTEST_GAP).await;
             if let Some(due) = paid_off.checked_sub(STEADY_GAP * BURST) {
                 sleep_until(due).await;
@@ -69,15 +82,30 @@ impl Rounds {
         }
     }
 
-    /// `None` once there is nothing to do or to remember.
-    fn take(&self, repository: &Repository, paid_off: Instant) -> Option<Tags> {
+    /// `None` once nothing waits for a task that is idle.
+    fn take(&self, group: &Extent, is_idle: bool) -> Option<Extents> {
         let mut waiting = self.0.lock();
-        let tags = std::mem::take(waiting.get_mut(repository)?);
-        if tags.is_empty() && paid_off <= Instant::now() {
-            waiting.remove(repository);
+        let extents = std::mem::take(waiting.get_mut(group)?);
+        if extents.is_empty() && is_idle {
+            waiting.remove(group);
             return None;
         }
-        Some(tags)
+        Some(extents)
+    }
+}
+
+/// How many entries there may be before one for `group` is added.
+fn limit_for(group: &Extent) -> usize {
+    match group {
+        Extent::Tag(..) | Extent::Repository(_) => MAX_REPOSITORIES,
+        Extent::Registry(_) => MAX_REPOSITORIES + MAX_REGISTRIES,
+        Extent::Everything => usize::MAX,
+    }
+}
+
+fn simplify(group: &Extent, extents: &mut Extents) {
+    if extents.len() > MAX_TAGS || extents.contains(group) {
+        *extents = Extents::from([group.clone()]);
     }
 }
 
@@ -92,14 +120,23 @@ mod tests {
     }
 
     impl Sender {
-        fn push(&self, repository: &str, tag: impl ToString) -> bool {
+        fn push(&self, repository: &str, tag: impl ToString) {
+            self.push_to("example.test", repository, tag);
+        }
+
+        fn push_to(&self, registry: &str, repository: &str, tag: impl ToString) {
             let hints = self.hints.clone();
-            let hint = move |repository: Repository, tag: Option<String>| {
-                hints.lock().push(format!("{}:{}", repository.path(), tag.unwrap_or("*".into())));
+            let hint = move |extent| {
+                hints.lock().push(match extent {
+                    Extent::Tag(repository, tag) => format!("{}:{tag}", repository.path()),
+                    Extent::Repository(repository) => format!("{}:*", repository.path()),
+                    Extent::Registry(host) => format!("{host}/*"),
+                    Extent::Everything => "*".to_owned(),
+                });
                 async {}
             };
-            let repository = format!("example.test/{repository}").parse().unwrap();
-            self.rounds.add(repository, Some(tag.to_string()), hint)
+            let repository = format!("{registry}/{repository}").parse().unwrap();
+            self.rounds.add(Extent::Tag(repository, tag.to_string()), hint);
         }
 
         async fn hints_after(&self, wait: Duration) -> Vec<String> {
@@ -115,8 +152,21 @@ mod tests {
         let sender = Sender::default();
         for tag in 0..BURST {
             sender.push("app", tag);
-            assert_eq!(sender.hints_after(SECOND / 2).await, [format!("app:{tag}")]);
+            assert!(sender.hints_after(SECOND / 2).await.contains(&format!("app:{tag}")));
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_hint_is_given_at_once_and_again_after_one_second_and_five() {
+        let sender = Sender::default();
+        sender.push("app", "v1");
+        let mut seconds = Vec::new();
+        sleep(SECOND / 2).await;
+        for second in 0..60 {
+            seconds.extend(sender.hints.lock().drain(..).map(|_| second));
+            sleep(SECOND).await;
+        }
+        assert_eq!(seconds, [0, 1, 5]);
     }
 
     #[tokio::test(start_paused = true)]
@@ -138,14 +188,21 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn many_tags_become_their_repository_and_too_many_repositories_are_refused() {
+    async fn too_many_tags_repositories_or_registries_count_as_what_is_around_them() {
         let sender = Sender::default();
-        assert!((0..1000).all(|tag| sender.push("app", tag)));
-        assert_eq!(sender.hints_after(SECOND).await, ["app:*"]);
+        (0..1000).for_each(|tag| sender.push("app", tag));
+        assert_eq!(sender.hints_after(SECOND / 2).await, ["app:*"]);
 
-        assert!((1..MAX_REPOSITORIES).all(|n| sender.push(&format!("r{n}"), "v1")));
-        assert!(!sender.push("late", "v1"));
-        sleep(STEADY_GAP + SECOND).await;
-        assert!(sender.push("late", "v1"));
+        (1..MAX_REPOSITORIES).for_each(|n| sender.push(&format!("r{n}"), "v1"));
+        sender.push("late", "v1");
+        let hints = sender.hints_after(SECOND / 2).await;
+        assert!(hints.contains(&"example.test/*".into()) && !hints.contains(&"*".into()));
+
+        (0..MAX_REGISTRIES).for_each(|n| sender.push_to(&format!("r{n}.test"), "app", "v1"));
+        assert!(sender.hints_after(SECOND / 2).await.contains(&"*".into()));
+
+        sender.hints_after(STEADY_GAP * 2).await;
+        sender.push("late", "v1");
+        assert_eq!(sender.hints_after(SECOND / 2).await, ["late:v1"]);
     }
 }

@@ -10,6 +10,7 @@ use crate::{
     app::config::Config,
     cache::{
         self, Cache,
+        replicas::{self, Replicas},
         tier::{
             SealedTier,
             disk::{self, Disk},
@@ -69,6 +70,7 @@ pub async fn start(
     config: &Config,
     key: &Secret,
     valkey: Option<valkey::Target>,
+    replicas: Option<Arc<Replicas>>,
     budget: Arc<Budget>,
     background: &mut JoinSet<()>,
 ) -> Arc<Cache> {
@@ -83,8 +85,11 @@ pub async fn start(
         tiers.extend(SealedTier::shared(Arc::new(valkey), key, budget.clone()));
     }
     let size = size(config.cache.cache_size, budget.usage().limit);
-    let cache =
-        Cache::new(cache::Settings { size, ttl: config.cache.ttl, retention }, tiers, budget);
+    if let Some(replicas) = &replicas {
+        background.spawn(replicas.clone().run());
+    }
+    let settings = cache::Settings { size, ttl: config.cache.ttl, retention };
+    let cache = Cache::new(settings, tiers, replicas, budget);
     background.spawn(cache.clone().follow_replicas());
     background.spawn(cache.clone().keep_up());
     cache
@@ -102,6 +107,18 @@ fn size(asked: Option<ByteSize>, limit: Option<u64>) -> u64 {
         }
         (Some(size), _) => size,
     }
+}
+
+pub fn replicas(config: &Config, key: &Secret, problems: &mut Problems) -> Option<Arc<Replicas>> {
+    if config.valkey.replicas.is_empty() {
+        return None;
+    }
+    let settings = replicas::Settings {
+        names: config.valkey.replicas.clone(),
+        uses_tls: config.callers.tls_cert_file.is_some(),
+        ttl: config.cache.ttl,
+    };
+    problems.note("--replicas", Replicas::new(settings, key))
 }
 
 pub fn valkey_target(config: &Config, problems: &mut Problems) -> Option<valkey::Target> {

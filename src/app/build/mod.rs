@@ -54,13 +54,15 @@ impl App {
         let tls = callers::tls(config, has_cluster, &mut problems);
         let http = http::Http::read(config, cluster.as_ref(), &mut problems);
         let valkey = cache::valkey_target(config, &mut problems);
+        let replicas = cache::replicas(config, &key, &mut problems);
         let (Some(client), Some((keyrings, authorities)), []) = (client, keyrings, &*problems.0)
         else {
             return Err(problems.0);
         };
 
         let mut background = JoinSet::new();
-        let cache = cache::start(config, &key, valkey, budget.clone(), &mut background).await;
+        let cache =
+            cache::start(config, &key, valkey, replicas, budget.clone(), &mut background).await;
         let stated = NodePlatforms::new(&config.registries.reach.platforms, Vec::new());
         let platforms = watch::Sender::new(stated);
         let settings = resolver_settings(config, platforms.subscribe());

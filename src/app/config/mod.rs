@@ -17,7 +17,7 @@ pub use registries::Reach;
 use registries::Registries;
 use sources::Sources;
 pub use values::duration;
-use values::{COUNTS, positive_duration, size_of_at_least};
+use values::{COUNTS, host_and_port, positive_duration, size_of_at_least};
 
 use crate::{
     server::{Address, socket_address},
@@ -130,6 +130,9 @@ pub struct Valkey {
     /// At least 32 random bytes, the same on every replica
     #[arg(long, value_name = "FILE")]
     pub cache_key_file: Option<PathBuf>,
+    /// The other replicas' gRPC listeners, which are told of push events and invalidations
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', requires = "cache_key_file", value_parser = host_and_port)]
+    pub replicas: Vec<String>,
     /// Valkey's password
     #[arg(long, value_name = "FILE", requires = "valkey_url")]
     pub valkey_password_file: Option<PathBuf>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use crate::credentials::is_namespace_name;
+use crate::{credentials::is_namespace_name, model::split_port};
 
 /// Keeps every sum of durations far from overflow.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -27,6 +27,16 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
 pub fn size_of_at_least<const MIB: u64>(text: &str) -> Result<ByteSize, String> {
     let size = text.parse().ok().filter(|size| *size >= ByteSize::mib(MIB));
     size.ok_or_else(|| format!("expected a size of at least {MIB}MiB, such as 256MiB"))
+}
+
+/// The host is not looked up, since it may not exist yet.
+pub fn host_and_port(text: &str) -> Result<String, &'static str> {
+    match split_port(text) {
+        (host, Some(port)) if !host.is_empty() && port.parse::<u16>().is_ok() => {
+            Ok(text.to_owned())
+        }
+        _ => Err("expected HOST:PORT, such as imgmeta-replicas.imgmeta-system.svc:50051"),
+    }
 }
 
 pub fn namespace(text: &str) -> Result<String, &'static str> {

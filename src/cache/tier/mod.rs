@@ -3,6 +3,8 @@
 
 pub mod disk;
 mod payload;
+#[cfg(test)]
+mod release_tests;
 mod room;
 mod seal;
 mod store;
@@ -14,11 +16,11 @@ use std::{sync::Arc, time::Duration};
 
 use payload::Notice;
 use room::Room;
-use seal::Seal;
+pub(super) use seal::Seal;
 pub use store::{Pending, Tier, Unavailable};
 use tokio::time::{Instant, sleep};
 
-use super::{Address, Entry};
+use super::{Address, Entry, invalidation::Invalidation};
 use crate::{
     metrics,
     model::Content,
@@ -27,6 +29,7 @@ use crate::{
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const NOTICES_PER_READ: usize = 500;
 /// A replica that dies while warming holds up that image no longer than this.
 const TURN_LENGTH: Duration = Duration::from_secs(15);
 const TURN_POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -38,7 +41,16 @@ const SEALED_COPIES: usize = 4;
 
 pub(super) enum Event {
     Refusal(Key, Entry),
-    Invalidation(Key, Moment),
+    Invalidation(Invalidation, Moment),
+}
+
+impl Event {
+    fn at(&self) -> Moment {
+        match self {
+            Self::Refusal(_, entry) => entry.at,
+            Self::Invalidation(_, at) => *at,
+        }
+    }
 }
 
 pub struct SealedTier {
@@ -83,6 +95,10 @@ impl SealedTier {
         if entry.weight() > MAX_LIST_BYTES {
             return;
         }
+        // An entry from a clock that runs ahead would keep the refusal out, and count later on.
+        if entry.outcome.is_err() && self.is_shared() && self.is_dated_ahead(key).await {
+            _ = self.store.remove(&self.seal.name(key)).await;
+        }
         self.put(key, entry.at, entry.weight(), || payload::encode_entry(entry)).await;
         if let Err(refusal) = &entry.outcome {
             let refusal = Refusal::clone(refusal);
@@ -90,14 +106,20 @@ impl SealedTier {
         }
     }
 
+    async fn is_dated_ahead(&self, key: Key) -> bool {
+        let held = self.store.get(&self.seal.name(key)).await.ok().flatten();
+        let micros = held.and_then(|value| seal::time_of(&value));
+        micros.is_some_and(|micros| Moment::from_micros(micros).is_none())
+    }
+
     pub(super) async fn invalidation(&self, key: Key) -> Result<Option<Moment>, Unavailable> {
         // One from a clock that runs ahead cannot be placed among the entries, so none of them counts.
         self.get(key, 1, |at, _| Some(at)).await?.map(|at| at.ok_or(Unavailable)).transpose()
     }
 
-    pub(super) async fn put_invalidation(&self, key: Key, at: Moment) {
-        self.put(key, at, 0, Vec::new).await;
-        self.announce(&Notice::Invalidation { key: key.0 }, at).await;
+    pub(super) async fn put_invalidation(&self, invalidation: &Invalidation, at: Moment) {
+        self.put(invalidation.key(), at, 0, Vec::new).await;
+        self.announce(&Notice::Invalidation(invalidation.clone()), at).await;
     }
 
     pub(super) async fn content(&self, key: Key, address: &Address) -> Option<Content> {
@@ -133,7 +155,7 @@ impl SealedTier {
     pub(super) async fn put_event(&self, event: &Event) {
         match event {
             Event::Refusal(key, entry) => self.put_entry(*key, entry).await,
-            Event::Invalidation(key, at) => self.put_invalidation(*key, *at).await,
+            Event::Invalidation(invalidation, at) => self.put_invalidation(invalidation, *at).await,
         }
     }
 
@@ -152,14 +174,23 @@ impl SealedTier {
     /// Polls a log rather than subscribing, so that nothing is lost across a reconnection.
     pub(super) async fn next_events(&self, position: &mut String) -> Vec<Event> {
         let Some(log) = &self.notices else { return std::future::pending().await };
-        let notices = self.store.read_log(log, position).await.unwrap_or_default();
+        let mut notices = self.store.read_log(log, position).await.unwrap_or_default();
+        let is_continuous = notices.first().is_some_and(|(first, _)| first == position);
+        // A log that was trimmed past this reader is still long. One that merely expired is not.
+        let may_have_gap = !is_continuous && notices.len() == NOTICES_PER_READ;
+        if is_continuous {
+            notices.remove(0);
+        }
         match notices.last() {
             Some((last, _)) => position.clone_from(last),
             None => sleep(POLL_INTERVAL).await,
         }
-        let events: Vec<_> =
+        let mut events: Vec<_> =
             notices.iter().filter_map(|(_, value)| self.open_notice(log, value)).collect();
         (events.len()..notices.len()).for_each(|_| self.count("rejected"));
+        if may_have_gap && let Some(at) = events.first().map(Event::at) {
+            events.push(Event::Invalidation(Invalidation::EVERYTHING, at));
+        }
         events
     }
 
@@ -171,7 +202,7 @@ impl SealedTier {
             Notice::Refusal { key, refusal } => {
                 Event::Refusal(Key(key), Entry::refusal(refusal, at))
             }
-            Notice::Invalidation { key } => Event::Invalidation(Key(key), at),
+            Notice::Invalidation(invalidation) => Event::Invalidation(invalidation, at),
         })
     }
 

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cache::{Address, Entry},
+    cache::{Address, Entry, invalidation::Invalidation},
     model::{Content, Image},
     registry::{Granted, Refusal},
     support::Moment,
@@ -28,9 +28,7 @@ pub enum Notice {
         refusal: Refusal,
     },
     #[serde(rename = "floor")]
-    Invalidation {
-        key: [u8; 32],
-    },
+    Invalidation(Invalidation),
 }
 
 pub fn encode_entry(entry: &Entry) -> Vec<u8> {

@@ -31,11 +31,11 @@ pub trait Tier: Send + Sync + 'static {
         Box::pin(async { Err(Unavailable) })
     }
 
-    /// The next values in the log, each with the position to read on from. Empty is the start.
+    /// Up to `NOTICES_PER_READ` values with their positions, from `from` on. Empty is the start.
     fn read_log<'a>(
         &'a self,
         _log: &'a str,
-        _after: &'a str,
+        _from: &'a str,
     ) -> Pending<'a, Vec<(String, Vec<u8>)>> {
         Box::pin(std::future::pending())
     }

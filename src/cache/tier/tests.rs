@@ -7,7 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::*;
 use crate::{
-    cache::invalidation,
+    cache::{Extent, Floor},
     checks::candidates,
     credentials::{Access, Subject},
     model::{Digest, Discovery, Repository, Selector},
@@ -97,10 +97,10 @@ async fn content_floors_and_notices_of_version_1_open() {
         (vec!["/app".to_owned()], CONFIG.into())
     );
 
-    let floor = invalidation::keys_for(invalidation::Floor::Invalidated, &repository(), None)[0];
+    let floor = Invalidation::of(Floor::Invalidated, &Extent::Repository(repository()))[0].key();
     assert!(stored(floor).1.is_empty());
     let notice = serde_json::from_slice(&stored(notices_key()).1).unwrap();
-    assert!(matches!(notice, Notice::Invalidation { key } if key == floor.0));
+    assert!(matches!(notice, Notice::Invalidation(it) if it.key() == floor));
 }
 
 #[test]
@@ -147,7 +147,7 @@ async fn a_folder_of_version_1_opens() {
     let (access, address) = (tagged("v1").await, Address::Manifest(digest()));
     let content = tier.content(address.key(&access), &address).await;
     assert!(matches!(content, Some(Content::Image(image)) if image.raw_config() == CONFIG));
-    let floor = invalidation::keys_for(invalidation::Floor::Hinted, &repository(), None)[0];
+    let floor = Invalidation::of(Floor::Hinted, &Extent::Repository(repository()))[0].key();
     assert_eq!(tier.invalidation(floor).await.unwrap().unwrap().micros(), PROVED_AT);
     assert!(tier.has_hint(access.hint_key()).await);
 }

@@ -35,6 +35,7 @@ pub fn start(world: &SharedWorld, has_mirror: bool, tier: Option<Arc<dyn Tier>>)
     let cache = Cache::new(
         cache::Settings { size: 64 << 20, ttl: TTL, retention: MAX_STALE },
         tier,
+        None,
         budget.clone(),
     );
     let settings = resolver::Settings {

@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::FutureExt;
-use http::{HeaderMap, Request, Response};
+use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Status, body::Body, server::NamedService, service::Routes};
 use tonic_health::{
@@ -21,7 +21,10 @@ use super::{
     request::{self, MAX_REQUEST_BYTES},
 };
 use crate::{
-    api::{self, Api, Authentication, Caller, Overhead, Proof},
+    api::{
+        self, Api, Authentication, Caller, Overhead, Proof,
+        push::{REPLICA_HEADER, REPLICA_PATH},
+    },
     model::{
         Failure, Reason,
         proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
@@ -97,6 +100,8 @@ impl Router {
         let response = if service == Some(SERVICE_NAME) {
             let caller = Caller::of(request.headers(), connection, self.authentication.as_ref());
             call_api(self.api.clone(), caller, request.map(BodyTimeout::new)).boxed()
+        } else if request.uri().path() == REPLICA_PATH {
+            hear_replica(self.api.clone(), request.into_parts().0.headers).boxed()
         } else {
             let (place, mut health) = (self.place_for(request.uri().path()), self.health.clone());
             Box::pin(async move {
@@ -150,6 +155,14 @@ async fn call_api(
         Some(memory) => reply::counted(response, memory, ()),
         None => response,
     })
+}
+
+async fn hear_replica(api: Arc<Api>, headers: HeaderMap) -> Result<Response<Body>, Status> {
+    let sealed = headers.get(REPLICA_HEADER).map(|value| value.as_bytes());
+    api.hear_replica(sealed.unwrap_or_default()).await?;
+    let mut response = Response::new(Body::empty());
+    *response.status_mut() = StatusCode::NO_CONTENT;
+    Ok(response)
 }
 
 fn timeout(headers: &HeaderMap) -> Option<Duration> {

@@ -7,4 +7,5 @@ mod gatekeeper;
 mod json;
 mod policies;
 mod push;
+mod replicas;
 mod webhook;

@@ -10,10 +10,9 @@ use futures::{FutureExt, TryFutureExt};
 use link::Link;
 use redis::{Cmd, FromRedisValue, cmd};
 
-use super::{Pending, TURN_LENGTH, Tier};
+use super::{NOTICES_PER_READ, Pending, TURN_LENGTH, Tier};
 
 const NOTICES_KEPT: usize = 10_000;
-const NOTICES_PER_READ: usize = 500;
 
 /// Sets a value unless the stored one has a later time: see `seal`.
 const SET_IF_NEWER: &str = "
@@ -80,12 +79,12 @@ impl Tier for Valkey {
     }
 
     /// Being polled all the time, this is also what mends the connection.
-    fn read_log<'a>(&'a self, log: &'a str, after: &'a str) -> Pending<'a, Vec<(String, Vec<u8>)>> {
+    fn read_log<'a>(&'a self, log: &'a str, from: &'a str) -> Pending<'a, Vec<(String, Vec<u8>)>> {
         Box::pin(async move {
             self.link.connect_if_down().await;
-            let from = if after.is_empty() { "-".to_owned() } else { format!("({after}") };
+            let from = if from.is_empty() { "-" } else { from };
             let read: Vec<(String, Vec<Vec<u8>>)> = self
-                .run(cmd("XRANGE").arg(&[log, &from, "+", "COUNT"]).arg(NOTICES_PER_READ))
+                .run(cmd("XRANGE").arg(&[log, from, "+", "COUNT"]).arg(NOTICES_PER_READ))
                 .await?;
             Ok(read
                 .into_iter()

@@ -76,6 +76,7 @@ impl Client {
     /// It claims nothing, and later answers must hold up all the same.
     pub(super) fn push(&self, call: &api::Call, tag: Option<&str>) -> Result<(), Failure> {
         self.world.lock().ledger.count("push event");
-        Pushes::new(&self.daemon.api).announce(call, Push::of(&self.reference(tag)).unwrap())
+        Pushes::new(&self.daemon.api).announce(call, Push::of(&self.reference(tag)).unwrap());
+        Ok(())
     }
 }

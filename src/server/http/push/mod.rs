@@ -74,8 +74,12 @@ impl Route {
             _ => name,
         };
         let pushes = names.into_iter().filter_map(|name| Push::of(&renamed(name)));
-        let announce = |push| self.pushes.announce(&call, push).map(|()| 1);
-        Ok(pushes.map(announce).sum::<Result<usize, _>>()?)
+        let mut count = 0;
+        for push in pushes {
+            self.pushes.announce(&call, push);
+            count += 1;
+        }
+        Ok(count)
     }
 
     async fn authenticate(
