@@ -86,6 +86,12 @@ impl State {
         self.events.push((plural, event));
     }
 
+    fn initial_events(&self, plural: &str) -> Vec<Value> {
+        let objects = self.objects.iter().filter(|(key, _)| key[0] == plural);
+        let added = objects.map(|(_, object)| json!({ "type": "ADDED", "object": object }));
+        added.chain([end_of_list(self.events.len())]).collect()
+    }
+
     fn answer(&mut self, uri: &http::Uri) -> (u16, stream::BoxStream<'static, Value>) {
         let once = |status, value| (status, stream::iter([value]).boxed());
         let path: Vec<_> = uri.path().split('/').collect();
@@ -107,12 +113,22 @@ impl State {
         let since =
             query.split('&').find_map(|pair| pair.strip_prefix("resourceVersion=")?.parse().ok());
         let missed = self.events[since.unwrap_or(0)..].iter().filter(|(of, _)| of == plural);
-        let missed: Vec<_> = missed.map(|(_, event)| event.clone()).collect();
+        let mut missed: Vec<_> = missed.map(|(_, event)| event.clone()).collect();
+        if query.contains("sendInitialEvents=true") {
+            missed = self.initial_events(plural);
+        }
         let (sender, later) = mpsc::unbounded();
         self.watches.retain(|(_, to)| !to.is_closed());
         self.watches.push((plural.to_owned(), sender));
         (200, stream::iter(missed).chain(later).take_until(sleep(WATCH_LENGTH)).boxed())
     }
+}
+
+/// The bookmark that follows the last object of a streaming list.
+pub fn end_of_list(version: usize) -> Value {
+    let annotations = json!({ "k8s.io/initial-events-end": "true" });
+    let metadata = json!({ "resourceVersion": version.to_string(), "annotations": annotations });
+    json!({ "type": "BOOKMARK", "object": { "apiVersion": "v1", "kind": "", "metadata": metadata } })
 }
 
 /// A Pod, or a controller of pods. Each container is a name and an image.

@@ -10,6 +10,7 @@ use kube::{
     Resource,
     api::{DynamicObject, ListParams, WatchEvent, WatchParams},
     client::Body,
+    core::watch::Bookmark,
 };
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -17,6 +18,8 @@ use super::Kind;
 use crate::support::root_cause;
 
 pub const WATCH_SECONDS: u32 = 60;
+/// The API server ends a streaming list after this long, even in the middle.
+const STREAMING_LIST_SECONDS: u32 = 600;
 /// A page is held whole while it is parsed, and a real Pod is some 10 KiB.
 const PAGE_SIZE: u32 = 250;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -83,6 +86,11 @@ impl Setback {
     }
 }
 
+/// Whether a streaming list has sent every object.
+pub fn ends_list(bookmark: &Bookmark) -> bool {
+    bookmark.metadata.annotations.contains_key("k8s.io/initial-events-end")
+}
+
 impl Feed {
     pub fn new(
         client: kube::Client,
@@ -111,7 +119,22 @@ impl Feed {
         &self,
         version: &str,
     ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
-        let mut params = WatchParams::default().timeout(WATCH_SECONDS);
+        self.watch(WatchParams::default().timeout(WATCH_SECONDS), version).await
+    }
+
+    /// Each object that exists, then a bookmark for which `ends_list` holds, then what happens next.
+    pub async fn streaming_list<O: DeserializeOwned>(
+        &self,
+    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
+        // No version asks for the latest state.
+        self.watch(WatchParams::streaming_lists().timeout(STREAMING_LIST_SECONDS), "").await
+    }
+
+    async fn watch<O: DeserializeOwned>(
+        &self,
+        mut params: WatchParams,
+        version: &str,
+    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
         params.field_selector.clone_from(&self.selector);
         let body =
             self.send(self.request.watch(&params, version).map_err(Setback::broken)?).await?;

@@ -2,19 +2,19 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use futures::TryStreamExt;
+use futures::{Stream, StreamExt, TryStreamExt};
 use http::StatusCode;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::WatchEvent;
 use tokio::{
     task::JoinSet,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 pub use super::feed::WATCH_SECONDS;
 use super::{
     Cluster, Kind, Settings,
-    feed::{Feed, Setback},
+    feed::{Feed, Setback, ends_list},
     index::{Entry, Stamp},
     nodes::Node,
     object::{ControllerSpec, Object, Watched},
@@ -29,6 +29,9 @@ use crate::{
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(8);
 const SLOWEST_FORBIDDEN_RETRY: Duration = Duration::from_secs(15);
+const SLOWEST_RELIST: Duration = Duration::from_secs(300);
+/// A proxy that drops the request for a streaming list leaves a plain watch, which just falls silent.
+const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// An API server that has just started refuses everyone until it has read its RBAC rules.
 const DENIAL_GRACE: Duration = Duration::from_secs(20);
 /// A watch that stayed open this long was sound, however it ended.
@@ -106,6 +109,8 @@ impl Cluster {
                 retry: FIRST_RETRY,
                 denied_since: None,
                 has_warned: false,
+                paging_time: None,
+                expired_lists: 0,
             };
             match kind {
                 Kind::Pod => tasks.spawn(follower.run::<Object<PodSpec>>(lists_once)),
@@ -151,12 +156,18 @@ struct Follower {
     /// Set while every answer is 403.
     denied_since: Option<Instant>,
     has_warned: bool,
+    /// What the last paged list took, until the watch that follows it has proved sound.
+    paging_time: Option<Duration>,
+    /// Paged lists in a row that took longer than the API server keeps its history.
+    expired_lists: u32,
 }
 
 impl Follower {
     async fn run<O: Watched>(mut self, lists_once: bool) {
         while !lists_once || self.health() == Health::NeverListed {
             let result = match self.position.clone() {
+                // A streaming list takes the right to watch.
+                Position::Listing(None) if !lists_once => self.stream_or_list::<O>().await,
                 Position::Listing(token) => self.list::<O>(token).await,
                 Position::Watching(version) => self.watch::<O>(&version).await,
                 Position::Barred(version) => {
@@ -170,61 +181,146 @@ impl Follower {
                 _ => self.meet_outage(&setback),
             };
             let backoff = jittered(self.retry.min(slowest), 0.5, 1.0);
+            let backoff = backoff.max(self.relist_delay(&setback));
             sleep(backoff.max(setback.retry_after().unwrap_or_default())).await;
             self.retry = slowest.min(self.retry * 2);
         }
     }
 
+    /// The watch after a streaming list cannot have expired, since the two are one request. An API
+    /// server refuses one if it or its etcd is too old, each in its own way, so any failure but
+    /// a request to slow down leads to a paged list.
+    async fn stream_or_list<O: Watched>(&mut self) -> Result<(), Setback> {
+        let error = match self.streaming_list::<O>().await {
+            Ok(events) => {
+                let renewal = sleep(Duration::from_secs(WATCH_SECONDS.into()));
+                return self.apply_events(events.take_until(renewal)).await;
+            }
+            Err(error) => error,
+        };
+        if error.status() == Some(StatusCode::TOO_MANY_REQUESTS) {
+            return Err(error);
+        }
+        tracing::debug!(kind = self.kind.name(), %error, "no streaming list; listing in pages");
+        self.list::<O>(None).await
+    }
+
+    /// Applies the whole list, and gives the events that follow it.
+    async fn streaming_list<O: Watched>(
+        &mut self,
+    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
+        self.stamp.list += 1;
+        let mut events = Box::pin(self.feed.streaming_list::<O>().await?);
+        while let Ok(Some(event)) = timeout(STREAM_IDLE_TIMEOUT, events.next()).await {
+            let event = event?;
+            let is_last = matches!(&event, WatchEvent::Bookmark(mark) if ends_list(mark));
+            let version = self.apply_event(event)?;
+            self.cluster.list_errors.lock().remove(&self.stamp.watch);
+            if is_last {
+                self.paging_time = None;
+                self.finish_list(version.unwrap_or_default());
+                return Ok(events);
+            }
+        }
+        Err(Setback::Broken("the streaming list broke off".to_owned()))
+    }
+
     async fn list<O: Watched>(&mut self, token: Option<String>) -> Result<(), Setback> {
-        self.stamp.list += u32::from(token.is_none());
+        if token.is_none() {
+            self.stamp.list += 1;
+            self.paging_time = None;
+        }
+        let began = Instant::now();
         let page = self.feed.page::<O>(token).await?;
         self.denied_since = None;
         self.cluster.list_errors.lock().remove(&self.stamp.watch);
         page.items.iter().flatten().for_each(|object| self.apply(object));
+        *self.paging_time.get_or_insert_default() += began.elapsed();
         if let Some(token) = page.metadata.r#continue.filter(|token| !token.is_empty()) {
             (self.position, self.retry) = (Position::Listing(Some(token)), FIRST_RETRY);
         } else {
-            self.position = Position::Watching(page.metadata.resource_version);
-            self.sweep();
-            self.set_health(Health::Up);
+            self.finish_list(page.metadata.resource_version);
         }
         Ok(())
     }
 
+    fn finish_list(&mut self, version: String) {
+        self.position = Position::Watching(version);
+        self.sweep();
+        self.set_health(Health::Up);
+    }
+
     async fn watch<O: Watched>(&mut self, version: &str) -> Result<(), Setback> {
+        let events = self.feed.events::<O>(version).await?;
+        self.apply_events(events).await
+    }
+
+    async fn apply_events<O: Watched>(
+        &mut self,
+        events: impl Stream<Item = Result<WatchEvent<O>, Setback>>,
+    ) -> Result<(), Setback> {
         let began = Instant::now();
-        let mut events = pin!(self.feed.events::<O>(version).await?);
+        let mut events = pin!(events);
         self.denied_since = None;
         self.set_health(Health::Up);
         let result = loop {
-            let version = match events.try_next().await {
-                Ok(Some(WatchEvent::Added(object) | WatchEvent::Modified(object))) => {
-                    self.apply(&object);
-                    object.meta().resource_version.clone()
-                }
-                Ok(Some(WatchEvent::Deleted(object))) => {
-                    let (namespace, name) = object.names();
-                    self.cluster.index.write().delete(namespace, self.kind, name, self.stamp.watch);
-                    self.changed(namespace, name);
-                    object.meta().resource_version.clone()
-                }
-                Ok(Some(WatchEvent::Bookmark(mark))) => Some(mark.metadata.resource_version),
-                Ok(Some(WatchEvent::Error(status))) => break Err(Setback::reported(&status)),
+            let applied = match events.try_next().await {
+                Ok(Some(event)) => self.apply_event(event),
                 Ok(None) => break Ok(()),
-                Err(setback) => break Err(setback),
+                Err(setback) => Err(setback),
             };
-            if let Some(version) = version {
-                self.position = Position::Watching(version);
+            match applied {
+                Ok(Some(version)) => self.position = Position::Watching(version),
+                Ok(None) => {}
+                Err(setback) => break Err(setback),
             }
         };
         if began.elapsed() > SOUND_WATCH {
             (self.retry, self.has_warned) = (FIRST_RETRY, false);
+            self.paging_time = None;
+            self.expired_lists = 0;
         }
         if result.is_ok() {
             // A proxy that ends each watch at once must not set off a spin.
             sleep_until(began + FIRST_RETRY).await;
         }
         result
+    }
+
+    /// Gives the event's resource version.
+    fn apply_event<O: Watched>(&self, event: WatchEvent<O>) -> Result<Option<String>, Setback> {
+        match event {
+            WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+                self.apply(&object);
+                Ok(object.meta().resource_version.clone())
+            }
+            WatchEvent::Deleted(object) => {
+                let (namespace, name) = object.names();
+                self.cluster.index.write().delete(namespace, self.kind, name, self.stamp.watch);
+                self.changed(namespace, name);
+                Ok(object.meta().resource_version.clone())
+            }
+            WatchEvent::Bookmark(mark) => Ok(Some(mark.metadata.resource_version)),
+            WatchEvent::Error(status) => Err(Setback::reported(&status)),
+        }
+    }
+
+    /// A list that expired before it could be watched is likely to do so again. The next one waits
+    /// as long as that one took, and twice as long each further time.
+    fn relist_delay(&mut self, setback: &Setback) -> Duration {
+        let has_expired = setback.status() == Some(StatusCode::GONE);
+        let Some(took) = self.paging_time.take_if(|_| has_expired) else { return Duration::ZERO };
+        let factor = 2_u32.saturating_pow(self.expired_lists);
+        let delay = took.max(FIRST_RETRY).saturating_mul(factor).min(SLOWEST_RELIST);
+        self.expired_lists += 1;
+        tracing::warn!(
+            kind = self.kind.name(),
+            namespace = self.namespace().unwrap_or("all namespaces"),
+            list_seconds = took.as_secs(),
+            retry_seconds = delay.as_secs(),
+            "the list expired before it could be watched; changes are missed until the next one"
+        );
+        delay
     }
 
     /// Forgets what was listed if the denial lasts. Gives the longest wait before the next try.

@@ -2,6 +2,7 @@
 
 mod drift;
 mod fairness;
+mod lists;
 mod load;
 mod metrics;
 mod newer;

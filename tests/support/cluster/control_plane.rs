@@ -75,6 +75,8 @@ impl ControlPlane {
             "--authorization-mode=RBAC",
             "--feature-gates=ImageVolume=true",
             "--enable-priority-and-fairness=false",
+            // With this etcd, only a kind that has no watch cache has streaming lists.
+            "--watch-cache-sizes=statefulsets.apps#0",
         ]);
         let (api_server, certificate) = (Process::spawn(command), tls.file);
         let mut plane = Self { port, api_server, etcd, ca, certificate, client_ca, folder };
