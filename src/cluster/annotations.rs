@@ -10,6 +10,7 @@ use serde::{
 use super::workload::PolicyText;
 
 const PREFIX: &str = "imgmeta/";
+const NAMES: [&str; 3] = ["policy", "pattern", "extract"];
 
 /// The others are never copied. One of them often holds the whole object, a Secret's data included.
 #[derive(Clone, Default)]
@@ -60,4 +61,22 @@ pub fn policy<'a>(
     };
     let rule = Some(value("policy")).filter(|rule| !rule.is_empty())?;
     Some(Arc::new(PolicyText { rule, pattern: value("pattern"), extract: value("extract") }))
+}
+
+/// The first key that is misspelt, or names none of `containers`. An empty value asks for nothing, so
+/// it may name a container that is injected later.
+pub fn stray<'a>(
+    sources: impl Iterator<Item = &'a BTreeMap<String, String>>,
+    containers: &[&str],
+) -> Option<Box<str>> {
+    let applies = |key: &str| {
+        let name = key.strip_prefix(PREFIX).unwrap_or(key);
+        match name.split_once('.') {
+            Some((name, container)) => NAMES.contains(&name) && containers.contains(&container),
+            None => NAMES.contains(&name),
+        }
+    };
+    let (key, _) =
+        sources.flatten().find(|(key, value)| !value.trim().is_empty() && !applies(key))?;
+    Some(key.as_str().into())
 }

@@ -54,6 +54,10 @@ impl Binding {
         }
     }
 
+    pub fn stray_annotation(&self) -> Option<&str> {
+        self.template.stray_annotation.as_deref()
+    }
+
     /// Unique in a namespace, and the order of its bindings.
     pub fn position(&self) -> (&'static str, &str, &str, bool) {
         (self.kind.name(), &self.name, &self.slot().name, self.slot().is_volume)

@@ -1,5 +1,6 @@
 //! The kinds of object that are read.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{ApiResource, GroupVersionKind};
 
 /// In alphabetical order, which is the order of `ListBindings`.
@@ -34,6 +35,12 @@ impl Kind {
         Self::WORKLOADS.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(singular))
     }
 
+    /// The built-in workload of this group and kind. A custom resource may borrow the kind's name.
+    pub(super) fn of_owner(owner: &OwnerReference) -> Option<Self> {
+        let group = owner.api_version.split_once('/').map_or("", |(group, _)| group);
+        Self::WORKLOADS.into_iter().find(|kind| kind.name() == owner.kind && kind.group() == group)
+    }
+
     /// Always upwards, so that owner references cannot form a ring.
     pub(super) fn folds_into(self, owner: Self) -> bool {
         match self {
@@ -60,11 +67,14 @@ impl Kind {
     }
 
     pub(super) fn resource(self) -> ApiResource {
-        let group = match self {
+        ApiResource::from_gvk(&GroupVersionKind::gvk(self.group(), "v1", self.name()))
+    }
+
+    fn group(self) -> &'static str {
+        match self {
             Self::Node | Self::Pod | Self::Secret | Self::ServiceAccount => "",
             Self::CronJob | Self::Job => "batch",
             Self::DaemonSet | Self::Deployment | Self::ReplicaSet | Self::StatefulSet => "apps",
-        };
-        ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", self.name()))
+        }
     }
 }

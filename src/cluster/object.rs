@@ -219,8 +219,7 @@ impl<S: Spec> Object<S> {
     fn workload(&self, kind: Kind) -> Workload {
         let (pod, in_template) = self.spec.pod();
         let owner = self.metadata.owner_references.iter().flatten().find_map(|owner| {
-            let owner_kind =
-                Kind::of_workload(&owner.kind).filter(|owner| kind.folds_into(*owner))?;
+            let owner_kind = Kind::of_owner(owner).filter(|owner| kind.folds_into(*owner))?;
             Some((owner_kind, owner.name.as_str().into()))
         });
         // What an owned object has is a copy, which was not meant for a container injected since.
@@ -236,6 +235,8 @@ impl<S: Spec> Object<S> {
         });
         let mut slots: Box<[_]> = slots.collect();
         slots.sort_unstable();
+        let names: Vec<_> = pod.images().map(|one| one.name).collect();
+        let stray_annotation = annotations::stray(annotated.into_iter().flatten(), &names);
         let (namespace, account) = (self.names().0.to_owned(), pod.service_account().to_owned());
         let mut scope = PodScope::new(namespace, account, pod.pull_secrets());
         // An owned pod stands for the next one that its owner will create.
@@ -245,7 +246,12 @@ impl<S: Spec> Object<S> {
         let scope = Arc::new(scope);
         Workload {
             reports: self.status.reports(&slots),
-            template: Arc::new(Template { scope, placement: pod.placement(), slots }),
+            template: Arc::new(Template {
+                scope,
+                placement: pod.placement(),
+                slots,
+                stray_annotation,
+            }),
             owner,
         }
     }

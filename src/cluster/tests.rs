@@ -3,6 +3,7 @@ use std::{
     sync::atomic::{AtomicU16, Ordering},
 };
 
+use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
@@ -10,7 +11,7 @@ use super::*;
 use crate::{
     checks::{
         self,
-        api_server::{ApiServer, workload},
+        api_server::{ApiServer, end_of_list, workload},
     },
     model::Digest,
     support::Secret,
@@ -47,7 +48,7 @@ async fn bound_after(seconds: u64, cluster: &Cluster) -> Vec<String> {
 
 fn own(object: &mut Value, kind: &str, name: &str) {
     object["metadata"]["ownerReferences"] =
-        json!([{ "kind": kind, "name": name, "apiVersion": "", "uid": "" }]);
+        json!([{ "kind": kind, "name": name, "apiVersion": "apps/v1", "uid": "" }]);
 }
 
 /// A pod of the ReplicaSet `web-1`, with one container.
@@ -67,16 +68,18 @@ fn deploy(server: &ApiServer, image: &str) {
 
 type Requests = Arc<Mutex<Vec<(Instant, String)>>>;
 
-/// Serves 40 Deployments in pages of 5, and nothing else. `refuse` gets the number and query of
+/// Serves 40 Deployments in pages of 5, and no streaming list. `refuse` gets the number and query of
 /// each request for them, and may give a status. Each refusal asks for a wait of 3 s.
 fn paged(refuse: fn(usize, &str) -> Option<u16>) -> (Arc<Cluster>, Requests) {
     let requests = Requests::default();
     let log = requests.clone();
     let serve = move |request: http::Request<kube::client::Body>| {
         let query = request.uri().query().unwrap_or_default().to_owned();
-        let is_ours = request.uri().path().ends_with("deployments");
+        let is_stream = query.contains("sendInitialEvents");
+        let is_ours = request.uri().path().ends_with("deployments") && !is_stream;
         log.lock().extend(is_ours.then(|| (Instant::now(), query.clone())));
         let refusal = refuse(log.lock().len(), &query).filter(|_| is_ours);
+        let refusal = if is_stream { Some(422) } else { refusal };
         async move {
             let token = query.split('&').find_map(|pair| pair.strip_prefix("continue="));
             let first = token.map_or(if is_ours { 0 } else { 40 }, |token| token.parse().unwrap());
@@ -185,6 +188,55 @@ async fn an_expired_token_or_version_is_followed_by_a_new_list() {
     let requests = requests.lock();
     assert!(requests[11].1.contains("watch=true"));
     assert_eq!(requests.iter().filter(|(_, query)| is_first_page(query)).count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_that_keeps_expiring_before_its_watch_is_made_ever_more_rarely() {
+    let (cluster, requests) = paged(|_, query| query.contains("watch=true").then_some(410));
+    assert_eq!(bound_after(3600, &cluster).await.len(), 40);
+    let requests = requests.lock();
+    let lists = Vec::from_iter(requests.iter().filter(|(_, query)| is_first_page(query)));
+    let waits = Vec::from_iter(lists.windows(2).map(|pair| (pair[1].0 - pair[0].0).as_secs()));
+    assert_eq!(waits[5..12], [16, 32, 64, 128, 256, 300, 300]);
+}
+
+/// Answers a streaming list of Deployments with `events`, and then ends it or leaves it open. A
+/// paged list has the Deployment `paged`. Gives what is bound after half a minute.
+async fn bound_by_stream(events: &[Value], stays_open: bool) -> Vec<String> {
+    let lines: String = events.iter().map(|event| format!("{event}\n")).collect();
+    let serve = move |request: http::Request<kube::client::Body>| {
+        let query = request.uri().query().unwrap_or_default();
+        let is_ours = request.uri().path().ends_with("deployments");
+        let (text, stays_open) = if is_ours && query.contains("sendInitialEvents=true") {
+            (lines.clone(), stays_open)
+        } else if is_ours && is_first_page(query) {
+            let items = [workload("Deployment", ["team", "paged"], &[["c", "a"]], &[])];
+            (json!({ "metadata": { "resourceVersion": "1" }, "items": items }).to_string(), false)
+        } else {
+            (String::new(), true)
+        };
+        let frame = Ok::<_, Infallible>(http_body::Frame::data(bytes::Bytes::from(text)));
+        let rest = stream::pending().take(usize::from(stays_open));
+        let body = http_body_util::StreamBody::new(stream::iter([frame]).chain(rest));
+        std::future::ready(Ok::<_, Infallible>(http::Response::new(body)))
+    };
+    bound_after(30, &follow(kube::Client::new(tower::service_fn(serve), "default"))).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streaming_list_counts_only_if_it_is_whole_and_otherwise_gives_way_to_pages() {
+    let added = |name| {
+        let object = workload("Deployment", ["team", name], &[["c", "a"]], &[]);
+        json!({ "type": "ADDED", "object": object })
+    };
+    let whole = [added("first"), end_of_list(1), added("later")];
+    assert_eq!(bound_by_stream(&whole, true).await, ["first/c", "later/c"]);
+
+    let old_etcd = json!({ "type": "ERROR", "object": { "status": "Failure", "code": 500 } });
+    assert_eq!(bound_by_stream(&[old_etcd], false).await, ["paged/c"]);
+    for stays_open in [false, true] {
+        assert_eq!(bound_by_stream(&[added("first")], stays_open).await, ["paged/c"]);
+    }
 }
 
 #[tokio::test(start_paused = true)]

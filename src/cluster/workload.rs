@@ -26,6 +26,8 @@ pub struct Template {
     pub placement: Placement,
     /// In order. None for a finished Pod or Job or a superseded ReplicaSet, which will pull nothing.
     pub slots: Box<[Slot]>,
+    /// The key of an `imgmeta/` annotation that applies to nothing.
+    pub stray_annotation: Option<Box<str>>,
 }
 
 /// A container or an image volume.

@@ -28,19 +28,20 @@ pub struct Selected {
     pub digest: Digest,
 }
 
-/// Asks for the digests that an index lists. A lone manifest lists none.
+/// Asks for a reference's digest, and for those that its index lists. A lone manifest lists none.
 #[derive(Clone)]
 struct IndexEntries;
 
 impl Query for IndexEntries {
-    type Answer = Box<[Digest]>;
+    type Answer = (Digest, Vec<Digest>);
 
     const READS_CONTENT: bool = true;
 
     fn answer(&self, reader: &Reader) -> Result<Self::Answer, Gap> {
-        match reader.get(Need::Manifest(reader.digest()?.clone()))? {
-            Content::Index(index) => Ok(listed(&index).cloned().collect()),
-            _ => Ok(Box::default()),
+        let digest = reader.digest()?.clone();
+        match reader.get(Need::Manifest(digest.clone()))? {
+            Content::Index(index) => Ok((digest, listed(&index).cloned().collect())),
+            _ => Ok((digest, Vec::new())),
         }
     }
 }
@@ -104,14 +105,27 @@ impl Resolver {
         }
     }
 
-    /// The digests that the index of `image` lists. This costs one pull, and reads no config.
-    pub async fn index_entries(
+    /// The digest of `image`, if it is one of the images in the index that was `chosen`. That index
+    /// costs a pull, so it is read only if `image` is a lone manifest.
+    pub async fn digest_within(
         self: &Arc<Self>,
         request: &Request,
         image: &ImageRef,
-    ) -> Result<Answered<Box<[Digest]>>, Failure> {
-        let subject = Subject::Manifest(image.selector().clone());
-        self.ask(request, image.repository(), subject, &IndexEntries).await
+        chosen: &Selected,
+    ) -> Result<Option<Digest>, Failure> {
+        let read = async |image: &ImageRef| {
+            let subject = Subject::Manifest(image.selector().clone());
+            let answered = self.ask(request, image.repository(), subject, &IndexEntries).await;
+            answered.map(|answered| answered.value)
+        };
+        let own = match read(image).await {
+            Ok((own, entries)) if entries.is_empty() && own != chosen.digest => own,
+            Err(failure) if failure.reason.is_transient() => return Err(failure),
+            // A tag that is gone may still have a successor.
+            Ok(_) | Err(_) => return Ok(None),
+        };
+        let (_, entries) = read(&chosen.image).await?;
+        Ok(entries.into_iter().find(|entry| *entry == own))
     }
 
     pub(super) async fn pin(

@@ -9,7 +9,7 @@ use super::{
     Warmer, policy,
     queue::{Class, Ticket},
     runnable,
-    target::{Goal, Held, Sign, State, Target, Task},
+    target::{Goal, Held, PolicyChoice, Sign, State, Target, Task},
     window::Response,
 };
 use crate::{
@@ -108,12 +108,19 @@ impl Warmer {
                 Ok((State::Ready { held, named }, read.provenance))
             }
             Task::Select(text) => {
-                let (policy, repository) = (Arc::new(policy::parse(text)?), image.repository());
+                let mut policy = policy::parse(text)?;
+                policy.running = Some(image.clone());
+                let policy = Arc::new(policy);
                 let mut for_configs = self.request(&goal.scope);
                 for_configs.effort.clone_from(&request.effort);
-                let chosen =
-                    self.resolver.select_tag(request, &for_configs, repository, &policy).await?;
-                Ok((State::Selected(Arc::new(chosen.value)), chosen.provenance))
+                let chosen = self
+                    .resolver
+                    .select_tag(request, &for_configs, image.repository(), &policy)
+                    .await?;
+                let selected = chosen.value;
+                let own_entry = self.resolver.digest_within(&for_configs, image, &selected).await?;
+                let choice = PolicyChoice { selected, own_entry };
+                Ok((State::Selected(Arc::new(choice)), chosen.provenance))
             }
         }
     }

@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 use super::{
     Warmer,
     runnable::{self, Runnable},
-    target::{Goal, State},
+    target::{Goal, PolicyChoice, State},
 };
 use crate::{
     cluster::Binding,
@@ -16,6 +16,7 @@ use crate::{
         proto::{BindingStatus, CacheStatus},
     },
     resolver::{Answered, Selected, parse_image},
+    support::excerpt,
 };
 
 /// Each may have to read a Secret.
@@ -25,7 +26,7 @@ pub struct Entry<'a> {
     pub binding: &'a Binding,
     pub image: Status<Answered<Runnable>>,
     /// What its tag policy prefers, if it has one.
-    pub choice: Option<Status<Arc<Selected>>>,
+    pub choice: Option<Status<Arc<PolicyChoice>>>,
 }
 
 pub enum Status<T> {
@@ -68,17 +69,31 @@ impl Entry<'_> {
         self.binding.running.iter().any(|(digest, _)| self.is_drift(digest))
     }
 
-    /// The policy's choice, unless that is what the reference names anyway.
+    /// The policy's choice, unless the reference names it already, or one of the images in its index.
     pub fn newer(&self) -> Option<&Selected> {
         let Some(Status::Read(choice)) = &self.choice else { return None };
+        let PolicyChoice { selected, own_entry } = &**choice;
+        let is_chosen =
+            |digest: &Digest| *digest == selected.digest || own_entry.as_ref() == Some(digest);
         let written = parse_image(&self.binding.slot().image).ok()?;
         let is_current = match written.selector() {
-            Selector::Digest(pinned) => *pinned == choice.digest,
+            Selector::Digest(pinned) => is_chosen(pinned),
             Selector::Tag(_) => {
-                written.tag() == choice.image.tag() || self.digest() == Some(&choice.digest)
+                written.tag() == selected.image.tag() || self.digest().is_some_and(is_chosen)
             }
         };
-        (!is_current).then_some(choice)
+        if is_current { None } else { Some(selected) }
+    }
+
+    /// Why its policy, or another annotation of its workload, could not be applied.
+    pub fn policy_failure(&self) -> Option<Failure> {
+        if let Some(Status::Failing(failure)) = &self.choice {
+            return Some(Failure::clone(failure));
+        }
+        let key = excerpt(self.binding.stray_annotation()?);
+        Some(Reason::InvalidRequest.because(format!(
+            "the annotation {key} is misspelt, or names no container of this workload"
+        )))
     }
 }
 
@@ -128,22 +143,28 @@ impl Warmer {
     }
 
     /// A choice is remembered, so it is told only while the registry accepts the workload's credentials.
-    fn choice_status<T>(&self, goal: &Goal, image: &Status<T>) -> Option<Status<Arc<Selected>>> {
-        let is_accepted = match image {
-            Status::Read(_) => true,
-            Status::Pending => false,
-            Status::Failing(failure) => {
-                matches!(
-                    failure.reason,
-                    Reason::ImageNotFound | Reason::PlatformNotFound | Reason::RunsAsRoot
-                )
-            }
-        };
+    fn choice_status<T>(
+        &self,
+        goal: &Goal,
+        image: &Status<T>,
+    ) -> Option<Status<Arc<PolicyChoice>>> {
+        use Reason::{ImageNotFound, PlatformNotFound, RunsAsRoot};
+
         let target = self.roster(&goal.scope.namespace).and_then(|roster| roster.get(goal));
-        match target.map(|target| target.record.lock().state.clone()) {
-            Some(State::Selected(choice)) => is_accepted.then_some(Status::Read(choice)),
-            Some(State::Failing { failure, .. }) => Some(Status::Failing(failure)),
-            _ => self.is_running.load(Ordering::Acquire).then_some(Status::Pending),
+        match (target.map(|target| target.record.lock().state.clone()), image) {
+            (Some(State::Failing { failure, .. }), _) => Some(Status::Failing(failure)),
+            (Some(State::Selected(_)), Status::Pending) => None,
+            (Some(State::Selected(_)), Status::Failing(failure))
+                if !matches!(failure.reason, ImageNotFound | PlatformNotFound | RunsAsRoot) =>
+            {
+                Some(Status::Failing(failure.clone()))
+            }
+            (Some(State::Selected(choice)), _) => Some(Status::Read(choice)),
+            _ if self.is_running.load(Ordering::Acquire) => Some(Status::Pending),
+            _ => {
+                let message = "this daemon applies no policy, since it does not warm (--no-warm)";
+                Some(Status::Failing(Arc::new(Reason::InvalidRequest.because(message))))
+            }
         }
     }
 }

@@ -100,7 +100,7 @@ pub enum State {
         held: Held,
         named: Option<Sign>,
     },
-    Selected(Arc<Selected>),
+    Selected(Arc<PolicyChoice>),
     /// The registry is down, and the last grant stands in.
     Stale,
     Failing {
@@ -108,6 +108,14 @@ pub enum State {
         /// The version of those that failed.
         credentials: Option<Key>,
     },
+}
+
+/// What a tag policy prefers.
+#[derive(PartialEq)]
+pub struct PolicyChoice {
+    pub selected: Selected,
+    /// The digest of the workload's own image, if the chosen index lists it.
+    pub own_entry: Option<Digest>,
 }
 
 /// Where an image that was read is to be found.

@@ -29,7 +29,8 @@ fn object(plural: &str, number: usize) -> String {
     });
     let spec = format!(r#"{{"containers":{containers},"imagePullSecrets":[{{"name":"pull"}}]}}"#);
     let metadata = |name: &str, kind: &str, owner: &str| {
-        let owners = format!(r#"[{{"apiVersion":"","uid":"","kind":"{kind}","name":"{owner}"}}]"#);
+        let owners =
+            format!(r#"[{{"apiVersion":"apps/v1","uid":"","kind":"{kind}","name":"{owner}"}}]"#);
         format!(
             r#""metadata":{{"namespace":"team-{namespace:04}","name":"{name}","ownerReferences":{owners}}}"#
         )

@@ -36,6 +36,7 @@ pub fn whole(entry: Entry) -> proto::Binding {
             tag: newer.image.tag().unwrap_or_default().to_owned(),
             digest: newer.digest.to_string(),
         }),
+        policy_failure: entry.policy_failure().map(Into::into),
         ..bare(entry.binding)
     };
     match entry.image {
@@ -46,9 +47,6 @@ pub fn whole(entry: Entry) -> proto::Binding {
             message.provenance = Some(with_caveats(read.provenance.into(), read.value.caveats));
         }
         Status::Failing(failure) => message.failure = Some(Failure::clone(&failure).into()),
-    }
-    if let Some(Status::Failing(failure)) = entry.choice {
-        message.policy_failure = Some(Failure::clone(&failure).into());
     }
     message
 }

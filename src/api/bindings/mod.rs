@@ -71,6 +71,9 @@ impl Api {
         page.warnings = workloads.cluster.blind_spots(|namespace| {
             sees_all || namespaces.binary_search_by(|one| (**one).cmp(namespace)).is_ok()
         });
+        if message.namespace.is_empty() && !sees_all {
+            page.warnings.push("only the namespaces that the caller may see are listed".to_owned());
+        }
         let mut last = String::new();
         for namespace in namespaces.iter().filter(|namespace| ***namespace >= *after.0) {
             let bindings = workloads.cluster.bindings(namespace);

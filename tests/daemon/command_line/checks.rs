@@ -101,3 +101,27 @@ async fn an_image_that_lacks_one_of_its_platforms_does_not_pass() {
     scene.deploy(&scene.team, "web", &[&image], &[]).await;
     assert_unchecked(&check(&scene, &scene.account, &["--failing"]).await, "linux/arm64");
 }
+
+#[tokio::test]
+async fn a_policy_that_is_not_applied_does_not_pass() {
+    let Some(scene) = Scene::new().await else { return };
+    let image = scene.push("alice", "app:1.0.0");
+    scene.login(&scene.team, "pull", "alice").await;
+    let annotate = async |annotations| {
+        let spec = objects::pod_spec(&[&image], &["pull"]);
+        let mut web = objects::workload("Deployment", &scene.team, "web", spec);
+        web["metadata"]["annotations"] = annotations;
+        scene.cluster.apply(&web).await;
+    };
+    for key in ["imgmeta/policy.typo", "imgmeta/pattern.typo", "imgmeta/polcy"] {
+        annotate(json!({key: "semver:1.x"})).await;
+        assert_unchecked(&check(&scene, &scene.account, &["--outdated"]).await, key);
+    }
+    annotate(json!({"imgmeta/policy.c0": "semver:1.x", "imgmeta/policy.injected": ""})).await;
+    assert_eq!(check(&scene, &scene.account, &["--outdated"]).await.code, Some(0));
+
+    let cold = scene.daemon(&["--no-warm"]).await;
+    cold.config(&image, &workload(&scene.team, "Deployment", "web")).await.unwrap();
+    let flags = ["images", "-n", &scene.team, "--outdated", "--check", "--timeout", "2s"];
+    assert_unchecked(&cold.cli(&flags).run().await, "--no-warm");
+}

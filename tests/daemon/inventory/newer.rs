@@ -58,3 +58,68 @@ async fn a_choice_goes_with_the_secret_that_it_was_read_with() {
     scene.cluster.delete("Secret", team, "pull").await;
     assert_eq!(first_binding(&daemon, team, |one| one.digest.is_empty()).await.newer, None);
 }
+
+/// The tag that `newer` has for each of the `count` bindings of `team`, once all have been tried.
+async fn newer_tags(scene: &Scene, count: usize) -> Vec<String> {
+    let daemon = scene.daemon(&[]).await;
+    let bindings = eventually("every policy to be tried", async || {
+        let bindings = daemon.bindings(&scene.team).await.ok().filter(|all| all.len() == count)?;
+        bindings.iter().all(|one| one.status() != BindingStatus::Pending).then_some(bindings)
+    });
+    let tag = |binding: Binding| {
+        assert_eq!(binding.policy_failure, None);
+        binding.newer.unwrap_or_default().tag
+    };
+    bindings.await.into_iter().map(tag).collect()
+}
+
+#[tokio::test]
+async fn a_reference_to_one_image_of_the_chosen_index_is_not_outdated() {
+    let Some(scene) = Scene::new().await else { return };
+    let registry = &scene.registry;
+    let [old, new] = ["1.4.0", "1.4.2"].map(|tag| {
+        let amd64 = Image::new(tag).platform("linux/amd64").build();
+        let pinned = format!("lib:{tag}@{}", amd64.digest());
+        let alone = registry.push_for(&["alice"], &format!("lib:amd64-{tag}"), &amd64);
+        registry.push(&format!("lib:{tag}"), &Manifest::index([amd64]));
+        [registry.reference(&pinned), alone]
+    });
+    scene.login(&scene.team, "pull", "alice").await;
+    let images = [&*new[0], &new[1], &old[0], &old[1]];
+    scene.annotated("web", &images, json!({"imgmeta/policy": "semver:~1.4"})).await;
+    assert_eq!(newer_tags(&scene, 4).await, ["", "", "1.4.2", "1.4.2"]);
+}
+
+#[tokio::test]
+async fn a_tie_in_build_time_never_moves_a_workload() {
+    let Some(scene) = Scene::new().await else { return };
+    let push = |tag: &str, year: u32| {
+        let image = Image::new(tag).created(&format!("{year}-01-01T00:00:00Z")).build();
+        (scene.registry.push_for(&["alice"], &format!("app:{tag}"), &image), image.digest())
+    };
+    let (older, _) = push("build-0099", 1979);
+    let [_, (running, digest), _] =
+        ["build-0100", "build-0102", "build-0103"].map(|tag| push(tag, 1980));
+    push(&digest.replace(':', "-"), 2030);
+    let pinned = format!("{}@{digest}", scene.registry.reference("app"));
+    scene.login(&scene.team, "pull", "alice").await;
+    scene
+        .annotated("web", &[&running, &pinned, &older], json!({"imgmeta/policy": "created"}))
+        .await;
+    assert_eq!(newer_tags(&scene, 3).await, ["", "", "build-0103"]);
+}
+
+#[tokio::test]
+async fn a_custom_resource_with_a_built_in_kinds_name_does_not_stand_for_its_pods() {
+    let Some(scene) = Scene::new().await else { return };
+    let [image, _] = ["app:1.4.0", "app:1.4.2"].map(|name| scene.push("alice", name));
+    let spec = pod_spec(&[&image], &["pull"]);
+    scene.login(&scene.team, "pull", "alice").await;
+    let namesake = objects::workload("StatefulSet", &scene.team, "db", spec.clone());
+    let mut owner = scene.cluster.apply(&namesake).await;
+    owner["apiVersion"] = "apps.kruise.io/v1beta1".into();
+    let mut pod = owned_by(&owner, objects::workload("Pod", &scene.team, "db-0", spec));
+    pod["metadata"]["annotations"] = json!({"imgmeta/policy": "semver:~1.4"});
+    scene.cluster.apply(&pod).await;
+    assert_eq!(newer_tags(&scene, 2).await, ["1.4.2", ""]);
+}
