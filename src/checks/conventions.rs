@@ -105,7 +105,7 @@ fn no_two_files_import_each_other() {
 
 #[test]
 fn every_flag_metric_and_reason_is_in_the_manual() {
-    let flags = ["configuration", "credentials", "cloud-identity", "metrics"]
+    let flags = ["configuration", "credentials", "cloud-identity"]
         .map(|page| read(&format!("docs/{page}.md")))
         .concat();
     for flag in Config::augment_args(clap::Command::new("serve")).get_arguments() {

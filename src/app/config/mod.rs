@@ -117,7 +117,7 @@ pub struct Load {
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "16384")]
     pub max_calls: u32,
     /// Open streams
-    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "4096")]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "8192")]
     pub max_streams: u32,
 }
 
