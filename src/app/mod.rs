@@ -61,12 +61,12 @@ pub fn start_logging(format: LogFormat, level: tracing::Level) {
 
 pub async fn serve(config: Config) -> Result<(), Error> {
     start_logging(config.listeners.log_format, config.listeners.log_level);
+    build::log_settings(&config);
     let cannot_start = |error: &dyn std::error::Error| Error::Start(error.to_string());
     let mut signals = Signals::new().map_err(|error| cannot_start(&error))?;
     let recorder = metrics::install().map_err(|error| cannot_start(&error))?;
-    let App { api, lifecycle, has_cluster, authentication, tls, mut http, mut background } =
+    let App { api, lifecycle, authentication, tls, mut http, mut background } =
         App::build(&config, Vec::new()).await.map_err(Error::Settings)?;
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = has_cluster, settings = ?config, "starting");
 
     let mut listeners = Vec::new();
     for address in &config.listeners.listen {
@@ -86,6 +86,8 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     let mut health = HealthReporter::new();
     set_ready(&lifecycle, &health, true).await;
     let mut servers = JoinSet::new();
+    // First, so that every port is open once a gRPC call has been answered.
+    http.serve(&api, authentication.as_ref(), &lifecycle, &mut servers).await?;
     for (listener, address) in listeners {
         let authentication = authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
         let router = Router::new(api.clone(), authentication, health.clone());
@@ -93,7 +95,6 @@ pub async fn serve(config: Config) -> Result<(), Error> {
         servers.spawn(listener.serve(handler, tls.clone(), lifecycle.draining()));
         tracing::info!(server = "grpc", %address, "listening");
     }
-    http.serve(&api, authentication.as_ref(), &lifecycle, &mut servers).await?;
 
     background.spawn(resident::keep_returning());
     background.spawn(admin::serve(

@@ -25,10 +25,14 @@ const UNLIMITED_CACHE_SIZE: u64 = 64 << 20;
 const LARGEST_DEFAULT_CACHE_SIZE: u64 = 512 << 20;
 
 pub fn budget(config: &Config) -> Arc<Budget> {
+    Budget::new(memory_limit(config))
+}
+
+pub fn memory_limit(config: &Config) -> Option<u64> {
     let from_cgroup = || {
         cgroup_limit(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new("/sys/fs/cgroup"))
     };
-    Budget::new(config.cache.memory_limit.map(|limit| limit.as_u64()).or_else(from_cgroup))
+    config.cache.memory_limit.map(|limit| limit.as_u64()).or_else(from_cgroup)
 }
 
 /// The lowest limit on this process's cgroup or any above it, under version 1 or 2.

@@ -7,10 +7,12 @@ mod http;
 mod problems;
 mod registries;
 mod sources;
+mod summary;
 
 use std::sync::Arc;
 
 use problems::Problems;
+pub use summary::log_settings;
 use tokio::{sync::watch, task::JoinSet};
 
 use super::config::Config;
@@ -26,7 +28,6 @@ use crate::{
 pub struct App {
     pub api: Arc<Api>,
     pub lifecycle: Lifecycle,
-    pub has_cluster: bool,
     pub authentication: Option<Arc<Authentication>>,
     pub tls: Option<Tls>,
     pub http: http::Http,
@@ -88,7 +89,7 @@ impl App {
         let (limits, lifecycle) = (api::Limits { calls, streams }, Lifecycle::default());
         let api =
             Api::new(limits, budget, authorities.callers, resolver, workloads, lifecycle.clone());
-        Ok(Self { api, lifecycle, has_cluster, authentication, tls, http, background })
+        Ok(Self { api, lifecycle, authentication, tls, http, background })
     }
 }
 

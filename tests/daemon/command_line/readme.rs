@@ -75,3 +75,15 @@ async fn a_command_waits_for_a_daemon_that_is_starting_but_not_for_ever() {
     let (printed, _daemon) = tokio::join!(digest().args(&["--timeout", "1m"]).stdout(), start_late);
     assert_eq!(printed.trim(), Manifest::image("/app").digest());
 }
+
+#[tokio::test]
+async fn the_first_log_line_states_the_version_and_the_main_settings() {
+    let flags = ["--log-format", "text", "--ttl", "90s", "--memory-limit", "256MiB"];
+    let mut daemon = Daemon::builder().args(&flags).spawn();
+    super::wait_for_output(&mut daemon, "listening").await;
+    let output = daemon.output();
+    let (_, line) = output.lines().next().unwrap().split_once(" INFO ").unwrap();
+    let settings = "cluster=none namespaces=all caller_auth=false ttl=1m 30s max_stale=1h \
+                    memory_limit=256.0MiB disk_cache=false valkey=false";
+    assert_eq!(line, format!("starting imgmeta version={} {settings}", env!("CARGO_PKG_VERSION")));
+}
