@@ -13,6 +13,7 @@ import (
 func PodSpec(image string, pullSecrets ...string) corev1.PodSpec {
 	spec := corev1.PodSpec{Containers: []corev1.Container{{Name: "app", Image: image, SecurityContext: &corev1.SecurityContext{
 		RunAsNonRoot:             new(true),
+		RunAsUser:                new(int64(65532)),
 		AllowPrivilegeEscalation: new(false),
 		Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
 		SeccompProfile:           &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
