@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -45,14 +47,21 @@ func TestEveryVariableIsRead(t *testing.T) {
 		if strings.Contains(output, "[env: "+variable+"=") {
 			return nil
 		}
-		// serve's help leaves its variables out, but it refuses an empty one under the flag's name.
-		// Should it not, the missing file keeps it from starting.
+		// serve's help leaves its variables out, so it is given a value that is neither text nor a usable
+		// path. Should it not object, the missing file keeps it from starting.
 		obstacle := "--static-images=absent"
 		if flag == "--static-images" {
 			obstacle = "--ca-file=absent"
 		}
+		env, complaints := []string{variable + "=/dev/null/\xff"}, []string{flag, "invalid UTF-8"}
+		if flag == "--service-account-dir" {
+			// This one is read only in a pod, and only if it holds a token. It lacks the CA.
+			dir := filepath.Dir(rig.Write(t.TempDir(), "token", "token"))
+			env, complaints = []string{variable + "=" + dir, "KUBERNETES_SERVICE_HOST=127.0.0.1", "KUBERNETES_SERVICE_PORT=1"}, []string{dir}
+		}
 		if command == "serve" {
-			if output, _ = run(t, []string{variable + "="}, command, obstacle); strings.Contains(output, flag) {
+			output, _ = run(t, env, command, obstacle)
+			if slices.ContainsFunc(complaints, func(complaint string) bool { return strings.Contains(output, complaint) }) {
 				return nil
 			}
 		}

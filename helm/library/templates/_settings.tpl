@@ -43,7 +43,7 @@ the file that it names are decided side by side, so they cannot drift apart.
 {{- with $values.diskCache }}{{ if .enabled }}
   {{- /* No sizeLimit: the daemon bounds the folder itself, while the kubelet would evict the pod. */}}
   {{- $_ := set $others "imgmeta-cache" (list "/var/cache/imgmeta" (.volume | default (dict "emptyDir" dict))) }}
-  {{- /* Variables, since these are on by default and an older image, if pinned, would refuse the flags. */}}
+  {{- /* Variables, so that a flag in extraArgs may override them. */}}
   {{- $env = merge $env (dict "IMGMETA_CACHE_DIR" "/var/cache/imgmeta" "IMGMETA_CACHE_DIR_SIZE" .size) }}
 {{- end }}{{ end }}
 
