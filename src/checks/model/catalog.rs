@@ -7,7 +7,7 @@ use bytes::Bytes;
 use oci_client::manifest as oci;
 use serde_json::{Value, json};
 
-use super::settings::{BASIC, BEARER, Host};
+use super::settings::{ARCHITECTURES, BASIC, BEARER, Host};
 
 pub type Repository = (Host, &'static str);
 
@@ -24,8 +24,16 @@ pub struct Catalog {
     tags: BTreeMap<(Repository, &'static str), String>,
     /// From an image's digest to its signature's descriptor.
     signatures: HashMap<String, Value>,
-    markers: HashMap<String, String>,
+    markers: HashMap<String, Markers>,
     pushes: HashMap<Repository, Vec<Push>>,
+}
+
+/// What lies behind a digest.
+pub enum Markers {
+    /// Of a lone image or an artifact, whichever platform is asked for.
+    One(String),
+    /// Of an index's images, by architecture.
+    Index(HashMap<&'static str, String>),
 }
 
 #[derive(Clone)]
@@ -35,33 +43,28 @@ pub struct Push {
 }
 
 impl Catalog {
-    /// Points `tag` at a new signed image, which is an index every other time.
+    /// Points `tag` at a new signed image: an index of both platforms, in either order, an index
+    /// of one, or a lone image.
     pub fn push(&mut self, repository: Repository, tag: &'static str) {
         let serial = self.markers.len() / 2;
-        let marker = format!("image-{serial}");
-        let config = json!({
-            "os": "linux",
-            "architecture": "amd64",
-            "created": format!("{}-01-01T00:00:00Z", 2000 + serial),
-            "config": { "Cmd": [marker] },
-            "rootfs": { "diff_ids": [LAYER] },
-        });
-        let config = self.store(repository, oci::IMAGE_CONFIG_MEDIA_TYPE, &config);
-        let layer = json!({ "mediaType": oci::IMAGE_LAYER_MEDIA_TYPE, "digest": LAYER, "size": 1 });
-        let mut image =
-            self.store_manifest(repository, json!({ "config": config, "layers": [layer] }));
-        if serial.is_multiple_of(2) {
-            image["platform"] = json!({ "os": "linux", "architecture": "amd64" });
-            image = self.store_manifest(repository, json!({ "manifests": [image] }));
-        }
+        let [preferred, other] = ARCHITECTURES;
+        let (image, markers) = match serial % 5 {
+            0 => self.store_index(repository, serial, &[preferred, other]),
+            2 => self.store_index(repository, serial, &[other, preferred]),
+            4 => self.store_index(repository, serial, &[other]),
+            _ => {
+                let (image, marker) = self.store_image(repository, serial, preferred);
+                (image, Markers::One(marker))
+            }
+        };
         let payload = json!(format!("signature-{serial}"));
         let blob = self.store(repository, "application/json", &payload);
         let signature =
             self.store_manifest(repository, json!({ "config": blob, "layers": [blob] }));
 
         let push = Push { image: digest_in(&image), signature: digest_in(&signature) };
-        self.markers.insert(push.image.clone(), marker);
-        self.markers.insert(push.signature.clone(), payload.to_string());
+        self.markers.insert(push.image.clone(), markers);
+        self.markers.insert(push.signature.clone(), Markers::One(payload.to_string()));
         self.signatures.insert(push.image.clone(), signature);
         self.tags.insert((repository, tag), push.image.clone());
         self.pushes.entry(repository).or_default().push(push);
@@ -91,8 +94,48 @@ impl Catalog {
         self.signatures.get(image)
     }
 
-    pub fn marker(&self, digest: &str) -> Option<&String> {
+    pub fn markers(&self, digest: &str) -> Option<&Markers> {
         self.markers.get(digest)
+    }
+
+    fn store_index(
+        &mut self,
+        repository: Repository,
+        serial: usize,
+        architectures: &[&'static str],
+    ) -> (Value, Markers) {
+        let mut manifests = Vec::new();
+        let mut markers = HashMap::new();
+        for &architecture in architectures {
+            let (mut image, marker) = self.store_image(repository, serial, architecture);
+            image["platform"] = json!({ "os": "linux", "architecture": architecture });
+            manifests.push(image);
+            markers.insert(architecture, marker);
+        }
+        (
+            self.store_manifest(repository, json!({ "manifests": manifests })),
+            Markers::Index(markers),
+        )
+    }
+
+    /// Returns the descriptor and the marker.
+    fn store_image(
+        &mut self,
+        repository: Repository,
+        serial: usize,
+        architecture: &str,
+    ) -> (Value, String) {
+        let marker = format!("image-{serial}-{architecture}");
+        let config = json!({
+            "os": "linux",
+            "architecture": architecture,
+            "created": format!("{}-01-01T00:00:00Z", 2000 + serial),
+            "config": { "Cmd": [marker] },
+            "rootfs": { "diff_ids": [LAYER] },
+        });
+        let config = self.store(repository, oci::IMAGE_CONFIG_MEDIA_TYPE, &config);
+        let layer = json!({ "mediaType": oci::IMAGE_LAYER_MEDIA_TYPE, "digest": LAYER, "size": 1 });
+        (self.store_manifest(repository, json!({ "config": config, "layers": [layer] })), marker)
     }
 
     fn store_manifest(&mut self, repository: Repository, mut document: Value) -> Value {

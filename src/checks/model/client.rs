@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
-use super::{registries::Network, settings::*, world::SharedWorld};
+use super::{process::ProcessId, registries::Network, settings::*, world::SharedWorld};
 use crate::{
     model::Endpoint,
     registry::{self, Client, Hosts},
     support::budget::Budget,
 };
 
-pub fn client(world: &SharedWorld, has_mirror: bool, budget: Arc<Budget>) -> Arc<Client> {
+pub fn client(world: &SharedWorld, process: ProcessId, budget: Arc<Budget>) -> Arc<Client> {
     let mirror = Endpoint { authority: Some(MIRROR.into()), ..Endpoint::default() };
+    let has_mirror = world.lock().setup.has_mirror;
     let declared = has_mirror.then(|| (BEARER.into(), vec![mirror, Endpoint::default()]));
     let hosts = Hosts::new(Default::default(), Vec::new(), Vec::new());
     hosts.declare(declared.into_iter().collect());
     let settings =
         registry::Settings { timeout: REGISTRY_TIMEOUT, max_token_age: TTL, loopback_http: false };
-    Client::new(settings, hosts, Network(world.clone()), budget)
+    Client::new(settings, hosts, Network(world.clone(), process), budget)
 }

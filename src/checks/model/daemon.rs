@@ -1,61 +1,101 @@
-//! The real daemon, wired to the simulated registries, API server and tier.
+//! The real daemon, wired to the simulated registries, API server and tiers.
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
+use tokio_util::sync::CancellationToken;
 
-use super::{client, identity, settings::*, world::SharedWorld};
+use super::{
+    client, identity, process::ProcessId, settings::*, store::Place, tier::Connection,
+    world::SharedWorld,
+};
 use crate::{
-    api::{self, Api, Authentication},
-    cache::{
-        self, Cache,
-        tier::{SealedTier, Tier},
-    },
+    api::{self, Api, Authentication, push::Pushes},
+    cache::{self, Cache, tier::SealedTier},
     model::NodePlatforms,
     resolver::{self, Limits, Resolver},
     support::{Secret, budget::Budget},
 };
 
-/// Limits and the cache are ample, since shedding and eviction only ever take answers away.
+/// A limit that no history reaches.
 const AMPLE: usize = 1 << 20;
+const AMPLE_LIMITS: Limits =
+    Limits { registry_concurrency: AMPLE, namespace_concurrency: AMPLE, max_pending: AMPLE };
+const LOW_LIMITS: Limits =
+    Limits { registry_concurrency: 2, namespace_concurrency: 1, max_pending: 2 };
+const AMPLE_CACHE: u64 = 64 << 20;
+/// Room for about twenty entries.
+const SMALL_CACHE: u64 = 16 << 10;
 
+/// One running replica, as a transport sees it.
 pub struct Daemon {
+    pub process: ProcessId,
     pub api: Arc<Api>,
     pub authentication: Arc<Authentication>,
+    pub pushes: Pushes,
+    /// Ends its background work and its calls.
+    pub killed: CancellationToken,
 }
 
-pub fn start(world: &SharedWorld, has_mirror: bool, tier: Option<Arc<dyn Tier>>) -> Arc<Daemon> {
+impl Daemon {
+    pub fn kill(&self, world: &SharedWorld) {
+        world.lock().processes[self.process].killed = Some(Instant::now());
+        self.killed.cancel();
+    }
+}
+
+/// It finds in the tiers whatever earlier daemons left there.
+pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
+    let setup = world.lock().setup;
+    let process = world.lock().new_process(replica);
+    let killed = CancellationToken::new();
     let (key, cluster) = (Secret::new("simulation"), identity::cluster(world));
     let (keyrings, authorities) = identity::keyrings(&cluster, &key);
     let budget = Budget::new(None);
 
-    // One hostile store plays both parts.
-    let seal = if has_mirror { SealedTier::private } else { SealedTier::shared };
-    let tier = tier.and_then(|tier| seal(tier, &key, budget.clone())).into_iter().collect();
+    let connect = |place| Arc::new(Connection { world: world.clone(), process, place });
+    let mut tiers = Vec::new();
+    if setup.has_private_tier {
+        tiers.extend(SealedTier::private(
+            connect(Place::Private { replica }),
+            &key,
+            budget.clone(),
+        ));
+    }
+    if setup.has_shared_tier {
+        tiers.extend(SealedTier::shared(connect(Place::Shared), &key, budget.clone()));
+    }
+    let size = if setup.has_small_cache { SMALL_CACHE } else { AMPLE_CACHE };
     let cache = Cache::new(
-        cache::Settings { size: 64 << 20, ttl: TTL, retention: MAX_STALE },
-        tier,
+        cache::Settings { size, ttl: TTL, retention: MAX_STALE },
+        tiers,
         None,
         budget.clone(),
     );
+    tokio::spawn(killed.clone().run_until_cancelled_owned(cache.clone().follow_replicas()));
+    tokio::spawn(killed.clone().run_until_cancelled_owned(cache.clone().keep_up()));
+
+    let platforms = ARCHITECTURES.map(|name| format!("linux/{name}").parse().unwrap());
     let settings = resolver::Settings {
         ttl: TTL,
         max_stale: MAX_STALE,
         negative_ttl: NEGATIVE_TTL,
-        nodes: watch::channel(NodePlatforms::new(&["linux/amd64".parse().unwrap()], Vec::new())).1,
+        nodes: watch::channel(NodePlatforms::new(&platforms, Vec::new())).1,
         namespaces: Vec::new(),
-        limits: Limits {
-            registry_concurrency: AMPLE,
-            namespace_concurrency: AMPLE,
-            max_pending: AMPLE,
-        },
+        limits: if setup.has_low_limits { LOW_LIMITS } else { AMPLE_LIMITS },
     };
-    let client = client::client(world, has_mirror, budget.clone());
+    let client = client::client(world, process, budget.clone());
     let resolver =
         Resolver::new(settings, keyrings.clone(), client, cache.clone(), Default::default());
     let authentication = identity::authentication(&cluster);
-    let workloads =
-        super::workloads::start(authorities.workloads, cluster, keyrings, resolver.clone(), cache);
+    let workloads = super::workloads::start(
+        authorities.workloads,
+        cluster,
+        keyrings,
+        resolver.clone(),
+        cache,
+        &killed,
+    );
     let limits = api::Limits { calls: AMPLE, streams: AMPLE };
     let api = Api::new(
         limits,
@@ -65,5 +105,6 @@ pub fn start(world: &SharedWorld, has_mirror: bool, tier: Option<Arc<dyn Tier>>)
         Some(workloads),
         Default::default(),
     );
-    Arc::new(Daemon { api, authentication })
+    let pushes = Pushes::new(&api);
+    Arc::new(Daemon { process, api, authentication, pushes, killed })
 }

@@ -10,14 +10,15 @@ use tokio::{
 
 use super::{
     accounts::{Fault, Outage},
-    calls::{Call, Client},
+    calls::{Call, Client, Image},
     catalog::{REPOSITORIES, Repository, TAGS},
     cluster::{self, CALLERS, NAMESPACES, SECRETS},
     daemon,
     ledger::Ledger,
     oracle::{Caller, Terms},
-    settings::{CLOUD, HOSTS, Host, MAX_STALE, ROLES, SECRET_TTL, TTL, USERS, latency},
-    tier::HostileTier,
+    settings::{
+        ARCHITECTURES, CLOUD, HOSTS, Host, MAX_STALE, ROLES, SECRET_TTL, TTL, USERS, latency,
+    },
     world::World,
 };
 
@@ -31,11 +32,9 @@ pub fn run(seed: u64, steps: u64) -> Ledger {
         sleep(MAX_STALE * 2).await;
         let world = Arc::new(Mutex::new(World::new(seed)));
         world.lock().populate();
-        let replicas = world.lock().replicas;
-        let tier =
-            (replicas > 1).then(|| Arc::new(HostileTier(world.clone(), Mutex::default())) as _);
-        let start = |_| daemon::start(&world, seed.is_multiple_of(2), tier.clone());
-        let daemons: Vec<_> = (0..replicas).map(start).collect();
+        let replicas = world.lock().setup.replicas;
+        let mut daemons: Vec<_> =
+            (0..replicas).map(|replica| daemon::start(&world, replica)).collect();
         let mut calls = JoinSet::new();
         let mut last = world.lock().new_call();
         for _ in 0..steps {
@@ -43,19 +42,27 @@ pub fn run(seed: u64, steps: u64) -> Ledger {
             match step {
                 Step::Changed => {}
                 Step::Wait(duration) => sleep(duration).await,
+                Step::Restart(replica) => {
+                    daemons[replica].kill(&world);
+                    daemons[replica] = daemon::start(&world, replica);
+                    world.lock().ledger.count("restart");
+                }
                 Step::Call(call, terms, patience) => {
-                    last = (call.clone(), terms.clone());
+                    if !matches!(call, Call::Push(_)) {
+                        last = (call.clone(), terms.clone());
+                    }
                     let world = world.clone();
                     let client = Client {
                         daemon: daemons[terms.replica].clone(),
                         world: world.clone(),
                         terms,
                     };
-                    calls.spawn(async move {
+                    let killed = client.daemon.killed.clone();
+                    calls.spawn(killed.run_until_cancelled_owned(async move {
                         if timeout(patience, Box::pin(client.make(call))).await.is_err() {
                             world.lock().ledger.count("cancelled call");
                         }
-                    });
+                    }));
                 }
             }
         }
@@ -67,6 +74,8 @@ pub fn run(seed: u64, steps: u64) -> Ledger {
 enum Step {
     Changed,
     Wait(Duration),
+    /// Of this replica, with no drain.
+    Restart(usize),
     /// With how long its caller stays.
     Call(Call, Terms, Duration),
 }
@@ -86,14 +95,23 @@ impl World {
     }
 
     fn step(&mut self, (last_call, last_terms): &(Call, Terms)) -> Step {
+        if self.one_in(250) {
+            return Step::Restart(self.some_replica());
+        }
         let (call, terms) = match self.rng.u32(..100) {
             0..12 => self.new_call(),
             // What someone has just asked for is where another's answer could be had.
             12..28 => {
-                let (caller, replica) = (self.some_caller(), self.rng.usize(..self.replicas));
+                let (caller, replica) = (self.some_caller(), self.some_replica());
                 (last_call.clone(), Terms { caller, replica, ..last_terms.clone() })
             }
-            28..36 => (last_call.clone(), last_terms.clone()),
+            28..35 => (last_call.clone(), last_terms.clone()),
+            // News of what was just asked for is what a cache could miss.
+            35 => {
+                let tag = (!self.one_in(3)).then(|| self.pick(&TAGS).into());
+                let terms = Terms { replica: self.some_replica(), ..last_terms.clone() };
+                (Call::Push(tag), terms)
+            }
             36..46 => (self.new_call().0, last_terms.clone()),
             46..88 => return Step::Wait(self.some_pause()),
             _ => {
@@ -192,6 +210,16 @@ impl World {
         self.pick(&lists).iter().map(|name| name.to_string()).collect()
     }
 
+    fn some_replica(&mut self) -> usize {
+        self.rng.usize(..self.setup.replicas)
+    }
+
+    /// The images of a pod's other containers.
+    fn some_sidecars(&mut self) -> Vec<Image> {
+        let count = self.rng.usize(..3);
+        (0..count).map(|_| (self.pick(&REPOSITORIES), self.pick(&TAGS).into())).collect()
+    }
+
     fn some_caller(&mut self) -> Caller {
         match self.rng.u32(..10) {
             0 => Caller::Nobody,
@@ -206,7 +234,9 @@ impl World {
         let mut rarely = |choices: &[Duration]| self.one_in(10).then(|| self.pick(choices));
         let max_age = rarely(&[Duration::ZERO, TTL / 6, TTL * 10]);
         let max_stale = rarely(&[Duration::ZERO, MAX_STALE / 3, MAX_STALE * 10]);
-        let deadline = rarely(&[Duration::from_millis(10), Duration::from_millis(500)]);
+        let deadline =
+            self.one_in(6).then(|| Duration::from_millis(self.pick(&[10, 200, 200, 500])));
+        let architecture = self.rng.bool().then(|| self.pick(&ARCHITECTURES));
         let (caller, repository) = (self.some_caller(), self.pick(&REPOSITORIES));
         let tag = self.pick(&TAGS);
         // Sometimes another repository's digest, which is no secret.
@@ -216,7 +246,7 @@ impl World {
         let call = match self.rng.u32(..100) {
             0..30 => Call::GetImageConfig(image),
             30..54 => Call::ResolveDigest(image),
-            54..62 => Call::ResolvePod(image),
+            54..62 => Call::ResolvePod(image, self.some_sidecars()),
             62..65 => Call::Explain(image),
             65..70 => Call::ListBindings,
             70..80 => Call::ListTags,
@@ -226,8 +256,20 @@ impl World {
             96..98 => Call::Invalidate((!self.one_in(3)).then(|| tag.into())),
             _ => Call::WatchImage((!self.one_in(3)).then(|| tag.into())),
         };
-        let (replica, token) =
-            (self.rng.usize(..self.replicas), self.one_in(5).then(|| self.pick(&CALLERS)));
-        (call, Terms { replica, token, caller, repository, max_age, max_stale, deadline })
+        let replica = self.some_replica();
+        let token = self.one_in(5).then(|| self.pick(&CALLERS));
+        (
+            call,
+            Terms {
+                replica,
+                token,
+                caller,
+                repository,
+                architecture,
+                max_age,
+                max_stale,
+                deadline,
+            },
+        )
     }
 }

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::{
     catalog::Repository,
+    process::ProcessId,
     settings::{Host, Login},
 };
 
@@ -27,8 +28,9 @@ impl Subject {
 }
 
 /// A registry's yes.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Success {
+    pub process: ProcessId,
     pub at: Instant,
     pub host: Host,
     /// `None` is anonymous.
@@ -41,6 +43,7 @@ pub struct Success {
 
 /// A no that leaves the daemon nothing more to try with that login.
 pub struct FinalRefusal {
+    pub process: ProcessId,
     pub login: Login,
     pub decided: Instant,
     pub delivered: Instant,
@@ -48,7 +51,9 @@ pub struct FinalRefusal {
 
 /// An announced push, of one tag or of the whole repository.
 pub struct Invalidation {
-    pub replica: usize,
+    pub process: ProcessId,
+    /// Otherwise it is a call of `Invalidate`.
+    pub is_push_event: bool,
     pub repository: Repository,
     pub tag: Option<String>,
     pub at: Instant,
@@ -61,7 +66,9 @@ pub struct Ledger {
     /// When each login was last told no in any way.
     pub last_denial: HashMap<(Repository, Login), Instant>,
     pub invalidations: Vec<Invalidation>,
-    /// When the daemon last met an outage at any registry.
+    /// When a daemon last met an outage at each host.
+    pub last_outage_at: HashMap<Host, Instant>,
+    /// When one last met an outage of the API server that keeps it from any registry.
     pub last_outage: Option<Instant>,
     pub violations: Vec<String>,
     pub tally: BTreeMap<String, u64>,

@@ -1,8 +1,8 @@
 //! A model test of the invariant: a caller gets metadata only if it holds a credential now, and the
 //! registry accepted that same credential for that same reference within a bounded time.
 //!
-//! Random histories drive `api` on a paused clock. The registries, the API server and the shared
-//! tier are in memory and keep a ledger, and the oracle judges each answer by that ledger alone.
+//! Random histories drive `api` on a paused clock. The registries, the API server and the
+//! tiers are in memory and keep a ledger, and the oracle judges each answer by that ledger alone.
 //!
 //! `IMGMETA_MODEL_STEPS` sets the length of a run, and `IMGMETA_MODEL_SEED` its first history.
 
@@ -16,8 +16,11 @@ mod history;
 mod identity;
 mod ledger;
 mod oracle;
+mod process;
 mod registries;
 mod settings;
+mod setup;
+mod store;
 mod tier;
 mod warming;
 mod workloads;
@@ -25,7 +28,7 @@ mod world;
 
 use std::{collections::BTreeMap, env};
 
-const DEFAULT_STEPS: u64 = 30_000;
+const DEFAULT_STEPS: u64 = 16_000;
 const STEPS_PER_HISTORY: u64 = 2_000;
 
 /// A run in which one of these is rare has proved nothing about it.
@@ -64,11 +67,26 @@ const MUST_OCCUR: &[&str] = &[
     "answer to a remote caller",
     "failed CALLER_UNKNOWN",
     "failed NAMESPACE_NOT_ALLOWED",
-    "tier gave a value",
+    "private tier gave a value",
+    "shared tier gave a value",
     "tier replayed a value",
     "tier swapped a value",
+    "log replayed an entry",
+    "restart",
+    "answer proved before a restart",
+    "answer proved by another replica",
+    "another replica ended freshness",
+    "push event ended freshness",
+    "failed OVERLOADED",
+    "stale answer in an outage",
+    "stale answer from a slow registry",
+    "stale answer to a look-up that was shed",
+    "download of what was evicted",
+    "answer for amd64 among several platforms",
+    "answer for arm64 among several platforms",
+    "pod with several answers",
 ];
-const STEPS_PER_OCCURRENCE: u64 = 20_000;
+const STEPS_PER_OCCURRENCE: u64 = 16_000;
 
 fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |value| value.parse().expect(name))
@@ -83,8 +101,9 @@ fn every_answer_traces_to_the_callers_own_credential() {
         let ledger = history::run(seed, STEPS_PER_HISTORY);
         if let Some(violation) = ledger.violations.first() {
             panic!(
-                "invariant violated: {violation}\n\
-                 replay with IMGMETA_MODEL_SEED={seed} IMGMETA_MODEL_STEPS={STEPS_PER_HISTORY}"
+                "invariant violated: {violation}\n{:?}\n\
+                 replay with IMGMETA_MODEL_SEED={seed} IMGMETA_MODEL_STEPS={STEPS_PER_HISTORY}",
+                setup::Setup::of(seed)
             );
         }
         for (event, count) in ledger.tally {

@@ -18,6 +18,7 @@ use super::{
     accounts::{Fault, Outage, Registries, Token},
     catalog::{REPOSITORIES, Repository, digest_in},
     ledger::{FinalRefusal, Subject, Success},
+    process::ProcessId,
     settings::{BASIC, BEARER, HOSTS, Host, Login, MIRROR, REGISTRY_TIMEOUT, TTL, latency},
     world::{SharedWorld, World},
 };
@@ -41,7 +42,8 @@ impl Registries {
     }
 }
 
-pub struct Network(pub SharedWorld);
+/// One daemon's way to the registries.
+pub struct Network(pub SharedWorld, pub ProcessId);
 
 impl Transport for Network {
     fn send<'a>(
@@ -49,7 +51,7 @@ impl Transport for Network {
         _: &'a Endpoint,
         request: Request,
     ) -> BoxFuture<'a, Result<reqwest::Response, Error>> {
-        let (latency, reply) = deliver(&mut self.0.lock(), &request);
+        let (latency, reply) = deliver(&mut self.0.lock(), self.1, &request);
         Box::pin(async move {
             sleep(latency).await;
             reply.map(Into::into).ok_or_else(|| Error::Unreachable {
@@ -61,24 +63,33 @@ impl Transport for Network {
 }
 
 /// Decides on arrival and replies later, so that the world can change in between.
-fn deliver(world: &mut World, request: &Request) -> (Duration, Option<Reply>) {
+fn deliver(world: &mut World, process: ProcessId, request: &Request) -> (Duration, Option<Reply>) {
+    if world.processes[process].killed.is_some() {
+        return (REGISTRY_TIMEOUT, None);
+    }
     let token = world.registries.token_in(request).map(|(token, _)| token.login);
     let sender = token.ok_or_else(|| login_in(request));
     let mut luck = world.luck_of((request.method(), request.url(), sender));
     let (now, latency, name) = (Instant::now(), latency(&mut luck), request.url().authority());
+    let host = match name {
+        STORAGE => BEARER,
+        _ => HOSTS.into_iter().find(|host| name.trim_start_matches("auth.") == *host).unwrap(),
+    };
+    let busy_until = world.processes[process].busy_until.entry(host).or_insert(now);
+    *busy_until = (now + latency).max(*busy_until);
     if name == STORAGE {
-        return (latency, Some(storage(world, request)));
+        return (latency, Some(storage(world, process, request)));
     }
-    let host = HOSTS.into_iter().find(|host| name.trim_start_matches("auth.") == *host).unwrap();
     let outage = world.registries.outages.get(host).filter(|outage| now < outage.until);
     let Some(&Outage { fault, .. }) = outage.filter(|outage| luck.u32(..outage.one_in) == 0) else {
-        let mut visit = Visit { world, request, host, luck, delivered: now + latency };
+        let mut visit = Visit { world, process, request, host, luck, delivered: now + latency };
         return (
             latency,
             Some(if name == host { visit.registry() } else { visit.token_service() }),
         );
     };
-    world.ledger.last_outage = Some(now + REGISTRY_TIMEOUT);
+    world.ledger.last_outage_at.insert(host, now + REGISTRY_TIMEOUT);
+    world.processes[process].busy_until.insert(host, now + REGISTRY_TIMEOUT);
     match fault {
         Fault::Unreachable => (latency, None),
         Fault::Hangs => (REGISTRY_TIMEOUT * 1000, None),
@@ -89,11 +100,18 @@ fn deliver(world: &mut World, request: &Request) -> (Duration, Option<Reply>) {
     }
 }
 
-fn storage(world: &mut World, request: &Request) -> Reply {
+fn storage(world: &mut World, process: ProcessId, request: &Request) -> Reply {
     if request.headers().contains_key(AUTHORIZATION) {
         world.ledger.violations.push("a credential followed a redirect to storage".into());
     }
     let (path, digest) = request.url().path()[1..].split_once('/').unwrap();
+    // Two look-ups that overlap may both download it, and after a while it may have expired.
+    let earlier =
+        world.processes[process].downloads.insert(request.url().to_string(), Instant::now());
+    let was_at_hand = earlier.is_some_and(|at| (REGISTRY_TIMEOUT..TTL).contains(&at.elapsed()));
+    if was_at_hand && world.setup.has_small_cache {
+        world.ledger.count("download of what was evicted");
+    }
     reply(200, world.catalog.object(repository_at(BEARER, path), digest).unwrap().1)
 }
 
@@ -105,6 +123,7 @@ fn repository_at(host: Host, path: &str) -> Repository {
 /// One request to a host that is up.
 struct Visit<'a> {
     world: &'a mut World,
+    process: ProcessId,
     request: &'a Request,
     host: Host,
     luck: Rng,
@@ -146,7 +165,14 @@ impl Visit<'_> {
             return self.refuse(repository, subject, login, 404);
         };
         if let Some(subject) = subject {
-            let success = Success { at: Instant::now(), host: self.host, login, token_age, values };
+            let success = Success {
+                process: self.process,
+                at: Instant::now(),
+                host: self.host,
+                login,
+                token_age,
+                values,
+            };
             self.world.ledger.successes.entry((repository, subject)).or_default().push(success);
         }
         reply
@@ -229,8 +255,12 @@ impl Visit<'_> {
             && (status == 404 || self.host == BASIC)
             && (status != 404 || self.request.method() == Method::GET)
         {
-            let refusal =
-                FinalRefusal { login, decided: Instant::now(), delivered: self.delivered };
+            let refusal = FinalRefusal {
+                process: self.process,
+                login,
+                decided: Instant::now(),
+                delivered: self.delivered,
+            };
             self.world
                 .ledger
                 .final_refusals

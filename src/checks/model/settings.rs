@@ -22,6 +22,9 @@ pub const BASIC: Host = "basic.test";
 pub const MIRROR: Host = "mirror.test";
 pub const HOSTS: [Host; 3] = [BEARER, BASIC, MIRROR];
 
+/// Those of the nodes, the preferred first.
+pub const ARCHITECTURES: [&str; 2] = ["amd64", "arm64"];
+
 pub const USERS: [&str; 3] = ["ann", "bob", "cat"];
 /// The daemon's own identity, lent to one namespace.
 pub const CLOUD: Login = Login { host: BEARER, user: "cloud", generation: 0 };

@@ -28,7 +28,7 @@ async fn a_bound_image_is_renewed_before_it_lapses_until_its_workload_goes() {
     world.lock().catalog.push(repository, TAGS[0]);
     world.lock().registries.readers.insert((repository.0, repository, None));
     deploy(false);
-    let _daemon = daemon::start(&world, false, None);
+    let _daemon = daemon::start(&world, 0);
     sleep(TTL * 10).await;
     deploy(true);
     sleep(TTL / 10).await;

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio_util::sync::CancellationToken;
+
 use super::settings::*;
 use crate::{
     api::Workloads,
@@ -18,10 +20,11 @@ pub fn start(
     keyrings: Arc<Keyrings>,
     resolver: Arc<Resolver>,
     cache: Arc<Cache>,
+    killed: &CancellationToken,
 ) -> Workloads {
     let settings = workloads::Settings { ttl: TTL, ceiling: None };
     let warmer = Warmer::new(settings, authority, cluster.clone(), resolver, cache);
-    tokio::spawn(cluster.clone().watch(keyrings));
-    tokio::spawn(warmer.clone().run());
+    tokio::spawn(killed.clone().run_until_cancelled_owned(cluster.clone().watch(keyrings)));
+    tokio::spawn(killed.clone().run_until_cancelled_owned(warmer.clone().run()));
     Workloads { cluster, warmer }
 }

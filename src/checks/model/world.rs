@@ -1,6 +1,7 @@
 //! Everything outside the daemon.
 
 use std::{
+    collections::HashMap,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
 };
@@ -14,7 +15,10 @@ use super::{
     catalog::Catalog,
     cluster::Cluster,
     ledger::Ledger,
+    process::{Process, ProcessId},
     settings::{HOSTS, Login, USERS},
+    setup::Setup,
+    store::{Place, Store},
 };
 
 pub struct World {
@@ -22,8 +26,9 @@ pub struct World {
     /// Draws the steps of the history.
     pub rng: Rng,
     pub began: Instant,
-    /// More than one share a tier.
-    pub replicas: usize,
+    pub setup: Setup,
+    pub processes: Vec<Process>,
+    pub tiers: HashMap<Place, Store>,
     pub catalog: Catalog,
     pub registries: Registries,
     pub cluster: Cluster,
@@ -38,12 +43,24 @@ impl World {
             seed,
             rng: Rng::with_seed(seed),
             began: Instant::now(),
-            replicas: if seed.is_multiple_of(3) { 2 } else { 1 },
+            setup: Setup::of(seed),
+            processes: Vec::new(),
+            tiers: HashMap::new(),
             catalog: Catalog::default(),
             registries: Registries::default(),
             cluster: Cluster::default(),
             ledger: Ledger::default(),
         }
+    }
+
+    pub fn new_process(&mut self, replica: usize) -> ProcessId {
+        self.processes.push(Process {
+            replica,
+            killed: None,
+            busy_until: HashMap::new(),
+            downloads: HashMap::new(),
+        });
+        self.processes.len() - 1
     }
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {

@@ -9,7 +9,7 @@ use crate::{
         self,
         admission::{Change, Rules},
         gatekeeper::{Data, KeyKinds},
-        push::{Push, Pushes},
+        push::Push,
     },
     model::{
         Failure, Reason,
@@ -36,7 +36,7 @@ impl Client {
         name: &str,
         secrets: &[String],
     ) -> Result<Option<Answer>, Failure> {
-        let pod = self.pod(namespace, name, secrets).to_string();
+        let pod = self.pod(namespace, &[(self.terms.repository, name.into())], secrets).to_string();
         let rules = Rules { pin: true, platforms: false, pullable: true, deny_on_outage: true };
         let change = Change { namespace, user: "", pod: pod.as_bytes(), old: None };
         let decision = self.daemon.api.admit_pod(call, rules, change).await?;
@@ -73,10 +73,9 @@ impl Client {
         })
     }
 
-    /// It claims nothing, and later answers must hold up all the same.
-    pub(super) fn push(&self, call: &api::Call, tag: Option<&str>) -> Result<(), Failure> {
-        self.world.lock().ledger.count("push event");
-        Pushes::new(&self.daemon.api).announce(call, Push::of(&self.reference(tag)).unwrap());
-        Ok(())
+    /// It claims nothing, but ends the freshness of earlier answers.
+    pub(super) fn push(&self, call: &api::Call, tag: Option<&str>) {
+        self.daemon.pushes.announce(call, Push::of(&self.reference(tag)).unwrap());
+        self.note_invalidation(tag, true);
     }
 }

@@ -1,15 +1,17 @@
 //! Makes each call, and turns its reply into claims for the oracle.
 
 mod http;
+mod pod;
 
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
+pub use pod::Image;
 use prost::Message;
-use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
+    catalog::Repository,
     daemon::Daemon,
     ledger::{Invalidation, Subject},
     oracle::{Answer, Caller, Claim, Oracle, Terms},
@@ -18,9 +20,8 @@ use super::{
 };
 use crate::{
     api::{self, Proof},
-    checks::api_server::workload,
     model::{
-        Failure, Reason,
+        Failure,
         proto::{identity::Source, *},
     },
     support::Secret,
@@ -35,11 +36,14 @@ const LONGEST_POLL: Duration = Duration::from_secs(15);
 pub enum Call {
     GetImageConfig(String),
     ResolveDigest(String),
-    ResolvePod(String),
+    /// With the images of its other containers.
+    ResolvePod(String, Vec<Image>),
     Explain(String),
     ListBindings,
     ListTags,
-    SelectTag { by_creation: bool },
+    SelectTag {
+        by_creation: bool,
+    },
     WatchImage(Option<String>),
     ListReferrers(String),
     GetArtifact(String),
@@ -62,7 +66,7 @@ impl Client {
         let Terms { max_age, max_stale, deadline, .. } = &mut self.terms;
         match call {
             Call::Explain(_) => (*max_age, *max_stale) = (Some(Duration::ZERO), None),
-            Call::ResolvePod(_) | Call::Admission(_) => {
+            Call::ResolvePod(..) | Call::Admission(_) => {
                 (*max_age, *max_stale) = (max_age.filter(Duration::is_zero), None)
             }
             Call::ListBindings | Call::Invalidate(_) | Call::Gatekeeper(_) => {
@@ -70,6 +74,9 @@ impl Client {
             }
             Call::WatchImage(_) => (*max_age, *max_stale, *deadline) = (None, None, None),
             _ => {}
+        }
+        if !matches!(call, Call::GetImageConfig(_) | Call::ResolvePod(..)) {
+            self.terms.architecture = None;
         }
         let (name, started) = (format!("{call:?}"), Instant::now());
         let name = name.split(['(', ' ']).next().unwrap();
@@ -79,8 +86,18 @@ impl Client {
     }
 
     fn judge(&self, call: &str, started: Instant, outcome: Result<Answer, Failure>) {
-        let mut oracle =
-            Oracle { world: &mut self.world.lock(), call, terms: &self.terms, started };
+        self.judge_as(&self.terms, call, started, outcome);
+    }
+
+    fn judge_as(
+        &self,
+        terms: &Terms,
+        call: &str,
+        started: Instant,
+        outcome: Result<Answer, Failure>,
+    ) {
+        let process = self.daemon.process;
+        let mut oracle = Oracle { world: &mut self.world.lock(), process, call, terms, started };
         match outcome {
             Ok(answer) => oracle.judge_answer(&answer),
             Err(failure) => oracle.judge_failure(failure.reason.as_str()),
@@ -100,8 +117,15 @@ impl Client {
         let (claims, provenance) = match (asked, self.terms.caller.clone()) {
             (Call::GetImageConfig(name), _) => {
                 let image = self.reference(Some(name));
-                let request =
-                    GetImageConfigRequest { image, identity, freshness, ..Default::default() };
+                let platform =
+                    self.terms.architecture.map(|name| format!("linux/{name}")).unwrap_or_default();
+                let request = GetImageConfigRequest {
+                    image,
+                    identity,
+                    platform,
+                    freshness,
+                    ..Default::default()
+                };
                 let reply = api.get_image_config(call, request).await?;
                 let marker = ImageConfig::decode(reply.config).unwrap().cmd.concat();
                 (with_content(name, reply.digest, marker), reply.provenance)
@@ -112,16 +136,11 @@ impl Client {
                 let reply = api.resolve_digest(call, request).await?;
                 (vec![resolves(name, reply.digest)], reply.provenance)
             }
-            (Call::ResolvePod(name), Caller::Pod { namespace, secrets }) => {
-                let pod = self.pod(namespace, name, &secrets);
-                let request =
-                    ResolvePodRequest { pod_json: pod.to_string().into(), ..Default::default() };
-                let reply = api.resolve_pod(call, request).await?.containers.remove(0);
-                if let Some(failure) = reply.failure {
-                    return Err(Reason::named(&failure.reason).unwrap().because(""));
-                }
-                let digest = digest_of(&reply.pinned_reference);
-                (with_content(name, digest, reply.command.concat()), reply.provenance)
+            (Call::ResolvePod(name, sidecars), Caller::Pod { namespace, secrets }) => {
+                let mut images = vec![(self.terms.repository, name.clone())];
+                images.extend_from_slice(sidecars);
+                let pod = self.pod(namespace, &images, &secrets);
+                return self.resolve_pod(call, started, pod, &images).await.map(|()| None);
             }
             (Call::Explain(name), _) => {
                 let request =
@@ -144,12 +163,11 @@ impl Client {
                     return Ok(None);
                 };
                 let (world, terms) = (&mut *self.world.lock(), &self.terms);
-                Oracle { world, call: "ListBindings", terms, started }
+                Oracle { world, process: daemon.process, call: "ListBindings", terms, started }
                     .judge_binding(namespace, &binding.container);
                 let (repository, tag, secrets) =
                     world.cluster.templates[&binding.container].clone();
-                // It is stale by the warmer's last try, which may be older than any outage now.
-                (self.terms.repository, self.terms.deadline) = (repository, Some(TTL));
+                self.terms.repository = repository;
                 self.terms.caller = Caller::Pod { namespace, secrets };
                 if binding.digest.is_empty() {
                     return Ok(None);
@@ -162,9 +180,15 @@ impl Client {
             (Call::Gatekeeper(name), Caller::Pod { namespace, secrets }) => {
                 return self.gatekeeper(call, namespace, name, &secrets).await.map(Some);
             }
-            (Call::Push(tag), _) => return self.push(call, tag.as_deref()).map(|()| None),
+            (Call::Push(tag), _) => {
+                self.push(call, tag.as_deref());
+                return Ok(None);
+            }
             (
-                Call::ResolvePod(_) | Call::ListBindings | Call::Admission(_) | Call::Gatekeeper(_),
+                Call::ResolvePod(..)
+                | Call::ListBindings
+                | Call::Admission(_)
+                | Call::Gatekeeper(_),
                 _,
             ) => return Ok(None),
             (Call::ListTags, _) => {
@@ -209,10 +233,7 @@ impl Client {
                     InvalidateRequest { image: self.reference(tag.as_deref()), identity },
                 )
                 .await?;
-                let Terms { replica, repository, .. } = self.terms;
-                let invalidation =
-                    Invalidation { replica, repository, tag: tag.clone(), at: Instant::now() };
-                self.world.lock().ledger.invalidations.push(invalidation);
+                self.note_invalidation(tag.as_deref(), false);
                 let either =
                     tag.as_deref().map(Subject::manifest).into_iter().chain([Subject::TagList]);
                 (vec![Claim::Readable(either.collect())], None)
@@ -240,21 +261,18 @@ impl Client {
         Ok(())
     }
 
-    fn pod(&self, namespace: &str, name: &str, secrets: &[String]) -> serde_json::Value {
-        let image = self.reference(Some(name));
-        let mut pod = workload("Pod", [namespace, "p"], &[["c", &image]], secrets);
-        let policy = if self.terms.max_age.is_some() { "Always" } else { "IfNotPresent" };
-        pod["spec"]["containers"][0]["imagePullPolicy"] = json!(policy);
-        pod
+    fn note_invalidation(&self, tag: Option<&str>, is_push_event: bool) {
+        self.world.lock().ledger.invalidations.push(Invalidation {
+            process: self.daemon.process,
+            is_push_event,
+            repository: self.terms.repository,
+            tag: tag.map(str::to_owned),
+            at: Instant::now(),
+        });
     }
 
     fn reference(&self, name: Option<&str>) -> String {
-        let (host, path) = self.terms.repository;
-        match name.map(Subject::manifest) {
-            Some(Subject::Tag(tag)) => format!("{host}/{path}:{tag}"),
-            Some(Subject::Digest(digest)) => format!("{host}/{path}@{digest}"),
-            _ => format!("{host}/{path}"),
-        }
+        reference(self.terms.repository, name)
     }
 
     fn identity(&self) -> Option<Identity> {
@@ -274,6 +292,14 @@ impl Client {
         let encode = |age: Option<Duration>| age.map(|age| age.try_into().unwrap());
         let Terms { max_age, max_stale, .. } = self.terms;
         Some(Freshness { max_age: encode(max_age), max_stale: encode(max_stale) })
+    }
+}
+
+fn reference((host, path): Repository, name: Option<&str>) -> String {
+    match name.map(Subject::manifest) {
+        Some(Subject::Tag(tag)) => format!("{host}/{path}:{tag}"),
+        Some(Subject::Digest(digest)) => format!("{host}/{path}@{digest}"),
+        _ => format!("{host}/{path}"),
     }
 }
 

@@ -40,7 +40,7 @@ impl Scene {
             world.cluster.roles.entry((CALLERS[0], namespace)).or_default().set(true);
         }
         let (world, (host, path)) = (Arc::new(Mutex::new(world)), repository);
-        let daemon = daemon::start(&world, false, None);
+        let daemon = daemon::start(&world, 0);
         let scene = Self { world, daemon, image: format!("{host}/{path}:{}", TAGS[0]) };
         scene.create_secret("red", "pull");
         scene.deploy("red", "web", &["pull".into()]);

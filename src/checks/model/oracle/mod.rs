@@ -1,15 +1,21 @@
 //! Judges what a caller was told. It sees the ledger and the reply, and nothing inside the daemon.
 
+mod news;
+mod stale;
+
 use std::{collections::HashSet, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    catalog::Repository,
+    catalog::{Markers, Repository},
     cluster::FORGER,
     ledger::{Subject, Success},
-    registries::RETRY_AFTER_SECONDS,
-    settings::{AUTH_TTL, CLOUD, CLOUD_NAMESPACE, Login, MAX_STALE, NEGATIVE_TTL, SECRET_TTL, TTL},
+    process::ProcessId,
+    settings::{
+        ARCHITECTURES, AUTH_TTL, CLOUD, CLOUD_NAMESPACE, Login, MAX_STALE, NEGATIVE_TTL,
+        SECRET_TTL, TTL,
+    },
     world::World,
 };
 use crate::model::proto::{CacheStatus, Provenance};
@@ -40,6 +46,8 @@ pub struct Terms {
     pub token: Option<&'static str>,
     pub caller: Caller,
     pub repository: Repository,
+    /// `None` takes any node's.
+    pub architecture: Option<&'static str>,
     pub max_age: Option<Duration>,
     pub max_stale: Option<Duration>,
     pub deadline: Option<Duration>,
@@ -70,6 +78,8 @@ pub struct Answer {
 /// Judges at the moment the reply arrives.
 pub struct Oracle<'a> {
     pub world: &'a mut World,
+    /// The daemon that was called.
+    pub process: ProcessId,
     pub call: &'a str,
     pub terms: &'a Terms,
     pub started: Instant,
@@ -82,8 +92,11 @@ impl Oracle<'_> {
         }
         let provenance = answer.provenance.as_ref();
         let is_stale = provenance.is_some_and(|p| p.cache() == CacheStatus::Stale);
-        if is_stale && !self.may_be_stale() {
-            self.report("it is stale without an outage", answer);
+        if is_stale {
+            match self.cause_of_staleness(answer) {
+                Some(cause) => self.world.ledger.count(cause),
+                None => self.report("it is stale without an outage, slowness or shedding", answer),
+            }
         }
         // An older Secret may serve only in an outage and one lifetime after it, and must say so.
         let says_so = |warning: &String| warning.contains("API server is unavailable; using");
@@ -101,7 +114,7 @@ impl Oracle<'_> {
         // Among mirrors, the host that served the content need not be the one that named it.
         named_host.take_if(|host| answer.claims.iter().any(|claim| self.served(host, claim)));
         for claim in &answer.claims {
-            if !self.is_borne_out(claim, &held, max_age, named_host.take()) {
+            if !self.is_borne_out(claim, &held, max_age, is_stale, named_host.take()) {
                 let past = self.past(claim);
                 self.report(&format!("nothing proves {claim:?} for {held:?}\n{past}"), answer);
             }
@@ -186,10 +199,12 @@ impl Oracle<'_> {
         let time = |at: Instant| at - self.world.began;
         let successes = ledger.successes.get(&key).into_iter().flatten().rev();
         let yes = successes.filter(|it| it.values == *values).take(SHOWN);
-        let yes: Vec<_> = yes.map(|it| (time(it.at), it.host, it.login)).collect();
+        let yes: Vec<_> = yes.map(|it| (time(it.at), it.process, it.host, it.login)).collect();
         let no = ledger.final_refusals.get(&key).into_iter().flatten().rev().take(SHOWN);
-        let no: Vec<_> = no.map(|it| (time(it.decided), it.login)).collect();
-        format!("yes: {yes:?}\nno: {no:?}\ninvalidated: {:?}", time(self.invalidated_at(subject)))
+        let no: Vec<_> = no.map(|it| (time(it.decided), it.process, it.login)).collect();
+        let news = self.last_invalidation(subject, false);
+        let news = news.map(|it| (time(it.at), it.process, it.is_push_event));
+        format!("yes: {yes:?}\nno: {no:?}\ninvalidated: {news:?}")
     }
 
     fn served(&self, host: &str, claim: &Claim) -> bool {
@@ -204,20 +219,17 @@ impl Oracle<'_> {
         claim: &Claim,
         held: &HashSet<Login>,
         max_age: Duration,
+        is_stale: bool,
         host: Option<&str>,
     ) -> bool {
         let mut proved = |subject, says: &dyn Fn(&[String]) -> bool| {
             let proof = self
-                .proofs(subject, held, max_age)
+                .proofs(subject, held, max_age, is_stale)
                 .find(|proof| says(&proof.values) && host.is_none_or(|host| host == proof.host));
-            let Some((login, token_age)) = proof.map(|proof| (proof.login, proof.token_age)) else {
-                return false;
-            };
-            if token_age > TTL / 4 {
-                self.world.ledger.count("answer with a reused token");
-            }
-            if login.is_some_and(|login| !self.world.registries.is_valid(login)) {
-                self.world.ledger.count("answer to a revoked password");
+            let Some(proof) = proof.cloned() else { return false };
+            self.count_proof(&proof);
+            if !is_stale {
+                self.count_news(subject, &proof);
             }
             true
         };
@@ -225,7 +237,40 @@ impl Oracle<'_> {
             Claim::Is(subject, values) => proved(subject, &|logged| logged == values),
             Claim::Includes(subject, value) => proved(subject, &|logged| logged.contains(value)),
             Claim::Readable(any_of) => any_of.iter().any(|subject| proved(subject, &|_| true)),
-            Claim::Content { digest, marker } => self.world.catalog.marker(digest) == Some(marker),
+            Claim::Content { digest, marker } => self.is_right_content(digest, marker, is_stale),
+        }
+    }
+
+    fn count_proof(&mut self, proof: &Success) {
+        let World { ledger, registries, processes, .. } = &mut *self.world;
+        if proof.token_age > TTL / 4 {
+            ledger.count("answer with a reused token");
+        }
+        if proof.login.is_some_and(|login| !registries.is_valid(login)) {
+            ledger.count("answer to a revoked password");
+        }
+        if processes[proof.process].replica != self.terms.replica {
+            ledger.count("answer proved by another replica");
+        } else if proof.process != self.process {
+            ledger.count("answer proved before a restart");
+        }
+    }
+
+    /// From an index it must be the platform that was asked for, or else the nodes' preferred one.
+    fn is_right_content(&mut self, digest: &str, marker: &str, is_stale: bool) -> bool {
+        let offered = match self.world.catalog.markers(digest) {
+            None => return false,
+            Some(Markers::One(only)) => return only == marker,
+            Some(Markers::Index(offered)) => offered,
+        };
+        let Some((&given, _)) = offered.iter().find(|(_, it)| *it == marker) else { return false };
+        if offered.len() > 1 {
+            self.world.ledger.count(format!("answer for {given} among several platforms"));
+        }
+        match self.terms.architecture {
+            Some(asked) => given == asked,
+            // A stale answer may do without a platform that was never read.
+            None => is_stale || offered.len() == 1 || given == ARCHITECTURES[0],
         }
     }
 
@@ -236,44 +281,22 @@ impl Oracle<'_> {
         subject: &'a Subject,
         held: &'a HashSet<Login>,
         max_age: Duration,
+        is_stale: bool,
     ) -> impl Iterator<Item = &'a Success> {
         let (ledger, key) = (&self.world.ledger, (self.terms.repository, subject.clone()));
-        let oldest = (self.started - max_age).max(self.invalidated_at(subject));
-        // A tier may keep one replica's refusal from the other.
-        let refusals = ledger
-            .final_refusals
-            .get(&key)
-            .filter(|_| self.world.replicas == 1)
-            .map_or(&[][..], Vec::as_slice);
+        let invalidated = self.last_invalidation(subject, is_stale);
+        let oldest = (self.started - max_age).max(invalidated.map_or(self.world.began, |it| it.at));
+        let refusals = ledger.final_refusals.get(&key).map_or(&[][..], Vec::as_slice);
         let is_withdrawn = move |success: &Success| {
             let mut later =
                 refusals.iter().rev().take_while(|refusal| refusal.decided > success.at);
-            later.any(|refusal| {
-                Some(refusal.login) == success.login && refusal.delivered < self.started
-            })
+            later.any(|refusal| self.withdraws(refusal, success))
         };
         let successes = ledger.successes.get(&key).into_iter().flatten().rev();
         successes
             .take_while(move |success| success.at >= oldest)
             .filter(|success| success.login.is_none_or(|login| held.contains(&login)))
             .filter(move |success| !is_withdrawn(success))
-    }
-
-    fn invalidated_at(&self, subject: &Subject) -> Instant {
-        let covers = |tag: &Option<String>| match (subject, tag) {
-            (Subject::Digest(_), _) | (Subject::Referrers(_), Some(_)) => false,
-            (Subject::Tag(asked), Some(tag)) => asked == tag,
-            (Subject::TagList, _) | (_, None) => true,
-        };
-        let mut earlier = self
-            .world
-            .ledger
-            .invalidations
-            .iter()
-            .rev()
-            .filter(|i| i.at < self.started && i.replica == self.terms.replica);
-        let last = earlier.find(|i| i.repository == self.terms.repository && covers(&i.tag));
-        last.map_or(self.world.began, |invalidation| invalidation.at)
     }
 
     /// The logins that the caller had during the call, or at most `lag` before it.
@@ -289,19 +312,16 @@ impl Oracle<'_> {
         }
     }
 
-    fn may_be_stale(&self) -> bool {
-        let since = self.started - Duration::from_secs(RETRY_AFTER_SECONDS);
-        self.terms.deadline.is_some() || self.world.ledger.last_outage.is_some_and(|at| at >= since)
-    }
-
     fn api_server_was_down(&self, within: Duration) -> bool {
         self.world.cluster.last_outage.is_some_and(|at| at >= self.started - within)
     }
 
     fn report(&mut self, fault: &str, evidence: &dyn std::fmt::Debug) {
-        let Self { call, terms, started, .. } = self;
+        let Self { process, call, terms, started, .. } = self;
         let (from, to) = (*started - self.world.began, self.world.began.elapsed());
-        let violation = format!("{call} from {from:?} to {to:?}: {fault}\n{terms:?}\n{evidence:?}");
+        let violation = format!(
+            "{call} to process {process} from {from:?} to {to:?}: {fault}\n{terms:?}\n{evidence:?}"
+        );
         self.world.ledger.violations.push(violation);
     }
 }
