@@ -62,7 +62,7 @@ fn with_json_replies(mut builder: Builder, descriptors: &FileDescriptorSet) -> B
     builder
 }
 
-/// The functions are in `model::proto::forms`.
+/// The functions are in `proto::forms`.
 fn json_form(field: &FieldDescriptorProto) -> String {
     let (kind, name) = (field.r#type(), field.type_name());
     let is_single = field.label() != Label::Repeated;

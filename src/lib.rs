@@ -13,12 +13,14 @@ mod checks;
 mod cli;
 mod cluster;
 mod credentials;
+mod image;
 mod metrics;
-mod model;
+mod proto;
 mod registry;
 mod resolver;
 mod server;
 mod support;
+mod sync;
 mod workloads;
 
 #[cfg(any(test, feature = "internals"))]

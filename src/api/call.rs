@@ -15,13 +15,12 @@ use super::{
 use crate::{
     cluster::Permission,
     credentials::{Authorized, Scope},
+    image::Failure,
     metrics::{self, Rpc},
-    model::{Failure, proto},
+    proto,
     resolver::{Answered, Request},
-    support::{
-        budget::{Reservation, Tenant},
-        printable,
-    },
+    support::printable,
+    sync::budget::{Reservation, Tenant},
 };
 
 pub struct Call {

@@ -11,8 +11,9 @@ use x509_cert::{
 use crate::{
     cluster::{Permission, Reviewer, User},
     credentials::Principal,
-    model::{Failure, Reason},
-    support::{Secret, budget::Tenant},
+    image::{Failure, Reason},
+    support::Secret,
+    sync::budget::Tenant,
 };
 
 /// How the callers of a listener prove themselves.

@@ -6,10 +6,8 @@ use super::{Caller, convert::invalid, no_cluster};
 use crate::{
     cluster::{Cluster, Kind, Permission},
     credentials::{Authority, Authorized, PodScope, Scope, is_namespace_name},
-    model::{
-        Failure,
-        proto::{self, identity::Source},
-    },
+    image::Failure,
+    proto::{self, identity::Source},
     resolver::Resolver,
     support::excerpt,
 };

@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     credentials::Origin,
-    model::{
+    image::{
         Caveat, Discovery, Failure, ImageRef, Platform, Reason, Referrer, Repository,
         policy::{Order, Policy, Rule},
-        proto::{self, tag_policy},
     },
+    proto::{self, tag_policy},
     resolver::{Answered, Configs, Pick, Provenance, Selected, invalid_reference},
 };
 

@@ -10,12 +10,9 @@ use serde_json::{json, value::RawValue};
 
 use super::{Api, Call, convert::invalid, pod::PodOptions, report};
 use crate::{
+    image::{Failure, Reason, pod::Pod},
     metrics::Rpc,
-    model::{
-        Failure, Reason,
-        pod::Pod,
-        proto::{self, CacheStatus, identity::Source},
-    },
+    proto::{self, CacheStatus, identity::Source},
     resolver::parse_image,
 };
 

@@ -7,9 +7,10 @@ use super::{
 };
 use crate::{
     cluster::Permission,
+    image::{Descriptor, Failure, Name, Platform},
     metrics::Rpc,
-    model::{Descriptor, Failure, Name, Platform, proto},
-    resolver::{Answered, Others, WhichConfig, invalid_reference, parse_image},
+    proto,
+    resolver::{Answered, ConfigQuery, Others, invalid_reference, parse_image},
 };
 
 impl Api {
@@ -23,12 +24,12 @@ impl Api {
             let image = parse_image(&message.image)?;
             let others = if message.all_platforms { Others::All } else { Others::None };
             let query = match message.platform.as_str() {
-                "" => WhichConfig { others, ..self.resolver.for_preferred_node() },
+                "" => ConfigQuery { others, ..self.resolver.for_preferred_node() },
                 named => {
-                    WhichConfig::for_platform(named.parse::<Platform>().map_err(invalid)?, others)
+                    ConfigQuery::for_platform(named.parse::<Platform>().map_err(invalid)?, others)
                 }
             };
-            let query = WhichConfig { includes_raw: message.include_raw, ..query };
+            let query = ConfigQuery { includes_raw: message.include_raw, ..query };
             let configs = self.resolver.config(&request, &image, &query).await?;
             Ok(configs.map(|configs| (image, configs)))
         };

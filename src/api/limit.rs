@@ -5,8 +5,8 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
-    model::{Failure, Reason},
-    support::{WeakMap, budget::Tenant},
+    image::{Failure, Reason},
+    sync::{WeakMap, budget::Tenant},
 };
 
 /// A number of permits. A caller gets another only while it holds fewer than are free, so the

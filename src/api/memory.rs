@@ -5,8 +5,8 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 
 use crate::{
-    model::Failure,
-    support::budget::{Budget, Reservation, Tenant},
+    image::Failure,
+    sync::budget::{Budget, Reservation, Tenant},
 };
 
 /// A stream's state, its task and its buffers.

@@ -29,9 +29,10 @@ pub use streams::Replies;
 use crate::{
     cluster::Cluster,
     credentials::Authority,
-    model::{Failure, Reason},
+    image::{Failure, Reason},
     resolver::Resolver,
-    support::{Lifecycle, budget::Budget},
+    support::Lifecycle,
+    sync::budget::Budget,
     workloads::Warmer,
 };
 

@@ -15,13 +15,13 @@ use super::{
 };
 use crate::{
     credentials::PodScope,
-    metrics::Rpc,
-    model::{
+    image::{
         Failure, Platform, Reason,
         pod::{Container, Pod, PodImage, PullPolicy, Role},
-        proto::{self, CacheStatus},
     },
-    resolver::{Answered, ImageRead, Pick, Request, Resolver, WhichConfig},
+    metrics::Rpc,
+    proto::{self, CacheStatus},
+    resolver::{Answered, ConfigQuery, ImageRead, Pick, Request, Resolver},
     support::excerpt,
 };
 
@@ -53,7 +53,7 @@ struct Lookups<'a> {
     pod: &'a Pod,
     options: PodOptions,
     request: Request,
-    query: WhichConfig,
+    query: ConfigQuery,
     misses_secrets: bool,
 }
 

@@ -3,7 +3,7 @@
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::{Api, Call, limit::Permit, report};
-use crate::{metrics, model::Failure};
+use crate::{image::Failure, metrics};
 
 pub type Replies<T> = stream::BoxStream<'static, Result<T, Failure>>;
 

@@ -14,11 +14,12 @@ use super::{
     convert::{self, duration, invalid},
 };
 use crate::{
+    image::{Failure, Reason, Tags},
     metrics::Rpc,
-    model::{Failure, Reason, Tags, proto},
+    proto,
     registry::Progress,
     resolver::{Answered, Selected, Watch, Watched, parse_image},
-    support::budget::Reservation,
+    sync::budget::Reservation,
 };
 
 const TAG_BATCH_BYTES: usize = 32 << 10;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     credentials::Access,
-    model::{Content, Digest},
+    image::{Content, Digest},
     support::Key,
 };
 

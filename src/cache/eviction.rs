@@ -9,7 +9,7 @@ use std::{
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use crate::support::{Key, budget::Tenant};
+use crate::{support::Key, sync::budget::Tenant};
 
 /// Bulk data within one part in this many of the cache gives way only with its tenant's other entries.
 const BULK_SHARE: u64 = 8;

@@ -12,7 +12,7 @@ use tokio::{sync::watch, time::Instant};
 
 use crate::{
     credentials::Subject,
-    model::{Repository, Selector},
+    image::{Repository, Selector},
     support::Key,
 };
 

@@ -5,7 +5,7 @@ mod eviction;
 mod invalidation;
 mod record;
 pub mod replicas;
-mod space;
+mod store;
 pub mod tier;
 mod tiers;
 
@@ -19,19 +19,17 @@ use parking_lot::Mutex;
 use record::Entry;
 pub use record::{Fallback, Grant, Record};
 use replicas::Replicas;
-use space::{Space, Stored};
+use store::{Store, Stored};
 use tier::SealedTier;
 use tokio::time::Instant;
 
 use crate::{
     credentials::{Access, Subject},
+    image::{Content, Digest, Repository, Selector},
     metrics,
-    model::{Content, Digest, Repository, Selector},
     registry::{Granted, Refusal, Verdict},
-    support::{
-        Key, Moment, bounded_cache,
-        budget::{Budget, Tenant},
-    },
+    support::{Key, Moment, bounded_cache},
+    sync::budget::{Budget, Tenant},
 };
 
 /// Refusals get one part in this many of the cache, so that a flood of them evicts no grant.
@@ -78,13 +76,13 @@ impl Stored for Value {
 
 /// Names a grant and its content without opening either.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Receipt {
+pub struct GrantHandle {
     grant: Key,
     content: Option<Key>,
 }
 
 pub struct Cache {
-    values: Space<Value>,
+    values: Store<Value>,
     refusals: moka::sync::Cache<Key, Entry>,
     /// Held while a value is replaced by one that depends on it.
     filing: Mutex<()>,
@@ -105,7 +103,7 @@ impl Cache {
         let Settings { size, ttl, retention } = settings;
         let for_refusals = MAX_REFUSAL_BYTES.min(size / REFUSAL_SHARE);
         Arc::new(Self {
-            values: Space::new(size - for_refusals, ttl, retention, budget.clone()),
+            values: Store::new(size - for_refusals, ttl, retention, budget.clone()),
             refusals: bounded_cache(for_refusals, Entry::weight).time_to_live(retention).build(),
             filing: Mutex::new(()),
             invalidations: Invalidations::default(),
@@ -117,7 +115,8 @@ impl Cache {
 
     /// This access's grant, of any age.
     pub fn grant(&self, access: &Access) -> Option<Grant> {
-        self.standing(access, self.grant_at(&access.grant_key(), Some(access.tenant())))?.grant()
+        self.valid_record(access, self.grant_at(&access.grant_key(), Some(access.tenant())))?
+            .grant()
     }
 
     /// The same for use in an outage, whatever push events have hinted since.
@@ -143,15 +142,19 @@ impl Cache {
         self.invalidations.voids(ANY, repository, subject, since)
     }
 
-    pub fn receipt(&self, access: &Access) -> Option<Receipt> {
+    pub fn grant_handle(&self, access: &Access) -> Option<GrantHandle> {
         let content =
             self.last_grant(access)?.digest().map(|digest| access.content_key(digest, false));
-        Some(Receipt { grant: access.grant_key(), content })
+        Some(GrantHandle { grant: access.grant_key(), content })
     }
 
     /// Whether both are still in memory, of any age. It does not count as reading them.
-    pub fn holds(&self, receipt: &Receipt) -> bool {
-        receipt.content.iter().chain([&receipt.grant]).all(|key| self.values.contains(key))
+    pub fn holds(&self, grant_handle: &GrantHandle) -> bool {
+        grant_handle
+            .content
+            .iter()
+            .chain([&grant_handle.grant])
+            .all(|key| self.values.contains(key))
     }
 
     /// Whether warming this would only push out another entry that its tenant needs.
@@ -167,11 +170,11 @@ impl Cache {
 
     /// The registry's last word to this access, of any age.
     pub fn record(&self, access: &Access) -> Option<Record> {
-        self.standing(access, self.entry_at(&access.grant_key(), Some(access.tenant())))
+        self.valid_record(access, self.entry_at(&access.grant_key(), Some(access.tenant())))
     }
 
     /// False if what was learnt at `at` has been invalidated since.
-    pub fn stands(&self, access: &Access, at: Moment) -> bool {
+    pub fn is_valid(&self, access: &Access, at: Moment) -> bool {
         !self.is_invalidated(access.repository(), access.subject(), at.instant)
     }
 
@@ -231,7 +234,7 @@ impl Cache {
 
     /// When `address` was found missing, though the manifest that names it exists.
     pub fn absence(&self, grant: &Grant, address: &Address) -> Option<Record> {
-        self.standing(grant.access(), self.refusals.get(&absence_key(grant, address)))
+        self.valid_record(grant.access(), self.refusals.get(&absence_key(grant, address)))
     }
 
     pub fn note_absence(&self, grant: &Grant, address: &Address, refusal: Refusal) {
@@ -295,13 +298,13 @@ impl Cache {
 
     fn settle(&self) -> u64 {
         self.refusals.run_pending_tasks();
-        self.budget.set_standing("refusals", self.refusals.weighted_size());
+        self.budget.set_long_lived("refusals", self.refusals.weighted_size());
         let _filing = self.filing.lock();
         self.values.settle() + self.refusals.weighted_size()
     }
 
-    fn standing(&self, access: &Access, entry: Option<Entry>) -> Option<Record> {
-        entry.filter(|entry| self.stands(access, entry.at)).map(|entry| entry.open(access))
+    fn valid_record(&self, access: &Access, entry: Option<Entry>) -> Option<Record> {
+        entry.filter(|entry| self.is_valid(access, entry.at)).map(|entry| entry.open(access))
     }
 
     /// The newer entry wins, so a slow success cannot undo a later refusal.

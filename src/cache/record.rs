@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     credentials::Access,
-    model::Digest,
+    image::Digest,
     registry::{Granted, Refusal, Verdict},
     support::Moment,
 };

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     credentials::{Access, Candidates},
-    model::{Content, Digest},
+    image::{Content, Digest},
     support::Key,
 };
 

@@ -9,7 +9,7 @@ use std::{
 use clap::Args;
 use regex::{Captures, Regex};
 
-use crate::{app::config::Config, model::Reason};
+use crate::{app::config::Config, image::Reason};
 
 fn read(path: &str) -> String {
     fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap()

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::{credentials::*, model::Endpoint, support::Secret};
+use crate::{credentials::*, image::Endpoint, support::Secret};
 
 /// With none of the operator's sources.
 pub fn keyrings(

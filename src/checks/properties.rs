@@ -21,11 +21,11 @@ use crate::{
         internals::{self, MARKER},
     },
     credentials::{Login, Minted, Reuse, Scope, StoredSecret, Subject},
-    model::{
+    image::{
         Endpoint, ImageRef, TlsSettings,
         policy::{Choice, Order, Policy, Rule},
-        proto,
     },
+    proto,
     registry::{
         challenge::{Challenge, Realm},
         link::next_link,

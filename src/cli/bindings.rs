@@ -9,7 +9,7 @@ use super::{
     session::Session,
     target::{Concern, Target},
 };
-use crate::model::proto::{self, Binding, BindingStatus, watch_bindings_response::Event};
+use crate::proto::{self, Binding, BindingStatus, watch_bindings_response::Event};
 
 const SHORT_DIGEST: usize = "sha256:".len() + 12;
 const COLUMNS: [&str; 7] =

@@ -10,7 +10,7 @@ use super::{
     follow, images, output, pod, render,
     session::Asking,
 };
-use crate::model::proto;
+use crate::proto;
 
 pub async fn run(query: Query) -> Result<(), Error> {
     match query {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use serde_saphyr::DoubleQuoted;
 
 use super::{Error, args::Format};
-use crate::{model::proto, support::is_unprintable};
+use crate::{proto, support::is_unprintable};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {

@@ -10,7 +10,7 @@ use super::{
     output,
     session::{Asking, Session},
 };
-use crate::model::proto;
+use crate::proto;
 
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 

@@ -20,8 +20,8 @@ use super::{
     session::Session,
     target::{Concern, Target},
 };
-use crate::model::{
-    Reason,
+use crate::{
+    image::Reason,
     proto::{
         Binding, BindingFilter, BindingStatus, ExplainRequest, Identity, ListBindingsResponse,
         identity::Source,
@@ -29,7 +29,7 @@ use crate::model::{
 };
 
 /// How long to wait while no more images are read, unless `--timeout` says.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
 
 pub async fn run(args: args::Images) -> Result<(), Error> {
@@ -42,7 +42,7 @@ pub async fn run(args: args::Images) -> Result<(), Error> {
     }
     let namespace = target.listed_namespace(args.namespace.as_deref(), args.all_namespaces)?;
     let waits = check || target.address.is_none();
-    let patience = if waits { common.timeout.unwrap_or(PATIENCE) } else { Duration::ZERO };
+    let patience = if waits { common.timeout.unwrap_or(TIMEOUT) } else { Duration::ZERO };
     let mut session = Session::open(common, &target, Work::Inventory(&namespace)).await?;
 
     let image = args.image.unwrap_or_default();

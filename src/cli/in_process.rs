@@ -18,7 +18,7 @@ use crate::{
     },
     cluster::Location,
     credentials::{KeyRules, providers::docker_helpers},
-    model::proto::identity::Source,
+    proto::identity::Source,
     server::{
         Connection,
         grpc::{self, Router},

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Error, files, output};
 use crate::{
     cluster::Kind,
-    model::{ImageRef, pod::Pod},
+    image::{ImageRef, pod::Pod},
     support::documents,
 };
 

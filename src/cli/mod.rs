@@ -23,11 +23,7 @@ use args::Command;
 use tonic::Code;
 use tonic_types::StatusExt;
 
-use crate::{
-    app,
-    model::{Reason, proto},
-    server::grpc,
-};
+use crate::{app, image::Reason, proto, server::grpc};
 
 /// More would only cost memory: a sidecar on a 96-core node has no use for 96 threads.
 const MAX_WORKER_THREADS: usize = 8;

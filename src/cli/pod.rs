@@ -10,7 +10,7 @@ use super::{
     session::Session,
     target::{Concern, Target},
 };
-use crate::model::{Reason, proto};
+use crate::{image::Reason, proto};
 
 pub async fn run(args: args::Pod) -> Result<(), Error> {
     let pods = manifest::pods(&args.files, args.recursive)?;

@@ -6,7 +6,7 @@ use super::{
     Error,
     output::{self, field, line, table},
 };
-use crate::{credentials::Origin, model::proto};
+use crate::{credentials::Origin, proto};
 
 pub fn decode_config(encoded: &bytes::Bytes) -> Result<proto::ImageConfig, Error> {
     proto::ImageConfig::decode(encoded.clone())

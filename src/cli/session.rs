@@ -16,9 +16,7 @@ use super::{
     target::{Concern, Target},
 };
 use crate::{
-    model::proto::{
-        self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient,
-    },
+    proto::{self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient},
     support::{Secret, root_cause},
 };
 

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     credentials::PodScope,
-    model::{
+    image::{
         Digest,
         pod::{Placement, UserRule},
     },

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     credentials::{PodScope, StoredAccount, StoredSecret},
-    model::Platform,
+    image::Platform,
 };
 
 /// Stands for the namespace of an object that has none.

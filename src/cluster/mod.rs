@@ -3,9 +3,9 @@
 mod annotations;
 mod binding;
 mod connect;
-mod feed;
 mod index;
 mod kind;
+mod list_watch;
 mod nodes;
 mod object;
 mod platforms;
@@ -31,14 +31,14 @@ pub use workload::PolicyText;
 
 use crate::{
     credentials::PodScope,
-    model::{Failure, Reason},
+    image::{Failure, Reason},
     support::excerpt,
 };
 
 /// How long a call waits for the first lists, which take a moment after each start.
-const FIRST_LIST_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long it waits for a workload that was created just now to come down the watch.
-const WATCH_LAG_PATIENCE: Duration = Duration::from_millis(250);
+const WATCH_LAG_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -85,7 +85,7 @@ impl Cluster {
         if !self.watches.iter().any(|watch| watch.kind == Kind::Pod) {
             return Err(Reason::NoCluster.because("workloads are not watched (--no-watch)"));
         }
-        let listed = tokio::time::timeout(FIRST_LIST_PATIENCE, self.listed()).await;
+        let listed = tokio::time::timeout(FIRST_LIST_TIMEOUT, self.listed()).await;
         let because = |message: &str| Reason::ClusterUnavailable.because(message);
         listed.map_err(|_| match self.list_errors.lock().values().next() {
             Some(error) => because(&format!("workloads cannot be listed: {error}")),
@@ -134,7 +134,7 @@ impl Cluster {
         }
         self.check_listed().await?;
         let mut changes = self.changes();
-        _ = tokio::time::timeout(WATCH_LAG_PATIENCE, changes.wait_for(|()| find().is_some())).await;
+        _ = tokio::time::timeout(WATCH_LAG_TIMEOUT, changes.wait_for(|()| find().is_some())).await;
         let workload = format!("{} {namespace}/{}", kind.name(), excerpt(name));
         find().ok_or_else(|| match self.health_of(namespace, kind) {
             Some(Health::Forbidden) => Reason::WorkloadNotFound.because(format!(

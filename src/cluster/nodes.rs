@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 use super::{Kind, index::Item, object::Watched};
 use crate::{
     credentials::Keyrings,
-    model::{Platform, pod::lenient},
+    image::{Platform, pod::lenient},
     support::json::nullable,
 };
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     credentials::{Keyrings, PULL_SECRET_TYPES, PodScope, StoredAccount, StoredSecret},
-    model::pod::{PodSpec, Role, lenient},
+    image::pod::{PodSpec, Role, lenient},
     support::{Secret, json::nullable},
 };
 

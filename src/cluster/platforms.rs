@@ -9,7 +9,7 @@ use super::{
     index::{CLUSTER_SCOPE, Item},
     watch::Health,
 };
-use crate::model::{NodePlatforms, Platform};
+use crate::image::{NodePlatforms, Platform};
 
 impl Cluster {
     /// Completes once the first list of Nodes is in, or has failed.

@@ -17,8 +17,9 @@ use self::{
 use super::Cluster;
 use crate::{
     credentials::{Claims, Held, ReadSettings},
-    model::{Failure, Reason},
-    support::{Key, Secret, bounded_cache, budget::Tenant, excerpt},
+    image::{Failure, Reason},
+    support::{Key, Secret, bounded_cache, excerpt},
+    sync::budget::Tenant,
 };
 
 const API_GROUP: &str = "imgmeta";

@@ -17,7 +17,7 @@ use super::{
     object::{ControllerSpec, Object},
 };
 use crate::{
-    credentials::{SecretStore, Silence, StoreError, Stored, StoredAccount, StoredSecret},
+    credentials::{CircuitBreaker, SecretStore, StoreError, Stored, StoredAccount, StoredSecret},
     metrics,
     support::Secret,
 };
@@ -78,8 +78,8 @@ impl SecretStore for Cluster {
         self.watched_item(namespace, Kind::ServiceAccount, name).is_some()
     }
 
-    fn silence(&self) -> Arc<Silence> {
-        self.reads.silence.clone()
+    fn breaker(&self) -> Arc<CircuitBreaker> {
+        self.reads.breaker.clone()
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
         self,
         api_server::{ApiServer, end_of_list, workload},
     },
-    model::Digest,
+    image::Digest,
     support::Secret,
 };
 

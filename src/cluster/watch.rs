@@ -11,18 +11,18 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-pub use super::feed::WATCH_SECONDS;
+pub use super::list_watch::WATCH_SECONDS;
 use super::{
     Cluster, Kind, Settings,
-    feed::{Feed, Setback, ends_list},
     index::{Entry, Stamp},
+    list_watch::{ListWatch, WatchError, ends_list},
     nodes::Node,
     object::{ControllerSpec, Object, Watched},
 };
 use crate::{
     credentials::{Keyrings, PULL_SECRET_TYPES},
+    image::pod::PodSpec,
     metrics,
-    model::pod::PodSpec,
     support::jittered,
 };
 
@@ -99,8 +99,13 @@ impl Cluster {
     async fn follow(self: Arc<Self>, keyrings: Arc<Keyrings>, lists_once: bool) {
         let mut tasks = JoinSet::new();
         for (id, Watch { kind, namespace, selector }) in self.watches.iter().enumerate() {
-            let follower = Follower {
-                feed: Feed::new(self.client.clone(), *kind, namespace.as_deref(), selector.clone()),
+            let reflector = Reflector {
+                list_watch: ListWatch::new(
+                    self.client.clone(),
+                    *kind,
+                    namespace.as_deref(),
+                    selector.clone(),
+                ),
                 cluster: self.clone(),
                 keyrings: keyrings.clone(),
                 kind: *kind,
@@ -113,10 +118,10 @@ impl Cluster {
                 expired_lists: 0,
             };
             match kind {
-                Kind::Pod => tasks.spawn(follower.run::<Object<PodSpec>>(lists_once)),
-                Kind::Node => tasks.spawn(follower.run::<Node>(lists_once)),
-                Kind::ServiceAccount => tasks.spawn(follower.run::<ServiceAccount>(lists_once)),
-                _ => tasks.spawn(follower.run::<Object<ControllerSpec>>(lists_once)),
+                Kind::Pod => tasks.spawn(reflector.run::<Object<PodSpec>>(lists_once)),
+                Kind::Node => tasks.spawn(reflector.run::<Node>(lists_once)),
+                Kind::ServiceAccount => tasks.spawn(reflector.run::<ServiceAccount>(lists_once)),
+                _ => tasks.spawn(reflector.run::<Object<ControllerSpec>>(lists_once)),
             };
         }
         tasks.join_all().await;
@@ -142,13 +147,13 @@ enum Position {
     /// With the last resource version seen.
     Watching(String),
     /// The role may list but not watch. Nothing is listed again until a watch is let in.
-    Barred(String),
+    WatchForbidden(String),
 }
 
-struct Follower {
+struct Reflector {
     cluster: Arc<Cluster>,
     keyrings: Arc<Keyrings>,
-    feed: Feed,
+    list_watch: ListWatch,
     kind: Kind,
     stamp: Stamp,
     position: Position,
@@ -162,7 +167,7 @@ struct Follower {
     expired_lists: u32,
 }
 
-impl Follower {
+impl Reflector {
     async fn run<O: Watched>(mut self, lists_once: bool) {
         while !lists_once || self.health() == Health::NeverListed {
             let result = match self.position.clone() {
@@ -170,19 +175,19 @@ impl Follower {
                 Position::Listing(None) if !lists_once => self.stream_or_list::<O>().await,
                 Position::Listing(token) => self.list::<O>(token).await,
                 Position::Watching(version) => self.watch::<O>(&version).await,
-                Position::Barred(version) => {
-                    let events = self.feed.events::<O>(&version).await;
+                Position::WatchForbidden(version) => {
+                    let events = self.list_watch.events::<O>(&version).await;
                     events.map(|_| self.position = Position::Listing(None))
                 }
             };
-            let Err(setback) = result else { continue };
-            let slowest = match setback.status() {
+            let Err(error) = result else { continue };
+            let slowest = match error.status() {
                 Some(StatusCode::FORBIDDEN) => self.meet_denial(),
-                _ => self.meet_outage(&setback),
+                _ => self.meet_outage(&error),
             };
             let backoff = jittered(self.retry.min(slowest), 0.5, 1.0);
-            let backoff = backoff.max(self.relist_delay(&setback));
-            sleep(backoff.max(setback.retry_after().unwrap_or_default())).await;
+            let backoff = backoff.max(self.relist_delay(&error));
+            sleep(backoff.max(error.retry_after().unwrap_or_default())).await;
             self.retry = slowest.min(self.retry * 2);
         }
     }
@@ -190,7 +195,7 @@ impl Follower {
     /// The watch after a streaming list cannot have expired, since the two are one request. An API
     /// server refuses one if it or its etcd is too old, each in its own way, so any failure but
     /// a request to slow down leads to a paged list.
-    async fn stream_or_list<O: Watched>(&mut self) -> Result<(), Setback> {
+    async fn stream_or_list<O: Watched>(&mut self) -> Result<(), WatchError> {
         let error = match self.streaming_list::<O>().await {
             Ok(events) => {
                 let renewal = sleep(Duration::from_secs(WATCH_SECONDS.into()));
@@ -208,9 +213,9 @@ impl Follower {
     /// Applies the whole list, and gives the events that follow it.
     async fn streaming_list<O: Watched>(
         &mut self,
-    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
+    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, WatchError>> + use<O>, WatchError> {
         self.stamp.list += 1;
-        let mut events = Box::pin(self.feed.streaming_list::<O>().await?);
+        let mut events = Box::pin(self.list_watch.streaming_list::<O>().await?);
         while let Ok(Some(event)) = timeout(STREAM_IDLE_TIMEOUT, events.next()).await {
             let event = event?;
             let is_last = matches!(&event, WatchEvent::Bookmark(mark) if ends_list(mark));
@@ -222,16 +227,16 @@ impl Follower {
                 return Ok(events);
             }
         }
-        Err(Setback::Broken("the streaming list broke off".to_owned()))
+        Err(WatchError::Broken("the streaming list broke off".to_owned()))
     }
 
-    async fn list<O: Watched>(&mut self, token: Option<String>) -> Result<(), Setback> {
+    async fn list<O: Watched>(&mut self, token: Option<String>) -> Result<(), WatchError> {
         if token.is_none() {
             self.stamp.list += 1;
             self.paging_time = None;
         }
         let began = Instant::now();
-        let page = self.feed.page::<O>(token).await?;
+        let page = self.list_watch.page::<O>(token).await?;
         self.denied_since = None;
         self.cluster.list_errors.lock().remove(&self.stamp.watch);
         page.items.iter().flatten().for_each(|object| self.apply(object));
@@ -250,15 +255,15 @@ impl Follower {
         self.set_health(Health::Up);
     }
 
-    async fn watch<O: Watched>(&mut self, version: &str) -> Result<(), Setback> {
-        let events = self.feed.events::<O>(version).await?;
+    async fn watch<O: Watched>(&mut self, version: &str) -> Result<(), WatchError> {
+        let events = self.list_watch.events::<O>(version).await?;
         self.apply_events(events).await
     }
 
     async fn apply_events<O: Watched>(
         &mut self,
-        events: impl Stream<Item = Result<WatchEvent<O>, Setback>>,
-    ) -> Result<(), Setback> {
+        events: impl Stream<Item = Result<WatchEvent<O>, WatchError>>,
+    ) -> Result<(), WatchError> {
         let began = Instant::now();
         let mut events = pin!(events);
         self.denied_since = None;
@@ -267,12 +272,12 @@ impl Follower {
             let applied = match events.try_next().await {
                 Ok(Some(event)) => self.apply_event(event),
                 Ok(None) => break Ok(()),
-                Err(setback) => Err(setback),
+                Err(error) => Err(error),
             };
             match applied {
                 Ok(Some(version)) => self.position = Position::Watching(version),
                 Ok(None) => {}
-                Err(setback) => break Err(setback),
+                Err(error) => break Err(error),
             }
         };
         if began.elapsed() > SOUND_WATCH {
@@ -288,7 +293,7 @@ impl Follower {
     }
 
     /// Gives the event's resource version.
-    fn apply_event<O: Watched>(&self, event: WatchEvent<O>) -> Result<Option<String>, Setback> {
+    fn apply_event<O: Watched>(&self, event: WatchEvent<O>) -> Result<Option<String>, WatchError> {
         match event {
             WatchEvent::Added(object) | WatchEvent::Modified(object) => {
                 self.apply(&object);
@@ -301,14 +306,14 @@ impl Follower {
                 Ok(object.meta().resource_version.clone())
             }
             WatchEvent::Bookmark(mark) => Ok(Some(mark.metadata.resource_version)),
-            WatchEvent::Error(status) => Err(Setback::reported(&status)),
+            WatchEvent::Error(status) => Err(WatchError::reported(&status)),
         }
     }
 
     /// A list that expired before it could be watched is likely to do so again. The next one waits
     /// as long as that one took, and twice as long each further time.
-    fn relist_delay(&mut self, setback: &Setback) -> Duration {
-        let has_expired = setback.status() == Some(StatusCode::GONE);
+    fn relist_delay(&mut self, error: &WatchError) -> Duration {
+        let has_expired = error.status() == Some(StatusCode::GONE);
         let Some(took) = self.paging_time.take_if(|_| has_expired) else { return Duration::ZERO };
         let factor = 2_u32.saturating_pow(self.expired_lists);
         let delay = took.max(FIRST_RETRY).saturating_mul(factor).min(SLOWEST_RELIST);
@@ -347,8 +352,8 @@ impl Follower {
         }
         self.position = match &self.position {
             Position::Listing(_) => Position::Listing(None),
-            Position::Watching(version) | Position::Barred(version) => {
-                Position::Barred(version.clone())
+            Position::Watching(version) | Position::WatchForbidden(version) => {
+                Position::WatchForbidden(version.clone())
             }
         };
         self.stamp.list += 1;
@@ -358,27 +363,27 @@ impl Follower {
     }
 
     /// Keeps what was listed. Gives the longest wait before the next try.
-    fn meet_outage(&mut self, setback: &Setback) -> Duration {
-        let (kind, status) = (self.kind.name(), setback.status());
+    fn meet_outage(&mut self, error: &WatchError) -> Duration {
+        let (kind, status) = (self.kind.name(), error.status());
         metrics::watch_error(kind, "error");
         self.denied_since = None;
         // 410 says that the token or version has expired, and 504 may say that it lies in the future.
-        let is_lost = match (&self.position, setback) {
+        let is_lost = match (&self.position, error) {
             _ if status == Some(StatusCode::GONE) => true,
             (Position::Listing(_), _) => status == Some(StatusCode::BAD_REQUEST),
-            (_, Setback::Undecodable) => true,
+            (_, WatchError::Undecodable) => true,
             _ => status == Some(StatusCode::GATEWAY_TIMEOUT),
         };
         if is_lost {
             self.position = Position::Listing(None);
         }
         if !matches!(status, Some(StatusCode::GONE | StatusCode::TOO_MANY_REQUESTS)) {
-            self.cluster.list_errors.lock().insert(self.stamp.watch, setback.to_string());
+            self.cluster.list_errors.lock().insert(self.stamp.watch, error.to_string());
             // Wakes whoever waits for a first list.
             self.cluster.health.send_modify(|_| {});
             if !std::mem::replace(&mut self.has_warned, true) {
                 let namespace = self.namespace().unwrap_or("all namespaces");
-                tracing::warn!(kind, namespace, error = %setback, "watch failed; retrying");
+                tracing::warn!(kind, namespace, error = %error, "watch failed; retrying");
             }
         }
         if self.health() == Health::Up {

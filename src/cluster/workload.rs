@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Kind;
 use crate::{
     credentials::PodScope,
-    model::{
+    image::{
         Digest,
         pod::{Placement, UserRule},
     },

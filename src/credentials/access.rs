@@ -10,8 +10,9 @@ use super::{
     minter::{Lease, Minter},
 };
 use crate::{
-    model::{Digest, Endpoint, Repository, Selector},
-    support::{Key, budget::Tenant},
+    image::{Digest, Endpoint, Repository, Selector},
+    support::Key,
+    sync::budget::Tenant,
 };
 
 #[derive(Clone, Debug, PartialEq)]

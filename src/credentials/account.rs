@@ -165,7 +165,7 @@ mod tests {
     use tokio::time::advance;
 
     use super::*;
-    use crate::credentials::{Silence, Stored, StoredAccount, StoredSecret};
+    use crate::credentials::{CircuitBreaker, Stored, StoredAccount, StoredSecret};
 
     /// Issues tokens of the account whose UID is 1.
     #[derive(Default)]
@@ -190,7 +190,7 @@ mod tests {
             Box::pin(std::future::ready(failure.clone().map_or(Ok(Some(Secret::new(token))), Err)))
         }
 
-        fn silence(&self) -> Arc<Silence> {
+        fn breaker(&self) -> Arc<CircuitBreaker> {
             Arc::default()
         }
     }

@@ -1,7 +1,7 @@
 //! The proof that a scope may be used, which every look-up starts from.
 
 use super::Scope;
-use crate::support::budget::Tenant;
+use crate::sync::budget::Tenant;
 
 /// On whose behalf a look-up runs.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Access, Credential, Keyring, Material, Origin, Subject};
-use crate::model::{Endpoint, Failure, Reason, Repository, Selector};
+use crate::image::{Endpoint, Failure, Reason, Repository, Selector};
 
 const MAX_CANDIDATES: usize = 128;
 

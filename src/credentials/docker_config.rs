@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use super::{Credential, Fingerprinter, Login, Origin, Pattern, pattern::matching};
 use crate::{
-    model::DOCKER_HUB,
+    image::DOCKER_HUB,
     support::{
         Secret, excerpt,
         json::{JsonError, Object},

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Authorized, Credential, DockerConfig, Pattern, Scope, Sources, StoredAccount};
-use crate::model::{DOCKER_HUB, Failure, Repository, split_port};
+use crate::image::{DOCKER_HUB, Failure, Repository, split_port};
 
 const MAX_HINTS: usize = 16;
 
@@ -21,14 +21,14 @@ pub struct Keyring {
     /// What was passed over.
     pub warnings: Vec<String>,
     /// A Secret or ServiceAccount that the kubelet could read and the daemon could not.
-    pub gap: Option<Failure>,
+    pub unreadable: Option<Failure>,
 }
 
 impl Keyring {
     pub(super) fn new(owner: &Authorized<Scope>, sources: &Arc<Sources>) -> Self {
         let (owner, sources) = (owner.clone(), sources.clone());
         let (configs, warnings) = Default::default();
-        Self { owner, sources, configs, account: None, warnings, gap: None }
+        Self { owner, sources, configs, account: None, warnings, unreadable: None }
     }
 
     pub(super) fn owner(&self) -> &Authorized<Scope> {

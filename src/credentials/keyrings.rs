@@ -18,14 +18,15 @@ use super::{
     reads::{Need, ObjectCache, Read, ReadSettings, Reading, Source, Turns, qualified},
 };
 use crate::{
-    model::{Failure, Reason, Repository},
-    support::{Key, bounded_cache, budget::Tenant, excerpt},
+    image::{Failure, Reason, Repository},
+    support::{Key, bounded_cache, excerpt},
+    sync::budget::Tenant,
 };
 
 const MAX_PULL_SECRETS: usize = 64;
 const INLINE_CAPACITY: u64 = 16 << 20;
 const INLINE_LIFETIME: Duration = Duration::from_secs(600);
-const HINT_PATIENCE: Duration = Duration::from_secs(1);
+const HINT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Keyrings {
     store: Option<Arc<dyn SecretStore>>,
@@ -43,12 +44,12 @@ impl Keyrings {
         sources: Sources,
         fingerprinter: Fingerprinter,
     ) -> (Arc<Self>, Authorities) {
-        let silence = store.as_ref().map(|store| store.silence()).unwrap_or_default();
+        let breaker = store.as_ref().map(|store| store.breaker()).unwrap_or_default();
         let turns = Arc::new(Turns::new());
         let keyrings = Self {
             store,
-            secrets: ObjectCache::new(settings, silence.clone(), turns.clone()),
-            service_accounts: ObjectCache::new(settings, silence, turns),
+            secrets: ObjectCache::new(settings, breaker.clone(), turns.clone()),
+            service_accounts: ObjectCache::new(settings, breaker, turns),
             inline: bounded_cache(INLINE_CAPACITY, |config: &Arc<DockerConfig>| config.weight)
                 .time_to_live(INLINE_LIFETIME)
                 .build(),
@@ -93,7 +94,7 @@ impl Keyrings {
 
     /// What else could have opened `repository` for a keyring that failed to, and why it was not tried.
     pub async fn hints(&self, keyring: &Keyring, repository: &Repository) -> Vec<String> {
-        let hidden = timeout(HINT_PATIENCE, self.hidden_secret(keyring, repository)).await;
+        let hidden = timeout(HINT_TIMEOUT, self.hidden_secret(keyring, repository)).await;
         hidden.ok().flatten().into_iter().chain(keyring.passed_over(repository)).collect()
     }
 
@@ -312,7 +313,7 @@ impl ObjectName<'_> {
             keyring.warnings.push(format!("{self} was not found: that is not a valid name"));
             return None;
         };
-        let gap = match read.value {
+        let unreadable = match read.value {
             Ok(value) => {
                 if read.doubt.is_some() {
                     let age = read.read_at.elapsed().as_secs();
@@ -333,8 +334,8 @@ impl ObjectName<'_> {
             Err(StoreError::Unavailable(cause)) => Reason::ClusterUnavailable
                 .because(format!("the API server is unavailable to read {self}: {cause}")),
         };
-        keyring.warnings.push(gap.message.clone());
-        keyring.gap.get_or_insert(gap);
+        keyring.warnings.push(unreadable.message.clone());
+        keyring.unreadable.get_or_insert(unreadable);
         None
     }
 }

@@ -10,7 +10,8 @@ use tracing::Instrument;
 use super::{Account, Login, Minted, Pattern, Provider, ProviderError, Reuse, pattern::matching};
 use crate::{
     metrics,
-    support::{Key, SingleFlight, Ticket, bounded_cache},
+    support::{Key, bounded_cache},
+    sync::{SingleFlight, Ticket},
 };
 
 const CAPACITY: u64 = 16 << 20;

@@ -5,7 +5,7 @@
 
 use smallvec::SmallVec;
 
-use crate::model::{DOCKER_HUB, split_port};
+use crate::image::{DOCKER_HUB, split_port};
 
 #[derive(Clone, Debug)]
 pub struct Pattern {

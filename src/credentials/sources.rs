@@ -132,7 +132,7 @@ impl Sources {
         Ok(())
     }
 
-    pub fn lends(&self, source: &str, borrower: &Authorized<Scope>) -> bool {
+    pub fn allows(&self, source: &str, borrower: &Authorized<Scope>) -> bool {
         let names_it = |allowed: &Vec<String>| {
             allowed.iter().any(|name| {
                 name == EVERY_NAMESPACE || Some(&**name) == borrower.scope().namespace()
@@ -150,7 +150,7 @@ impl Sources {
         to: &mut SmallVec<[Arc<Credential>; 2]>,
     ) {
         if let Some(config) =
-            self.docker_config.as_ref().filter(|_| self.lends(DOCKER_CONFIG_SOURCE, borrower))
+            self.docker_config.as_ref().filter(|_| self.allows(DOCKER_CONFIG_SOURCE, borrower))
         {
             let config = config.read();
             to.extend(
@@ -182,7 +182,7 @@ impl Sources {
             let (name, acting) = (provider.name(), provider.for_accounts()?);
             let is_cloud = acting.terms().own_identity == OwnIdentity::WhenLent;
             let why = match (borrower.scope(), account) {
-                _ if borrower.is_stranger() || !(is_cloud || self.lends(name, borrower)) => {
+                _ if borrower.is_stranger() || !(is_cloud || self.allows(name, borrower)) => {
                     return None;
                 }
                 _ if self.accounts.is_none() && is_cloud => {
@@ -211,7 +211,7 @@ impl Sources {
             Some(OwnIdentity::Never) => false,
             Some(OwnIdentity::WithoutPod) => has_tokens && borrower.scope().namespace().is_none(),
         };
-        may_be_lent && self.lends(provider.name(), borrower)
+        may_be_lent && self.allows(provider.name(), borrower)
     }
 
     /// The credential of the provider at `position` as the borrower's own ServiceAccount.
@@ -229,7 +229,7 @@ impl Sources {
         // For a cloud, `--source-namespace` lends the daemon's identity. For a plugin it lends the plugin.
         let terms = acting.terms();
         let is_open = terms.own_identity == OwnIdentity::WhenLent
-            || self.lends(mint.provider.name(), borrower);
+            || self.allows(mint.provider.name(), borrower);
         if !is_open || acting.objection(&stored.annotations).is_some() {
             return None;
         }

@@ -45,7 +45,7 @@ pub trait SecretStore: Send + Sync + 'static {
         false
     }
 
-    fn silence(&self) -> Arc<Silence>;
+    fn breaker(&self) -> Arc<CircuitBreaker>;
 }
 
 #[derive(Clone, Debug)]
@@ -80,11 +80,11 @@ pub enum StoreError {
 
 /// Whether the API server has stopped answering. One call finds that out for all the others.
 #[derive(Default)]
-pub struct Silence {
+pub struct CircuitBreaker {
     presumed_until: Mutex<Option<Instant>>,
 }
 
-impl Silence {
+impl CircuitBreaker {
     pub fn presume_until(&self, time: Instant) {
         let mut until = self.presumed_until.lock();
         *until = until.max(Some(time));

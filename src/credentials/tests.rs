@@ -6,7 +6,7 @@ use tokio::time::advance;
 use super::*;
 use crate::{
     checks::cases,
-    model::{Failure, ImageRef, Reason},
+    image::{Failure, ImageRef, Reason},
     support::Secret,
 };
 
@@ -41,7 +41,7 @@ impl SecretStore for Store {
         Box::pin(async { Err(StoreError::Forbidden) })
     }
 
-    fn silence(&self) -> Arc<Silence> {
+    fn breaker(&self) -> Arc<CircuitBreaker> {
         Arc::default()
     }
 }
@@ -141,5 +141,5 @@ async fn the_last_read_serves_through_an_outage_until_the_stale_limit() {
     advance(Duration::from_secs(1)).await;
     let keyring = keyrings(&pod).await.unwrap();
     assert!(tried(&keyring, "reg.example/app").is_empty());
-    assert_eq!(keyring.gap.unwrap().reason, Reason::ClusterUnavailable);
+    assert_eq!(keyring.unreadable.unwrap().reason, Reason::ClusterUnavailable);
 }

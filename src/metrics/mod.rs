@@ -5,10 +5,7 @@ use std::{sync::LazyLock, time::Duration};
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
-use crate::{
-    model::{Reason, proto::CacheStatus},
-    support::budget::Usage,
-};
+use crate::{image::Reason, proto::CacheStatus, sync::budget::Usage};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LATENCY_BUCKETS: &[f64] =
@@ -183,7 +180,7 @@ pub fn memory(usage: Usage) {
     if let Some(limit) = usage.limit {
         gauge!(MEMORY_LIMIT).set(limit as f64);
     }
-    gauge!(MEMORY_RESERVED, "for" => "standing").set(usage.standing as f64);
+    gauge!(MEMORY_RESERVED, "for" => "standing").set(usage.long_lived as f64);
     gauge!(MEMORY_RESERVED, "for" => "in_flight").set(usage.in_flight as f64);
     counter!(MEMORY_REFUSALS).absolute(usage.refusals);
 }

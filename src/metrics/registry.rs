@@ -8,7 +8,7 @@ use std::{
 use metrics::{counter, gauge};
 use parking_lot::Mutex;
 
-use crate::support::budget::Tenant;
+use crate::sync::budget::Tenant;
 
 const MAX_HOST_LABELS: usize = 128;
 

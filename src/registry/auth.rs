@@ -8,7 +8,7 @@ use super::{
     call::{Call, Reply, web_page},
     challenge::Challenge,
     error::Answer,
-    token::{self, Petition},
+    token::{self, TokenRequest},
     transport::host_of,
 };
 use crate::{credentials::Login, support::excerpt};
@@ -34,8 +34,9 @@ impl Session {
                 (_, None) => None,
                 (_, Some(Challenge::Basic)) => token::basic(login),
                 (_, Some(Challenge::Bearer(realm))) => {
-                    let petition = Petition { login, realm, audience: &call.url, is_get_only };
-                    match self.token(petition).await {
+                    let token_request =
+                        TokenRequest { login, realm, audience: &call.url, is_get_only };
+                    match self.token(token_request).await {
                         Ok(issued) => Some(token.insert(issued).header.clone()),
                         Err(error) if !is_confirmed && is_worth_confirming(&error) => {
                             refused = challenge.take().map(|challenge| (challenge, error));
@@ -104,8 +105,9 @@ impl Session {
                 break;
             }
             let (login, url) = (&Login::Anonymous, reply.url);
-            let token =
-                self.token(Petition { login, realm, audience: &url, is_get_only: true }).await?;
+            let token = self
+                .token(TokenRequest { login, realm, audience: &url, is_get_only: true })
+                .await?;
             let visit = Call { url, authorization: Some(token.header.clone()), ..call.clone() };
             reply = self.exchange(&visit).await?;
             if reply.status == StatusCode::UNAUTHORIZED && visit.is_home(&reply.url) {

@@ -5,7 +5,10 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use url::Url;
 
 use super::{Error, limits::BodyLimit, transport::host_of};
-use crate::support::{Secret, budget::Reservation, without_bom};
+use crate::{
+    support::{Secret, without_bom},
+    sync::budget::Reservation,
+};
 
 pub const RETRIES: u32 = 2;
 
@@ -53,7 +56,7 @@ pub struct Reply {
     /// Where the last redirect led.
     pub url: Url,
     /// Room for the body, and for what is built from it.
-    pub room: Reservation,
+    pub reservation: Reservation,
 }
 
 impl Reply {

@@ -6,8 +6,9 @@ use http::StatusCode;
 
 use crate::{
     credentials::ProviderError,
-    model::{Digest, Failure, InvalidContent, Reason},
-    support::{budget::Exhausted, tls::Fault},
+    image::{Digest, Failure, InvalidContent, Reason},
+    support::tls::Fault,
+    sync::budget::Exhausted,
 };
 
 /// No variant holds a URL, which may be signed, or unescaped text from a registry.

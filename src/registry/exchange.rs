@@ -15,13 +15,10 @@ use super::{
     limits::{self, BodyLimit},
     transport::{classify, host_of},
 };
-use crate::{
-    metrics,
-    support::{budget::Reservation, jittered},
-};
+use crate::{metrics, support::jittered, sync::budget::Reservation};
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
-const ERROR_BODY_PATIENCE: Duration = Duration::from_millis(500);
+const ERROR_BODY_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Session {
     /// Retries a lost connection or a passing 5xx. A timeout has used up the caller's time already.
@@ -39,7 +36,7 @@ impl Session {
 
     #[tracing::instrument(name = "request", level = "debug", skip_all, fields(host = host_of(&call.url), method = %call.method, reads = call.limit.what))]
     pub(super) async fn exchange_once(&self, call: &Call) -> Result<Reply, Error> {
-        let limit = self.client.settings.timeout * call.limit.patience;
+        let limit = self.client.settings.timeout * call.limit.timeouts;
         let too_slow = |url: &Url| Error::Timeout { host: host_of(url), limit };
         let mut deadline = Deadline { at: Instant::now() + limit, may_extend: true };
         let mut url = call.url.clone();
@@ -77,15 +74,14 @@ impl Session {
     ) -> Option<Result<Response, Error>> {
         let (transport, endpoint) = (&self.client.transport, self.access.endpoint());
         let send = || transport.send(endpoint, self.http_request(call, url));
-        let (sent_at, patience) = (Instant::now(), self.client.settings.timeout);
+        let (sent_at, limit) = (Instant::now(), self.client.settings.timeout);
         let (pooled, mut first) = (transport.pooled(endpoint, url), send());
-        if let Ok(sent) = timeout_at(deadline.at.min(sent_at + patience), &mut first).await {
+        if let Ok(sent) = timeout_at(deadline.at.min(sent_at + limit), &mut first).await {
             return Some(sent);
         }
         let mut tries = vec![first];
         if pooled.inspect(|pool| pool.abandon()).is_some() && deadline.may_extend {
-            *deadline =
-                Deadline { at: deadline.at.max(Instant::now() + patience), may_extend: false };
+            *deadline = Deadline { at: deadline.at.max(Instant::now() + limit), may_extend: false };
             tries.push(send());
         }
         Some(timeout_at(deadline.at, select_ok(tries)).await.ok()?.map(|(response, _)| response))
@@ -98,19 +94,21 @@ impl Session {
         mut response: Response,
     ) -> Result<Reply, Error> {
         let (status, headers) = (response.status(), std::mem::take(response.headers_mut()));
-        let mut room = self.account();
+        let mut reservation = self.account();
         let body = if call.method == Method::HEAD {
             Bytes::new()
         } else if status.is_success() && call.limit.bytes > 0 {
-            read(response, call.limit, url, &mut room).await.map_err(|error| match error {
-                Error::TooLarge { .. } if is_html(&headers) => web_page(url, status),
-                other => other,
-            })?
+            read(response, call.limit, url, &mut reservation).await.map_err(
+                |error| match error {
+                    Error::TooLarge { .. } if is_html(&headers) => web_page(url, status),
+                    other => other,
+                },
+            )?
         } else {
-            let body = read(response, limits::ERROR_BODY, url, &mut room);
-            timeout(ERROR_BODY_PATIENCE, body).await.ok().and_then(Result::ok).unwrap_or_default()
+            let body = read(response, limits::ERROR_BODY, url, &mut reservation);
+            timeout(ERROR_BODY_TIMEOUT, body).await.ok().and_then(Result::ok).unwrap_or_default()
         };
-        Ok(Reply { status, headers, body, url: url.clone(), room })
+        Ok(Reply { status, headers, body, url: url.clone(), reservation })
     }
 
     /// Checks a URL that the server at `from` named as a `role`.
@@ -170,13 +168,13 @@ async fn read(
     mut response: Response,
     limit: BodyLimit,
     url: &Url,
-    room: &mut Reservation,
+    reservation: &mut Reservation,
 ) -> Result<Bytes, Error> {
     let announced = response.content_length().unwrap_or(0);
     if announced > limit.bytes {
         return Err(limit.exceeded());
     }
-    room.grow(announced as usize * limit.copies).await?;
+    reservation.grow(announced as usize * limit.copies).await?;
     let mut body = Vec::with_capacity(announced as usize);
     while let Some(chunk) = response.chunk().await.map_err(|error| classify(error, url))? {
         let length = body.len() + chunk.len();
@@ -187,12 +185,12 @@ async fn read(
             let capacity = length.max(body.capacity() * 2).min(limit.bytes as usize);
             // The old buffer lives until it has been copied.
             let needed = (capacity * limit.copies).max(capacity + body.capacity());
-            room.grow(needed.saturating_sub(room.bytes())).await?;
+            reservation.grow(needed.saturating_sub(reservation.bytes())).await?;
             body.reserve_exact(capacity - body.len());
         }
         body.extend_from_slice(&chunk);
     }
     body.shrink_to_fit();
-    room.shrink_to(body.len() * limit.copies);
+    reservation.shrink_to(body.len() * limit.copies);
     Ok(body.into())
 }

@@ -16,7 +16,8 @@ use super::{
 };
 use crate::{
     credentials::{Login, Subject},
-    support::{Key, SingleFlight, tls::Fault},
+    support::{Key, tls::Fault},
+    sync::SingleFlight,
 };
 
 #[derive(Default)]
@@ -60,7 +61,7 @@ impl Session {
         if !may_need_token {
             return Ok(None);
         }
-        self.host.greetings.join((), || self.clone().greet()).wait().await.transpose()?;
+        self.host.greetings.join((), || self.clone().ping()).wait().await.transpose()?;
         Ok(self.host.root_challenge.lock().clone().flatten())
     }
 
@@ -97,7 +98,7 @@ impl Session {
         *self.access.subject() == Subject::Tags
     }
 
-    async fn greet(self) -> Result<(), Error> {
+    async fn ping(self) -> Result<(), Error> {
         if self.host.root_challenge.lock().is_some() {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use url::Url;
 
 use crate::{
     credentials::host_matches,
-    model::{Endpoint, Failure, Reason, split_port},
+    image::{Endpoint, Failure, Reason, split_port},
 };
 
 /// `HOST[:PORT]` from a flag. Without a port it covers every port.

@@ -7,19 +7,19 @@ pub struct BodyLimit {
     pub what: &'static str,
     pub bytes: u64,
     /// How many times `--registry-timeout` the request may take.
-    pub patience: u32,
+    pub timeouts: u32,
     /// How many times its length is reserved: once for itself, and the rest for what parsing builds.
     pub copies: usize,
 }
 
-const DOCUMENT: BodyLimit = BodyLimit { what: "the reply", bytes: 4 << 20, patience: 1, copies: 6 };
-const BULK: BodyLimit = BodyLimit { what: "the reply", bytes: 16 << 20, patience: 6, copies: 1 };
+const DOCUMENT: BodyLimit = BodyLimit { what: "the reply", bytes: 4 << 20, timeouts: 1, copies: 6 };
+const BULK: BodyLimit = BodyLimit { what: "the reply", bytes: 16 << 20, timeouts: 6, copies: 1 };
 
 pub const MANIFEST: BodyLimit = BodyLimit { what: "the manifest", ..DOCUMENT };
 pub const CONFIG: BodyLimit = BodyLimit { what: "the image config", ..DOCUMENT };
 pub const TOKEN: BodyLimit = BodyLimit { what: "the token reply", bytes: 256 << 10, ..DOCUMENT };
 pub const REFERRERS_PAGE: BodyLimit =
-    BodyLimit { what: "a page of referrers", patience: 6, ..DOCUMENT };
+    BodyLimit { what: "a page of referrers", timeouts: 6, ..DOCUMENT };
 pub const TAG_PAGE: BodyLimit = BodyLimit { what: "a page of tags", ..BULK };
 pub const ARTIFACT: BodyLimit = BodyLimit { what: "the artifact", ..BULK };
 

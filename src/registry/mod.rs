@@ -30,7 +30,7 @@ pub use hosts::{Endpoints, HostRule, Hosts, MirrorCredentials};
 use moka::sync::Cache;
 pub use referrers::Referrers;
 pub use tags::Progress;
-pub use throttle::Patience;
+pub use throttle::RetryPolicy;
 pub use transport::{HttpTransport, Transport};
 use url::Url;
 pub use verdict::{Approach, Granted, Verdict};
@@ -38,10 +38,8 @@ pub use verdict::{Approach, Granted, Verdict};
 pub use crate::support::tls::Roots;
 use crate::{
     credentials::Access,
-    support::{
-        Key, bounded_cache,
-        budget::{Budget, Reservation},
-    },
+    support::{Key, bounded_cache},
+    sync::budget::{Budget, Reservation},
 };
 
 const MAX_KNOWN_HOSTS: u64 = 1024;
@@ -75,7 +73,7 @@ pub struct Session {
     client: Arc<Client>,
     access: Access,
     host: Arc<host::Host>,
-    patience: Patience,
+    retry_policy: RetryPolicy,
 }
 
 impl Client {
@@ -100,10 +98,10 @@ impl Client {
         })
     }
 
-    pub fn session(self: &Arc<Self>, access: &Access, patience: Patience) -> Session {
+    pub fn session(self: &Arc<Self>, access: &Access, retry_policy: RetryPolicy) -> Session {
         let root = access.endpoint().api_root.as_deref().unwrap_or_default();
         let host = self.known_hosts.get_with([access.host(), root].concat(), Arc::default);
-        Session { client: self.clone(), access: access.clone(), host, patience }
+        Session { client: self.clone(), access: access.clone(), host, retry_policy }
     }
 
     pub fn hosts(&self) -> &Hosts {
@@ -134,8 +132,8 @@ impl Session {
         &self.access
     }
 
-    pub fn patience(&self) -> Patience {
-        self.patience
+    pub fn retry_policy(&self) -> RetryPolicy {
+        self.retry_policy
     }
 
     fn account(&self) -> Reservation {

@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Error, Session};
-use crate::support::{SingleFlight, Ticket};
+use crate::sync::{SingleFlight, Ticket};
 
 /// How long after a probe begins that callers wait for it, where the last one hung.
-const GLANCE: Duration = Duration::from_millis(250);
+const SHORT_PROBE_TIMEOUT: Duration = Duration::from_millis(250);
 /// The same, for a caller who has nothing else to try, or where the news is not recent.
-const LAST_HOPE: Duration = Duration::from_secs(2);
+const LONG_PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const RECENT: Duration = Duration::from_secs(2);
 
 pub struct Health {
@@ -46,13 +46,13 @@ impl Health {
 impl Session {
     /// Fails fast while the host is down. Each caller keeps a probe going, so its return shows at once.
     pub(super) async fn check_outage(&self) -> Result<(), Error> {
-        self.await_probe(GLANCE).await;
+        self.await_probe(SHORT_PROBE_TIMEOUT).await;
         self.host.health.outage().map_or(Ok(()), Err)
     }
 
     /// Gives a host that hung a little longer to show that it is back.
     pub async fn await_return(&self) {
-        self.await_probe(LAST_HOPE).await;
+        self.await_probe(LONG_PROBE_TIMEOUT).await;
     }
 
     /// Finds out whether a failed request means that the whole host is down.
@@ -60,18 +60,20 @@ impl Session {
         self.probe();
     }
 
-    async fn await_probe(&self, patience: Duration) {
-        let patience = match &*self.host.health.news.lock() {
+    async fn await_probe(&self, limit: Duration) {
+        let limit = match &*self.host.health.news.lock() {
             News { outage: None, .. } => return,
             // A host that refused promptly will again, unless it is back.
-            News { outage: Some(Error::Unreachable { .. }), took, .. } if *took < LAST_HOPE => {
+            News { outage: Some(Error::Unreachable { .. }), took, .. }
+                if *took < LONG_PROBE_TIMEOUT =>
+            {
                 self.client.settings.timeout
             }
-            News { as_of, took, .. } if as_of.elapsed() > *took + RECENT => LAST_HOPE,
-            News { .. } => patience,
+            News { as_of, took, .. } if as_of.elapsed() > *took + RECENT => LONG_PROBE_TIMEOUT,
+            News { .. } => limit,
         };
         let mut probe = self.probe();
-        _ = timeout_at(probe.started + patience, probe.wait()).await;
+        _ = timeout_at(probe.started + limit, probe.wait()).await;
     }
 
     fn probe(&self) -> Ticket<()> {

@@ -11,15 +11,15 @@ use super::{
     limits::{self, BodyLimit},
 };
 use crate::{
-    model::{Content, Descriptor, Digest, Image, MANIFEST_MEDIA_TYPES, Manifest, Selector},
-    support::budget::Reservation,
+    image::{Content, Descriptor, Digest, Image, MANIFEST_MEDIA_TYPES, Manifest, Selector},
+    sync::budget::Reservation,
 };
 
 /// A manifest's bytes, and what they were found to be.
 pub(super) struct Fetched {
     pub descriptor: Descriptor,
     pub body: Bytes,
-    _room: Reservation,
+    _reservation: Reservation,
 }
 
 impl Fetched {
@@ -50,8 +50,8 @@ impl Session {
     pub async fn image(&self, manifest: &Manifest) -> Result<Content, Error> {
         let image = match &manifest.inline_config {
             Some(config) => {
-                let mut room = self.account();
-                room.grow(config.len() * limits::CONFIG.copies).await?;
+                let mut reservation = self.account();
+                reservation.grow(config.len() * limits::CONFIG.copies).await?;
                 Image::parse(manifest, config)
             }
             None => {
@@ -121,7 +121,7 @@ impl Session {
                 .unwrap_or_else(|| Digest::sha256(&reply.body)),
         };
         let descriptor = descriptor(&reply, digest, reply.body.len() as u64);
-        Ok(Fetched { descriptor, body: reply.body, _room: reply.room })
+        Ok(Fetched { descriptor, body: reply.body, _reservation: reply.reservation })
     }
 
     fn manifest_call(&self, selector: &Selector) -> Result<Call, Error> {

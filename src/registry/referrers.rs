@@ -8,11 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Refusal, Session, call::Call, limits, link::Pager, pull::Fetched};
 use crate::{
-    model::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
-    support::{
-        budget::Reservation,
-        json::{JsonError, Object},
-    },
+    image::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
+    support::json::{JsonError, Object},
+    sync::budget::Reservation,
 };
 
 const COSIGN_SUFFIXES: [&str; 3] = ["sig", "att", "sbom"];
@@ -60,7 +58,7 @@ struct Search {
     found: Vec<Referrer>,
     seen: HashSet<Digest>,
     refusal: Option<Refusal>,
-    room: Reservation,
+    reservation: Reservation,
 }
 
 impl Search {
@@ -78,8 +76,8 @@ impl Search {
     }
 
     fn add(&mut self, listed: Vec<Descriptor>, discovery: Discovery) -> Result<(), Error> {
-        self.room.record(listed.iter().map(Descriptor::weight).sum());
-        if self.room.bytes() > limits::REFERRERS_BYTES {
+        self.reservation.record(listed.iter().map(Descriptor::weight).sum());
+        if self.reservation.bytes() > limits::REFERRERS_BYTES {
             let limit = bytesize::ByteSize(limits::REFERRERS_BYTES as u64);
             return Err(limits::exceeded("the list of referrers", limit));
         }
@@ -96,7 +94,8 @@ impl Session {
         self.find(&image).await?;
 
         let seen = HashSet::from([subject.clone()]);
-        let mut search = Search { found: Vec::new(), seen, refusal: None, room: self.account() };
+        let mut search =
+            Search { found: Vec::new(), seen, refusal: None, reservation: self.account() };
         self.search_api(subject, &mut search).await?;
         self.search_fallback_tag(subject, &mut search).await?;
         self.settle_doubts(subject, &mut search).await?;

@@ -18,7 +18,7 @@ impl Session {
     /// Fails where a request would, without taking a place in any queue.
     pub async fn ready(&self) -> Result<(), Error> {
         match self.client.throttles.pause(&self.access) {
-            Some(pause) if !self.patience.allows(pause.time_left(), Instant::now()) => {
+            Some(pause) if !self.retry_policy.allows(pause.time_left(), Instant::now()) => {
                 Err(pause.into())
             }
             _ => self.check_outage().await,
@@ -46,7 +46,7 @@ impl Session {
                 _ => None,
             };
             match pause.map(|pause| pause.max(SHORTEST_PAUSE * (1 << pauses.min(5)))) {
-                Some(pause) if self.patience.allows(pause, began) => sleep(pause).await,
+                Some(pause) if self.retry_policy.allows(pause, began) => sleep(pause).await,
                 _ => return result,
             }
             pauses += 1;

@@ -21,8 +21,9 @@ use super::{
     link::Pager,
 };
 use crate::{
-    model::{Tags, is_tag},
-    support::{Key, budget::Reservation, json::Object},
+    image::{Tags, is_tag},
+    support::{Key, json::Object},
+    sync::budget::Reservation,
 };
 
 /// Tried in turn while the registry rejects them. ECR takes at most 1,000, and others 100.
@@ -39,7 +40,7 @@ struct Listing {
     count: usize,
     pages: HashSet<Key>,
     empty_pages: usize,
-    room: Reservation,
+    reservation: Reservation,
 }
 
 struct Page {
@@ -125,13 +126,13 @@ impl Session {
 }
 
 impl Listing {
-    fn new(room: Reservation) -> Self {
-        Self { lines: String::new(), count: 0, pages: HashSet::new(), empty_pages: 0, room }
+    fn new(reservation: Reservation) -> Self {
+        Self { lines: String::new(), count: 0, pages: HashSet::new(), empty_pages: 0, reservation }
     }
 
     async fn sorted(mut self) -> Result<Tags, Error> {
-        self.room.shrink_to(self.lines.capacity());
-        self.room.grow(self.lines.len() + self.count * size_of::<&str>()).await?;
+        self.reservation.shrink_to(self.lines.capacity());
+        self.reservation.grow(self.lines.len() + self.count * size_of::<&str>()).await?;
         Ok(Tags::from_lines(&self.lines))
     }
 
@@ -139,9 +140,9 @@ impl Listing {
         let needed = self.lines.len() + reply.body.len();
         if needed > self.lines.capacity() {
             let capacity = needed.max(self.lines.capacity() * 3 / 2);
-            self.room.grow(capacity).await?;
+            self.reservation.grow(capacity).await?;
             self.lines.reserve_exact(capacity - self.lines.len());
-            self.room.shrink_to(capacity);
+            self.reservation.shrink_to(capacity);
         }
         let unreadable = || pager.fault("sent a tag list that cannot be read");
         let object =

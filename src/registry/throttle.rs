@@ -27,24 +27,24 @@ const DEFAULT_RESERVE: u32 = 10;
 const QUOTA_MEMORY: Duration = Duration::from_secs(600);
 
 /// How long one request may be kept waiting for a caller who set no deadline.
-const OPEN_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_BRIEF_WAIT: Duration = Duration::from_secs(10);
 
 /// Whether a look-up waits out the pauses that a registry asks for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Patience {
-    None,
+pub enum RetryPolicy {
+    Never,
     Until(Instant),
     /// The caller set no deadline.
-    Open,
+    Briefly,
 }
 
-impl Patience {
+impl RetryPolicy {
     /// `since` is when the request was first tried.
     pub fn allows(self, pause: Duration, since: Instant) -> bool {
         match self {
-            Self::None => false,
+            Self::Never => false,
             Self::Until(deadline) => Instant::now() + pause < deadline,
-            Self::Open => since.elapsed() + pause <= OPEN_PATIENCE,
+            Self::Briefly => since.elapsed() + pause <= MAX_BRIEF_WAIT,
         }
     }
 }

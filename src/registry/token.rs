@@ -12,7 +12,8 @@ use zeroize::Zeroizing;
 use super::{Error, Refusal, Session, call::Call, challenge::Realm, limits, transport::host_of};
 use crate::{
     credentials::Login,
-    support::{Key, Secret, SingleFlight, bounded_cache, json::Object},
+    support::{Key, Secret, bounded_cache, json::Object},
+    sync::SingleFlight,
 };
 
 const CAPACITY: u64 = 4 << 20;
@@ -22,7 +23,7 @@ const DEFAULT_LIFETIME: Duration = Duration::from_secs(60);
 
 /// What a token is wanted for.
 #[derive(Clone, Copy)]
-pub struct Petition<'a> {
+pub struct TokenRequest<'a> {
     pub login: &'a Login,
     pub realm: &'a Realm,
     /// The URL that named `realm`.
@@ -111,8 +112,9 @@ struct Exchange {
 }
 
 impl Session {
-    pub(super) async fn token(&self, petition: Petition<'_>) -> Result<Token, Error> {
-        let (tokens, Petition { login, realm, audience, .. }) = (&self.client.tokens, petition);
+    pub(super) async fn token(&self, token_request: TokenRequest<'_>) -> Result<Token, Error> {
+        let (tokens, TokenRequest { login, realm, audience, .. }) =
+            (&self.client.tokens, token_request);
         let service = Key::of(&[host_of(audience).as_bytes(), realm.url.as_bytes()]);
         let key = Key::of(&[
             &self.access.token_key().0,
@@ -124,15 +126,15 @@ impl Session {
         if let Some(token) = tokens.current(&key) {
             return Ok(token);
         }
-        let (get, post) = self.token_calls(petition)?;
+        let (get, post) = self.token_calls(token_request)?;
         let exchange = Exchange { login: login.clone(), get, post, key, service };
-        let flight = (key, petition.is_get_only);
+        let flight = (key, token_request.is_get_only);
         let mut ticket = tokens.flights.join(flight, || self.clone().obtain(exchange));
         ticket.wait().await.unwrap_or_else(|| Err(Error::stopping()))
     }
 
-    fn token_calls(&self, petition: Petition) -> Result<(Call, Option<Call>), Error> {
-        let Petition { login, realm, audience, is_get_only } = petition;
+    fn token_calls(&self, token_request: TokenRequest) -> Result<(Call, Option<Call>), Error> {
+        let TokenRequest { login, realm, audience, is_get_only } = token_request;
         let url = audience.join(&realm.url).map_err(|_| Error::Protocol {
             host: host_of(audience),
             fault: "named a token realm that is not a URL",

@@ -19,7 +19,7 @@ use super::{
     guard::{self, Blocked, GuardedResolver},
 };
 use crate::{
-    model::{Endpoint, TlsSettings},
+    image::{Endpoint, TlsSettings},
     support::{
         Key,
         proxy::Proxies,

@@ -3,8 +3,9 @@
 use super::{Error, Progress, Referrers, Refusal, Session, pull::Found};
 use crate::{
     credentials::{Access, Subject},
-    model::{Content, Digest, Selector, Tags},
-    support::{Moment, budget::Reservation},
+    image::{Content, Digest, Selector, Tags},
+    support::Moment,
+    sync::budget::Reservation,
 };
 
 /// What a registry gave for a subject.
@@ -24,7 +25,7 @@ pub struct Verdict {
     outcome: Result<Granted, Refusal>,
     content: Option<Content>,
     /// Counts what it holds, until the cache does.
-    _room: Option<Reservation>,
+    _reservation: Option<Reservation>,
 }
 
 impl Verdict {
@@ -49,7 +50,7 @@ impl Verdict {
     /// A refusal met while fetching content withdraws the grant that led there.
     pub fn withdrawal(access: &Access, refusal: Refusal) -> Self {
         let (access, at) = (access.clone(), Moment::now());
-        Self { access, at, outcome: Err(refusal), content: None, _room: None }
+        Self { access, at, outcome: Err(refusal), content: None, _reservation: None }
     }
 }
 
@@ -80,13 +81,19 @@ impl Session {
             Err(Error::Refused(refusal)) => (Err(refusal), None),
             Err(error) => return Err(error),
         };
-        let mut room = self.account();
-        room.record(match &outcome {
+        let mut reservation = self.account();
+        reservation.record(match &outcome {
             Ok(Granted::Tags(tags)) => tags.weight(),
             Ok(Granted::Referrers(list)) => list.weight(),
             _ => content.as_ref().map_or(0, Content::weight),
         });
-        Ok(Verdict { access: self.access.clone(), at, outcome, content, _room: Some(room) })
+        Ok(Verdict {
+            access: self.access.clone(),
+            at,
+            outcome,
+            content,
+            _reservation: Some(reservation),
+        })
     }
 
     async fn check_manifest(

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     credentials::Subject,
-    model::{Content, Descriptor, Digest, Failure, ImageRef, Reason, Referrer, Selector},
+    image::{Content, Descriptor, Digest, Failure, ImageRef, Reason, Referrer, Selector},
     registry::{Error, Granted, Referrers, limits},
 };
 
@@ -27,11 +27,11 @@ pub struct Artifact {
 }
 
 #[derive(Clone)]
-struct WhichArtifact {
+struct ArtifactQuery {
     max_bytes: u64,
 }
 
-impl Query for WhichArtifact {
+impl Query for ArtifactQuery {
     type Answer = Artifact;
 
     const READS_CONTENT: bool = true;
@@ -83,9 +83,9 @@ impl Query for WhichArtifact {
 }
 
 #[derive(Clone)]
-struct WhichReferrers;
+struct ReferrersQuery;
 
-impl Query for WhichReferrers {
+impl Query for ReferrersQuery {
     type Answer = Referrers;
 
     fn answer(&self, reader: &Reader) -> Result<Referrers, Gap> {
@@ -159,7 +159,7 @@ impl Resolver {
         let hosts = target.endpoints.iter().enumerate();
         let hosts = hosts.filter(|(at, endpoint)| endpoint.capabilities.referrers || *at == last);
         let lists = hosts
-            .map(|(_, endpoint)| self.ask_at(request, target.at_only(endpoint), &WhichReferrers));
+            .map(|(_, endpoint)| self.ask_at(request, target.at_only(endpoint), &ReferrersQuery));
         let answered = merge(join_all(lists).await, artifact_type)?;
         Ok(by_tag.iter().fold(answered, Answered::resting_on).map(|referrers| (digest, referrers)))
     }
@@ -174,6 +174,6 @@ impl Resolver {
         let max_bytes =
             if max_bytes == 0 { DEFAULT_MAX_BYTES } else { max_bytes.min(limits::ARTIFACT.bytes) };
         let subject = Subject::Manifest(reference.selector().clone());
-        self.ask(request, reference.repository(), subject, &WhichArtifact { max_bytes }).await
+        self.ask(request, reference.repository(), subject, &ArtifactQuery { max_bytes }).await
     }
 }

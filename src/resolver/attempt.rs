@@ -10,9 +10,10 @@ use super::{
 use crate::{
     cache::{Address, Grant, Piece, Record},
     credentials::Access,
-    model::{Failure, Reason, proto::CacheStatus},
-    registry::{Error, Patience, Refusal, limits},
-    support::budget::Reservation,
+    image::{Failure, Reason},
+    proto::CacheStatus,
+    registry::{Error, Refusal, RetryPolicy, limits},
+    sync::budget::Reservation,
 };
 
 /// Manifests, configs and blobs behind one answer.
@@ -21,13 +22,13 @@ const MAX_PIECE_BYTES: usize = 24 << 20;
 /// A piece up to this size is counted but never refused, so that a stale answer needs no room.
 const SMALL_PIECE_BYTES: usize = 64 << 10;
 
-pub(super) enum Setback {
+pub(super) enum AttemptError {
     /// The next candidate may fare better.
     Candidate(Error),
     Final(Failure),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         match &error {
             // A node stops at a broken image, and asks no other host.
@@ -45,7 +46,7 @@ pub(super) struct Attempted<T> {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reach {
-    Registry(Patience),
+    Registry(RetryPolicy),
     CachesOnly,
     /// The same, and the answer may do without a further platform that was never read.
     WhatIsCached,
@@ -54,19 +55,19 @@ pub(super) enum Reach {
 /// The content behind one answer. It counts against the budget, since the cache may not keep it.
 pub(super) struct Gathered {
     pieces: Vec<Piece>,
-    room: Reservation,
+    reservation: Reservation,
     lacked: Option<Refusal>,
 }
 
 impl Gathered {
-    pub fn new(room: Reservation) -> Self {
-        Self { pieces: Vec::new(), room, lacked: None }
+    pub fn new(reservation: Reservation) -> Self {
+        Self { pieces: Vec::new(), reservation, lacked: None }
     }
 
     fn add(&mut self, piece: Piece) -> Result<(), Error> {
         match piece.content.weight() {
-            weight @ ..=SMALL_PIECE_BYTES => self.room.record(weight),
-            weight => self.room.try_grow(weight)?,
+            weight @ ..=SMALL_PIECE_BYTES => self.reservation.record(weight),
+            weight => self.reservation.try_grow(weight)?,
         }
         self.pieces.retain(|held| held.address != piece.address);
         self.pieces.push(piece);
@@ -84,19 +85,19 @@ impl Resolver {
         request: &Request,
         access: &Access,
         query: &Q,
-        patience: Patience,
-    ) -> Result<Attempted<Q::Answer>, Setback> {
+        retry_policy: RetryPolicy,
+    ) -> Result<Attempted<Q::Answer>, AttemptError> {
         if request.is_warming() && self.cache.lacks_room_for(access) {
             let full = "this namespace's images do not all fit in the cache (--cache-size)";
-            return Err(Setback::Final(Reason::Overloaded.because(full)));
+            return Err(AttemptError::Final(Reason::Overloaded.because(full)));
         }
         let before = self.cache.record(access);
         let (checked, was_asked) = match &before {
-            Some(record) if self.settles(request, record) => {
+            Some(record) if self.is_record_fresh(request, record) => {
                 (Checked { record: record.clone(), content: None }, false)
             }
             _ => {
-                let session = self.client.session(access, patience);
+                let session = self.client.session(access, retry_policy);
                 (self.check(request, &session, Q::READS_CONTENT).await?, true)
             }
         };
@@ -114,7 +115,7 @@ impl Resolver {
                 is_new: true,
             })?;
         }
-        let reach = Reach::Registry(patience);
+        let reach = Reach::Registry(retry_policy);
         let value = self.complete(request, &grant, query, &mut gathered, reach).await;
         // Even if the answer failed: memory keeps too little of a config to store it later.
         if was_asked || gathered.pieces.iter().any(|piece| piece.is_new) {
@@ -139,7 +140,7 @@ impl Resolver {
         query: &Q,
         gathered: &mut Gathered,
         reach: Reach,
-    ) -> Result<Q::Answer, Setback> {
+    ) -> Result<Q::Answer, AttemptError> {
         let mut absent: Option<(Address, Refusal)> = None;
         let (is_offline, mut uncached) = (!matches!(reach, Reach::Registry(_)), Vec::new());
         let may_do_without = reach == Reach::WhatIsCached && request.takes_partial;
@@ -147,7 +148,7 @@ impl Resolver {
             let reader = Reader::new(self, grant, Some(&gathered.pieces));
             let need = match query.answer(&reader.during(request, is_offline).without(&uncached)) {
                 Ok(answer) => return Ok(answer),
-                Err(Gap::Failed(failure)) => return Err(Setback::Final(failure)),
+                Err(Gap::Failed(failure)) => return Err(AttemptError::Final(failure)),
                 Err(Gap::Needs(need)) => need,
             };
             let address = need.address();
@@ -190,16 +191,16 @@ impl Resolver {
         }
         if let Some(absence @ Record::Refusal { refusal, .. }) =
             &self.cache.absence(grant, &address)
-            && self.settles(request, absence)
+            && self.is_record_fresh(request, absence)
         {
             return Err(Error::Refused(Refusal::clone(refusal)));
         }
-        let Reach::Registry(patience) = reach else {
+        let Reach::Registry(retry_policy) = reach else {
             let host = access.host().to_owned();
             return Err(Error::Protocol { host, fault: "has content that is not cached" });
         };
         let content =
-            self.fetch(request, &self.client.session(access, patience), grant, need).await?;
+            self.fetch(request, &self.client.session(access, retry_policy), grant, need).await?;
         Ok(Piece { address, content, is_new: true })
     }
 }

@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Request, Resolver, attempt::Setback, failures::Failures, query::WhichDigest};
+use super::{Request, Resolver, attempt::AttemptError, failures::Failures, query::DigestQuery};
 use crate::{
     credentials::{Access, Candidates, Reading, Subject},
-    model::{Endpoint, Failure, ImageRef, Reason, Repository},
-    registry::Patience,
+    image::{Endpoint, Failure, ImageRef, Reason, Repository},
+    registry::RetryPolicy,
     support::by,
 };
 
@@ -54,15 +54,15 @@ impl Resolver {
             }
             let outcome = match by(
                 request.deadline,
-                self.attempt(&request, &access, &WhichDigest, Patience::None),
+                self.attempt(&request, &access, &DigestQuery, RetryPolicy::Never),
             )
             .await
             {
                 Some(Ok(_)) => Ok(()),
-                Some(Err(Setback::Final(failure))) => Err(failure),
-                Some(Err(Setback::Candidate(error))) => {
+                Some(Err(AttemptError::Final(failure))) => Err(failure),
+                Some(Err(AttemptError::Candidate(error))) => {
                     let failure = Failure::from(&error);
-                    failures.push(access.clone(), error, Patience::None);
+                    failures.push(access.clone(), error, RetryPolicy::Never);
                     Err(failure)
                 }
                 None => {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::{
     credentials::{Access, Candidates, ProviderError, Subject},
-    model::{Failure, Reason, Selector},
-    registry::{Error, Patience},
+    image::{Failure, Reason, Selector},
+    registry::{Error, RetryPolicy},
     support::Key,
 };
 
@@ -20,8 +20,8 @@ pub(super) struct Failures {
 }
 
 impl Failures {
-    pub fn push(&mut self, access: Access, error: Error, patience: Patience) {
-        self.hurried.extend((patience == Patience::None).then(|| access.grant_key()));
+    pub fn push(&mut self, access: Access, error: Error, retry_policy: RetryPolicy) {
+        self.hurried.extend((retry_policy == RetryPolicy::Never).then(|| access.grant_key()));
         self.tried.push((access, error));
     }
 
@@ -105,12 +105,15 @@ impl Failures {
             _ if error.reason().is_transient() => Weight::Outage,
             _ => Weight::Fault,
         };
-        let (weightiest, gap) = (self.tried.iter().max_by_key(weight), &candidates.keyring().gap);
-        let cause = match (weightiest, gap) {
-            (Some(entry), gap) if gap.is_none() || weight(&entry) >= Weight::Fault => {
+        let (weightiest, unreadable) =
+            (self.tried.iter().max_by_key(weight), &candidates.keyring().unreadable);
+        let cause = match (weightiest, unreadable) {
+            (Some(entry), unreadable)
+                if unreadable.is_none() || weight(&entry) >= Weight::Fault =>
+            {
                 Failure::from(&entry.1)
             }
-            (_, Some(gap)) => gap.clone(),
+            (_, Some(unreadable)) => unreadable.clone(),
             (_, None) => Reason::CredentialsRejected.because(""),
         };
         let attempts = self.tried.iter().map(describe);

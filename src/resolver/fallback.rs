@@ -7,7 +7,7 @@ use super::{Request, Resolver, failures::Failures};
 use crate::{
     cache::Fallback,
     credentials::{Access, Candidates, Login, Material, Subject},
-    model::{Caveat, CaveatReason, Selector},
+    image::{Caveat, CaveatReason, Selector},
     registry::Error,
     support::{Key, Moment},
 };
@@ -22,7 +22,7 @@ impl Resolver {
     ) -> Option<Option<Caveat>> {
         let Some(key) = key(candidates, access) else { return Some(None) };
         let fallback = self.cache.fallback(&key, access)?;
-        let is_fresh = request.is_fresh(fallback.at) && self.cache.stands(access, fallback.at);
+        let is_fresh = request.is_fresh(fallback.at) && self.cache.is_valid(access, fallback.at);
         if is_fresh { Some(caveat(&fallback)) } else { None }
     }
 

@@ -12,15 +12,16 @@ use super::{
 use crate::{
     cache::{Grant, Record},
     credentials::{Access, Subject},
-    model::Content,
-    registry::{Approach, Error, Patience, Session, Verdict},
-    support::{Key, SingleFlight},
+    image::Content,
+    registry::{Approach, Error, RetryPolicy, Session, Verdict},
+    support::Key,
+    sync::SingleFlight,
 };
 
 // In units of `--registry-timeout`.
-const QUEUE_PATIENCE: u32 = 3;
-const FETCH_PATIENCE: u32 = 12;
-const LISTING_PATIENCE: u32 = 120;
+const QUEUE_TIMEOUT: u32 = 3;
+const FETCH_TIMEOUT: u32 = 12;
+const LISTING_TIMEOUT: u32 = 120;
 
 #[derive(Clone)]
 pub(super) struct Checked {
@@ -30,7 +31,7 @@ pub(super) struct Checked {
 
 impl Resolver {
     /// Whether `record` is recent enough to stand for the registry's answer to this request.
-    pub(super) fn settles(&self, request: &Request, record: &Record) -> bool {
+    pub(super) fn is_record_fresh(&self, request: &Request, record: &Record) -> bool {
         request.is_fresh(record.at())
             && (matches!(record, Record::Grant(_))
                 || record.at().is_within(self.settings.negative_ttl, request.asked_at))
@@ -55,7 +56,7 @@ impl Resolver {
                 result => result?,
             };
             let at = checked.record.at();
-            if ticket.leads || (request.is_fresh(at) && self.cache.stands(access, at)) {
+            if ticket.leads || (request.is_fresh(at) && self.cache.is_valid(access, at)) {
                 return Ok(checked);
             }
         }
@@ -71,7 +72,9 @@ impl Resolver {
         let access = session.access();
         let _slot = self.slot(&request, access, share).await?;
         // Another check may have landed since the caller looked.
-        if let Some(record) = self.cache.record(access).filter(|it| self.settles(&request, it)) {
+        if let Some(record) =
+            self.cache.record(access).filter(|it| self.is_record_fresh(&request, it))
+        {
             return Ok(Checked { record, content: None });
         }
         // Of all who want one manifest, the first pulls it. The rest prove their access by HEAD.
@@ -83,7 +86,7 @@ impl Resolver {
             }
         }
         let is_list = *access.subject() == Subject::Tags;
-        let patience = if is_list { LISTING_PATIENCE } else { FETCH_PATIENCE };
+        let patience = if is_list { LISTING_TIMEOUT } else { FETCH_TIMEOUT };
         let ask = |approach| {
             self.within(
                 patience,
@@ -165,7 +168,7 @@ impl Resolver {
                 Need::Blob(blob) => session.artifact_blob(blob).await,
             }
         };
-        let result = self.within(FETCH_PATIENCE, &request, &session, fetch).await;
+        let result = self.within(FETCH_TIMEOUT, &request, &session, fetch).await;
         match &result {
             Ok(content) => self.cache.keep(&grant, &address, content.clone()),
             Err(Error::Refused(refusal))
@@ -205,7 +208,7 @@ impl Resolver {
         access: &Access,
         share: Option<Share>,
     ) -> Result<Pass, Error> {
-        self.limiter.slot(request, access, share, self.client.timeout() * QUEUE_PATIENCE).await
+        self.limiter.slot(request, access, share, self.client.timeout() * QUEUE_TIMEOUT).await
     }
 
     async fn within<T>(
@@ -216,9 +219,9 @@ impl Resolver {
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let (began, limit) = (Instant::now(), self.client.timeout() * patience);
-        let end = match session.patience() {
-            Patience::Until(deadline) => deadline.max(began + limit),
-            Patience::None | Patience::Open => began + limit,
+        let end = match session.retry_policy() {
+            RetryPolicy::Until(deadline) => deadline.max(began + limit),
+            RetryPolicy::Never | RetryPolicy::Briefly => began + limit,
         };
         let result = timeout_at(end, Box::pin(work)).await;
         request.note(|effort| {
@@ -241,7 +244,7 @@ fn is_anothers(error: &Error, request: &Request, session: &Session) -> bool {
     match error {
         Error::QuotaReserved { .. } => !request.is_warming(),
         Error::RateLimited { retry_after, .. } => {
-            session.patience().allows(*retry_after, request.asked_at)
+            session.retry_policy().allows(*retry_after, request.asked_at)
         }
         _ => false,
     }

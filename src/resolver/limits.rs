@@ -10,14 +10,15 @@ use tokio::{
 use super::Request;
 use crate::{
     credentials::Access,
-    model::{Failure, Reason},
+    image::{Failure, Reason},
     registry,
-    support::{Key, WeakMap},
+    support::Key,
+    sync::WeakMap,
 };
 
 const WARMER_POLL: Duration = Duration::from_millis(20);
 /// Another tenant's pull may hang, so it is waited for a fifth of a request's limit, and at most this.
-const MAX_TURN_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_TURN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many slow pulls of one object are waited for, one after another, before all pull their own.
 const RELAYS: u8 = 3;
 
@@ -108,7 +109,7 @@ impl Limiter {
 
     /// `None` if those who have the turn take too long, given the limit on one request.
     pub async fn turn(&self, mut object: Key, request_timeout: Duration) -> Option<Turn> {
-        let patience = MAX_TURN_PATIENCE.min(request_timeout / 5);
+        let patience = MAX_TURN_TIMEOUT.min(request_timeout / 5);
         for _ in 0..RELAYS {
             match timeout(patience, self.pulling.get(object).acquire_owned()).await {
                 Ok(turn) => return turn.ok(),

@@ -10,15 +10,17 @@ use super::{
     Answered, Request, Resolver,
     attempt::{Gathered, Reach},
     limits::Pass,
-    query::{Gap, Query, Reader, WhichDigest},
+    query::{DigestQuery, Gap, Query, Reader},
     target::Target,
 };
 use crate::{
     cache::Grant,
     credentials::{Access, Candidates, Reading, Subject},
-    model::{Failure, Reason, Repository, proto::CacheStatus},
-    registry::Patience,
-    support::{budget::Reservation, by},
+    image::{Failure, Reason, Repository},
+    proto::CacheStatus,
+    registry::RetryPolicy,
+    support::by,
+    sync::budget::Reservation,
 };
 
 /// The least that a registry must have kept a caller waiting for a stale answer to be due.
@@ -62,7 +64,7 @@ impl Resolver {
         if !(Q::READS_CONTENT && target.is_pulled_in_two_steps()) {
             return self.recall_among(request, candidates, query);
         }
-        let resolved = self.recall_among(request, candidates, &WhichDigest)?.ok()?;
+        let resolved = self.recall_among(request, candidates, &DigestQuery)?.ok()?;
         let sources = target.sources(candidates, &resolved.value).ok()?;
         let fetched = self.recall_among(&request.of_any_age(), &sources, query)?;
         Some(fetched.map(|fetched| fetched.vouched_for_by(resolved.provenance, Q::is_partial)))
@@ -115,12 +117,12 @@ impl Resolver {
         };
         let work = {
             let resolver = self.clone();
-            let patience = request.patience();
+            let retry_policy = request.retry_policy();
             let unhurried = Request { deadline: None, ..request.clone() };
             let (target, candidates, query) = (target.clone(), candidates.clone(), query.clone());
             async move {
                 let _pass = pass;
-                resolver.pull(&unhurried, &target, candidates, &query, patience).await
+                resolver.pull(&unhurried, &target, candidates, &query, retry_policy).await
             }
         };
         let task = tokio::spawn(work.in_current_span());
@@ -152,9 +154,9 @@ impl Resolver {
 
     /// Counts a look-up that has missed, or sheds it.
     fn admit(&self, request: &Request, registry: &str) -> Result<(Pass, Reservation), Failure> {
-        let mut room = self.cache.budget().account(request.scope.tenant());
-        room.try_grow(WAITING_BYTES)?;
-        Ok((self.limiter.admit(request, registry)?, room))
+        let mut reservation = self.cache.budget().account(request.scope.tenant());
+        reservation.try_grow(WAITING_BYTES)?;
+        Ok((self.limiter.admit(request, registry)?, reservation))
     }
 
     /// Among mirrors, containerd has one host name the tag's digest, and then asks each for that.
@@ -164,12 +166,12 @@ impl Resolver {
         target: &Target,
         candidates: Candidates,
         query: &Q,
-        patience: Patience,
+        retry_policy: RetryPolicy,
     ) -> Result<Answered<Q::Answer>, Failure> {
         if !(Q::READS_CONTENT && target.is_pulled_in_two_steps()) {
-            return self.try_candidates(request, target, candidates, query, patience).await;
+            return self.try_candidates(request, target, candidates, query, retry_policy).await;
         }
-        let resolve = self.try_candidates(request, target, candidates, &WhichDigest, patience);
+        let resolve = self.try_candidates(request, target, candidates, &DigestQuery, retry_policy);
         let resolved = Box::pin(resolve).await?;
         // The tag's grant is the proof. The digest's is renewed beside it, to stay in the tiers.
         let mut request = request.of_any_age();
@@ -179,7 +181,7 @@ impl Resolver {
         // Read anew, since resolving may have found a Secret that was not there before.
         let target = target.pinned(&resolved);
         let sources = self.candidates(&request, &target, Reading::Reuse).await?;
-        let fetched = self.try_candidates(&request, &target, sources, query, patience).await?;
+        let fetched = self.try_candidates(&request, &target, sources, query, retry_policy).await?;
         Ok(fetched.vouched_for_by(resolved.provenance, Q::is_partial))
     }
 
@@ -195,7 +197,7 @@ impl Resolver {
         if !(Q::READS_CONTENT && target.is_pulled_in_two_steps()) {
             return self.stale(request, candidates, |_| true, query, reach).await;
         }
-        let resolved = self.stale(request, candidates, |_| true, &WhichDigest, reach).await?;
+        let resolved = self.stale(request, candidates, |_| true, &DigestQuery, reach).await?;
         let sources = target.sources(candidates, &resolved.value).ok()?;
         if sources.iter().all(|access| self.cache.last_grant(access).is_none()) {
             self.cache.recover(&sources).await;

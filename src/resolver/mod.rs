@@ -20,10 +20,10 @@ mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-pub use config::{Configs, Others, Pick, WhichConfig};
+pub use config::{ConfigQuery, Configs, Others, Pick};
 pub use limits::Limits;
 pub use pod::ImageRead;
-use query::{Query, WhichDigest};
+use query::{DigestQuery, Query};
 pub use request::{Answered, Effort, Provenance, Request};
 pub use statics::{STATIC_SOURCE, StaticImages};
 pub use tags::Selected;
@@ -31,13 +31,14 @@ use tokio::{sync::watch::Receiver, time::Instant};
 pub use watch::{Watch, Watched};
 
 use crate::{
-    cache::{Cache, Extent, Floor, Receipt},
+    cache::{Cache, Extent, Floor, GrantHandle},
     credentials::{Authorized, Keyrings, Principal, Reading, Scope, Subject, is_namespace_name},
-    model::{
+    image::{
         Content, Digest, Failure, ImageRef, InvalidReference, Name, NodePlatforms, Reason, Selector,
     },
     registry::{self, Client},
-    support::{Key, SingleFlight, excerpt},
+    support::{Key, excerpt},
+    sync::SingleFlight,
 };
 
 #[derive(Clone, Debug)]
@@ -107,10 +108,10 @@ impl Resolver {
         }
     }
 
-    pub fn for_preferred_node(&self) -> WhichConfig {
+    pub fn for_preferred_node(&self) -> ConfigQuery {
         let nodes = self.settings.nodes.borrow().clone();
         let unknown_nodes = if nodes.are_known { None } else { Some(Default::default()) };
-        WhichConfig { unknown_nodes, ..WhichConfig::any_of(nodes.platforms) }
+        ConfigQuery { unknown_nodes, ..ConfigQuery::any_of(nodes.platforms) }
     }
 
     /// Changes whenever the cluster gains or loses a platform.
@@ -122,7 +123,7 @@ impl Resolver {
         self: &Arc<Self>,
         request: &Request,
         image: &ImageRef,
-        query: &WhichConfig,
+        query: &ConfigQuery,
     ) -> Result<Answered<Configs>, Failure> {
         if let Some(known) = self.static_image(request, image) {
             return known.configs(query).map(statics::marked);
@@ -157,7 +158,7 @@ impl Resolver {
         self: &Arc<Self>,
         request: &Request,
         image: &ImageRef,
-        query: &WhichConfig,
+        query: &ConfigQuery,
         is_in_outage: bool,
     ) -> Result<Option<Answered<Configs>>, Failure> {
         if let Some(known) = self.static_image(request, image) {
@@ -186,7 +187,7 @@ impl Resolver {
     }
 
     /// For the first of this scope's candidates that has a grant, and content behind it.
-    pub async fn receipt(&self, request: &Request, image: &ImageRef) -> Option<Receipt> {
+    pub async fn grant_handle(&self, request: &Request, image: &ImageRef) -> Option<GrantHandle> {
         let target = self.target(request, image.repository(), manifest_of(image)).ok()?;
         let mut candidates = self.candidates(request, &target, Reading::Reuse).await.ok()?;
         if target.is_pulled_in_two_steps() {
@@ -194,8 +195,12 @@ impl Resolver {
             let latest = grants.max_by_key(|grant| grant.proved().instant)?;
             candidates = target.sources(&candidates, latest.digest()?).ok()?;
         }
-        let mut receipts = candidates.iter().filter_map(|access| self.cache.receipt(access));
-        receipts.clone().find(|receipt| self.cache.holds(receipt)).or_else(|| receipts.next())
+        let mut grant_handles =
+            candidates.iter().filter_map(|access| self.cache.grant_handle(access));
+        grant_handles
+            .clone()
+            .find(|grant_handle| self.cache.holds(grant_handle))
+            .or_else(|| grant_handles.next())
     }
 
     /// Changes whenever the credentials that this scope would try for `image` do.
@@ -278,7 +283,7 @@ impl Resolver {
         request: &Request,
         image: &ImageRef,
     ) -> Result<Answered<Digest>, Failure> {
-        self.ask(request, image.repository(), manifest_of(image), &WhichDigest).await
+        self.ask(request, image.repository(), manifest_of(image), &DigestQuery).await
     }
 
     /// Under `imagePullPolicy: Always` a node would not use its preloaded copy either.
@@ -288,7 +293,7 @@ impl Resolver {
                 && request
                     .namespace()
                     .is_none_or(|namespace| self.check_namespace(namespace).is_ok())
-                && self.keyrings.sources().lends(STATIC_SOURCE, &request.scope)
+                && self.keyrings.sources().allows(STATIC_SOURCE, &request.scope)
         })
     }
 

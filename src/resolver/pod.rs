@@ -4,10 +4,12 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
-use super::{Answered, Configs, Others, Pick, Request, Resolver, WhichConfig, parse_image};
-use crate::model::{
-    Caveat, CaveatReason, Digest, Failure, Flaw, ImageRef, Platform, Reason, Selector,
-    pod::{Container, Placement, PodImage, PullPolicy, UserRule},
+use super::{Answered, ConfigQuery, Configs, Others, Pick, Request, Resolver, parse_image};
+use crate::{
+    image::{
+        Caveat, CaveatReason, Digest, Failure, ImageRef, InvalidImage, Platform, Reason, Selector,
+        pod::{Container, Placement, PodImage, PullPolicy, UserRule},
+    },
     proto::CacheStatus,
 };
 
@@ -40,9 +42,9 @@ pub struct ResolvedImage {
 
 impl Resolver {
     /// The images to compare for a pod: one for each platform that it may land on.
-    pub fn query_for(&self, placement: &Placement) -> WhichConfig {
+    pub fn query_for(&self, placement: &Placement) -> ConfigQuery {
         let any = self.for_preferred_node();
-        WhichConfig {
+        ConfigQuery {
             platforms: placement.platforms(&any.platforms),
             is_required: true,
             unknown_nodes: any.unknown_nodes.map(|_| placement.clone()),
@@ -56,7 +58,7 @@ impl Resolver {
         self: &Arc<Self>,
         request: &Request,
         named: &PodImage<'_>,
-        query: Option<&WhichConfig>,
+        query: Option<&ConfigQuery>,
     ) -> Result<Answered<ImageRead>, Failure> {
         if named.image.parse::<Digest>().is_ok() {
             return Err(Reason::InvalidReference.because(
@@ -180,10 +182,10 @@ impl ResolvedImage {
             )));
         }
         if self.command.iter().any(|word| word.contains('\0')) {
-            return Err(Flaw::Command.into());
+            return Err(InvalidImage::Command.into());
         }
-        if let Some(flaw) = container.flaw(process, user).filter(|_| !is_windows(chosen)) {
-            return Err(flaw.into());
+        if let Some(defect) = container.defect(process, user).filter(|_| !is_windows(chosen)) {
+            return Err(defect.into());
         }
 
         let mut differences = Vec::new();

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::{Request, Resolver};
 use crate::{
     cache::{Address, Bundle, Cache, Grant, Piece},
-    model::{Content, Descriptor, Digest, Failure, Flaw, Manifest, Reason, Tags},
+    image::{Content, Descriptor, Digest, Failure, InvalidImage, Manifest, Reason, Tags},
     registry::Granted,
 };
 
@@ -78,14 +78,14 @@ impl From<Failure> for Gap {
     }
 }
 
-impl From<Flaw> for Gap {
-    fn from(flaw: Flaw) -> Self {
-        Self::Failed(flaw.into())
+impl From<InvalidImage> for Gap {
+    fn from(defect: InvalidImage) -> Self {
+        Self::Failed(defect.into())
     }
 }
 
 /// Content that is at hand.
-pub trait Shelf {
+pub trait ContentSource {
     fn get(&self, need: Need) -> Result<Content, Gap>;
 
     /// Whether the registry lately lacked it, as one that copied only some platforms does.
@@ -157,7 +157,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl Shelf for Reader<'_> {
+impl ContentSource for Reader<'_> {
     fn get(&self, need: Need) -> Result<Content, Gap> {
         Reader::get(self, need)
     }
@@ -179,9 +179,9 @@ pub(super) fn wrong_kind() -> Gap {
 }
 
 #[derive(Clone)]
-pub struct WhichDigest;
+pub struct DigestQuery;
 
-impl Query for WhichDigest {
+impl Query for DigestQuery {
     type Answer = Digest;
 
     fn answer(&self, reader: &Reader) -> Result<Digest, Gap> {
@@ -190,9 +190,9 @@ impl Query for WhichDigest {
 }
 
 #[derive(Clone)]
-pub struct WhichTags;
+pub struct TagsQuery;
 
-impl Query for WhichTags {
+impl Query for TagsQuery {
     type Answer = Tags;
 
     fn answer(&self, reader: &Reader) -> Result<Tags, Gap> {

@@ -8,8 +8,9 @@ use tokio::time::Instant;
 use crate::{
     cache::Grant,
     credentials::{Authorized, Origin, Principal, Scope},
-    model::{Caveat, proto::CacheStatus},
-    registry::{Patience, Progress},
+    image::Caveat,
+    proto::CacheStatus,
+    registry::{Progress, RetryPolicy},
     support::Moment,
 };
 
@@ -80,11 +81,11 @@ impl Request {
     }
 
     /// The warmer has its own way of coming back later.
-    pub(super) fn patience(&self) -> Patience {
+    pub(super) fn retry_policy(&self) -> RetryPolicy {
         if self.is_warming() {
-            Patience::None
+            RetryPolicy::Never
         } else {
-            self.deadline.map_or(Patience::Open, Patience::Until)
+            self.deadline.map_or(RetryPolicy::Briefly, RetryPolicy::Until)
         }
     }
 

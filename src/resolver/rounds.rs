@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Answered, Request, Resolver,
-    attempt::{Attempted, Reach, Setback},
+    attempt::{AttemptError, Attempted, Reach},
     failures::Failures,
     fallback,
     query::Query,
@@ -13,15 +13,15 @@ use super::{
 use crate::{
     cache::{Grant, Record},
     credentials::{Access, Candidates, Material, Reading, Subject},
-    model::{Failure, Reason},
-    registry::{Error, Patience, Verdict},
+    image::{Failure, Reason},
+    registry::{Error, RetryPolicy, Verdict},
 };
 
 /// Who waits out a pause. Moving on is quicker, so at first only a candidate that is the last does.
 #[derive(Clone, Copy)]
 enum Waiting {
-    Last(Patience),
-    Each(Patience),
+    Last(RetryPolicy),
+    Each(RetryPolicy),
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -38,11 +38,12 @@ impl Resolver {
         target: &Target,
         mut candidates: Candidates,
         query: &Q,
-        patience: Patience,
+        retry_policy: RetryPolicy,
     ) -> Result<Answered<Q::Answer>, Failure> {
-        let (mut failures, waiting) = (Failures::default(), Waiting::Last(patience));
+        let (mut failures, waiting) = (Failures::default(), Waiting::Last(retry_policy));
         let mut answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
-        let may_lack_login = !failures.is_all_outages() || candidates.keyring().gap.is_some();
+        let may_lack_login =
+            !failures.is_all_outages() || candidates.keyring().unreadable.is_some();
         if answer.is_none() && request.namespace().is_some() && may_lack_login {
             // A Secret may have been created or rotated since it was last read, or not read at all.
             candidates = self.candidates(request, target, Reading::Again).await?;
@@ -54,9 +55,9 @@ impl Resolver {
             answer = self.stale(request, &candidates, is_down, query, Reach::CachesOnly).await;
         }
         if answer.is_none()
-            && failures.forget_pauses(|pause| patience.allows(pause, request.asked_at))
+            && failures.forget_pauses(|pause| retry_policy.allows(pause, request.asked_at))
         {
-            let waiting = Waiting::Each(patience);
+            let waiting = Waiting::Each(retry_policy);
             answer = self.try_each(request, &candidates, query, waiting, &mut failures).await?;
         }
         if answer.is_none() && Q::READS_CONTENT {
@@ -102,15 +103,15 @@ impl Resolver {
             // A list is too long to begin again.
             let is_due =
                 later.iter().all(Access::is_last_resort) || *access.subject() == Subject::Tags;
-            let patience = match waiting {
-                Waiting::Each(patience) => patience,
-                Waiting::Last(patience) if is_due && !has_fallback => patience,
-                Waiting::Last(_) => Patience::None,
+            let retry_policy = match waiting {
+                Waiting::Each(retry_policy) => retry_policy,
+                Waiting::Last(retry_policy) if is_due && !has_fallback => retry_policy,
+                Waiting::Last(_) => RetryPolicy::Never,
             };
             if !has_fallback && upstream.take_if(|host| *host == access.host()).is_some() {
-                self.client.session(access, patience).await_return().await;
+                self.client.session(access, retry_policy).await_return().await;
             }
-            let attempted = self.attempt(request, access, query, patience).await;
+            let attempted = self.attempt(request, access, query, retry_policy).await;
             if attempted.is_ok() {
                 self.note_fallback(candidates, access, failures);
             }
@@ -130,13 +131,13 @@ impl Resolver {
                     return Ok(Some(answer));
                 }
                 (Ok(Attempted { answer, .. }), None) => return Ok(Some(answer)),
-                (Err(Setback::Final(failure)), None) => return Err(failure),
-                (Ok(_) | Err(Setback::Final(_)), earlier) => partial = earlier,
-                (Err(Setback::Candidate(error)), earlier) => {
+                (Err(AttemptError::Final(failure)), None) => return Err(failure),
+                (Ok(_) | Err(AttemptError::Final(_)), earlier) => partial = earlier,
+                (Err(AttemptError::Candidate(error)), earlier) => {
                     let is_throttled =
                         matches!(error, Error::RateLimited { .. } | Error::QuotaReserved { .. });
                     request.note(|effort| effort.was_throttled |= is_throttled);
-                    failures.push(access.clone(), error, patience);
+                    failures.push(access.clone(), error, retry_policy);
                     partial = earlier;
                 }
             }
@@ -175,7 +176,7 @@ impl Resolver {
             }
             Some(refusal @ Record::Refusal { .. })
                 if refusal.at().instant.elapsed() < self.settings.negative_ttl
-                    && !self.settles(request, &refusal)
+                    && !self.is_record_fresh(request, &refusal)
                     && may_wait(access) =>
             {
                 Turn::WasRefused

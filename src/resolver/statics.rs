@@ -6,15 +6,15 @@ use serde::Deserialize;
 
 use super::{
     Answered, Provenance,
-    config::{Configs, WhichConfig},
-    query::{Gap, Need, Shelf},
+    config::{ConfigQuery, Configs},
+    query::{ContentSource, Gap, Need},
 };
 use crate::{
     credentials::Origin,
-    model::{
+    image::{
         Content, Digest, Failure, Image, ImageRef, Index, Platform, Reason, Repository, Selector,
-        proto::CacheStatus,
     },
+    proto::CacheStatus,
     support::{excerpt, without_bom},
 };
 
@@ -105,7 +105,7 @@ impl StaticImages {
 }
 
 impl StaticImage {
-    pub fn configs(&self, query: &WhichConfig) -> Result<Configs, Failure> {
+    pub fn configs(&self, query: &ConfigQuery) -> Result<Configs, Failure> {
         let listed = self.images.iter();
         let index =
             Index::of(listed.filter_map(|(id, image)| Some((id.clone(), image.platform.clone()?))));
@@ -117,7 +117,7 @@ impl StaticImage {
     }
 }
 
-impl Shelf for StaticImage {
+impl ContentSource for StaticImage {
     fn get(&self, need: Need) -> Result<Content, Gap> {
         let found = self.images.iter().find(|(id, _)| id == need.object());
         found.map(|(_, image)| Content::Image(image.clone())).ok_or(Gap::Needs(need))

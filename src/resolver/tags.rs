@@ -6,11 +6,11 @@ use futures::{StreamExt, stream};
 
 use super::{
     Answered, Configs, Provenance, Request, Resolver,
-    query::{Gap, Need, Query, Reader, WhichTags},
+    query::{Gap, Need, Query, Reader, TagsQuery},
 };
 use crate::{
     credentials::Subject,
-    model::{
+    image::{
         Content, Digest, Failure, Image, ImageRef, Index, Reason, Repository, Selector, Tags,
         policy::{Choice, Order, Policy},
     },
@@ -58,7 +58,7 @@ impl Resolver {
         request: &Request,
         repository: &Repository,
     ) -> Result<Answered<Tags>, Failure> {
-        self.ask(request, repository, Subject::Tags, &WhichTags).await
+        self.ask(request, repository, Subject::Tags, &TagsQuery).await
     }
 
     /// `for_configs` bounds the age of the configs that a policy by build time compares.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Answered, Request, Resolver};
 use crate::{
     credentials::{Candidates, Reading, Step, Subject},
-    model::{Digest, Endpoint, Failure, Reason, Repository, Selector},
+    image::{Digest, Endpoint, Failure, Reason, Repository, Selector},
     registry::Endpoints,
     support::by,
 };

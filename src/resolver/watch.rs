@@ -11,7 +11,8 @@ use tokio::time::{Instant, sleep_until};
 use super::{Answered, Request, Resolver, Selected};
 use crate::{
     credentials::Subject,
-    model::{Failure, ImageRef, Repository, policy::Policy, proto::CacheStatus},
+    image::{Failure, ImageRef, Repository, policy::Policy},
+    proto::CacheStatus,
     support::Key,
 };
 

@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{
     api::{Authentication, Caller, Proof, bearer_token},
+    image::{Failure, Reason},
     metrics,
-    model::{Failure, Reason},
     support::{Lifecycle, printable},
 };
 

@@ -14,14 +14,14 @@ use tokio::time::{Sleep, sleep, timeout};
 use tonic::Status;
 use tower::BoxError;
 
-use crate::{api, model::Reason};
+use crate::{api, image::Reason};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For a stream of requests, which is ended on its client's behalf once that has gone quiet.
 pub fn until_idle<B: Body + Unpin>(body: B) -> impl Body<Data = B::Data, Error = B::Error> {
     StreamBody::new(stream::unfold(body, |mut body| async {
-        Some((timeout(PATIENCE, body.frame()).await.ok()??, body))
+        Some((timeout(TIMEOUT, body.frame()).await.ok()??, body))
     }))
 }
 
@@ -48,9 +48,9 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for BodyTimeout<
         if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) {
             return Poll::Ready(frame).map_err(|error| Status::from_error(error.into()));
         }
-        ready!(self.timer.get_or_insert_with(|| Box::pin(sleep(PATIENCE))).as_mut().poll(cx));
+        ready!(self.timer.get_or_insert_with(|| Box::pin(sleep(TIMEOUT))).as_mut().poll(cx));
         let failure = Reason::InvalidRequest
-            .because(format!("the request did not arrive within the limit of {PATIENCE:?}"));
+            .because(format!("the request did not arrive within the limit of {TIMEOUT:?}"));
         api::report(&failure);
         Poll::Ready(Some(Err(failure.into())))
     }

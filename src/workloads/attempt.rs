@@ -13,8 +13,9 @@ use super::{
     window::Response,
 };
 use crate::{
+    image::{Failure, ImageRef, Reason},
     metrics,
-    model::{Failure, ImageRef, Reason, proto::CacheStatus},
+    proto::CacheStatus,
     resolver::{Effort, Provenance, Request, parse_image},
     support::jittered,
 };
@@ -99,8 +100,8 @@ impl Warmer {
                 runnable::check(&read.value, &query, *user)?;
                 let held = match read.provenance.proved {
                     None => Held::Static,
-                    Some(proved) => match self.resolver.receipt(request, image).await {
-                        Some(receipt) => Held::Cached { proved: proved.instant, receipt },
+                    Some(proved) => match self.resolver.grant_handle(request, image).await {
+                        Some(grant_handle) => Held::Cached { proved: proved.instant, grant_handle },
                         None => Held::Lost,
                     },
                 };

@@ -10,8 +10,9 @@ use super::{
     runnable,
 };
 use crate::{
+    image::ImageRef,
     metrics::{self, ContainerFamily, ContainerSeries},
-    model::{ImageRef, proto::BindingStatus},
+    proto::BindingStatus,
     support::excerpt,
 };
 
@@ -65,7 +66,7 @@ impl Warmer {
         let kept: Vec<_> = kept.into_values().collect();
         let bytes = metrics::publish_per_container(&kept, limit, dropped);
         // A pass or a scrape holds a second copy.
-        self.cache.budget().set_standing("workload metrics", 2 * bytes as u64);
+        self.cache.budget().set_long_lived("workload metrics", 2 * bytes as u64);
         seen
     }
 }

@@ -3,10 +3,8 @@
 use super::inventory::Entry;
 use crate::{
     cluster::Binding,
-    model::{
-        Digest, Failure, ImageRef, Name, Reason, Selector,
-        proto::{self, BindingStatus},
-    },
+    image::{Digest, Failure, ImageRef, Name, Reason, Selector},
+    proto::{self, BindingStatus},
     resolver::invalid_reference,
 };
 

@@ -11,10 +11,8 @@ use super::{
 };
 use crate::{
     cluster::Binding,
-    model::{
-        Digest, Failure, Reason, Selector,
-        proto::{BindingStatus, CacheStatus},
-    },
+    image::{Digest, Failure, Reason, Selector},
+    proto::{BindingStatus, CacheStatus},
     resolver::{Answered, Selected, parse_image},
     support::excerpt,
 };

@@ -47,9 +47,9 @@ use crate::{
     cache::{Cache, tier::Turn},
     cluster::Cluster,
     credentials::{Authority, PodScope, Principal, Scope},
-    model::ImageRef,
+    image::ImageRef,
     resolver::{Request, Resolver},
-    support::WeakMap,
+    sync::WeakMap,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -160,9 +160,9 @@ impl Warmer {
     fn would_hit(&self, goal: &Goal, held: &Held) -> bool {
         match held {
             Held::Static => true,
-            Held::Cached { proved, receipt } => {
+            Held::Cached { proved, grant_handle } => {
                 proved.elapsed() < self.settings.ttl
-                    && self.cache.holds(receipt)
+                    && self.cache.holds(grant_handle)
                     && !self.is_invalidated(goal, *proved)
             }
             Held::Lost => false,

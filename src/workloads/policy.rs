@@ -2,7 +2,7 @@
 
 use crate::{
     cluster::PolicyText,
-    model::{
+    image::{
         Failure, Reason,
         policy::{Order, Policy, Rule},
     },
@@ -37,7 +37,7 @@ pub fn parse(text: &PolicyText) -> Result<Policy, Failure> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::policy::Choice;
+    use crate::image::policy::Choice;
 
     fn choose(rule: &str, pattern: &str, extract: &str) -> Result<String, String> {
         let text =

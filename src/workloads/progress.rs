@@ -67,7 +67,7 @@ impl Warmer {
             let targets: usize =
                 self.all_rosters().iter().map(|one| one.targets.read().len()).sum();
             let bytes = self.cluster.weight() + targets * TARGET_WEIGHT;
-            self.cache.budget().set_standing("workloads", bytes as u64);
+            self.cache.budget().set_long_lived("workloads", bytes as u64);
         }
     }
 

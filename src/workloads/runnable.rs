@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::{
-    model::{
+    image::{
         Caveat, CaveatReason, Digest, Failure, Index, Platform, Reason,
         pod::{Placement, UserRule},
     },
-    resolver::{Answered, Configs, Resolver, WhichConfig},
+    resolver::{Answered, ConfigQuery, Configs, Resolver},
     support::excerpt,
 };
 
@@ -28,13 +28,13 @@ pub struct Runnable {
 }
 
 /// What `ResolvePod` asks for such a pod, so that it then hits.
-pub fn query(resolver: &Resolver, placement: &Placement, is_volume: bool) -> WhichConfig {
+pub fn query(resolver: &Resolver, placement: &Placement, is_volume: bool) -> ConfigQuery {
     let query = resolver.query_for(placement);
     if is_volume { query.for_volume() } else { query }
 }
 
 /// Fails if no node that the pod may land on can run the image, or the kubelet refuses its user.
-pub fn check(configs: &Configs, query: &WhichConfig, user: UserRule) -> Result<(), Failure> {
+pub fn check(configs: &Configs, query: &ConfigQuery, user: UserRule) -> Result<(), Failure> {
     if !configs.runs_on.is_empty() {
         return configs.check_user(user);
     }
@@ -51,7 +51,7 @@ pub fn names(platforms: &[Platform]) -> String {
 impl Runnable {
     pub fn of(
         answered: Answered<Configs>,
-        query: &WhichConfig,
+        query: &ConfigQuery,
         user: UserRule,
     ) -> Result<Answered<Self>, Failure> {
         let Answered { value: configs, mut provenance } = answered;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Warmer;
 use crate::{
     cluster::Binding,
-    support::budget::{Exhausted, Reservation, Tenant},
+    sync::budget::{Exhausted, Reservation, Tenant},
 };
 
 pub struct SharedList {

@@ -7,10 +7,10 @@ use tokio::time::Instant;
 
 use super::queue::{Route, Spot};
 use crate::{
-    cache::Receipt,
+    cache::GrantHandle,
     cluster::{Binding, PolicyText},
     credentials::{PodScope, Subject},
-    model::{
+    image::{
         Digest, Failure, ImageRef, Reason,
         pod::{Placement, UserRule},
     },
@@ -124,7 +124,7 @@ pub enum Held {
     Static,
     Cached {
         proved: Instant,
-        receipt: Receipt,
+        grant_handle: GrantHandle,
     },
     /// The cache did not keep it.
     Lost,

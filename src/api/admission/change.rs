@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{
     api::convert::invalid,
-    model::{Failure, pod::Pod},
+    image::{Failure, pod::Pod},
 };
 
 /// A pod that is being created or, with `old`, updated. Both are JSON.

@@ -2,11 +2,9 @@
 
 use super::{Rules, patch::Operation};
 use crate::{
+    image::{Failure, Reason},
     metrics,
-    model::{
-        Failure, Reason,
-        proto::{CacheStatus, Provenance},
-    },
+    proto::{CacheStatus, Provenance},
     support::printable,
 };
 

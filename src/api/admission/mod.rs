@@ -17,12 +17,12 @@ use reading::Reading;
 
 use super::{Api, Call};
 use crate::{
-    metrics,
-    model::{
+    image::{
         Failure, Platform, Reason,
         pod::{Pod, PodImage, PullPolicy, Role},
-        proto::{self, CacheStatus},
     },
+    metrics,
+    proto::{self, CacheStatus},
     support::excerpt,
 };
 

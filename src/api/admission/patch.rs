@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::model::pod::{PodImage, Role};
+use crate::image::pod::{PodImage, Role};
 
 #[derive(Debug, Serialize)]
 pub struct Operation {

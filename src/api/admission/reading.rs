@@ -5,12 +5,12 @@ use serde_json::Value;
 use super::{Rules, change::Change, patch::path};
 use crate::{
     api::{Api, Call, pod::PodOptions},
-    metrics::Rpc,
-    model::{
+    image::{
         Failure, Platform, Reason,
         pod::{Pod, PodImage},
-        proto::{self, ResolvedContainer, identity::Source},
     },
+    metrics::Rpc,
+    proto::{self, ResolvedContainer, identity::Source},
 };
 
 type Filter<'a> = &'a (dyn Fn(&PodImage) -> bool + Sync);

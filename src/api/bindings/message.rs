@@ -3,7 +3,8 @@
 use crate::{
     api::convert::with_caveats,
     cluster::Binding,
-    model::{Failure, proto},
+    image::Failure,
+    proto,
     workloads::{Entry, Status},
 };
 

@@ -11,7 +11,8 @@ use stream::Watcher;
 use super::{Api, Call, call::observed, caller::Caller, convert::invalid, streams::Replies};
 use crate::{
     cluster::{Binding, Permission},
-    model::{Failure, Reason, proto},
+    image::{Failure, Reason},
+    proto,
     workloads::Filter,
 };
 

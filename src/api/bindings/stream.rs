@@ -18,11 +18,9 @@ use super::{CHUNK, message};
 use crate::{
     api::{Api, Caller, Workloads},
     cluster::{Binding, Permission},
-    model::{
-        Failure,
-        proto::{self, watch_bindings_response::Event},
-    },
-    support::budget::{Reservation, Tenant},
+    image::Failure,
+    proto::{self, watch_bindings_response::Event},
+    sync::budget::{Reservation, Tenant},
     workloads::{Entry, Filter, SharedList},
 };
 

@@ -13,7 +13,7 @@ use super::{Api, Call, report};
 pub use crate::cache::replicas::{HEADER as REPLICA_HEADER, PATH as REPLICA_PATH};
 use crate::{
     cache::Extent,
-    model::{Failure, Name, Reason},
+    image::{Failure, Name, Reason},
     resolver::Resolver,
 };
 

@@ -17,7 +17,8 @@ use crate::{
             valkey::{self, Valkey},
         },
     },
-    support::{Secret, budget::Budget},
+    support::Secret,
+    sync::budget::Budget,
 };
 
 const MIN_KEY_BYTES: usize = 32;

@@ -11,7 +11,7 @@ use crate::{
     cache::Cache,
     cluster::{self, Cluster, Location},
     credentials::{Authority, Keyrings, ReadSettings},
-    model::NodePlatforms,
+    image::NodePlatforms,
     resolver::Resolver,
     workloads::{self, Warmer},
 };

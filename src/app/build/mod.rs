@@ -19,7 +19,7 @@ use super::config::Config;
 use crate::{
     api::{self, Api, Authentication},
     credentials::Provider,
-    model::NodePlatforms,
+    image::NodePlatforms,
     resolver::{self, Resolver, StaticImages},
     server::Tls,
     support::Lifecycle,

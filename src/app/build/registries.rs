@@ -6,7 +6,7 @@ use super::Problems;
 use crate::{
     app::config::Config,
     registry::{self, Client, Hosts, HttpTransport, Roots, hosts_dir},
-    support::budget::Budget,
+    sync::budget::Budget,
 };
 
 pub fn roots(config: &Config, problems: &mut Problems) -> Roots {

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::values::positive_duration;
 use crate::{
-    model::Platform,
+    image::Platform,
     registry::{HostRule, MirrorCredentials},
 };
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use crate::{credentials::is_namespace_name, model::split_port};
+use crate::{credentials::is_namespace_name, image::split_port};
 
 /// Keeps every sum of durations far from overflow.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);

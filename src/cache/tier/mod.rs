@@ -22,10 +22,11 @@ use tokio::time::{Instant, sleep};
 
 use super::{Address, Entry, invalidation::Invalidation};
 use crate::{
+    image::Content,
     metrics,
-    model::Content,
     registry::{Refusal, limits},
-    support::{Key, Moment, Secret, budget::Budget},
+    support::{Key, Moment, Secret},
+    sync::budget::Budget,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);

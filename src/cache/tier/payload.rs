@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cache::{Address, Entry, invalidation::Invalidation},
-    model::{Content, Image},
+    image::{Content, Image},
     registry::{Granted, Refusal},
     support::Moment,
 };

@@ -16,9 +16,10 @@ use crate::{
     cache::{Address, Cache, Entry, Record, Settings},
     checks::candidates,
     credentials::{Access, Subject},
-    model::{Content, Digest, Selector},
+    image::{Content, Digest, Selector},
     registry::Granted,
-    support::{Moment, Secret, budget::Budget},
+    support::{Moment, Secret},
+    sync::budget::Budget,
 };
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");

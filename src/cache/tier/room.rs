@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::support::budget::{Budget, Reservation, Tenant};
+use crate::sync::budget::{Budget, Reservation, Tenant};
 
 /// A value up to this size takes no reservation, so that a stale answer needs no room.
 const SMALL_BYTES: usize = 64 << 10;

@@ -10,7 +10,7 @@ use crate::{
     cache::{Extent, Floor},
     checks::candidates,
     credentials::{Access, Subject},
-    model::{Digest, Discovery, Repository, Selector},
+    image::{Digest, Discovery, Repository, Selector},
     registry::Granted,
 };
 
@@ -191,7 +191,7 @@ async fn a_large_value_is_a_miss_while_memory_is_short_and_a_small_one_is_not() 
         futures::future::join_all(reads).await
     };
 
-    let mut others = budget.account(crate::support::budget::Tenant::of("others"));
+    let mut others = budget.account(crate::sync::budget::Tenant::of("others"));
     others.record(256 << 20);
     assert_eq!(found().await, [true, false, false]);
     drop(others);

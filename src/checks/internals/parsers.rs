@@ -6,11 +6,11 @@ use prost::Message;
 
 use crate::{
     credentials::{Dialect, DockerConfig, Fingerprinter, Origin},
-    model::{
+    image::{
         Content, Digest, Image, ImageRef, MAX_INDEX_ENTRIES, Selector, is_tag,
         policy::{Choice, Order, Policy, Rule},
-        proto,
     },
+    proto,
     registry::{challenge::Challenge, link::next_link},
     resolver::parse_image,
     support::{Secret, is_unprintable},

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::{process::ProcessId, registries::Network, settings::*, world::SharedWorld};
 use crate::{
-    model::Endpoint,
+    image::Endpoint,
     registry::{self, Client, Hosts},
-    support::budget::Budget,
+    sync::budget::Budget,
 };
 
 pub fn client(world: &SharedWorld, process: ProcessId, budget: Arc<Budget>) -> Arc<Client> {

@@ -12,9 +12,10 @@ use super::{
 use crate::{
     api::{self, Api, Authentication, push::Pushes},
     cache::{self, Cache, tier::SealedTier},
-    model::NodePlatforms,
+    image::NodePlatforms,
     resolver::{self, Limits, Resolver},
-    support::{Secret, budget::Budget},
+    support::Secret,
+    sync::budget::Budget,
 };
 
 /// A limit that no history reaches.

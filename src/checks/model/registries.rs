@@ -23,7 +23,7 @@ use super::{
     world::{SharedWorld, World},
 };
 use crate::{
-    model::Endpoint,
+    image::Endpoint,
     registry::{Error, Transport},
 };
 

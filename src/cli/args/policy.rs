@@ -2,7 +2,7 @@
 
 use clap::{Args, ValueEnum};
 
-use crate::model::proto::{self, tag_policy};
+use crate::proto::{self, tag_policy};
 
 #[derive(Args)]
 pub struct Policy {

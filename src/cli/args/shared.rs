@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use super::Workload;
 use crate::{
     app::config::{Reach, duration},
-    model::proto,
+    proto,
 };
 
 #[derive(Args)]

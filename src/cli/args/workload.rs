@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::{cluster::Kind, model::proto};
+use crate::{cluster::Kind, proto};
 
 #[derive(Clone, Debug)]
 pub struct Workload {

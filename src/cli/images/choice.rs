@@ -2,10 +2,8 @@
 
 use crate::{
     cli::{args::Workload, bindings, render},
-    model::{
-        CaveatReason, Reason,
-        proto::{Binding, BindingStatus},
-    },
+    image::{CaveatReason, Reason},
+    proto::{Binding, BindingStatus},
 };
 
 /// What the daemon's filter cannot say: one workload, or any of several states.

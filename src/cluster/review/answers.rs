@@ -9,8 +9,9 @@ use tokio::sync::Semaphore;
 use crate::{
     cluster::{Cluster, store::Reads},
     credentials::{Held, Patience, ReadCache, ReadSettings, Source, StoreError, Wish},
-    model::{Failure, Reason},
-    support::{Key, budget::Tenant},
+    image::{Failure, Reason},
+    support::Key,
+    sync::budget::Tenant,
 };
 
 const CAPACITY: u64 = 4 << 20;
@@ -50,7 +51,7 @@ impl<T: Held> Reviews<T> {
             renewal_slots: Semaphore::new(CONCURRENCY),
             other_slots: Semaphore::new(CONCURRENCY),
         };
-        let answers = ReadCache::new(settings, cluster.reads.silence.clone(), CAPACITY);
+        let answers = ReadCache::new(settings, cluster.reads.breaker.clone(), CAPACITY);
         Self { asker: Arc::new(asker), ttl: settings.ttl, answers }
     }
 

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{API_GROUP, Permission, Reviewer, User};
 use crate::{
-    model::{Failure, Reason},
+    image::{Failure, Reason},
     support::{Key, excerpt},
 };
 

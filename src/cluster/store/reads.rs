@@ -13,9 +13,10 @@ use tokio::{
 };
 
 use crate::{
-    cluster::feed::login_hint,
-    credentials::{Silence, StoreError},
-    support::{WeakMap, excerpt, root_cause, tls},
+    cluster::list_watch::login_hint,
+    credentials::{CircuitBreaker, StoreError},
+    support::{excerpt, root_cause, tls},
+    sync::WeakMap,
 };
 
 const CONCURRENCY: usize = 64;
@@ -24,7 +25,7 @@ const NAMESPACE_CONCURRENCY: usize = 16;
 /// etcd stores no larger object.
 const MAX_BODY: usize = 4 << 20;
 /// A request gives up rather than wait for longer, so that its error still names the cause.
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(4);
 const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 
 /// What all such requests share.
@@ -34,7 +35,7 @@ pub struct Reads {
     shares: Arc<WeakMap<String, Semaphore>>,
     /// The API server sheds load by user, so its `Retry-After` holds for every request.
     paused_until: Arc<Mutex<Instant>>,
-    pub silence: Arc<Silence>,
+    pub breaker: Arc<CircuitBreaker>,
 }
 
 impl Default for Reads {
@@ -43,7 +44,7 @@ impl Default for Reads {
             slots: Arc::new(Semaphore::new(CONCURRENCY)),
             shares: Arc::default(),
             paused_until: Arc::new(Mutex::new(Instant::now())),
-            silence: Arc::default(),
+            breaker: Arc::default(),
         }
     }
 }
@@ -79,7 +80,7 @@ impl Reads {
         request: http::Result<Request<Vec<u8>>>,
     ) -> Result<Option<T>, StoreError> {
         let request = request.map_err(|error| unavailable(&error))?;
-        let give_up_at = Instant::now() + PATIENCE;
+        let give_up_at = Instant::now() + TIMEOUT;
         loop {
             let paused_until = *self.paused_until.lock();
             if paused_until > give_up_at {
@@ -94,12 +95,12 @@ impl Reads {
             let body = Limited::new(body, MAX_BODY).collect().await;
             let body = body.map_err(|error| unavailable(&*error))?.to_bytes();
             let Some(pause) = pause(&head) else {
-                self.silence.end();
+                self.breaker.end();
                 return decode(head.status, &body);
             };
             let mut paused_until = self.paused_until.lock();
             *paused_until = (Instant::now() + pause).max(*paused_until);
-            self.silence.presume_until(*paused_until);
+            self.breaker.presume_until(*paused_until);
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     credentials::{
         Login, Minted, Provider, ProviderError, ProviderIdentity, Reuse, docker_config::host_of_key,
     },
-    model::DOCKER_HUB,
+    image::DOCKER_HUB,
     support::{Secret, without_bom},
 };
 

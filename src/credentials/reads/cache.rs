@@ -17,8 +17,8 @@ use super::{
     renewal,
 };
 use crate::{
-    credentials::{Silence, StoreError},
-    support::{SingleFlight, Ticket},
+    credentials::{CircuitBreaker, StoreError},
+    sync::{SingleFlight, Ticket},
 };
 
 /// The pause after a failed read, where callers wait for the next.
@@ -45,7 +45,7 @@ pub struct ReadCache<K, T> {
     settings: ReadSettings,
     entries: Entries<K, T>,
     flights: SingleFlight<K, Read<T>>,
-    silence: Arc<Silence>,
+    breaker: Arc<CircuitBreaker>,
     /// Counts `forget`s, so that a read which one overtook is not kept.
     forgettings: Mutex<u64>,
 }
@@ -55,10 +55,10 @@ where
     K: Clone + Eq + Hash + Send + Sync + 'static,
     T: Held,
 {
-    pub fn new(settings: ReadSettings, silence: Arc<Silence>, capacity: u64) -> Arc<Self> {
+    pub fn new(settings: ReadSettings, breaker: Arc<CircuitBreaker>, capacity: u64) -> Arc<Self> {
         let entries = Entries::new(capacity, settings.memory());
         let (flights, forgettings) = Default::default();
-        let cache = Arc::new(Self { settings, entries, flights, silence, forgettings });
+        let cache = Arc::new(Self { settings, entries, flights, breaker, forgettings });
         if renewal::places(&settings) > 0 {
             tokio::spawn(Self::renew_in_rounds(Arc::downgrade(&cache)));
         }
@@ -122,7 +122,7 @@ where
         let may_stand_in = |read: &Read<T>| read.may_stand_in(&self.settings);
         let mut ticket = self.start(&key, last.as_ref(), &source);
         if let Some(last) = last.filter(may_stand_in) {
-            let is_in_vain = self.silence.is_presumed() || last.is_failing(&self.settings);
+            let is_in_vain = self.breaker.is_presumed() || last.is_failing(&self.settings);
             if (patience == Patience::Long || !is_in_vain)
                 && let Some(read) = self.wait_briefly(&mut ticket, patience).await
             {
@@ -154,7 +154,7 @@ where
         });
         let read = timeout_at(ticket.started + wait, ticket.wait()).await.ok().flatten();
         if read.is_none() {
-            self.silence.presume_until(ticket.started + READ_TIMEOUT);
+            self.breaker.presume_until(ticket.started + READ_TIMEOUT);
         }
         read
     }
@@ -215,7 +215,7 @@ where
         }
         let (asked_at, forgettings_before) = (Instant::now(), *self.forgettings.lock());
         let answer = timeout(READ_TIMEOUT, answer).await.unwrap_or_else(|_| {
-            self.silence.presume_until(Instant::now() + READ_TIMEOUT);
+            self.breaker.presume_until(Instant::now() + READ_TIMEOUT);
             Err(StoreError::Unavailable(format!("no answer within {READ_TIMEOUT:?}")))
         });
         let read = match answer {

@@ -13,7 +13,8 @@ use tokio::{
 use super::read::Read;
 use crate::{
     credentials::StoreError,
-    support::{WeakMap, bounded_cache, budget::Tenant},
+    support::bounded_cache,
+    sync::{WeakMap, budget::Tenant},
 };
 
 /// A tenant's share is one part in this many of the capacity.

@@ -10,7 +10,7 @@ use super::{
     read::{READ_TIMEOUT, Read, ReadSettings},
     turns::Turns,
 };
-use crate::{credentials::Silence, support::SingleFlight};
+use crate::{credentials::CircuitBreaker, sync::SingleFlight};
 
 const CAPACITY: u64 = 16 << 20;
 /// A look-up that is about to fail reads its Secrets again, but no more often than this.
@@ -60,8 +60,8 @@ pub struct ObjectCache<T> {
 }
 
 impl<T: Held> ObjectCache<T> {
-    pub fn new(settings: ReadSettings, silence: Arc<Silence>, turns: Arc<Turns>) -> Self {
-        let reads = ReadCache::new(settings, silence, CAPACITY);
+    pub fn new(settings: ReadSettings, breaker: Arc<CircuitBreaker>, turns: Arc<Turns>) -> Self {
+        let reads = ReadCache::new(settings, breaker, CAPACITY);
         let (first_reads, later_reads) = Default::default();
         Self { ttl: settings.ttl, reads, turns, first_reads, later_reads }
     }

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::read::{READ_TIMEOUT, Read};
-use crate::support::WeakMap;
+use crate::sync::WeakMap;
 
 const PLACES: usize = 10;
 /// Of those. The rest are for a caller's first read within its namespace's allowance.

@@ -8,7 +8,7 @@ pub use containers::{ContainerFamily, ContainerSeries, per_container, publish_pe
 use metrics::{counter, gauge};
 
 use super::RESULTS;
-use crate::model::proto::CacheStatus;
+use crate::proto::CacheStatus;
 
 declare! {
     describe_gauge WATCH_UP = "imgmeta_watch_up" "1 while every watch of a kind is listed and connected.";

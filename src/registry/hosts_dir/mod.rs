@@ -16,7 +16,7 @@ use serde::Deserialize;
 use url::{Position, Url};
 
 use crate::{
-    model::{Capabilities, DOCKER_HUB, Endpoint, TlsSettings},
+    image::{Capabilities, DOCKER_HUB, Endpoint, TlsSettings},
     support::{Secret, excerpt, without_bom},
 };
 

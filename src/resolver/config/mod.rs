@@ -7,8 +7,8 @@ use std::sync::Arc;
 pub use walk::Pick;
 use walk::Walk;
 
-use super::query::{Gap, Query, Reader, Shelf};
-use crate::model::{
+use super::query::{ContentSource, Gap, Query, Reader};
+use crate::image::{
     Caveat, CaveatReason, Content, Digest, Failure, Index, IndexEntry, Platform, Reason,
     pod::{Placement, UserRule},
 };
@@ -18,7 +18,7 @@ const MAX_WINDOWS_BUILDS: usize = 8;
 const OUT_OF_REACH: &str = "the registry did not deliver it, and it is not cached";
 
 #[derive(Clone, Debug)]
-pub struct WhichConfig {
+pub struct ConfigQuery {
     /// By preference.
     pub platforms: Arc<[Platform]>,
     /// Whether to fail, rather than take any runnable image, when none of them is on offer.
@@ -68,7 +68,7 @@ struct Found {
     is_partial: bool,
 }
 
-impl Query for WhichConfig {
+impl Query for ConfigQuery {
     type Answer = Configs;
 
     const READS_CONTENT: bool = true;
@@ -98,7 +98,7 @@ impl Configs {
     }
 }
 
-impl WhichConfig {
+impl ConfigQuery {
     /// The first of `platforms` on offer, or else any image.
     pub fn any_of(platforms: Arc<[Platform]>) -> Self {
         Self {
@@ -119,8 +119,8 @@ impl WhichConfig {
         Self { is_volume: true, ..self.clone() }
     }
 
-    fn walk<'a>(&self, shelf: &'a dyn Shelf) -> Walk<'a> {
-        Walk { shelf, takes_artifacts: self.is_volume }
+    fn walk<'a>(&self, source: &'a dyn ContentSource) -> Walk<'a> {
+        Walk { source, takes_artifacts: self.is_volume }
     }
 
     fn lone(&self, walk: &Walk, pick: Pick) -> Result<Configs, Gap> {
@@ -141,8 +141,12 @@ impl WhichConfig {
         self.with_raw(walk, configs)
     }
 
-    pub(super) fn choose(&self, index: Arc<Index>, shelf: &dyn Shelf) -> Result<Configs, Gap> {
-        let (walk, mut platforms) = (self.walk(shelf), Vec::new());
+    pub(super) fn choose(
+        &self,
+        index: Arc<Index>,
+        source: &dyn ContentSource,
+    ) -> Result<Configs, Gap> {
+        let (walk, mut platforms) = (self.walk(source), Vec::new());
         walk.leaves(&index, false, &mut |_, listed| {
             add(&mut platforms, listed);
             Ok(())
@@ -217,7 +221,7 @@ impl WhichConfig {
                 let pick = match walk.unless_unread(walk.for_node(index, node)) {
                     // Nothing says that it is broken, so a pod may still land there.
                     Err(Gap::Needs(need))
-                        if !found.picks.is_empty() && walk.shelf.is_out_of_reach(&need) =>
+                        if !found.picks.is_empty() && walk.source.is_out_of_reach(&need) =>
                     {
                         let gap = Reason::RegistryUnavailable.because(OUT_OF_REACH).into();
                         found.unread.push((node.clone(), gap));

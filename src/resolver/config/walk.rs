@@ -7,12 +7,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::{
-    model::{
-        Content, Digest, Failure, Flaw, Image, Index, IndexEntry, Kind, MAX_INDEX_ENTRIES,
+    image::{
+        Content, Digest, Failure, Image, Index, IndexEntry, InvalidImage, Kind, MAX_INDEX_ENTRIES,
         Platform, Reason,
     },
     registry::limits,
-    resolver::query::{Gap, Need, Shelf},
+    resolver::query::{ContentSource, Gap, Need},
     support::excerpt,
 };
 
@@ -56,18 +56,18 @@ impl Pick {
 type Visit<'a> = dyn FnMut(&IndexEntry, Option<&Platform>) -> Result<(), Gap> + 'a;
 
 pub struct Walk<'a> {
-    pub shelf: &'a dyn Shelf,
+    pub source: &'a dyn ContentSource,
     pub takes_artifacts: bool,
 }
 
 impl Walk<'_> {
     /// What a reference names, and any doubt about it. Only here does its `Content-Type` count.
     pub fn top(&self, digest: &Digest) -> Result<(Content, Option<&'static str>), Gap> {
-        let content = self.shelf.get(Need::Manifest(digest.clone()))?;
-        let Some(envelope) = content.envelope().copied() else { return Ok((content, None)) };
-        match (envelope.flaw, envelope.served_as) {
-            (Some(flaw), _) if envelope.kind == Kind::Index => Err(flaw.into()),
-            (_, Some(kind)) if kind != envelope.kind => Err(Flaw::OppositeMediaType.into()),
+        let content = self.source.get(Need::Manifest(digest.clone()))?;
+        let Some(header) = content.header().copied() else { return Ok((content, None)) };
+        match (header.defect, header.served_as) {
+            (Some(defect), _) if header.kind == Kind::Index => Err(defect.into()),
+            (_, Some(kind)) if kind != header.kind => Err(InvalidImage::OppositeMediaType.into()),
             (_, served_as) => Ok((content, served_as.is_none().then_some(MISLABELLED))),
         }
     }
@@ -99,7 +99,7 @@ impl Walk<'_> {
         // containerd 2.1 pulls each of these, and fails if any is broken.
         let pulled = ranked.filter(|(rank, _)| [best, UNLISTED_RANK].contains(rank));
         let doubts = [
-            (index.envelope.is_ambiguous, REPEATED_KEYS),
+            (index.header.is_ambiguous, REPEATED_KEYS),
             (entry.is_disguised && !pick.is_artifact, DISGUISED),
             (pulled.count() > 1, RIVALS),
             (entry.platform.is_none() && index.length > 1, UNLISTED),
@@ -146,24 +146,24 @@ impl Walk<'_> {
     pub fn unless_unread<T>(&self, result: Result<T, Gap>) -> Result<Result<T, Gap>, Gap> {
         match result {
             Err(Gap::Failed(failure)) if failure.reason == Reason::TooLarge => Err(failure.into()),
-            Err(Gap::Needs(need)) if !self.shelf.lacks(&need) => Err(Gap::Needs(need)),
+            Err(Gap::Needs(need)) if !self.source.lacks(&need) => Err(Gap::Needs(need)),
             result => Ok(result),
         }
     }
 
     pub fn open(&self, entry: &IndexEntry) -> Result<Content, Gap> {
-        let digest = entry.digest.as_ref().map_err(|flaw| *flaw)?;
-        let content = match (self.shelf.get(Need::Manifest(digest.clone())), &entry.data) {
+        let digest = entry.digest.as_ref().map_err(|defect| *defect)?;
+        let content = match (self.source.get(Need::Manifest(digest.clone())), &entry.data) {
             (Err(Gap::Needs(_)), Some(data)) => {
                 Content::parse(digest.clone(), Bytes::from_owner(data.clone()))
                     .map_err(|error| Failure::from(&crate::registry::Error::from(error)))?
             }
             (content, _) => content?,
         };
-        match content.envelope().filter(|envelope| envelope.kind == entry.kind) {
-            None => Err(Flaw::OppositeMediaType.into()),
-            Some(envelope) if envelope.size != entry.size => Err(Flaw::Size.into()),
-            Some(envelope) => envelope.flaw.map_or(Ok(()), |flaw| Err(flaw.into())),
+        match content.header().filter(|header| header.kind == entry.kind) {
+            None => Err(InvalidImage::OppositeMediaType.into()),
+            Some(header) if header.size != entry.size => Err(InvalidImage::Size.into()),
+            Some(header) => header.defect.map_or(Ok(()), |defect| Err(defect.into())),
         }
         .map(|()| content)
     }
@@ -172,30 +172,31 @@ impl Walk<'_> {
         let (image, is_artifact) = match content {
             Content::Image(image) => (image, false),
             Content::Manifest(manifest) if manifest.has_image_config() => {
-                return match manifest.envelope.flaw {
-                    Some(flaw) => Err(flaw.into()),
-                    None => self.image(self.shelf.get(Need::Config(manifest))?),
+                return match manifest.header.defect {
+                    Some(defect) => Err(defect.into()),
+                    None => self.image(self.source.get(Need::Config(manifest))?),
                 };
             }
             Content::Manifest(manifest) if self.takes_artifacts => {
                 (Arc::new(Image::of_artifact(&manifest)), true)
             }
             Content::Manifest(manifest) if manifest.has_untyped_config() => {
-                return Err(Flaw::ConfigMediaType.into());
+                return Err(InvalidImage::ConfigMediaType.into());
             }
             Content::Manifest(manifest) => {
                 let kind = excerpt(&manifest.artifact_type);
                 let message = format!("this is an artifact of type {kind}, not a container image");
                 return Err(Reason::NotAnImage.because(message).into());
             }
-            Content::Index(_) | Content::Blob(_) => return Err(Flaw::OppositeMediaType.into()),
+            Content::Index(_) | Content::Blob(_) => {
+                return Err(InvalidImage::OppositeMediaType.into());
+            }
         };
-        if let Some(flaw) = image.envelope.flaw {
-            return Err(flaw.into());
+        if let Some(defect) = image.header.defect {
+            return Err(defect.into());
         }
-        let ambiguity = is_artifact
-            .then_some(ARTIFACT)
-            .or(image.envelope.is_ambiguous.then_some(REPEATED_KEYS));
+        let ambiguity =
+            is_artifact.then_some(ARTIFACT).or(image.header.is_ambiguous.then_some(REPEATED_KEYS));
         Ok(Pick { listed_as: None, image, is_artifact, ambiguity, raw_config: None })
     }
 
@@ -208,7 +209,7 @@ impl Walk<'_> {
         };
         match &manifest.inline_config {
             Some(inline) => Ok(inline.clone()),
-            None => Ok(self.shelf.get(Need::Blob(Box::new(manifest.config.clone())))?.raw()),
+            None => Ok(self.source.get(Need::Blob(Box::new(manifest.config.clone())))?.raw()),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The gRPC transport.
 
-mod intake;
+mod back_pressure;
 mod reply;
 mod request;
 mod router;
@@ -17,10 +17,10 @@ use std::{
     time::Duration,
 };
 
+use back_pressure::Turn;
 use futures::FutureExt;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use intake::Turn;
 pub use router::{Router, SERVICE_NAME};
 pub use status::code;
 use tokio::time::sleep;
@@ -31,8 +31,8 @@ use super::Connection;
 /// Finds peers that vanished, which would otherwise hold their streams for ever.
 const KEEPALIVE: Duration = Duration::from_secs(60);
 /// A connection that has made no call by then is closed. A client that has one to make reconnects.
-const FIRST_CALL_PATIENCE: Duration = Duration::from_secs(10);
-const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Above the defaults of `--max-calls` and `--max-streams`, which say why they refuse. This only stalls.
 const MAX_STREAMS: u32 = 25_000;
 // What a peer can make the daemon hold before any of it is reserved, or after it was.
@@ -73,7 +73,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
     let ended = tokio::select! {
         result = turn.drive(connection.as_mut()) => Some(result),
         () = draining.cancelled() => None,
-        () = silent_for(FIRST_CALL_PATIENCE) => None,
+        () = silent_for(FIRST_CALL_TIMEOUT) => None,
     };
     let result = match ended {
         Some(result) => result,
@@ -81,7 +81,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
             connection.as_mut().graceful_shutdown();
             tokio::select! {
                 result = turn.drive(connection) => result,
-                () = silent_for(GOODBYE_PATIENCE) => Ok(()),
+                () = silent_for(GOODBYE_TIMEOUT) => Ok(()),
             }
         }
     };

@@ -4,7 +4,7 @@ use http::Response;
 use http_body_util::BodyExt;
 use tonic::body::Body;
 
-use crate::support::budget::Reservation;
+use crate::sync::budget::Reservation;
 
 /// What tonic's buffer and a queued frame take besides the data.
 const FRAME_BYTES: usize = 8 << 10;

@@ -8,7 +8,7 @@ use tonic::{Status, body::Body};
 
 use crate::{
     api::{self, Call},
-    model::Reason,
+    image::Reason,
 };
 
 /// The API server takes objects of up to 3 MiB.

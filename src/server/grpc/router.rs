@@ -25,12 +25,10 @@ use crate::{
         self, Api, Authentication, Caller, Overhead, Proof,
         push::{REPLICA_HEADER, REPLICA_PATH},
     },
-    model::{
-        Failure, Reason,
-        proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
-    },
+    image::{Failure, Reason},
+    proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
     server::body_timeout::{BodyTimeout, until_idle},
-    support::budget::Reservation,
+    sync::budget::Reservation,
 };
 
 type Health = HealthServer<HealthService>;

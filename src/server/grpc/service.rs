@@ -8,7 +8,7 @@ use tonic::{Request, Response, Status};
 
 use crate::{
     api::{Api, Call, Replies},
-    model::proto::{image_metadata_service_server::ImageMetadataService, *},
+    proto::{image_metadata_service_server::ImageMetadataService, *},
 };
 
 /// The router has begun each call, and left it in the request's extensions.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::model::{Failure, Reason};
+use crate::image::{Failure, Reason};
 
 const DOMAIN: &str = "imgmeta";
 

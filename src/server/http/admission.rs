@@ -18,7 +18,7 @@ use crate::{
         Api, Call, Caller,
         admission::{Change, Decision, Rules},
     },
-    model::Reason,
+    image::Reason,
     support::excerpt,
 };
 

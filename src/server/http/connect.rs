@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{
     api::{Api, Call},
-    model::{Reason, proto},
+    image::Reason,
+    proto,
     support::{excerpt, json::count_values, without_bom},
 };
 

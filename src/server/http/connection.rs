@@ -25,7 +25,7 @@ use tower::BoxError;
 use crate::server::listener::Io;
 
 /// For the first request to come, and the last reply to be read.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than Go's 90 s, so that the client closes first and loses no request to the race.
 const IDLE: Duration = Duration::from_secs(100);
 const MAX_BUFFER_BYTES: usize = 64 << 10;
@@ -59,7 +59,7 @@ pub async fn serve<F, B>(
             connection.as_mut().graceful_shutdown();
             tokio::select! {
                 result = connection => result,
-                () = activity.lull(PATIENCE) => Err("the client is too slow".into()),
+                () = activity.lull(TIMEOUT) => Err("the client is too slow".into()),
             }
         }
     };
@@ -79,9 +79,9 @@ impl Activity {
         Busy(self.0.clone())
     }
 
-    /// Completes after a period without requests. The first period is always [`PATIENCE`].
+    /// Completes after a period without requests. The first period is always [`TIMEOUT`].
     async fn lull(&self, period: Duration) {
-        sleep(PATIENCE).await;
+        sleep(TIMEOUT).await;
         while Arc::strong_count(&self.0) > 1 || self.0.swap(false, Ordering::Relaxed) {
             sleep(period).await;
         }
@@ -118,7 +118,7 @@ mod tests {
     async fn a_client_that_never_finishes_a_request_is_closed() {
         for text in ["", "POST / HTTP/1.1\r\nhost", "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"] {
             let (after, _) = closed_after(text, Duration::ZERO, 1).await;
-            assert!((PATIENCE..=PATIENCE * 2).contains(&after), "{text:?}: {after:?}");
+            assert!((TIMEOUT..=TIMEOUT * 2).contains(&after), "{text:?}: {after:?}");
         }
     }
 
@@ -128,7 +128,7 @@ mod tests {
             let work = IDLE * 3;
             let (after, written) = closed_after("GET / HTTP/1.1\r\n\r\n", work, reply_bytes).await;
             assert!(written.starts_with("HTTP/1.1 200"), "{written}");
-            assert!((work + IDLE..=work + IDLE * 2 + PATIENCE).contains(&after), "{after:?}");
+            assert!((work + IDLE..=work + IDLE * 2 + TIMEOUT).contains(&after), "{after:?}");
         }
     }
 }

@@ -11,10 +11,10 @@ use tokio::time::timeout;
 use super::reply::Refusal;
 use crate::{
     api::{Call, Caller},
-    model::Reason,
+    image::Reason,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the rest of a refused request is read and dropped.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -77,10 +77,10 @@ impl Exchange {
             Ok(())
         };
         let late = |_| {
-            let why = format!("the request did not arrive within the limit of {PATIENCE:?}");
+            let why = format!("the request did not arrive within the limit of {TIMEOUT:?}");
             Refusal::new(StatusCode::REQUEST_TIMEOUT, &why)
         };
-        timeout(PATIENCE, read).await.map_err(late)??;
+        timeout(TIMEOUT, read).await.map_err(late)??;
         self.is_read = true;
         Ok(bytes)
     }

@@ -13,7 +13,8 @@ use crate::{
         Api,
         gatekeeper::{Data, KeyKinds},
     },
-    model::{Failure, proto},
+    image::Failure,
+    proto,
 };
 
 const MAX_REQUEST_MIB: usize = 4;

@@ -14,7 +14,7 @@ use tonic::{Code, Status};
 
 use crate::{
     api::{self, Call},
-    model::{Failure, Reason},
+    image::{Failure, Reason},
     support::{excerpt, without_bom},
 };
 

@@ -26,12 +26,12 @@ use tokio::{
 };
 
 use super::{Pending, Room, Tier, Unavailable};
-use crate::{metrics, support::budget::Budget};
+use crate::{metrics, sync::budget::Budget};
 
 /// The longest that a look-up waits for the disk. After one such wait, none does until it answers.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// Opening checks the whole file. Past this the daemon starts without it.
-const OPENING_PATIENCE: Duration = Duration::from_secs(20);
+const OPENING_TIMEOUT: Duration = Duration::from_secs(20);
 const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 /// What may wait to be written in each class of size, so that large values crowd out no small one.
@@ -80,7 +80,7 @@ impl Disk {
         });
         let mut rounds = disk.rounds.subscribe();
         background.spawn(disk.clone().run());
-        _ = timeout(OPENING_PATIENCE, rounds.changed()).await;
+        _ = timeout(OPENING_TIMEOUT, rounds.changed()).await;
         disk
     }
 
@@ -221,7 +221,7 @@ impl Disk {
         work: impl Future<Output = Option<T>>,
         note_stall: fn(&mut State),
     ) -> Result<T, Unavailable> {
-        let result = timeout(PATIENCE, work).await.unwrap_or_else(|_| {
+        let result = timeout(TIMEOUT, work).await.unwrap_or_else(|_| {
             note_stall(&mut self.state.lock());
             self.wake.notify_one();
             None

@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::{
-    model::split_port,
+    image::split_port,
     support::{
         Secret,
         tls::{self, Roots},

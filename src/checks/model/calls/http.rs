@@ -11,10 +11,8 @@ use crate::{
         gatekeeper::{Data, KeyKinds},
         push::Push,
     },
-    model::{
-        Failure, Reason,
-        proto::{CacheStatus, ImageConfig, Provenance},
-    },
+    image::{Failure, Reason},
+    proto::{CacheStatus, ImageConfig, Provenance},
 };
 
 impl Client {

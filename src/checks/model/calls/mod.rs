@@ -20,10 +20,8 @@ use super::{
 };
 use crate::{
     api::{self, Proof},
-    model::{
-        Failure,
-        proto::{identity::Source, *},
-    },
+    image::Failure,
+    proto::{identity::Source, *},
     support::Secret,
 };
 

@@ -9,7 +9,8 @@ use super::{
 use crate::{
     api,
     checks::api_server::workload,
-    model::{Failure, Reason, proto::ResolvePodRequest},
+    image::{Failure, Reason},
+    proto::ResolvePodRequest,
 };
 
 /// A repository, and a tag or digest in it.

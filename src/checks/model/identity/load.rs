@@ -16,7 +16,7 @@ use super::super::{
 use crate::{
     api::{Caller, Proof},
     checks::api_server::workload,
-    model::proto::ResolvePodRequest,
+    proto::ResolvePodRequest,
     support::Secret,
 };
 

@@ -18,7 +18,7 @@ use super::{
     },
     world::World,
 };
-use crate::model::proto::{CacheStatus, Provenance};
+use crate::proto::{CacheStatus, Provenance};
 
 /// The longest that a reply or a watch event is on its way.
 const DELIVERY: Duration = Duration::from_secs(1);

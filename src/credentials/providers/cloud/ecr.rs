@@ -1,6 +1,6 @@
 //! ECR's host names, and the endpoints of its API and of STS.
 
-use crate::model::split_port;
+use crate::image::split_port;
 
 /// Each with whether it is dual-stack.
 const PUBLIC_HOSTS: [(&str, bool); 2] = [("public.ecr.aws", false), ("ecr-public.aws.com", true)];

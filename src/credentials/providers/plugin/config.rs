@@ -18,7 +18,8 @@ use crate::{
         AccountTerms, OwnIdentity, Pattern, Provider, ProviderIdentity,
         providers::environment::ambient_identity,
     },
-    support::{WeakMap, excerpt, without_bom},
+    support::{excerpt, without_bom},
+    sync::WeakMap,
 };
 
 /// What `--source-namespace` calls the other sources.

@@ -18,7 +18,8 @@ use crate::{
         Account, AccountProvider, AccountTerms, Login, Minted, Pattern, Provider, ProviderError,
         ProviderIdentity, Reuse,
     },
-    support::{Secret, WeakMap},
+    support::Secret,
+    sync::WeakMap,
 };
 
 /// Plugins share the daemon's memory limit, so a burst of new images must not start one each.

@@ -18,8 +18,8 @@ use crate::{
         Api, Call, Caller,
         push::{Push, Pushes},
     },
+    image::Reason,
     metrics,
-    model::Reason,
 };
 
 const MAX_REQUEST_MIB: usize = 1;

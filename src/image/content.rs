@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{
-    Descriptor, Digest, Envelope, Flaw, Image, Index, InvalidContent, Kind, Manifest,
+    Descriptor, Digest, Image, Index, InvalidContent, InvalidImage, Kind, Manifest, ManifestHeader,
     check_density, image_spec::Document, manifest::map_weight,
 };
 use crate::support::go_json::{self, Decoded};
@@ -51,17 +51,18 @@ impl Content {
         }
         let kind = if document.manifests.0.is_some() { Kind::Index } else { Kind::Manifest };
         let has_image = document.config.0.is_some() || document.layers.0.is_some();
-        let flaw = match Kind::of(&document.media_type) {
-            _ if kind == Kind::Index && has_image => Some(Flaw::BothKinds),
-            Some(stated) if stated != kind => Some(Flaw::OppositeMediaType),
+        let defect = match Kind::of(&document.media_type) {
+            _ if kind == Kind::Index && has_image => Some(InvalidImage::BothKinds),
+            Some(stated) if stated != kind => Some(InvalidImage::OppositeMediaType),
             _ => None,
         };
         let size = raw.len().try_into().unwrap_or(u32::MAX);
-        let envelope = Envelope { kind, served_as: served_as(kind), size, flaw, is_ambiguous };
+        let header =
+            ManifestHeader { kind, served_as: served_as(kind), size, defect, is_ambiguous };
         match (kind, &document.config.0) {
-            (Kind::Index, _) => Ok(Self::Index(Arc::new(Index::read(&document, &raw, envelope)))),
+            (Kind::Index, _) => Ok(Self::Index(Arc::new(Index::read(&document, &raw, header)))),
             (Kind::Manifest, Some(config)) => {
-                Manifest::read(digest, &document, config, raw.clone(), envelope)
+                Manifest::read(digest, &document, config, raw.clone(), header)
                     .map(|manifest| Self::Manifest(Arc::new(manifest)))
                     .map_err(InvalidContent::Manifest)
             }
@@ -80,11 +81,11 @@ impl Content {
     }
 
     /// `None` for a blob.
-    pub fn envelope(&self) -> Option<&Envelope> {
+    pub fn header(&self) -> Option<&ManifestHeader> {
         match self {
-            Self::Index(index) => Some(&index.envelope),
-            Self::Manifest(manifest) => Some(&manifest.envelope),
-            Self::Image(image) => Some(&image.envelope),
+            Self::Index(index) => Some(&index.header),
+            Self::Manifest(manifest) => Some(&manifest.header),
+            Self::Image(image) => Some(&image.header),
             Self::Blob(_) => None,
         }
     }
@@ -99,7 +100,7 @@ impl Content {
 
     /// Whether the bytes that it holds are enough to build it again.
     pub fn is_shareable(&self) -> bool {
-        self.envelope().is_none_or(|envelope| envelope.served_as == Some(envelope.kind))
+        self.header().is_none_or(|header| header.served_as == Some(header.kind))
             && !matches!(self, Self::Image(image) if !image.is_whole())
     }
 
@@ -127,7 +128,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::model::MANIFEST_MEDIA_TYPES;
+    use crate::image::MANIFEST_MEDIA_TYPES;
 
     /// 30,000 of these, with their grants, must fit in half of 256 MiB.
     #[test]

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Pod, PodSpec, lenient};
 use crate::{
-    model::{Failure, Reason},
+    image::{Failure, Reason},
     support::{excerpt, without_bom},
 };
 

@@ -54,7 +54,7 @@ mod tests {
     use prost_reflect::{DynamicMessage, Kind, MessageDescriptor};
     use serde_json::{Value, json};
 
-    use crate::model::proto::{self, *};
+    use crate::proto::{self, *};
 
     /// A value in every field, at every depth.
     fn filled(message: &MessageDescriptor) -> Value {

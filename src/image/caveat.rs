@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::proto;
+use crate::proto;
 
 /// The names are stable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,9 +6,9 @@ mod content;
 mod digest;
 mod endpoint;
 mod failure;
-mod flaw;
 mod image_spec;
 mod index;
+mod invalid;
 mod listing;
 mod manifest;
 mod nodes;
@@ -17,7 +17,6 @@ mod platform;
 pub mod pod;
 pub mod policy;
 mod process;
-pub mod proto;
 mod reference;
 mod status;
 
@@ -27,12 +26,12 @@ pub use content::Content;
 pub use digest::Digest;
 pub use endpoint::{Capabilities, Endpoint, TlsSettings};
 pub use failure::{Failure, Reason};
-pub use flaw::Flaw;
 pub use image_spec::MAX_INDEX_ENTRIES;
 pub use index::{Index, IndexEntry};
+pub use invalid::InvalidImage;
 pub use listing::{Discovery, Referrer, Tags};
 pub use manifest::{
-    Descriptor, Envelope, InvalidContent, Kind, MANIFEST_MEDIA_TYPES, Manifest, check_density,
+    Descriptor, InvalidContent, Kind, MANIFEST_MEDIA_TYPES, Manifest, ManifestHeader, check_density,
 };
 pub use nodes::NodePlatforms;
 pub use platform::Platform;

@@ -24,7 +24,7 @@ const STREAMING_LIST_SECONDS: u32 = 600;
 const PAGE_SIZE: u32 = 250;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
-pub struct Feed {
+pub struct ListWatch {
     client: kube::Client,
     request: kube::core::Request,
     selector: Option<String>,
@@ -45,7 +45,7 @@ pub struct PageMetadata {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Setback {
+pub enum WatchError {
     #[error("the API server answered {status}{}", login_hint(*status))]
     Answered { status: StatusCode, retry_after: Option<Duration> },
     /// The decoder's own message may quote a Secret.
@@ -60,7 +60,7 @@ pub fn login_hint(status: StatusCode) -> &'static str {
     if status == StatusCode::UNAUTHORIZED { ": the login is wrong or has expired" } else { "" }
 }
 
-impl Setback {
+impl WatchError {
     /// From the event with which a watch ends early.
     pub fn reported(status: &kube::core::Status) -> Self {
         let asked = status.details.as_ref().map(|details| details.retry_after_seconds.into());
@@ -91,7 +91,7 @@ pub fn ends_list(bookmark: &Bookmark) -> bool {
     bookmark.metadata.annotations.contains_key("k8s.io/initial-events-end")
 }
 
-impl Feed {
+impl ListWatch {
     pub fn new(
         client: kube::Client,
         kind: Kind,
@@ -106,26 +106,26 @@ impl Feed {
     pub async fn page<O: DeserializeOwned>(
         &self,
         token: Option<String>,
-    ) -> Result<Page<O>, Setback> {
+    ) -> Result<Page<O>, WatchError> {
         let mut params = ListParams::default().limit(PAGE_SIZE);
         (params.continue_token, params.field_selector) = (token, self.selector.clone());
-        let body = self.send(self.request.list(&params).map_err(Setback::broken)?).await?;
-        let bytes = body.collect_bytes().await.map_err(Setback::broken)?;
-        serde_json::from_slice(&bytes).map_err(|_| Setback::Undecodable)
+        let body = self.send(self.request.list(&params).map_err(WatchError::broken)?).await?;
+        let bytes = body.collect_bytes().await.map_err(WatchError::broken)?;
+        serde_json::from_slice(&bytes).map_err(|_| WatchError::Undecodable)
     }
 
     /// What has happened since `version`, until the API server ends the watch.
     pub async fn events<O: DeserializeOwned>(
         &self,
         version: &str,
-    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
+    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, WatchError>> + use<O>, WatchError> {
         self.watch(WatchParams::default().timeout(WATCH_SECONDS), version).await
     }
 
     /// Each object that exists, then a bookmark for which `ends_list` holds, then what happens next.
     pub async fn streaming_list<O: DeserializeOwned>(
         &self,
-    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
+    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, WatchError>> + use<O>, WatchError> {
         // No version asks for the latest state.
         self.watch(WatchParams::streaming_lists().timeout(STREAMING_LIST_SECONDS), "").await
     }
@@ -134,23 +134,25 @@ impl Feed {
         &self,
         mut params: WatchParams,
         version: &str,
-    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, Setback>> + use<O>, Setback> {
+    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, WatchError>> + use<O>, WatchError> {
         params.field_selector.clone_from(&self.selector);
         let body =
-            self.send(self.request.watch(&params, version).map_err(Setback::broken)?).await?;
+            self.send(self.request.watch(&params, version).map_err(WatchError::broken)?).await?;
         let bytes = TryStreamExt::map_err(body.into_data_stream(), io::Error::other);
         Ok(bytes.into_async_read().lines().map(|line| {
-            serde_json::from_str(&line.map_err(Setback::broken)?).map_err(|_| Setback::Undecodable)
+            serde_json::from_str(&line.map_err(WatchError::broken)?)
+                .map_err(|_| WatchError::Undecodable)
         }))
     }
 
-    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<Body, Setback> {
-        let response = self.client.send(request.map(Body::from)).await.map_err(Setback::broken)?;
+    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<Body, WatchError> {
+        let response =
+            self.client.send(request.map(Body::from)).await.map_err(WatchError::broken)?;
         if response.status().is_success() {
             return Ok(response.into_body());
         }
         let asked = response.headers().get(header::RETRY_AFTER);
         let asked = asked.and_then(|seconds| seconds.to_str().ok()?.trim().parse().ok());
-        Err(Setback::answered(response.status(), asked))
+        Err(WatchError::answered(response.status(), asked))
     }
 }

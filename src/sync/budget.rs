@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 
 const HELD_PER_FREE: u64 = 4;
-const PATIENCE: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_millis(250);
 /// Code, stacks, small caches and the allocator's own slack.
 const UNCOUNTED: u64 = 40 << 20;
 /// More than any ordinary pod or image takes.
@@ -57,7 +57,7 @@ pub struct Budget {
 
 #[derive(Debug, Default)]
 struct Ledger {
-    standing: HashMap<&'static str, u64>,
+    long_lived: HashMap<&'static str, u64>,
     standing_total: u64,
     held: HashMap<Tenant, u64>,
     held_total: u64,
@@ -67,7 +67,7 @@ struct Ledger {
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub limit: Option<u64>,
-    pub standing: u64,
+    pub long_lived: u64,
     pub in_flight: u64,
     pub refusals: u64,
 }
@@ -82,7 +82,7 @@ pub struct Reservation {
 
 impl Budget {
     pub fn new(limit: Option<u64>) -> Arc<Self> {
-        Self::measured_by(limit, super::resident::bytes)
+        Self::measured_by(limit, crate::support::resident::bytes)
     }
 
     pub fn measured_by(limit: Option<u64>, resident: fn() -> Option<u64>) -> Arc<Self> {
@@ -105,18 +105,18 @@ impl Budget {
     }
 
     /// Says what a long-lived part, such as the cache, holds now. Work in flight gets the rest.
-    pub fn set_standing(&self, part: &'static str, bytes: u64) {
+    pub fn set_long_lived(&self, part: &'static str, bytes: u64) {
         let mut ledger = self.ledger.lock();
-        let before = ledger.standing.insert(part, bytes).unwrap_or(0);
+        let before = ledger.long_lived.insert(part, bytes).unwrap_or(0);
         ledger.standing_total = ledger.standing_total - before + bytes;
     }
 
     pub fn usage(&self) -> Usage {
-        let Ledger { standing_total: standing, held_total: in_flight, refusals, .. } =
+        let Ledger { standing_total: long_lived, held_total: in_flight, refusals, .. } =
             *self.ledger.lock();
         Usage {
             limit: (self.limit != u64::MAX).then_some(self.limit),
-            standing,
+            long_lived,
             in_flight,
             refusals,
         }
@@ -182,7 +182,7 @@ impl Reservation {
                 }
             };
             // Boxed, so that a call that never waits does not carry a timer.
-            Box::pin(timeout(PATIENCE, room)).await.map_err(|_| self.refuse())?;
+            Box::pin(timeout(TIMEOUT, room)).await.map_err(|_| self.refuse())?;
         }
         self.bytes += bytes;
         Ok(())
@@ -263,7 +263,7 @@ mod tests {
     /// With 100 MiB for work in flight.
     fn budget() -> Arc<Budget> {
         let budget = Budget::measured_by(Some(256 << 20), || None);
-        budget.set_standing("cache", 66 << 20);
+        budget.set_long_lived("cache", 66 << 20);
         budget
     }
 
@@ -294,7 +294,7 @@ mod tests {
         drop(bytes);
         assert!(budget.reserve(tenant, 60 * MIB).await.is_err());
         tokio::spawn(async move {
-            tokio::time::sleep(PATIENCE / 2).await;
+            tokio::time::sleep(TIMEOUT / 2).await;
             drop(copy);
         });
         assert!(budget.reserve(tenant, 60 * MIB).await.is_ok());

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::lenient;
-use crate::model::Platform;
+use crate::image::Platform;
 
 /// Bounds the work that an affinity with thousands of values can cause.
 const MAX_NAMED: usize = 8;
@@ -183,7 +183,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::model::pod::PodSpec;
+    use crate::image::pod::PodSpec;
 
     #[test]
     fn selectors_and_affinity_narrow_the_platforms() {

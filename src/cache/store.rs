@@ -16,10 +16,8 @@ use tokio::time::Instant;
 use super::eviction::{self, Candidate};
 use crate::{
     metrics,
-    support::{
-        ENTRY_OVERHEAD, Key, bounded_cache,
-        budget::{Budget, Tenant},
-    },
+    support::{ENTRY_OVERHEAD, Key, bounded_cache},
+    sync::budget::{Budget, Tenant},
 };
 
 /// An entry that so many tenants read is as safe as it will get.
@@ -53,7 +51,7 @@ struct Crowded {
     largest_loss: u64,
 }
 
-pub struct Space<V> {
+pub struct Store<V> {
     entries: moka::sync::Cache<Key, Held<V>>,
     capacity: u64,
     ttl: Duration,
@@ -63,7 +61,7 @@ pub struct Space<V> {
     budget: Arc<Budget>,
 }
 
-impl<V: Stored> Space<V> {
+impl<V: Stored> Store<V> {
     pub fn new(capacity: u64, ttl: Duration, retention: Duration, budget: Arc<Budget>) -> Self {
         let weigh = |held: &Held<V>| size_of::<Mutex<Reads>>() + held.value.weight();
         let entries = bounded_cache(capacity, weigh).time_to_idle(retention).build();
@@ -106,7 +104,7 @@ impl<V: Stored> Space<V> {
         }
         self.entries.insert(key, held);
         let size = self.size.fetch_add(growth, Ordering::Relaxed) + growth;
-        self.budget.set_standing("cache", size);
+        self.budget.set_long_lived("cache", size);
     }
 
     /// Whether anything more for `tenant` would only push out something else that it uses.
@@ -123,7 +121,7 @@ impl<V: Stored> Space<V> {
         self.entries.run_pending_tasks();
         let size = self.entries.weighted_size();
         self.size.store(size, Ordering::Relaxed);
-        self.budget.set_standing("cache", size);
+        self.budget.set_long_lived("cache", size);
         size
     }
 

@@ -1,7 +1,7 @@
 //! What a container makes of its image.
 
 use super::{SecurityContext, UserRule, lenient};
-use crate::model::{Flaw, Process, Words};
+use crate::image::{InvalidImage, Process, Words};
 
 lenient! {
     pub struct Container {
@@ -29,15 +29,15 @@ impl Container {
     }
 
     /// Why Linux could not start it. What the pod sets itself replaces the image's.
-    pub fn flaw(&self, process: &Process, user: UserRule) -> Option<Flaw> {
-        let flaws = [
+    pub fn defect(&self, process: &Process, user: UserRule) -> Option<InvalidImage> {
+        let defects = [
             // A command of its own may be in a volume.
-            (!process.has_layers && !self.has_command(), Flaw::NoLayer),
-            (process.has_bad_env, Flaw::Env),
-            (process.has_bad_user && !user.replaces_image_user(), Flaw::User),
-            (process.has_bad_working_dir && self.working_dir.is_empty(), Flaw::WorkingDir),
+            (!process.has_layers && !self.has_command(), InvalidImage::NoLayer),
+            (process.has_bad_env, InvalidImage::Env),
+            (process.has_bad_user && !user.replaces_image_user(), InvalidImage::User),
+            (process.has_bad_working_dir && self.working_dir.is_empty(), InvalidImage::WorkingDir),
         ];
-        flaws.into_iter().find_map(|(is_there, flaw)| is_there.then_some(flaw))
+        defects.into_iter().find_map(|(is_there, defect)| is_there.then_some(defect))
     }
 
     /// The settings, other than the command, in which it would differ between two images.

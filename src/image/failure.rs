@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::support::budget::Exhausted;
+use crate::sync::budget::Exhausted;
 
 macro_rules! reasons {
     ($($variant:ident = $name:literal,)*) => {

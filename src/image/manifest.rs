@@ -7,10 +7,10 @@ use oci_client::manifest as oci;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Digest, Flaw, Platform,
+    Digest, InvalidImage, Platform,
     image_spec::{self, Document, MAX_INDEX_ENTRIES},
-    proto,
 };
+use crate::proto;
 use crate::support::{
     go_json::{self, Map, Text},
     json::{count_values, nullable},
@@ -71,20 +71,20 @@ impl Kind {
 
 /// What a node checks of an index or manifest as a whole.
 #[derive(Clone, Copy, Debug)]
-pub struct Envelope {
+pub struct ManifestHeader {
     pub kind: Kind,
     /// What its `Content-Type` made it out to be.
     pub served_as: Option<Kind>,
     pub size: u32,
-    pub flaw: Option<Flaw>,
+    pub defect: Option<InvalidImage>,
     /// Whether parsers other than Go's would read something else in it.
     pub is_ambiguous: bool,
 }
 
-impl Envelope {
+impl ManifestHeader {
     /// For what no registry served.
     pub(super) fn sound(kind: Kind) -> Self {
-        Self { kind, served_as: Some(kind), size: 0, flaw: None, is_ambiguous: false }
+        Self { kind, served_as: Some(kind), size: 0, defect: None, is_ambiguous: false }
     }
 }
 
@@ -98,7 +98,7 @@ pub struct Manifest {
     pub layers: Vec<Descriptor>,
     pub annotations: BTreeMap<String, String>,
     pub raw: Bytes,
-    pub envelope: Envelope,
+    pub header: ManifestHeader,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -137,11 +137,11 @@ impl Manifest {
         document: &Document,
         config: &image_spec::Descriptor,
         raw: Bytes,
-        mut envelope: Envelope,
+        mut header: ManifestHeader,
     ) -> Result<Self, go_json::Error> {
         let layers = document.layers.0.as_deref().unwrap_or_default();
-        let flaw = layers.iter().chain([config]).find_map(|blob| inline_data(blob).err());
-        envelope.flaw = envelope.flaw.or(flaw);
+        let defect = layers.iter().chain([config]).find_map(|blob| inline_data(blob).err());
+        header.defect = header.defect.or(defect);
         let artifact_type = match &*document.artifact_type {
             "" => &config.media_type,
             stated => stated,
@@ -154,7 +154,7 @@ impl Manifest {
             layers: layers.iter().map(Descriptor::read).collect::<Result<_, _>>()?,
             annotations: owned(&document.annotations),
             raw,
-            envelope,
+            header,
         })
     }
 
@@ -225,14 +225,14 @@ impl From<&Descriptor> for proto::Descriptor {
 /// What a node takes in place of asking the registry: `data`, if it has the stated size.
 pub(super) fn inline_data<'d>(
     descriptor: &'d image_spec::Descriptor,
-) -> Result<Option<&'d [u8]>, Flaw> {
+) -> Result<Option<&'d [u8]>, InvalidImage> {
     let data = &*descriptor.data;
     let is_named = || descriptor.digest.parse::<Digest>().is_ok_and(|digest| digest.names(data));
     match descriptor.size {
-        ..=0 => Err(Flaw::Size),
+        ..=0 => Err(InvalidImage::Size),
         size if size != data.len() as i64 => Ok(None),
         _ if is_named() => Ok(Some(data)),
-        _ => Err(Flaw::Data),
+        _ => Err(InvalidImage::Data),
     }
 }
 

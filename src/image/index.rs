@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::{
-    Digest, Flaw, Platform,
+    Digest, InvalidImage, Platform,
     image_spec::{self, Document},
-    manifest::{Envelope, Kind, inline_data, is_image_config},
+    manifest::{Kind, ManifestHeader, inline_data, is_image_config},
     packed::Packed,
 };
 
@@ -16,14 +16,14 @@ pub struct Index {
     /// With those.
     pub length: usize,
     pub annotations: Box<[(String, String)]>,
-    pub envelope: Envelope,
+    pub header: ManifestHeader,
     pub(super) raw: Packed,
 }
 
 #[derive(Clone, Debug)]
 pub struct IndexEntry {
     /// A bad entry stops only the nodes that choose it.
-    pub digest: Result<Digest, Flaw>,
+    pub digest: Result<Digest, InvalidImage>,
     pub kind: Kind,
     pub size: u32,
     pub platform: Option<Platform>,
@@ -34,7 +34,7 @@ pub struct IndexEntry {
 }
 
 impl Index {
-    pub(super) fn read(document: &Document, raw: &[u8], envelope: Envelope) -> Self {
+    pub(super) fn read(document: &Document, raw: &[u8], header: ManifestHeader) -> Self {
         let descriptors = document.manifests.0.as_deref().unwrap_or_default();
         let annotations = document.annotations.iter();
         Self {
@@ -43,7 +43,7 @@ impl Index {
             annotations: annotations
                 .map(|(key, value)| (key.to_string(), value.to_string()))
                 .collect(),
-            envelope,
+            header,
             raw: Packed::new(raw, &[]),
         }
     }
@@ -63,7 +63,7 @@ impl Index {
             length: entries.len(),
             entries,
             annotations: Box::default(),
-            envelope: Envelope::sound(Kind::Index),
+            header: ManifestHeader::sound(Kind::Index),
             raw: Packed::new(&[], &[]),
         }
     }
@@ -95,8 +95,8 @@ impl IndexEntry {
         });
         let artifact_type = &*descriptor.artifact_type;
         Some(Self {
-            digest: (kind.ok_or(Flaw::EntryMediaType).and(data))
-                .and_then(|_| descriptor.digest.parse().map_err(|_| Flaw::Digest)),
+            digest: (kind.ok_or(InvalidImage::EntryMediaType).and(data))
+                .and_then(|_| descriptor.digest.parse().map_err(|_| InvalidImage::Digest)),
             kind: kind.unwrap_or(Kind::Manifest),
             size: descriptor.size.try_into().unwrap_or(u32::MAX),
             platform,

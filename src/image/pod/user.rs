@@ -3,7 +3,7 @@
 use serde_json::Number;
 
 use super::lenient;
-use crate::model::{Failure, ImageUser, Platform, Reason};
+use crate::image::{Failure, ImageUser, Platform, Reason};
 
 lenient! {
     pub(super) struct SecurityContext {

@@ -3,7 +3,7 @@
 use super::{Failure, Reason};
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Flaw {
+pub enum InvalidImage {
     #[error("the document is both an index and a manifest")]
     BothKinds,
     #[error("a manifest has the media type of an index, or an index that of a manifest")]
@@ -32,8 +32,8 @@ pub enum Flaw {
     WorkingDir,
 }
 
-impl From<Flaw> for Failure {
-    fn from(flaw: Flaw) -> Self {
-        Reason::NotAnImage.because(format!("a node cannot run this image: {flaw}"))
+impl From<InvalidImage> for Failure {
+    fn from(defect: InvalidImage) -> Self {
+        Reason::NotAnImage.because(format!("a node cannot run this image: {defect}"))
     }
 }

@@ -21,7 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// Some hundreds of the smallest requests.
 const BYTES_AT_A_TIME: usize = 16 << 10;
 
-pub struct Intake<T> {
+pub struct BackPressure<T> {
     io: T,
     turn: Turn,
     /// What has been read since the peer stopped taking replies.
@@ -42,8 +42,8 @@ struct Counts {
 struct Unstarted(Arc<Counts>);
 
 impl Turn {
-    pub fn limit<T>(&self, io: T) -> Intake<T> {
-        Intake { io, turn: self.clone(), unanswered: None }
+    pub fn limit<T>(&self, io: T) -> BackPressure<T> {
+        BackPressure { io, turn: self.clone(), unanswered: None }
     }
 
     /// The turn lasts at least until `call` is first polled.
@@ -89,7 +89,7 @@ impl Drop for Unstarted {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Intake<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for BackPressure<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -108,7 +108,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Intake<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Intake<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for BackPressure<T> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -154,17 +154,17 @@ mod tests {
     const SOCKET_BYTES: usize = 4 * BYTES_AT_A_TIME;
 
     /// With all that the socket holds waiting to be read.
-    async fn flooded() -> (Turn, Intake<DuplexStream>, DuplexStream) {
+    async fn flooded() -> (Turn, BackPressure<DuplexStream>, DuplexStream) {
         let ((near, mut peer), turn) = (duplex(SOCKET_BYTES), Turn::default());
         peer.write_all(&[0; SOCKET_BYTES]).await.unwrap();
         (turn.clone(), turn.limit(near), peer)
     }
 
-    fn read_in_one_turn(turn: &Turn, intake: &mut Intake<DuplexStream>) -> usize {
+    fn read_in_one_turn(turn: &Turn, back_pressure: &mut BackPressure<DuplexStream>) -> usize {
         let mut total = 0;
         let read = async {
             loop {
-                total += intake.read(&mut [0; 4096]).await.unwrap();
+                total += back_pressure.read(&mut [0; 4096]).await.unwrap();
             }
         };
         turn.drive(read).now_or_never();
@@ -173,28 +173,34 @@ mod tests {
 
     #[tokio::test]
     async fn a_flood_is_read_a_part_at_each_turn() {
-        let (turn, mut intake, _peer) = flooded().await;
-        let turns = [(); 5].map(|()| read_in_one_turn(&turn, &mut intake) / BYTES_AT_A_TIME);
+        let (turn, mut back_pressure, _peer) = flooded().await;
+        let turns = [(); 5].map(|()| read_in_one_turn(&turn, &mut back_pressure) / BYTES_AT_A_TIME);
         assert_eq!(turns, [1, 1, 1, 1, 0]);
     }
 
     #[tokio::test]
     async fn no_more_is_read_until_every_request_has_been_started() {
-        let (turn, mut intake, _peer) = flooded().await;
+        let (turn, mut back_pressure, _peer) = flooded().await;
         let call = turn.including(async {});
-        assert_eq!([(); 2].map(|()| read_in_one_turn(&turn, &mut intake)), [BYTES_AT_A_TIME, 0]);
+        assert_eq!(
+            [(); 2].map(|()| read_in_one_turn(&turn, &mut back_pressure)),
+            [BYTES_AT_A_TIME, 0]
+        );
         call.await;
-        assert_eq!(read_in_one_turn(&turn, &mut intake), BYTES_AT_A_TIME);
+        assert_eq!(read_in_one_turn(&turn, &mut back_pressure), BYTES_AT_A_TIME);
     }
 
     #[tokio::test]
     async fn a_peer_that_takes_no_replies_is_not_read_until_it_does() {
-        let (turn, mut intake, mut peer) = flooded().await;
-        assert!(intake.write_all(&[0; SOCKET_BYTES + 1]).now_or_never().is_none());
-        assert_eq!([(); 2].map(|()| read_in_one_turn(&turn, &mut intake)), [BYTES_AT_A_TIME, 0]);
+        let (turn, mut back_pressure, mut peer) = flooded().await;
+        assert!(back_pressure.write_all(&[0; SOCKET_BYTES + 1]).now_or_never().is_none());
+        assert_eq!(
+            [(); 2].map(|()| read_in_one_turn(&turn, &mut back_pressure)),
+            [BYTES_AT_A_TIME, 0]
+        );
 
         peer.read_u8().await.unwrap();
-        intake.write_u8(0).await.unwrap();
-        assert_eq!(read_in_one_turn(&turn, &mut intake), BYTES_AT_A_TIME);
+        back_pressure.write_u8(0).await.unwrap();
+        assert_eq!(read_in_one_turn(&turn, &mut back_pressure), BYTES_AT_A_TIME);
     }
 }

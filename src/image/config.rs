@@ -6,9 +6,10 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{
-    Digest, Envelope, Flaw, InvalidContent, Kind, Manifest, Platform, Process, check_density,
-    image_spec::ConfigFile, packed::Packed, proto,
+    Digest, InvalidContent, InvalidImage, Kind, Manifest, ManifestHeader, Platform, Process,
+    check_density, image_spec::ConfigFile, packed::Packed,
 };
+use crate::proto;
 use crate::support::go_json::{self, Decoded, Empty, Map, Text};
 
 /// A larger config is shared between replies rather than unpacked for each.
@@ -18,7 +19,7 @@ const MAX_PACKED_BYTES: usize = 16 << 10;
 pub struct Image {
     pub platform: Option<Platform>,
     /// The manifest's, with the config's flaw and ambiguity too.
-    pub envelope: Envelope,
+    pub header: ManifestHeader,
     pub process: Process,
     /// A `proto::ImageConfig` without its raw fields.
     encoded: Encoded,
@@ -56,11 +57,11 @@ impl Image {
         let layers = manifest.layers.iter();
         let layer_count = layers.clone().filter(|layer| layer.is_layer()).count();
         let diff_ids = &file.rootfs.diff_ids;
-        let mut envelope = manifest.envelope;
-        envelope.is_ambiguous |= is_ambiguous;
+        let mut header = manifest.header;
+        header.is_ambiguous |= is_ambiguous;
         if diff_ids.len() != layer_count || diff_ids.iter().any(|id| id.parse::<Digest>().is_err())
         {
-            envelope.flaw.get_or_insert(Flaw::DiffIds);
+            header.defect.get_or_insert(InvalidImage::DiffIds);
         }
         let platform = Platform::new(&file.os, &file.architecture, &file.variant)
             .map(|platform| platform.with_os_version(&file.os_version));
@@ -76,28 +77,28 @@ impl Image {
         let encoded = encode(&file, platform.as_ref(), from_manifest);
         let process = Process::of(&file.config, layer_count > 0);
         drop(file);
-        Ok(Self::new(platform, envelope, process, encoded, [&manifest.raw, raw_config]))
+        Ok(Self::new(platform, header, process, encoded, [&manifest.raw, raw_config]))
     }
 
     /// An image that the operator describes, with no manifest.
     pub fn stated(platform: Platform, raw_config: &[u8]) -> Result<Self, InvalidContent> {
         let file = decode(raw_config)?.value;
         let encoded = encode(&file, Some(&platform), proto::ImageConfig::default());
-        let (envelope, process) =
-            (Envelope::sound(Kind::Manifest), Process::of(&file.config, true));
-        Ok(Self::new(Some(platform), envelope, process, encoded, [&[], raw_config]))
+        let (header, process) =
+            (ManifestHeader::sound(Kind::Manifest), Process::of(&file.config, true));
+        Ok(Self::new(Some(platform), header, process, encoded, [&[], raw_config]))
     }
 
     /// Stands for an artifact in a volume. It has a digest and nothing else.
     pub fn of_artifact(manifest: &Manifest) -> Self {
         let manifest_digest = manifest.digest.to_string();
         let encoded = proto::ImageConfig { manifest_digest, ..Default::default() }.encode_to_vec();
-        Self::new(None, manifest.envelope, Process::default(), encoded, [&[], &[]])
+        Self::new(None, manifest.header, Process::default(), encoded, [&[], &[]])
     }
 
     fn new(
         platform: Option<Platform>,
-        envelope: Envelope,
+        header: ManifestHeader,
         process: Process,
         encoded: Vec<u8>,
         [raw_manifest, raw_config]: [&[u8]; 2],
@@ -108,7 +109,7 @@ impl Image {
             (Packed::new(raw_manifest, &[]), Encoded::Plain(encoded.into_boxed_slice().into()))
         };
         let raw_config = Bytes::copy_from_slice(raw_config);
-        Self { platform, envelope, process, encoded, raw_manifest, raw_config }
+        Self { platform, header, process, encoded, raw_manifest, raw_config }
     }
 
     /// The wire form. `platform` is what an index listed it under, often with a variant that the
