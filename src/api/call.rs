@@ -15,7 +15,7 @@ use super::{
 use crate::{
     cluster::Permission,
     credentials::{Authorized, Scope},
-    image::Failure,
+    image::{CacheStatus, Failure},
     metrics::{self, Rpc},
     proto,
     resolver::{Answered, Request},
@@ -63,8 +63,13 @@ impl Call {
         }
     }
 
+    /// Counts a look-up that has ended. `None` is a failure.
+    pub(super) fn count(&self, rpc: Rpc, status: Option<CacheStatus>) {
+        metrics::lookup(rpc, status, self.began.elapsed());
+    }
+
     pub(super) fn count_error(&self, rpc: Rpc) {
-        metrics::lookup(rpc, None, self.began.elapsed());
+        self.count(rpc, None);
     }
 
     /// Counts a look-up. As an `async fn`, this would hold the large future twice.
@@ -75,7 +80,7 @@ impl Call {
     ) -> impl Future<Output = Result<Answered<T>, Failure>> {
         lookup.inspect(move |result| {
             let status = result.as_ref().ok().map(|answered| answered.provenance.status);
-            metrics::lookup(rpc, status, self.began.elapsed());
+            self.count(rpc, status);
         })
     }
 

@@ -5,11 +5,12 @@ use std::{sync::Arc, time::Duration};
 use crate::{
     credentials::Origin,
     image::{
-        Caveat, Discovery, Failure, ImageRef, Platform, Reason, Referrer, Repository,
+        CacheStatus, Caveat, Discovery, Failure, ImageRef, ImageView, Pick, Platform, Reason,
+        Referrer, Repository,
         policy::{Order, Policy, Rule},
     },
     proto::{self, tag_policy},
-    resolver::{Answered, Configs, Pick, Provenance, Selected, invalid_reference},
+    resolver::{Answered, Provenance, Selected, invalid_reference},
 };
 
 pub fn invalid(message: impl ToString) -> Failure {
@@ -53,19 +54,19 @@ pub fn parts<T>(answered: Answered<T>) -> (T, Option<proto::Provenance>) {
 
 pub fn config_response(
     image: &ImageRef,
-    answered: Answered<Configs>,
+    answered: Answered<Arc<ImageView>>,
 ) -> proto::GetImageConfigResponse {
-    let configs = answered.value;
-    let digest = configs.digest.as_ref().map(ToString::to_string).unwrap_or_default();
-    let annotations = configs.index.iter().flat_map(|index| index.annotations.iter().cloned());
+    let view = answered.value;
+    let digest = view.digest_text.clone();
+    let annotations = view.index.iter().flat_map(|index| index.annotations.iter().cloned());
     proto::GetImageConfigResponse {
         pinned_reference: if digest.is_empty() { image.to_string() } else { image.pinned(&digest) },
         digest,
-        config: configs.chosen.encode(),
-        platforms: platform_names(&configs.platforms),
-        all_configs: configs.all.iter().map(Pick::encode).collect(),
+        config: view.config.clone(),
+        platforms: platform_names(&view.platforms),
+        all_configs: view.all.iter().map(Pick::encode).collect(),
         index_annotations: annotations.collect(),
-        provenance: Some(with_caveats(answered.provenance.into(), configs.caveats)),
+        provenance: Some(with_caveats(answered.provenance.into(), view.caveats.iter().cloned())),
     }
 }
 
@@ -117,12 +118,24 @@ impl From<Answered<Selected>> for proto::SelectTagResponse {
 impl From<Provenance> for proto::Provenance {
     fn from(provenance: Provenance) -> Self {
         Self {
-            cache: provenance.status.into(),
+            cache: proto::CacheStatus::from(provenance.status).into(),
             validated_at: provenance.proved.map(|proved| proved.wall.into()),
             credential: Some(provenance.origin.as_ref().into()),
             warnings: provenance.warnings,
             mirror: provenance.mirror.unwrap_or_default(),
             caveats: provenance.caveat.into_iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<CacheStatus> for proto::CacheStatus {
+    fn from(status: CacheStatus) -> Self {
+        match status {
+            CacheStatus::Hit => Self::Hit,
+            CacheStatus::Miss => Self::Miss,
+            CacheStatus::Revalidated => Self::Revalidated,
+            CacheStatus::Stale => Self::Stale,
+            CacheStatus::Static => Self::Static,
         }
     }
 }

@@ -8,12 +8,20 @@ use prost::Message;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{json, value::RawValue};
 
-use super::{Api, Call, convert::invalid, pod::PodOptions, report};
+use super::{
+    Api, Call,
+    convert::invalid,
+    pod::{PodCall, container_reply, pod_reply},
+    report,
+};
 use crate::{
-    image::{Failure, Reason, pod::Pod},
+    image::{CacheStatus, Failure, Reason, pod::Pod},
     metrics::Rpc,
-    proto::{self, CacheStatus, identity::Source},
-    resolver::parse_image,
+    proto::{self, identity::Source},
+    resolver::{
+        parse_image,
+        pod::{PodOptions, PodResolution},
+    },
 };
 
 const MAX_KEYS: usize = 256;
@@ -148,8 +156,8 @@ impl Api {
     async fn for_json_key(&self, call: &Call, key: &str) -> Result<Data, Failure> {
         if let Ok(key) = serde_json::from_str::<PodKey>(key) {
             let pod = Pod::parse(key.pod.get().as_bytes()).inspect_err(report)?;
-            let reply = self.resolve_for_policy(call, &key.namespace, &pod).await?;
-            return Ok(Data::Pod(Box::new(reply)));
+            let resolution = self.resolve_for_policy(call, &key.namespace, &pod).await?;
+            return Ok(Data::Pod(Box::new(pod_reply(&resolution, true)?)));
         }
         let malformed = |_| {
             invalid(
@@ -176,28 +184,31 @@ impl Api {
         key: &ImageKey,
         command: &[&str],
     ) -> Result<proto::ResolvedContainer, Failure> {
-        let mut reply = self.resolve_for_policy(call, &key.namespace, &key.pod(command)?).await?;
-        let image = reply.containers.pop().unwrap_or_default();
-        if let Some(failure) = image.failure {
-            let reason = Reason::named(&failure.reason).unwrap_or(Reason::InvalidRequest);
-            return Err(reason.because(failure.message));
-        }
-        Ok(image)
+        let pod = key.pod(command)?;
+        let resolution = self.resolve_for_policy(call, &key.namespace, &pod).await?;
+        let Some((named, Some(lookup))) = resolution.images().next() else {
+            return Err(invalid("the key names no image"));
+        };
+        let resolved = container_reply(named, lookup, true).inspect_err(report)?;
+        Ok(proto::ResolvedContainer { image: key.image.clone(), ..resolved })
     }
 
     /// What the other engines' policies ask of `ResolvePod`.
-    async fn resolve_for_policy(
+    async fn resolve_for_policy<'p>(
         &self,
         call: &Call,
         namespace: &str,
-        pod: &Pod,
-    ) -> Result<proto::ResolvePodResponse, Failure> {
-        let options = PodOptions {
-            counted_as: Some(Rpc::Gatekeeper),
-            all_platforms: true,
-            revalidates_tags: true,
-            ..Default::default()
+        pod: &'p Pod,
+    ) -> Result<PodResolution<'p>, Failure> {
+        let question = PodCall {
+            call,
+            rpc: Rpc::Gatekeeper,
+            namespace,
+            is_update: false,
+            freshness: None,
+            options: PodOptions { revalidates_tags: true, ..Default::default() },
         };
-        self.resolve_images(call, namespace, pod, options, |_| true).await
+        let (_, resolution) = self.resolve_images(&question, pod, |_| true).await?;
+        Ok(resolution)
     }
 }

@@ -7,10 +7,10 @@ use super::{
 };
 use crate::{
     cluster::Permission,
-    image::{Descriptor, Failure, Name, Platform},
+    image::{ConfigQuery, Descriptor, Failure, Name, Others, Platform},
     metrics::Rpc,
     proto,
-    resolver::{Answered, ConfigQuery, Others, invalid_reference, parse_image},
+    resolver::{self, Answered, invalid_reference, parse_image},
 };
 
 impl Api {
@@ -66,7 +66,10 @@ impl Api {
         let explain = async {
             let request = self.admit(call, message.identity, None).await?;
             let image = parse_image(&message.image)?;
-            Ok((self.resolver.explain(&request, &image, message.dry_run).await?, image.to_string()))
+            Ok((
+                resolver::explain(&self.resolver, &request, &image, message.dry_run).await?,
+                image.to_string(),
+            ))
         };
         let (explanation, reference) = observed("Explain", explain).await?;
         let attempts = explanation.attempts.into_iter().map(|(access, outcome)| proto::Attempt {
@@ -87,7 +90,9 @@ impl Api {
         let lookup = async {
             let request = self.admit(call, message.identity, message.freshness).await?;
             let image = parse_image(&message.image)?;
-            let found = self.resolver.referrers(&request, &image, &message.artifact_type).await?;
+            let found =
+                resolver::referrers(&self.resolver, &request, &image, &message.artifact_type)
+                    .await?;
             Ok(found.map(|found| (image, found)))
         };
         let ((image, (digest, all)), provenance) =
@@ -105,7 +110,13 @@ impl Api {
             let request = self.admit(call, message.identity, message.freshness).await?;
             let negative = |_| invalid("max_bytes must not be negative");
             let max_bytes = message.max_bytes.try_into().map_err(negative)?;
-            self.resolver.artifact(&request, &parse_image(&message.reference)?, max_bytes).await
+            resolver::artifact(
+                &self.resolver,
+                &request,
+                &parse_image(&message.reference)?,
+                max_bytes,
+            )
+            .await
         };
         let (artifact, provenance) = convert::parts(call.look_up(Rpc::GetArtifact, lookup).await?);
         let blob = |(layer, data): (Descriptor, _)| proto::ArtifactBlob {

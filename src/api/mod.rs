@@ -2,7 +2,7 @@
 //!
 //! A transport calls [`Api::begin`] before it reads a request, and then one operation.
 
-pub mod admission;
+mod admission;
 mod bindings;
 mod call;
 mod caller;

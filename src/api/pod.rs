@@ -1,8 +1,5 @@
 //! `ResolvePod`.
 
-use std::sync::Arc;
-
-use futures::{FutureExt, StreamExt, stream};
 use prost::Message;
 use prost_types::value::Kind;
 use serde_json::Value;
@@ -16,51 +13,32 @@ use super::{
 use crate::{
     credentials::PodScope,
     image::{
-        Failure, Platform, Reason,
-        pod::{Container, Pod, PodImage, PullPolicy, Role},
+        CacheStatus, Failure, Pick, Reason,
+        pod::{Container, Pod, PodImage, Role},
     },
     metrics::Rpc,
-    proto::{self, CacheStatus},
-    resolver::{Answered, ConfigQuery, ImageRead, Pick, Request, Resolver},
+    proto,
+    resolver::{
+        Request,
+        pod::{Lookup, PodLookups, PodOptions, PodResolution},
+    },
     support::excerpt,
 };
 
-/// So that no pod fills its namespace's queue by itself, which would pass for an outage.
-const MAX_CONCURRENT_LOOKUPS: usize = 32;
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const NO_CLUSTER: &str =
     "the pod's pull secrets were not read, since there is no cluster (--kubeconfig)";
 
-#[derive(Clone, Copy, Default)]
-pub struct PodOptions {
-    pub digests_only: bool,
-    pub all_platforms: bool,
-    pub freshness: Option<proto::Freshness>,
-    /// Ask the registry what each tag names now.
-    pub revalidates_tags: bool,
-    /// Also ask for the digest that each tag names, as a node does.
-    pub checks_digests: bool,
+/// One operation's question about a pod.
+pub(super) struct PodCall<'a> {
+    pub call: &'a Call,
+    pub rpc: Rpc,
+    pub namespace: &'a str,
     /// The pod has been created already, whatever its metadata says.
     pub is_update: bool,
-    /// `None` is `ResolvePod`.
-    pub counted_as: Option<Rpc>,
+    pub freshness: Option<proto::Freshness>,
+    pub options: PodOptions,
 }
-
-/// What the look-ups for one pod share.
-struct Lookups<'a> {
-    resolver: &'a Arc<Resolver>,
-    call: &'a Call,
-    pod: &'a Pod,
-    options: PodOptions,
-    request: Request,
-    query: ConfigQuery,
-    misses_secrets: bool,
-}
-
-type Read = Result<Answered<ImageRead>, Failure>;
-
-/// An image's answer, and the platforms that it runs on, if that is known.
-type Outcome = (proto::ResolvedContainer, Option<Vec<Platform>>);
 
 impl Api {
     pub async fn resolve_pod(
@@ -76,192 +54,140 @@ impl Api {
             Some(pod) => Pod::parse(json(Kind::StructValue(pod)).to_string().as_bytes()),
         };
         let pod = pod.inspect_err(report).inspect_err(|_| call.count_error(Rpc::ResolvePod))?;
-        let proto::ResolvePodRequest { digests_only, all_platforms, freshness, .. } = message;
-        let options = PodOptions { digests_only, all_platforms, freshness, ..Default::default() };
+        let question = PodCall {
+            call,
+            rpc: Rpc::ResolvePod,
+            namespace: &message.namespace,
+            is_update: false,
+            freshness: message.freshness,
+            options: PodOptions { digests_only: message.digests_only, ..Default::default() },
+        };
         let skips = message.skip_with_command;
         let is_wanted =
             |image: &PodImage| !(skips && image.container.is_some_and(Container::has_command));
-        self.resolve_images(call, &message.namespace, &pod, options, is_wanted).await
-    }
-
-    /// The reply's containers, then its volumes, are in the order of the pod's `images`.
-    pub async fn resolve_images(
-        &self,
-        call: &Call,
-        namespace: &str,
-        pod: &Pod,
-        options: PodOptions,
-        is_wanted: impl Fn(&PodImage) -> bool,
-    ) -> Result<proto::ResolvePodResponse, Failure> {
-        let resolve = async {
-            let scope = scope_of(namespace, pod, options.is_update)?;
-            let misses_secrets = self.workloads.is_none() && !scope.pull_secrets.is_empty();
-            let scope = self.checks.authorize_pod(&call.caller, scope).await?;
-            let lookups = Lookups {
-                resolver: &self.resolver,
-                call,
-                pod,
-                options,
-                request: self.request(call, scope, options.freshness)?,
-                query: self.resolver.query_for(&pod.spec.placement()),
-                misses_secrets,
-            };
-            let mut distinct: Vec<PodImage> = Vec::new();
-            for named in pod.spec.images() {
-                if is_wanted(&named) && !distinct.iter().any(|other| is_read_alike(other, &named)) {
-                    distinct.push(named);
-                }
-            }
-            let reads = lookups.read_all(&distinct).await;
-            lookups.reply(|named| {
-                let position = distinct.iter().position(|other| is_read_alike(other, named))?;
-                reads.get(position).filter(|_| is_wanted(named))
-            })
-        };
-        observed(options.rpc().name(), resolve)
-            .await
-            .inspect_err(|_| call.count_error(options.rpc()))
-    }
-
-    /// The platforms that `pod` may land on, whatever its images.
-    pub fn node_platforms(&self, pod: &Pod) -> Arc<[Platform]> {
-        self.resolver.query_for(&pod.spec.placement()).platforms
-    }
-}
-
-impl PodOptions {
-    fn rpc(&self) -> Rpc {
-        self.counted_as.unwrap_or(Rpc::ResolvePod)
-    }
-}
-
-impl Lookups<'_> {
-    /// In the same order.
-    async fn read_all(&self, images: &[PodImage<'_>]) -> Vec<Read> {
-        let mut lookups = Vec::new();
-        for (position, named) in images.iter().enumerate() {
-            let lookup = self.call.counted(self.options.rpc(), self.read(named));
-            lookups.push(lookup.map(move |read| (position, read)));
-        }
-        // Unordered, so that one slow registry keeps no other image from starting.
-        let mut reads: Vec<_> =
-            stream::iter(lookups).buffer_unordered(MAX_CONCURRENT_LOOKUPS).collect().await;
-        reads.sort_unstable_by_key(|(position, _)| *position);
-        reads.into_iter().map(|(_, read)| read).collect()
-    }
-
-    async fn read(&self, named: &PodImage<'_>) -> Read {
-        let query = if self.options.digests_only { None } else { Some(&self.query) };
-        let request = if self.options.revalidates_tags && !named.image.contains('@') {
-            &self.request.revalidating()
-        } else {
-            &self.request
-        };
-        let read = self.resolver.pod_image(request, named, query).await?;
-        if self.options.checks_digests {
-            Box::pin(self.resolver.check_digest_is_served(&self.request, &read)).await?;
-        }
-        Ok(read)
-    }
-
-    /// `read` is `None` for an image that was not wanted.
-    fn outcome(&self, named: &PodImage, read: Option<&Read>) -> Outcome {
-        let blank = proto::ResolvedContainer {
-            name: named.name.to_owned(),
-            image: named.image.to_owned(),
-            ..Default::default()
-        };
-        let read = match read {
-            None => return (proto::ResolvedContainer { skipped: true, ..blank }, None),
-            Some(Err(failure)) => return self.failed(named, failure.clone(), blank),
-            Some(Ok(read)) => read,
-        };
-        let value = match read.value.resolve(named) {
-            Ok(value) => value,
-            Err(failure) => return self.failed(named, failure, blank),
-        };
-        let mut provenance = read.provenance.clone();
-        provenance.warnings.extend(self.misses_secrets.then(|| NO_CLUSTER.to_owned()));
-        let of_policy = Resolver::pull_caveat(named, provenance.status == CacheStatus::Static);
-        let mut all_configs = Vec::new();
-        if self.options.all_platforms && !value.config.is_empty() {
-            all_configs.push(value.config.clone());
-            all_configs.extend(value.others.iter().map(Pick::encode));
-        }
-        let resolved = proto::ResolvedContainer {
-            digest: value.digest,
-            pinned_reference: value.pinned_reference,
-            command: value.command,
-            platforms_agree: value.platforms_agree,
-            config: value.config,
-            all_configs,
-            platforms: platform_names(&value.offered),
-            provenance: Some(with_caveats(
-                provenance.into(),
-                of_policy.into_iter().chain(value.caveats),
-            )),
-            ..blank
-        };
-        (resolved, value.runs_on)
-    }
-
-    fn failed(
-        &self,
-        named: &PodImage,
-        mut failure: Failure,
-        blank: proto::ResolvedContainer,
-    ) -> Outcome {
-        if self.misses_secrets && failure.reason == Reason::CredentialsRejected {
-            failure = Reason::NoCluster.because(format!("{failure}; {NO_CLUSTER}"));
-        }
-        report(&failure);
-        // A node that holds the image may run it all the same.
-        let provenance = Resolver::pull_caveat(named, false)
-            .filter(|_| failure.reason != Reason::InvalidReference)
-            .map(|caveat| with_caveats(proto::Provenance::default(), [caveat]));
-        let runs_on = (failure.reason == Reason::PlatformNotFound).then(Vec::new);
-        (proto::ResolvedContainer { failure: Some(failure.into()), provenance, ..blank }, runs_on)
-    }
-
-    fn reply<'r>(
-        &self,
-        read_of: impl Fn(&PodImage) -> Option<&'r Read>,
-    ) -> Result<proto::ResolvePodResponse, Failure> {
-        let mut reply = proto::ResolvePodResponse::default();
-        let mut common: Option<Vec<Platform>> = None;
-        // Counted as it grows, since many containers could each copy one huge command.
-        let mut bytes = 0;
-        for named in self.pod.spec.images() {
-            let (resolved, runs_on) = self.outcome(&named, read_of(&named));
-            bytes += resolved.encoded_len();
-            if bytes > MAX_REPLY_BYTES {
-                return Err(Reason::TooLarge.because(
-                    "the configs of the pod's containers together exceed the limit of 16 MiB",
-                ));
-            }
-            match (&mut common, runs_on) {
-                (Some(common), Some(runs_on)) => common.retain(|node| runs_on.contains(node)),
-                (None, runs_on) => common = runs_on,
-                (Some(_), None) => {}
-            }
-            match named.role {
-                Role::Volume => reply.volumes.push(resolved),
-                _ => reply.containers.push(resolved),
-            }
-        }
-        if !self.options.digests_only {
-            let common = common.as_deref().unwrap_or(&self.query.platforms);
-            reply.platforms = platform_names(common);
-            reply.no_common_platform = common.is_empty();
+        let (_, resolution) = self.resolve_images(&question, &pod, is_wanted).await?;
+        let mut reply = pod_reply(&resolution, message.all_platforms)?;
+        if message.digests_only {
+            reply.platforms.clear();
+            reply.no_common_platform = false;
         }
         Ok(reply)
     }
+
+    /// Checks the caller, and reads the wanted images with the pod's own credentials.
+    pub(super) async fn resolve_images<'p>(
+        &self,
+        question: &PodCall<'_>,
+        pod: &'p Pod,
+        is_wanted: impl Fn(&PodImage) -> bool,
+    ) -> Result<(Request, PodResolution<'p>), Failure> {
+        let PodCall { call, rpc, options, .. } = *question;
+        let resolve = async {
+            let scope = scope_of(question.namespace, pod, question.is_update)?;
+            let misses_secrets = self.workloads.is_none() && !scope.pull_secrets.is_empty();
+            let scope = self.checks.authorize_pod(&call.caller, scope).await?;
+            let request = self.request(call, scope, question.freshness)?;
+            let on_end = &|status| call.count(rpc, status);
+            let lookups =
+                PodLookups { resolver: &self.resolver, request: &request, options, on_end };
+            let mut resolution = lookups.resolve(&pod.spec, is_wanted).await;
+            if misses_secrets {
+                resolution.lookups_mut().for_each(note_unread_secrets);
+            }
+            Ok((request, resolution))
+        };
+        observed(rpc.name(), resolve).await.inspect_err(|_| call.count_error(rpc))
+    }
 }
 
-/// Whether one look-up serves both.
-fn is_read_alike(one: &PodImage, other: &PodImage) -> bool {
-    let how = |named: &PodImage| (named.policy == PullPolicy::Always, named.role == Role::Volume);
-    one.image == other.image && how(one) == how(other)
+fn note_unread_secrets(lookup: &mut Lookup) {
+    if let Some(read) = &mut lookup.read {
+        read.provenance.warnings.push(NO_CLUSTER.to_owned());
+    }
+    if let Some(failure) = &mut lookup.failure
+        && failure.reason == Reason::CredentialsRejected
+    {
+        *failure = Reason::NoCluster.because(format!("{failure}; {NO_CLUSTER}"));
+    }
+}
+
+/// The reply's containers, then its volumes, are in the order of the pod's `images`.
+pub(super) fn pod_reply(
+    resolution: &PodResolution,
+    all_platforms: bool,
+) -> Result<proto::ResolvePodResponse, Failure> {
+    let common = resolution.common_platforms();
+    let mut reply = proto::ResolvePodResponse {
+        platforms: platform_names(&common),
+        no_common_platform: common.is_empty(),
+        ..Default::default()
+    };
+    // Counted as it grows, since many containers could each copy one huge command.
+    let mut bytes = 0;
+    for (named, lookup) in resolution.images() {
+        let mut resolved = match lookup {
+            Some(lookup) => container_reply(named, lookup, all_platforms)
+                .unwrap_or_else(|failure| failed_container(named, failure)),
+            None => proto::ResolvedContainer { skipped: true, ..Default::default() },
+        };
+        resolved.name = named.name.to_owned();
+        resolved.image = named.image.to_owned();
+        bytes += resolved.encoded_len();
+        if bytes > MAX_REPLY_BYTES {
+            let cause = "the configs of the pod's containers together exceed the limit of 16 MiB";
+            return Err(Reason::TooLarge.because(cause)).inspect_err(report);
+        }
+        match named.role {
+            Role::Volume => reply.volumes.push(resolved),
+            _ => reply.containers.push(resolved),
+        }
+    }
+    Ok(reply)
+}
+
+/// Without its name and image.
+pub(super) fn container_reply(
+    named: &PodImage,
+    lookup: &Lookup,
+    all_platforms: bool,
+) -> Result<proto::ResolvedContainer, Failure> {
+    let launch = lookup.launch(named)?;
+    let mut resolved = proto::ResolvedContainer {
+        command: launch.command,
+        platforms_agree: launch.platforms_agree,
+        ..Default::default()
+    };
+    let Some(read) = &lookup.read else { return Ok(resolved) };
+    resolved.digest = read.value.digest().unwrap_or_default().to_owned();
+    resolved.pinned_reference = read.value.pinned_reference();
+    let view = read.value.view();
+    if let Some(view) = view {
+        resolved.platforms = platform_names(&view.platforms);
+        if !view.chosen.is_artifact {
+            resolved.config = view.config.clone();
+            if all_platforms {
+                resolved.all_configs.push(view.config.clone());
+                resolved.all_configs.extend(view.others().map(Pick::encode));
+            }
+        }
+    }
+    let of_policy = named.pull_caveat(read.provenance.status == CacheStatus::Static);
+    let of_image = view.into_iter().flat_map(|view| view.caveats.iter().cloned());
+    let caveats = of_policy.into_iter().chain(of_image).chain(launch.caveat);
+    resolved.provenance = Some(with_caveats(read.provenance.clone().into(), caveats));
+    Ok(resolved)
+}
+
+fn failed_container(named: &PodImage, failure: Failure) -> proto::ResolvedContainer {
+    report(&failure);
+    let mut provenance = None;
+    // A node that holds the image may run it all the same.
+    if let Some(caveat) = named.pull_caveat(false)
+        && failure.reason != Reason::InvalidReference
+    {
+        provenance = Some(with_caveats(proto::Provenance::default(), [caveat]));
+    }
+    proto::ResolvedContainer { failure: Some(failure.into()), provenance, ..Default::default() }
 }
 
 fn scope_of(namespace: &str, pod: &Pod, is_update: bool) -> Result<PodScope, Failure> {

@@ -18,7 +18,7 @@ use crate::{
     metrics::Rpc,
     proto,
     registry::Progress,
-    resolver::{Answered, Selected, Watch, Watched, parse_image},
+    resolver::{Answered, Selected, Watch, Watched, list_tags, parse_image, select_tag},
     sync::budget::Reservation,
 };
 
@@ -45,8 +45,9 @@ impl Api {
         let progress = request.progress.insert(Progress::default()).clone();
         let room = call.memory.account();
         let (call, resolver) = (call.detached(), self.resolver.clone());
-        let listing =
-            async move { call.counted(Rpc::ListTags, resolver.tags(&request, &repository)).await };
+        let listing = async move {
+            call.counted(Rpc::ListTags, list_tags(&resolver, &request, &repository)).await
+        };
         let listing = listing.instrument(span).boxed().shared();
         let report = move |progress: Progress| async move {
             message.report_progress.then_some(())?;
@@ -67,7 +68,7 @@ impl Api {
             let request = self.admit(call, message.identity, message.freshness).await?;
             let repository = convert::repository(&message.repository)?;
             let policy = convert::policy(message.policy)?;
-            self.resolver.select_tag(&request, &request, &repository, &policy).await
+            select_tag(&self.resolver, &request, &request, &repository, &policy).await
         };
         call.look_up(Rpc::SelectTag, lookup).await.map(Into::into)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     credentials::Access,
-    image::{Content, Digest},
+    image::{Content, Digest, Need},
     support::Key,
 };
 
@@ -16,6 +16,15 @@ pub enum Address {
 }
 
 impl Address {
+    /// A config is kept with its manifest, as one image.
+    pub fn of(need: &Need) -> Self {
+        match need {
+            Need::Manifest(digest) => Self::Manifest(digest.clone()),
+            Need::Config(manifest) => Self::Manifest(manifest.digest.clone()),
+            Need::Blob(blob) => Self::Blob(blob.digest.clone()),
+        }
+    }
+
     pub(super) fn key(&self, access: &Access) -> Key {
         access.content_key(self.digest(), matches!(self, Self::Blob(_)))
     }

@@ -8,6 +8,7 @@ pub mod replicas;
 mod store;
 pub mod tier;
 mod tiers;
+mod views;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,11 +18,12 @@ use invalidation::{ANY, Invalidation, Invalidations};
 pub use invalidation::{Extent, Floor};
 use parking_lot::Mutex;
 use record::Entry;
-pub use record::{Fallback, Grant, Record};
+pub use record::{Fallback, FreshGrant, Grant, Record, StaleGrant};
 use replicas::Replicas;
 use store::{Store, Stored};
 use tier::SealedTier;
 use tokio::time::Instant;
+use views::Views;
 
 use crate::{
     credentials::{Access, Subject},
@@ -35,6 +37,8 @@ use crate::{
 /// Refusals get one part in this many of the cache, so that a flood of them evicts no grant.
 const REFUSAL_SHARE: u64 = 16;
 const MAX_REFUSAL_BYTES: u64 = 4 << 20;
+/// Views get one part in this many. A hit without one only costs more CPU.
+const VIEW_SHARE: u64 = 16;
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +88,7 @@ pub struct GrantHandle {
 pub struct Cache {
     values: Store<Value>,
     refusals: moka::sync::Cache<Key, Entry>,
+    views: Views,
     /// Held while a value is replaced by one that depends on it.
     filing: Mutex<()>,
     invalidations: Invalidations,
@@ -102,8 +107,11 @@ impl Cache {
     ) -> Arc<Self> {
         let Settings { size, ttl, retention } = settings;
         let for_refusals = MAX_REFUSAL_BYTES.min(size / REFUSAL_SHARE);
+        let for_views = size / VIEW_SHARE;
         Arc::new(Self {
-            values: Store::new(size - for_refusals, ttl, retention, budget.clone()),
+            // Views expire well within `ttl`, so that the content behind one still counts as in use.
+            views: Views::new(for_views, ttl / 4),
+            values: Store::new(size - for_refusals - for_views, ttl, retention, budget.clone()),
             refusals: bounded_cache(for_refusals, Entry::weight).time_to_live(retention).build(),
             filing: Mutex::new(()),
             invalidations: Invalidations::default(),
@@ -113,19 +121,35 @@ impl Cache {
         })
     }
 
-    /// This access's grant, of any age.
-    pub fn grant(&self, access: &Access) -> Option<Grant> {
-        self.valid_record(access, self.grant_at(&access.grant_key(), Some(access.tenant())))?
-            .grant()
+    /// This access's grant, if it was proved less than `max_age` before `asked_at`, or since.
+    pub fn fresh_grant(
+        &self,
+        access: &Access,
+        max_age: Duration,
+        asked_at: Instant,
+    ) -> Option<FreshGrant> {
+        let entry = self.grant_at(&access.grant_key(), Some(access.tenant()))?;
+        if !entry.at.is_within(max_age, asked_at) || !self.is_valid(access, entry.at) {
+            return None;
+        }
+        entry.open(access).grant().map(FreshGrant)
     }
 
-    /// The same for use in an outage, whatever push events have hinted since.
-    pub fn last_grant(&self, access: &Access) -> Option<Grant> {
-        let (entry, floors) =
-            (self.grant_at(&access.grant_key(), Some(access.tenant()))?, [Floor::Invalidated]);
+    /// This access's grant for use in an outage, whatever push events have hinted since.
+    pub fn stale_grant(&self, access: &Access, max_stale: Duration) -> Option<StaleGrant> {
+        let entry = self.grant_at(&access.grant_key(), Some(access.tenant()))?;
         let (repository, subject) = (access.repository(), access.subject());
-        let is_void = self.invalidations.voids(&floors, repository, subject, entry.at.instant);
-        entry.open(access).grant().filter(|_| !is_void)
+        let proved = entry.at.instant;
+        if proved.elapsed() >= max_stale
+            || self.invalidations.voids(&[Floor::Invalidated], repository, subject, proved)
+        {
+            return None;
+        }
+        entry.open(access).grant().map(StaleGrant)
+    }
+
+    pub fn views(&self) -> &Views {
+        &self.views
     }
 
     /// Changes with each invalidation or push hint, from any replica. `is_invalidated` tells whose.
@@ -143,8 +167,10 @@ impl Cache {
     }
 
     pub fn grant_handle(&self, access: &Access) -> Option<GrantHandle> {
-        let content =
-            self.last_grant(access)?.digest().map(|digest| access.content_key(digest, false));
+        let content = self
+            .stale_grant(access, Duration::MAX)?
+            .digest()
+            .map(|digest| access.content_key(digest, false));
         Some(GrantHandle { grant: access.grant_key(), content })
     }
 
@@ -299,8 +325,10 @@ impl Cache {
     fn settle(&self) -> u64 {
         self.refusals.run_pending_tasks();
         self.budget.set_long_lived("refusals", self.refusals.weighted_size());
+        let views = self.views.settle();
+        self.budget.set_long_lived("views", views);
         let _filing = self.filing.lock();
-        self.values.settle() + self.refusals.weighted_size()
+        self.values.settle() + views + self.refusals.weighted_size()
     }
 
     fn valid_record(&self, access: &Access, entry: Option<Entry>) -> Option<Record> {

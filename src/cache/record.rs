@@ -1,6 +1,6 @@
 //! What is remembered of a verdict.
 
-use std::sync::Arc;
+use std::{ops::Deref, sync::Arc};
 
 use crate::{
     credentials::Access,
@@ -43,6 +43,29 @@ impl Grant {
     }
 }
 
+/// A grant that is recent enough to be served as a hit, and that nothing has invalidated.
+pub struct FreshGrant(pub(super) Grant);
+
+/// A grant that may be served only while its registry is unavailable, and marked stale.
+pub struct StaleGrant(pub(super) Grant);
+
+impl Deref for FreshGrant {
+    type Target = Grant;
+
+    fn deref(&self) -> &Grant {
+        &self.0
+    }
+}
+
+impl Deref for StaleGrant {
+    type Target = Grant;
+
+    fn deref(&self) -> &Grant {
+        &self.0
+    }
+}
+
+/// The registry's last word to one access.
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "short-lived, and a hit must not allocate")]
 pub enum Record {

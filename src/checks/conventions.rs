@@ -97,7 +97,7 @@ fn no_two_files_import_each_other() {
             edges.insert((file.clone(), format!("{folder}/{sibling}")));
         }
     }
-    assert!(edges.contains(&("resolver/rounds".into(), "resolver/failures".into())));
+    assert!(edges.contains(&("resolver/fetch".into(), "resolver/failures".into())));
     let cycles: Vec<_> =
         edges.iter().filter(|(a, b)| a < b && edges.contains(&(b.clone(), a.clone()))).collect();
     assert!(cycles.is_empty(), "{cycles:?}");

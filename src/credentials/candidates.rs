@@ -81,6 +81,13 @@ impl Candidates {
         self.keyring.credentials(name)
     }
 
+    /// The same candidates in another order. Equals keep theirs.
+    pub fn sorted_by_key<K: Ord>(&self, key: impl FnMut(&Access) -> K) -> Self {
+        let mut sorted = self.clone();
+        sorted.accesses.sort_by_cached_key(key);
+        sorted
+    }
+
     pub fn iter(&self) -> std::slice::Iter<'_, Access> {
         self.accesses.iter()
     }

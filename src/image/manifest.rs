@@ -45,6 +45,13 @@ pub enum InvalidContent {
 }
 
 impl InvalidContent {
+    pub fn reason(&self) -> super::Reason {
+        match self {
+            Self::TooManyEntries | Self::TooManyValues => super::Reason::TooLarge,
+            _ => super::Reason::NotAnImage,
+        }
+    }
+
     /// False for a reply that is no manifest at all.
     pub fn is_broken_image(&self) -> bool {
         use go_json::Error::{NotAnObject, Syntax};

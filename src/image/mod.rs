@@ -1,5 +1,6 @@
 //! References, digests, platforms, manifests, configs, tag policies, pod specs and failures. No I/O.
 
+mod cache_status;
 mod caveat;
 mod config;
 mod content;
@@ -18,8 +19,13 @@ pub mod pod;
 pub mod policy;
 mod process;
 mod reference;
+mod selection;
+mod source;
 mod status;
+mod view;
+mod walk;
 
+pub use cache_status::CacheStatus;
 pub use caveat::{Caveat, CaveatReason};
 pub use config::Image;
 pub use content::Content;
@@ -39,3 +45,7 @@ pub use process::{ImageUser, Process, Words};
 pub use reference::{
     DOCKER_HUB, ImageRef, InvalidReference, Name, Repository, Selector, is_tag, split_port,
 };
+pub use selection::{ConfigQuery, Others, Selection, platform_list};
+pub use source::{ContentSource, Need, ReadError};
+pub use view::ImageView;
+pub use walk::Pick;

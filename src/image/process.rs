@@ -78,7 +78,7 @@ impl Process {
 }
 
 /// The fields of `proto::ImageConfig` that make up a command.
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Words {
     #[prost(string, repeated, tag = "4")]
     pub entrypoint: Vec<String>,

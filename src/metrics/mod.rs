@@ -5,7 +5,10 @@ use std::{sync::LazyLock, time::Duration};
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
-use crate::{image::Reason, proto::CacheStatus, sync::budget::Usage};
+use crate::{
+    image::{CacheStatus, Reason},
+    sync::budget::Usage,
+};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LATENCY_BUCKETS: &[f64] =
@@ -49,8 +52,12 @@ impl Rpc {
     }
 }
 
-/// In the order of `CacheStatus`, with errors in the place of its unspecified value.
+/// Errors, and then each `CacheStatus` in its order.
 const RESULTS: [&str; 6] = ["error", "hit", "miss", "revalidated", "stale", "static"];
+
+fn result_index(result: Option<CacheStatus>) -> usize {
+    result.map_or(0, |status| status as usize + 1)
+}
 
 macro_rules! declare {
     ($($describe:ident $constant:ident = $name:literal $help:literal;)*) => {
@@ -138,7 +145,7 @@ pub async fn keep_up(recorder: PrometheusHandle) {
 /// `None` is an error.
 pub fn lookup(rpc: Rpc, result: Option<CacheStatus>, took: Duration) {
     let (counters, duration) = &LOOKUP_HANDLES[rpc as usize];
-    counters[result.unwrap_or_default() as usize].increment(1);
+    counters[result_index(result)].increment(1);
     duration.record(took);
 }
 

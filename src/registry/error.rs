@@ -200,12 +200,9 @@ impl Error {
             Self::RateLimited { .. } | Self::QuotaReserved { .. } => Reason::RateLimited,
             Self::Tls { .. } => Reason::TlsFailed,
             Self::NotAllowed(_) => Reason::RegistryNotAllowed,
-            Self::TooLarge { .. }
-            | Self::Content(InvalidContent::TooManyEntries | InvalidContent::TooManyValues) => {
-                Reason::TooLarge
-            }
+            Self::TooLarge { .. } => Reason::TooLarge,
             Self::DigestMismatch(_) => Reason::DigestMismatch,
-            Self::Content(_) => Reason::NotAnImage,
+            Self::Content(content) => content.reason(),
             Self::Provider(_) => Reason::ProviderFailed,
             Self::Overloaded(_) => Reason::Overloaded,
         }

@@ -7,11 +7,14 @@ use futures::future::join_all;
 
 use super::{
     Answered, Request, Resolver,
-    query::{Gap, Need, Query, Reader, wrong_kind},
+    query::{Query, Reader, wrong_kind},
 };
 use crate::{
     credentials::Subject,
-    image::{Content, Descriptor, Digest, Failure, ImageRef, Reason, Referrer, Selector},
+    image::{
+        Content, ContentSource, Descriptor, Digest, Failure, ImageRef, Need, ReadError, Reason,
+        Referrer, Selector,
+    },
     registry::{Error, Granted, Referrers, limits},
 };
 
@@ -36,7 +39,7 @@ impl Query for ArtifactQuery {
 
     const READS_CONTENT: bool = true;
 
-    fn answer(&self, reader: &Reader) -> Result<Artifact, Gap> {
+    fn answer(&self, reader: &Reader) -> Result<Artifact, ReadError> {
         let digest = reader.digest()?.clone();
         let raw_manifest = reader.get(Need::Manifest(digest.clone()))?.raw();
         let Ok(Content::Manifest(manifest)) = Content::parse(digest.clone(), raw_manifest.clone())
@@ -77,7 +80,7 @@ impl Query for ArtifactQuery {
             }
             Ok((layer.clone(), data))
         };
-        let blobs = manifest.layers.iter().map(blob).collect::<Result<_, Gap>>()?;
+        let blobs = manifest.layers.iter().map(blob).collect::<Result<_, ReadError>>()?;
         Ok(Artifact { digest, artifact_type: manifest.artifact_type.clone(), raw_manifest, blobs })
     }
 }
@@ -88,7 +91,7 @@ struct ReferrersQuery;
 impl Query for ReferrersQuery {
     type Answer = Referrers;
 
-    fn answer(&self, reader: &Reader) -> Result<Referrers, Gap> {
+    fn answer(&self, reader: &Reader) -> Result<Referrers, ReadError> {
         let Granted::Referrers(referrers) = reader.granted() else { return Err(wrong_kind()) };
         Ok(referrers.clone())
     }
@@ -138,42 +141,41 @@ fn merge(
     Ok(read.iter().map(|list| &list.provenance).fold(answered, Answered::resting_on))
 }
 
-impl Resolver {
-    /// The image's digest, and what refers to it.
-    pub async fn referrers(
-        self: &Arc<Self>,
-        request: &Request,
-        image: &ImageRef,
-        artifact_type: &str,
-    ) -> Result<Answered<(Digest, Arc<[Referrer]>)>, Failure> {
-        let (digest, by_tag) = match image.selector() {
-            Selector::Digest(digest) => (digest.clone(), None),
-            Selector::Tag(_) => {
-                let answered = self.registry_digest(request, image).await?;
-                (answered.value, Some(answered.provenance))
-            }
-        };
-        let target =
-            self.target(request, image.repository(), Subject::Referrers(digest.clone()))?;
-        let last = target.endpoints.len().saturating_sub(1);
-        let hosts = target.endpoints.iter().enumerate();
-        let hosts = hosts.filter(|(at, endpoint)| endpoint.capabilities.referrers || *at == last);
-        let lists = hosts
-            .map(|(_, endpoint)| self.ask_at(request, target.at_only(endpoint), &ReferrersQuery));
-        let answered = merge(join_all(lists).await, artifact_type)?;
-        Ok(by_tag.iter().fold(answered, Answered::resting_on).map(|referrers| (digest, referrers)))
-    }
+/// The image's digest, and what refers to it.
+pub async fn referrers(
+    resolver: &Resolver,
+    request: &Request,
+    image: &ImageRef,
+    artifact_type: &str,
+) -> Result<Answered<(Digest, Arc<[Referrer]>)>, Failure> {
+    let (digest, by_tag) = match image.selector() {
+        Selector::Digest(digest) => (digest.clone(), None),
+        Selector::Tag(_) => {
+            let answered = resolver.registry_digest(request, image).await?;
+            (answered.value, Some(answered.provenance))
+        }
+    };
+    let target =
+        resolver.target(request, image.repository(), Subject::Referrers(digest.clone()))?;
+    let last = target.endpoints.len().saturating_sub(1);
+    let hosts = target.endpoints.iter().enumerate();
+    let hosts = hosts.filter(|(at, endpoint)| endpoint.capabilities.referrers || *at == last);
+    let lists = hosts.map(|(_, endpoint)| {
+        resolver.look_up_at(request, target.at_only(endpoint), &ReferrersQuery)
+    });
+    let answered = merge(join_all(lists).await, artifact_type)?;
+    Ok(by_tag.iter().fold(answered, Answered::resting_on).map(|referrers| (digest, referrers)))
+}
 
-    /// Zero for `max_bytes` takes the default.
-    pub async fn artifact(
-        self: &Arc<Self>,
-        request: &Request,
-        reference: &ImageRef,
-        max_bytes: u64,
-    ) -> Result<Answered<Artifact>, Failure> {
-        let max_bytes =
-            if max_bytes == 0 { DEFAULT_MAX_BYTES } else { max_bytes.min(limits::ARTIFACT.bytes) };
-        let subject = Subject::Manifest(reference.selector().clone());
-        self.ask(request, reference.repository(), subject, &ArtifactQuery { max_bytes }).await
-    }
+/// Zero for `max_bytes` takes the default.
+pub async fn artifact(
+    resolver: &Resolver,
+    request: &Request,
+    reference: &ImageRef,
+    max_bytes: u64,
+) -> Result<Answered<Artifact>, Failure> {
+    let max_bytes =
+        if max_bytes == 0 { DEFAULT_MAX_BYTES } else { max_bytes.min(limits::ARTIFACT.bytes) };
+    let subject = Subject::Manifest(reference.selector().clone());
+    resolver.look_up(request, reference.repository(), subject, &ArtifactQuery { max_bytes }).await
 }

@@ -3,16 +3,15 @@
 use std::sync::Arc;
 
 use super::{
-    Answered, Request, Resolver,
-    flights::Checked,
-    query::{Gap, Need, Query, Reader},
+    Answered, Request,
+    flights::{Checked, Flights},
+    query::{Query, Reader},
 };
 use crate::{
-    cache::{Address, Grant, Piece, Record},
+    cache::{Address, Cache, Grant, Piece, Record},
     credentials::Access,
-    image::{Failure, Reason},
-    proto::CacheStatus,
-    registry::{Error, Refusal, RetryPolicy, limits},
+    image::{CacheStatus, Failure, Need, ReadError, Reason},
+    registry::{Client, Error, Refusal, RetryPolicy, limits},
     sync::budget::Reservation,
 };
 
@@ -22,6 +21,7 @@ const MAX_PIECE_BYTES: usize = 24 << 20;
 /// A piece up to this size is counted but never refused, so that a stale answer needs no room.
 const SMALL_PIECE_BYTES: usize = 64 << 10;
 
+/// Why a candidate gave no answer.
 pub(super) enum AttemptError {
     /// The next candidate may fare better.
     Candidate(Error),
@@ -38,12 +38,14 @@ impl From<Error> for AttemptError {
     }
 }
 
+/// A candidate's answer.
 pub(super) struct Attempted<T> {
     pub answer: Answered<T>,
     /// The 404 for a piece that the answer does without.
     pub lacked: Option<Refusal>,
 }
 
+/// Where missing content may come from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reach {
     Registry(RetryPolicy),
@@ -60,7 +62,8 @@ pub(super) struct Gathered {
 }
 
 impl Gathered {
-    pub fn new(reservation: Reservation) -> Self {
+    pub fn new(cache: &Cache, access: &Access) -> Self {
+        let reservation = cache.budget().account(access.tenant());
         Self { pieces: Vec::new(), reservation, lacked: None }
     }
 
@@ -79,9 +82,33 @@ impl Gathered {
     }
 }
 
-impl Resolver {
+/// Gets a grant for one candidate, and gathers the content behind a grant.
+pub(super) struct Attempts {
+    client: Arc<Client>,
+    cache: Arc<Cache>,
+    flights: Arc<Flights>,
+}
+
+impl Attempts {
+    pub fn new(client: Arc<Client>, cache: Arc<Cache>, flights: Arc<Flights>) -> Self {
+        Self { client, cache, flights }
+    }
+
+    pub fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    pub fn flights(&self) -> &Flights {
+        &self.flights
+    }
+
+    /// Waits a little for a host that was down, in case it is back.
+    pub async fn await_host(&self, access: &Access, retry_policy: RetryPolicy) {
+        self.client.session(access, retry_policy).await_return().await;
+    }
+
     pub(super) async fn attempt<Q: Query>(
-        self: &Arc<Self>,
+        &self,
         request: &Request,
         access: &Access,
         query: &Q,
@@ -93,12 +120,12 @@ impl Resolver {
         }
         let before = self.cache.record(access);
         let (checked, was_asked) = match &before {
-            Some(record) if self.is_record_fresh(request, record) => {
+            Some(record) if request.accepts(record) => {
                 (Checked { record: record.clone(), content: None }, false)
             }
             _ => {
                 let session = self.client.session(access, retry_policy);
-                (self.check(request, &session, Q::READS_CONTENT).await?, true)
+                (self.flights.check(request, &session, Q::READS_CONTENT).await?, true)
             }
         };
         let grant = match checked.record {
@@ -107,7 +134,7 @@ impl Resolver {
                 return Err(Error::Refused(Refusal::clone(&refusal)).into());
             }
         };
-        let mut gathered = Gathered::new(self.client.account(access));
+        let mut gathered = Gathered::new(&self.cache, access);
         if let (Some(digest), Some(content)) = (grant.digest(), checked.content) {
             gathered.add(Piece {
                 address: Address::Manifest(digest.clone()),
@@ -134,7 +161,7 @@ impl Resolver {
 
     /// Gathers content until `query` can be answered.
     pub(super) async fn complete<Q: Query>(
-        self: &Arc<Self>,
+        &self,
         request: &Request,
         grant: &Grant,
         query: &Q,
@@ -142,16 +169,21 @@ impl Resolver {
         reach: Reach,
     ) -> Result<Q::Answer, AttemptError> {
         let mut absent: Option<(Address, Refusal)> = None;
-        let (is_offline, mut uncached) = (!matches!(reach, Reach::Registry(_)), Vec::new());
+        let is_offline = !matches!(reach, Reach::Registry(_));
+        let mut uncached = Vec::new();
         let may_do_without = reach == Reach::WhatIsCached && request.takes_partial;
         for _ in 0..MAX_PIECES {
-            let reader = Reader::new(self, grant, Some(&gathered.pieces));
-            let need = match query.answer(&reader.during(request, is_offline).without(&uncached)) {
-                Ok(answer) => return Ok(answer),
-                Err(Gap::Failed(failure)) => return Err(AttemptError::Final(failure)),
-                Err(Gap::Needs(need)) => need,
+            let answer = {
+                let reader =
+                    Reader::of_cache(&self.cache, request, grant).seeing_only(&gathered.pieces);
+                query.answer(&if is_offline { reader.offline(&uncached) } else { reader })
             };
-            let address = need.address();
+            let need = match answer {
+                Ok(answer) => return Ok(answer),
+                Err(ReadError::Failed(failure)) => return Err(AttemptError::Final(failure)),
+                Err(ReadError::Missing(need)) => need,
+            };
+            let address = Address::of(&need);
             // The query has had its chance to do without.
             if let Some((_, refusal)) = absent.take().filter(|(absent, _)| *absent == address) {
                 return Err(Error::Refused(refusal).into());
@@ -170,13 +202,13 @@ impl Resolver {
     }
 
     async fn gather(
-        self: &Arc<Self>,
+        &self,
         request: &Request,
         grant: &Grant,
         need: Need,
         reach: Reach,
     ) -> Result<Piece, Error> {
-        let (access, address) = (grant.access(), need.address());
+        let (access, address) = (grant.access(), Address::of(&need));
         let mut cached =
             self.cache.content(grant, &address).filter(|content| need.is_met_by(content));
         if cached.is_none() {
@@ -191,7 +223,7 @@ impl Resolver {
         }
         if let Some(absence @ Record::Refusal { refusal, .. }) =
             &self.cache.absence(grant, &address)
-            && self.is_record_fresh(request, absence)
+            && request.accepts(absence)
         {
             return Err(Error::Refused(Refusal::clone(refusal)));
         }
@@ -199,8 +231,10 @@ impl Resolver {
             let host = access.host().to_owned();
             return Err(Error::Protocol { host, fault: "has content that is not cached" });
         };
-        let content =
-            self.fetch(request, &self.client.session(access, retry_policy), grant, need).await?;
+        let content = self
+            .flights
+            .fetch(request, &self.client.session(access, retry_policy), grant, need)
+            .await?;
         Ok(Piece { address, content, is_new: true })
     }
 }

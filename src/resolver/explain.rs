@@ -1,8 +1,14 @@
 //! "Why can't it read my image?"
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use super::{Request, Resolver, attempt::AttemptError, failures::Failures, query::DigestQuery};
+use super::{
+    Request, Resolver,
+    attempt::AttemptError,
+    failures::Failures,
+    plan::{Plan, read_keyring},
+    query::DigestQuery,
+};
 use crate::{
     credentials::{Access, Candidates, Reading, Subject},
     image::{Endpoint, Failure, ImageRef, Reason, Repository},
@@ -22,63 +28,60 @@ pub struct Explanation {
     pub warnings: Vec<String>,
 }
 
-impl Resolver {
-    /// Asks the registry anew with each candidate until one is accepted. No pull is spent.
-    pub async fn explain(
-        self: &Arc<Self>,
-        request: &Request,
-        image: &ImageRef,
-        dry_run: bool,
-    ) -> Result<Explanation, Failure> {
-        let (repository, subject) =
-            (image.repository(), Subject::Manifest(image.selector().clone()));
-        let target = self.target(request, repository, subject)?;
-        let candidates = self.candidates(request, &target, Reading::Again).await?;
-        let mut warnings = candidates.keyring().near_misses(repository);
-        warnings.extend(self.keyrings.hints(candidates.keyring(), repository).await);
-        warnings.extend_from_slice(&candidates.keyring().warnings);
-        if self.is_static(request, image) {
-            warnings
-                .push("a static entry answers for this image, unless max_age is zero".to_owned());
-        }
-        let _pass = self.limiter.admit(request, repository.registry())?;
-        let request = request.clone().with_max_age(Duration::ZERO);
-        let (mut attempts, mut failures, mut is_done) = (Vec::new(), Failures::default(), dry_run);
-        for access in candidates.iter().cloned() {
-            if is_done || !failures.calls_for(&access) {
-                // Whether a last resort would be tried depends on what the providers give.
-                if dry_run || !access.is_last_resort() {
-                    attempts.push((access, None));
-                }
-                continue;
-            }
-            let outcome = match by(
-                request.deadline,
-                self.attempt(&request, &access, &DigestQuery, RetryPolicy::Never),
-            )
-            .await
-            {
-                Some(Ok(_)) => Ok(()),
-                Some(Err(AttemptError::Final(failure))) => Err(failure),
-                Some(Err(AttemptError::Candidate(error))) => {
-                    let failure = Failure::from(&error);
-                    failures.push(access.clone(), error, RetryPolicy::Never);
-                    Err(failure)
-                }
-                None => {
-                    is_done = true;
-                    Err(Reason::RegistryUnavailable
-                        .because("no answer came before the call's deadline"))
-                }
-            };
-            is_done |= outcome.is_ok();
-            attempts.push((access, Some(outcome)));
-        }
-        for endpoint in target.endpoints.iter().filter(|endpoint| endpoint.capabilities.pull) {
-            warnings.extend(other_setting(&candidates, endpoint, repository, &attempts));
-        }
-        Ok(Explanation { attempts, warnings })
+/// Asks the registry anew with each candidate until one is accepted. No pull is spent.
+pub async fn explain(
+    resolver: &Resolver,
+    request: &Request,
+    image: &ImageRef,
+    dry_run: bool,
+) -> Result<Explanation, Failure> {
+    let (repository, subject) = (image.repository(), Subject::Manifest(image.selector().clone()));
+    let target = resolver.target(request, repository, subject)?;
+    let keyring = read_keyring(&resolver.keyrings, request, Reading::Again).await?;
+    let Plan { target, candidates, .. } = Plan::new(target, keyring, false)?;
+    let mut warnings = candidates.keyring().near_misses(repository);
+    warnings.extend(resolver.keyrings.hints(candidates.keyring(), repository).await);
+    warnings.extend_from_slice(&candidates.keyring().warnings);
+    if resolver.static_image(request, image).is_some() {
+        warnings.push("a static entry answers for this image, unless max_age is zero".to_owned());
     }
+    let _permit = resolver.misses.attempts.flights().admit(request, repository.registry())?;
+    let request = request.clone().with_max_age(Duration::ZERO);
+    let (mut attempts, mut failures, mut is_done) = (Vec::new(), Failures::default(), dry_run);
+    for access in candidates.iter().cloned() {
+        if is_done || !failures.calls_for(&access) {
+            // Whether a last resort would be tried depends on what the providers give.
+            if dry_run || !access.is_last_resort() {
+                attempts.push((access, None));
+            }
+            continue;
+        }
+        let outcome = match by(
+            request.deadline,
+            resolver.misses.attempts.attempt(&request, &access, &DigestQuery, RetryPolicy::Never),
+        )
+        .await
+        {
+            Some(Ok(_)) => Ok(()),
+            Some(Err(AttemptError::Final(failure))) => Err(failure),
+            Some(Err(AttemptError::Candidate(error))) => {
+                let failure = Failure::from(&error);
+                failures.push(access.clone(), error, RetryPolicy::Never);
+                Err(failure)
+            }
+            None => {
+                is_done = true;
+                Err(Reason::RegistryUnavailable
+                    .because("no answer came before the call's deadline"))
+            }
+        };
+        is_done |= outcome.is_ok();
+        attempts.push((access, Some(outcome)));
+    }
+    for endpoint in target.endpoints.iter().filter(|endpoint| endpoint.capabilities.pull) {
+        warnings.extend(other_setting(&candidates, endpoint, repository, &attempts));
+    }
+    Ok(Explanation { attempts, warnings })
 }
 
 /// Where the other value of `--mirror-credentials` would have changed what `endpoint` answered.

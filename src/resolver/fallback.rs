@@ -3,61 +3,49 @@
 //! Hosts may hold different images under one tag, and a node takes the first that answers it. So a
 //! grant from a later host stands only beside a record of what the earlier ones said to this scope.
 
-use super::{Request, Resolver, failures::Failures};
+use super::{Request, failures::Failures};
 use crate::{
-    cache::Fallback,
+    cache::{Cache, Fallback},
     credentials::{Access, Candidates, Login, Material, Subject},
     image::{Caveat, CaveatReason, Selector},
     registry::Error,
     support::{Key, Moment},
 };
 
-impl Resolver {
-    /// `None` if the hosts before `access` must be asked first. Otherwise, the answer's caveat.
-    pub(super) fn fresh_fallback(
-        &self,
-        request: &Request,
-        candidates: &Candidates,
-        access: &Access,
-    ) -> Option<Option<Caveat>> {
-        let Some(key) = key(candidates, access) else { return Some(None) };
-        let fallback = self.cache.fallback(&key, access)?;
-        let is_fresh = request.is_fresh(fallback.at) && self.cache.is_valid(access, fallback.at);
-        if is_fresh { Some(caveat(&fallback)) } else { None }
-    }
+/// `None` if the hosts before `access` must be asked first. Otherwise, the answer's caveat.
+pub(super) fn fresh(
+    cache: &Cache,
+    request: &Request,
+    candidates: &Candidates,
+    access: &Access,
+) -> Option<Option<Caveat>> {
+    let Some(key) = key(candidates, access) else { return Some(None) };
+    let fallback = cache.fallback(&key, access)?;
+    let is_fresh = request.is_fresh(fallback.at) && cache.is_valid(access, fallback.at);
+    if is_fresh { Some(caveat_of(&fallback)) } else { None }
+}
 
-    /// The caveat for an answer from `access`, by whatever the hosts before it said last.
-    pub(super) fn fallback_caveat(
-        &self,
-        candidates: &Candidates,
-        access: &Access,
-    ) -> Option<Caveat> {
-        match self.cache.fallback(&key(candidates, access)?, access) {
-            Some(fallback) => caveat(&fallback),
-            None => Some(mirror_unread("it was not asked")),
-        }
+/// The caveat for an answer from `access`, by whatever the hosts before it said last.
+pub(super) fn caveat(cache: &Cache, candidates: &Candidates, access: &Access) -> Option<Caveat> {
+    match cache.fallback(&key(candidates, access)?, access) {
+        Some(fallback) => caveat_of(&fallback),
+        None => Some(mirror_unread("it was not asked")),
     }
+}
 
-    /// Remembers why the hosts before `access` were passed over, if they were asked just now.
-    pub(super) fn note_fallback(
-        &self,
-        candidates: &Candidates,
-        access: &Access,
-        failures: &Failures,
-    ) {
-        let Some(key) = key(candidates, access) else { return };
-        let asked =
-            || passed_over(candidates, access).filter_map(|one| Some((one, failures.of(one)?)));
-        if asked().next().is_none() {
-            return;
-        }
-        // A host that lacks the tag for one login has nothing to give another.
-        let lacks_tag = |host| asked().any(|(one, error)| one.host() == host && error.is_missing());
-        let unanswered =
-            asked().find(|(one, error)| !lacks_tag(one.host()) && !is_same_for_node(one, error));
-        let unanswered = unanswered.map(|(_, error)| error.to_string().into());
-        self.cache.note_fallback(key, access, Fallback { at: Moment::now(), unanswered });
+/// Remembers why the hosts before `access` were passed over, if they were asked just now.
+pub(super) fn note(cache: &Cache, candidates: &Candidates, access: &Access, failures: &Failures) {
+    let Some(key) = key(candidates, access) else { return };
+    let asked = || passed_over(candidates, access).filter_map(|one| Some((one, failures.of(one)?)));
+    if asked().next().is_none() {
+        return;
     }
+    // A host that lacks the tag for one login has nothing to give another.
+    let lacks_tag = |host| asked().any(|(one, error)| one.host() == host && error.is_missing());
+    let unanswered =
+        asked().find(|(one, error)| !lacks_tag(one.host()) && !is_same_for_node(one, error));
+    let unanswered = unanswered.map(|(_, error)| error.to_string().into());
+    cache.note_fallback(key, access, Fallback { at: Moment::now(), unanswered });
 }
 
 /// Whether the candidates for a tag span several hosts, so that their order decides the answer.
@@ -100,7 +88,7 @@ fn is_same_for_node(access: &Access, error: &Error) -> bool {
     }
 }
 
-fn caveat(fallback: &Fallback) -> Option<Caveat> {
+fn caveat_of(fallback: &Fallback) -> Option<Caveat> {
     fallback.unanswered.as_deref().map(mirror_unread)
 }
 

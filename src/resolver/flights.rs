@@ -5,18 +5,20 @@ use std::sync::Arc;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Request, Resolver,
-    limits::{Pass, Share, tenant},
-    query::Need,
+    Request,
+    limits::{Limiter, Limits, Pass, Share, tenant},
 };
 use crate::{
-    cache::{Grant, Record},
+    cache::{Address, Cache, Grant, Record},
     credentials::{Access, Subject},
-    image::Content,
-    registry::{Approach, Error, RetryPolicy, Session, Verdict},
+    image::{Content, Failure, Need},
+    registry::{Approach, Client, Error, RetryPolicy, Session, Verdict},
     support::Key,
-    sync::SingleFlight,
+    sync::{SingleFlight, budget::Reservation},
 };
+
+/// The tasks and buffers of a look-up that waits for a registry.
+const WAITING_BYTES: usize = 16 << 10;
 
 // In units of `--registry-timeout`.
 const QUEUE_TIMEOUT: u32 = 3;
@@ -29,12 +31,31 @@ pub(super) struct Checked {
     pub content: Option<Content>,
 }
 
-impl Resolver {
-    /// Whether `record` is recent enough to stand for the registry's answer to this request.
-    pub(super) fn is_record_fresh(&self, request: &Request, record: &Record) -> bool {
-        request.is_fresh(record.at())
-            && (matches!(record, Record::Grant(_))
-                || record.at().is_within(self.settings.negative_ttl, request.asked_at))
+/// Every request that the resolver makes of a registry, within the limits on load.
+pub(super) struct Flights {
+    client: Arc<Client>,
+    cache: Arc<Cache>,
+    limiter: Limiter,
+    checks: SingleFlight<Key, Result<Checked, Error>>,
+    fetches: SingleFlight<Key, Result<Content, Error>>,
+}
+
+impl Flights {
+    pub fn new(client: Arc<Client>, cache: Arc<Cache>, limits: Limits) -> Arc<Self> {
+        Arc::new(Self {
+            client,
+            cache,
+            limiter: Limiter::new(limits),
+            checks: SingleFlight::default(),
+            fetches: SingleFlight::default(),
+        })
+    }
+
+    /// Counts a look-up that has missed, or sheds it.
+    pub fn admit(&self, request: &Request, registry: &str) -> Result<(Pass, Reservation), Failure> {
+        let mut reservation = self.cache.budget().account(request.scope.tenant());
+        reservation.try_grow(WAITING_BYTES)?;
+        Ok((self.limiter.admit(request, registry)?, reservation))
     }
 
     /// Asks the registry, sharing a request that is under way unless it began too early to count.
@@ -72,9 +93,7 @@ impl Resolver {
         let access = session.access();
         let _slot = self.slot(&request, access, share).await?;
         // Another check may have landed since the caller looked.
-        if let Some(record) =
-            self.cache.record(access).filter(|it| self.is_record_fresh(&request, it))
-        {
+        if let Some(record) = self.cache.record(access).filter(|it| request.accepts(it)) {
             return Ok(Checked { record, content: None });
         }
         // Of all who want one manifest, the first pulls it. The rest prove their access by HEAD.
@@ -127,7 +146,7 @@ impl Resolver {
         if matches!(need, Need::Manifest(_)) {
             self.spare_quota(request, access)?;
         }
-        let object = [need.kind(), need.address().digest().hash()].concat();
+        let object = [need.kind(), Address::of(&need).digest().hash()].concat();
         loop {
             session.ready().await?;
             let (key, share) =
@@ -151,7 +170,7 @@ impl Resolver {
         grant: Grant,
         need: Need,
     ) -> Result<Content, Error> {
-        let (access, address) = (grant.access(), need.address());
+        let (access, address) = (grant.access(), Address::of(&need));
         let _slot = self.slot(&request, access, share).await?;
         let object = Key::of(&[need.kind(), &access.content_key(address.digest(), false).0]);
         let _turn = self.limiter.turn(object, self.client.timeout()).await;

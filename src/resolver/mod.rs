@@ -2,43 +2,50 @@
 
 mod artifacts;
 mod attempt;
-mod config;
+mod cached;
 mod explain;
 mod failures;
 mod fallback;
+mod fetch;
 mod flights;
 mod limits;
-mod lookup;
-mod pod;
+mod miss;
+mod plan;
+pub mod pod;
 mod query;
 mod request;
-mod rounds;
+mod stale;
 mod statics;
 mod tags;
-mod target;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-pub use config::{ConfigQuery, Configs, Others, Pick};
+pub use artifacts::{artifact, referrers};
+use attempt::Attempts;
+pub use explain::explain;
+use flights::Flights;
 pub use limits::Limits;
-pub use pod::ImageRead;
+use miss::Misses;
+use plan::{Plan, Target, read_keyring};
 use query::{DigestQuery, Query};
 pub use request::{Answered, Effort, Provenance, Request};
 pub use statics::{STATIC_SOURCE, StaticImages};
-pub use tags::Selected;
+pub use tags::{Selected, digest_within, list_tags, select_tag};
 use tokio::{sync::watch::Receiver, time::Instant};
 pub use watch::{Watch, Watched};
 
 use crate::{
     cache::{Cache, Extent, Floor, GrantHandle},
-    credentials::{Authorized, Keyrings, Principal, Reading, Scope, Subject, is_namespace_name},
-    image::{
-        Content, Digest, Failure, ImageRef, InvalidReference, Name, NodePlatforms, Reason, Selector,
+    credentials::{
+        Authorized, Keyring, Keyrings, Principal, Reading, Scope, Subject, is_namespace_name,
     },
-    registry::{self, Client},
+    image::{
+        ConfigQuery, Digest, Failure, ImageRef, ImageView, InvalidReference, Name, NodePlatforms,
+        Others, Reason, Repository, Selector, platform_list, pod::Placement,
+    },
+    registry::Client,
     support::{Key, excerpt},
-    sync::SingleFlight,
 };
 
 #[derive(Clone, Debug)]
@@ -52,15 +59,14 @@ pub struct Settings {
     pub limits: Limits,
 }
 
+/// Answers a request from a static entry, from memory, or else from a registry.
 pub struct Resolver {
     settings: Settings,
     keyrings: Arc<Keyrings>,
     client: Arc<Client>,
     cache: Arc<Cache>,
     statics: StaticImages,
-    limiter: limits::Limiter,
-    checks: SingleFlight<Key, Result<flights::Checked, registry::Error>>,
-    fetches: SingleFlight<Key, Result<Content, registry::Error>>,
+    misses: Arc<Misses>,
     started: Instant,
 }
 
@@ -72,27 +78,26 @@ impl Resolver {
         cache: Arc<Cache>,
         statics: StaticImages,
     ) -> Arc<Self> {
-        let (limiter, checks, fetches) = (
-            limits::Limiter::new(settings.limits),
-            SingleFlight::default(),
-            SingleFlight::default(),
-        );
+        let flights = Flights::new(client.clone(), cache.clone(), settings.limits);
+        let misses = Arc::new(Misses {
+            attempts: Attempts::new(client.clone(), cache.clone(), flights),
+            keyrings: keyrings.clone(),
+            ttl: settings.ttl,
+        });
         Arc::new(Self {
             settings,
             keyrings,
             client,
             cache,
             statics,
-            limiter,
-            checks,
-            fetches,
+            misses,
             started: Instant::now(),
         })
     }
 
     /// A request made now, with the daemon's own bounds on age.
     pub fn request(&self, scope: Authorized<Scope>) -> Request {
-        let Settings { ttl: max_age, max_stale, .. } = self.settings;
+        let Settings { ttl: max_age, max_stale, negative_ttl, .. } = self.settings;
         Request {
             // Warming must go on trying until a call would be a hit.
             takes_partial: scope.principal() != Principal::Warmer,
@@ -100,11 +105,24 @@ impl Resolver {
             asked_at: Instant::now(),
             max_age,
             max_stale,
+            negative_ttl,
             takes_static: true,
             stale_after: None,
             deadline: None,
             progress: None,
             effort: None,
+        }
+    }
+
+    /// The images to compare for a pod: one for each platform that it may land on.
+    pub fn query_for(&self, placement: &Placement) -> ConfigQuery {
+        let any = self.for_preferred_node();
+        ConfigQuery {
+            platforms: placement.platforms(&any.platforms),
+            is_required: true,
+            unknown_nodes: any.unknown_nodes.map(|_| placement.clone()),
+            others: Others::Wanted,
+            ..any
         }
     }
 
@@ -120,30 +138,37 @@ impl Resolver {
     }
 
     pub async fn config(
-        self: &Arc<Self>,
+        &self,
         request: &Request,
         image: &ImageRef,
         query: &ConfigQuery,
-    ) -> Result<Answered<Configs>, Failure> {
+    ) -> Result<Answered<Arc<ImageView>>, Failure> {
         if let Some(known) = self.static_image(request, image) {
-            return known.configs(query).map(statics::marked);
+            return known.view(query).map(statics::marked);
         }
-        let mut answered = self.ask(request, image.repository(), manifest_of(image), query).await?;
-        if let Some(built_for) = answered.value.chosen.platform()
-            && query.is_required
-            && answered.value.runs_on.is_empty()
-        {
-            let warning = format!(
-                "the image is built for {built_for} alone, and will not run on {}",
-                config::names(query.platforms.iter())
-            );
-            answered.provenance.warnings.push(warning);
+        let answered = self.look_up(request, image.repository(), manifest_of(image), query).await?;
+        Ok(with_platform_warning(answered, query))
+    }
+
+    /// What `config` would answer without waiting, given the request's keyring.
+    fn cached_config(
+        &self,
+        request: &Request,
+        keyring: &Keyring,
+        image: &ImageRef,
+        query: &ConfigQuery,
+    ) -> Option<Result<Answered<Arc<ImageView>>, Failure>> {
+        if let Some(known) = self.static_image(request, image) {
+            return Some(known.view(query).map(statics::marked));
         }
-        Ok(answered)
+        let target = self.target(request, image.repository(), manifest_of(image)).ok()?;
+        let plan = Plan::new(target, keyring.clone(), true).ok()?;
+        let hit = cached::answer(&self.cache, request, &plan, query)?;
+        Some(hit.map(|hit| with_platform_warning(hit, query)))
     }
 
     pub async fn digest(
-        self: &Arc<Self>,
+        &self,
         request: &Request,
         image: &ImageRef,
     ) -> Result<Answered<Digest>, Failure> {
@@ -153,34 +178,21 @@ impl Resolver {
         }
     }
 
-    /// What `config` would answer from memory with this scope's present credentials.
+    /// What `config` would answer with this scope's present credentials. Asks no registry.
     pub async fn peek_config(
-        self: &Arc<Self>,
+        &self,
         request: &Request,
         image: &ImageRef,
         query: &ConfigQuery,
         is_in_outage: bool,
-    ) -> Result<Option<Answered<Configs>>, Failure> {
+    ) -> Result<Option<Answered<Arc<ImageView>>>, Failure> {
         if let Some(known) = self.static_image(request, image) {
-            return known.configs(query).map(statics::marked).map(Some);
+            return known.view(query).map(statics::marked).map(Some);
         }
-        self.peek_at(request, image, query, is_in_outage).await
-    }
-
-    /// Asks no registry.
-    async fn peek_at<Q: Query>(
-        self: &Arc<Self>,
-        request: &Request,
-        image: &ImageRef,
-        query: &Q,
-        is_in_outage: bool,
-    ) -> Result<Option<Answered<Q::Answer>>, Failure> {
-        let target = self.target(request, image.repository(), manifest_of(image))?;
-        let candidates = self.candidates(request, &target, Reading::Reuse).await?;
-        match self.recall(request, &target, &candidates, query) {
+        let plan = self.plan_for_image(request, image, Reading::Reuse).await?;
+        match cached::answer(&self.cache, request, &plan, query) {
             None if is_in_outage => {
-                let stale = self.any_stale(request, &target, &candidates, query).await;
-                Ok(stale.map(|stale| stale.with_warnings(candidates.keyring().warnings.clone())))
+                Ok(stale::answer(&self.misses.attempts, request, &plan, query).await)
             }
             found => found.transpose(),
         }
@@ -188,32 +200,30 @@ impl Resolver {
 
     /// For the first of this scope's candidates that has a grant, and content behind it.
     pub async fn grant_handle(&self, request: &Request, image: &ImageRef) -> Option<GrantHandle> {
-        let target = self.target(request, image.repository(), manifest_of(image)).ok()?;
-        let mut candidates = self.candidates(request, &target, Reading::Reuse).await.ok()?;
-        if target.is_pulled_in_two_steps() {
-            let grants = candidates.iter().filter_map(|access| self.cache.last_grant(access));
+        let mut plan = self.plan_for_image(request, image, Reading::Reuse).await.ok()?;
+        if plan.has_second_step {
+            let grants = plan
+                .candidates
+                .iter()
+                .filter_map(|access| self.cache.stale_grant(access, Duration::MAX));
             let latest = grants.max_by_key(|grant| grant.proved().instant)?;
-            candidates = target.sources(&candidates, latest.digest()?).ok()?;
+            plan = plan.second_step(latest.digest()?).ok()?;
         }
-        let mut grant_handles =
-            candidates.iter().filter_map(|access| self.cache.grant_handle(access));
-        grant_handles
-            .clone()
-            .find(|grant_handle| self.cache.holds(grant_handle))
-            .or_else(|| grant_handles.next())
+        let mut handles =
+            plan.candidates.iter().filter_map(|access| self.cache.grant_handle(access));
+        handles.clone().find(|handle| self.cache.holds(handle)).or_else(|| handles.next())
     }
 
     /// Changes whenever the credentials that this scope would try for `image` do.
     pub async fn credentials_version(&self, request: &Request, image: &ImageRef) -> Option<Key> {
-        let target = self.target(request, image.repository(), manifest_of(image)).ok()?;
-        let candidates = self.candidates(request, &target, Reading::Again).await.ok()?;
-        let keys: Vec<_> = candidates.iter().flat_map(|access| access.grant_key().0).collect();
+        let plan = self.plan_for_image(request, image, Reading::Again).await.ok()?;
+        let keys: Vec<_> = plan.candidates.iter().flat_map(|access| access.grant_key().0).collect();
         Some(Key::of(&[&keys]))
     }
 
     /// Voids a tag or repository for everyone, if this scope may read it.
     pub async fn invalidate(
-        self: &Arc<Self>,
+        &self,
         request: &Request,
         name: &Name,
     ) -> Result<Answered<()>, Failure> {
@@ -233,7 +243,7 @@ impl Resolver {
             Some(Ok(answered)) => answered.map(drop),
             Some(Err(failure)) if failure.reason != Reason::ImageNotFound => return Err(failure),
             // A tag that is gone proves nothing, but the list that it was on does.
-            Some(Err(_)) | None => self.tags(&request, repository).await?.map(drop),
+            Some(Err(_)) | None => list_tags(self, &request, repository).await?.map(drop),
         };
         self.cache.invalidate(Floor::Invalidated, &Extent::of(repository, tag)).await;
         Ok(proof)
@@ -264,10 +274,6 @@ impl Resolver {
         Ok(())
     }
 
-    fn is_static(&self, request: &Request, image: &ImageRef) -> bool {
-        self.static_image(request, image).is_some()
-    }
-
     /// The most fetches that warming may have under way at one registry.
     pub fn warming_concurrency(&self) -> usize {
         self.settings.limits.warming_concurrency()
@@ -278,12 +284,61 @@ impl Resolver {
         self.client.report_metrics();
     }
 
+    /// The one route to an answer: a fresh grant, else each candidate in turn, else a stale grant.
+    async fn look_up<Q: Query>(
+        &self,
+        request: &Request,
+        repository: &Repository,
+        subject: Subject,
+        query: &Q,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        self.look_up_at(request, self.target(request, repository, subject)?, query).await
+    }
+
+    async fn look_up_at<Q: Query>(
+        &self,
+        request: &Request,
+        target: Target,
+        query: &Q,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        let keyring = read_keyring(&self.keyrings, request, Reading::Reuse).await?;
+        let plan = Plan::new(target, keyring, Q::READS_CONTENT)?;
+        match cached::answer(&self.cache, request, &plan, query) {
+            Some(hit) => hit,
+            // Boxed, so that a hit does not pay for the size of this future.
+            None => Box::pin(self.misses.answer(request, plan, query)).await,
+        }
+    }
+
+    fn target(
+        &self,
+        request: &Request,
+        repository: &Repository,
+        subject: Subject,
+    ) -> Result<Target, Failure> {
+        if let Some(namespace) = request.namespace() {
+            self.check_namespace(namespace)?;
+        }
+        let endpoints = self.client.hosts().endpoints(repository.registry())?;
+        Ok(Target::new(endpoints, repository, subject))
+    }
+
+    async fn plan_for_image(
+        &self,
+        request: &Request,
+        image: &ImageRef,
+        reading: Reading,
+    ) -> Result<Plan, Failure> {
+        let target = self.target(request, image.repository(), manifest_of(image))?;
+        Plan::new(target, read_keyring(&self.keyrings, request, reading).await?, true)
+    }
+
     async fn registry_digest(
-        self: &Arc<Self>,
+        &self,
         request: &Request,
         image: &ImageRef,
     ) -> Result<Answered<Digest>, Failure> {
-        self.ask(request, image.repository(), manifest_of(image), &DigestQuery).await
+        self.look_up(request, image.repository(), manifest_of(image), &DigestQuery).await
     }
 
     /// Under `imagePullPolicy: Always` a node would not use its preloaded copy either.
@@ -300,6 +355,23 @@ impl Resolver {
     fn static_digest(&self, request: &Request, image: &ImageRef) -> Option<Answered<Digest>> {
         self.static_image(request, image)?.digest.clone().map(statics::marked)
     }
+}
+
+/// A node takes a lone manifest whatever its platform, so this is no failure.
+fn with_platform_warning(
+    mut answered: Answered<Arc<ImageView>>,
+    query: &ConfigQuery,
+) -> Answered<Arc<ImageView>> {
+    if let Some(built_for) = answered.value.chosen.platform()
+        && query.is_required
+        && answered.value.runs_on.is_empty()
+    {
+        let wanted = platform_list(query.platforms.iter());
+        let warning =
+            format!("the image is built for {built_for} alone, and will not run on {wanted}");
+        answered.provenance.warnings.push(warning);
+    }
+    answered
 }
 
 fn manifest_of(image: &ImageRef) -> Subject {

@@ -6,10 +6,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    cache::Grant,
-    credentials::{Authorized, Origin, Principal, Scope},
-    image::Caveat,
-    proto::CacheStatus,
+    cache::{Cache, FreshGrant, Grant, Record, StaleGrant},
+    credentials::{Access, Authorized, Origin, Principal, Scope},
+    image::{CacheStatus, Caveat},
     registry::{Progress, RetryPolicy},
     support::Moment,
 };
@@ -17,12 +16,15 @@ use crate::{
 /// How long revalidating a tag may hold up a call that has a stale answer to fall back on.
 const REVALIDATION_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// One caller's scope, and its bounds on age and time.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub(super) scope: Authorized<Scope>,
     pub asked_at: Instant,
     pub(super) max_age: Duration,
     pub(super) max_stale: Duration,
+    /// How long a refusal is remembered.
+    pub(super) negative_ttl: Duration,
     /// Whether a stale answer may do without a platform that was never read.
     pub(super) takes_partial: bool,
     pub(super) takes_static: bool,
@@ -99,6 +101,17 @@ impl Request {
         at.is_within(self.max_age, self.asked_at)
     }
 
+    /// Whether `record` is recent enough to stand for the registry's answer.
+    pub(super) fn accepts(&self, record: &Record) -> bool {
+        self.is_fresh(record.at())
+            && (matches!(record, Record::Grant(_))
+                || record.at().is_within(self.negative_ttl, self.asked_at))
+    }
+
+    pub(super) fn fresh_grant(&self, cache: &Cache, access: &Access) -> Option<FreshGrant> {
+        cache.fresh_grant(access, self.max_age, self.asked_at)
+    }
+
     pub(super) fn namespace(&self) -> Option<&str> {
         self.scope.scope().namespace()
     }
@@ -108,12 +121,14 @@ impl Request {
     }
 }
 
+/// An answer, and how it came about.
 #[derive(Clone, Debug)]
 pub struct Answered<T> {
     pub value: T,
     pub provenance: Provenance,
 }
 
+/// Which credential and host gave an answer, and when.
 #[derive(Clone, Debug)]
 pub struct Provenance {
     pub status: CacheStatus,
@@ -127,6 +142,14 @@ pub struct Provenance {
 }
 
 impl<T> Answered<T> {
+    pub(super) fn hit(value: T, grant: &FreshGrant) -> Self {
+        Self::new(value, grant, CacheStatus::Hit)
+    }
+
+    pub(super) fn stale(value: T, grant: &StaleGrant) -> Self {
+        Self::new(value, grant, CacheStatus::Stale)
+    }
+
     pub(super) fn new(value: T, grant: &Grant, status: CacheStatus) -> Self {
         let origin = grant.access().credential().origin.clone();
         let (proved, mirror) = (Some(grant.proved()), grant.access().mirror().map(str::to_owned));

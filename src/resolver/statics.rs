@@ -4,17 +4,13 @@ use std::{collections::HashMap, sync::Arc};
 
 use serde::Deserialize;
 
-use super::{
-    Answered, Provenance,
-    config::{ConfigQuery, Configs},
-    query::{ContentSource, Gap, Need},
-};
+use super::{Answered, Provenance};
 use crate::{
     credentials::Origin,
     image::{
-        Content, Digest, Failure, Image, ImageRef, Index, Platform, Reason, Repository, Selector,
+        CacheStatus, ConfigQuery, Content, ContentSource, Digest, Failure, Image, ImageRef,
+        ImageView, Index, Need, Platform, ReadError, Reason, Repository, Selection, Selector,
     },
-    proto::CacheStatus,
     support::{excerpt, without_bom},
 };
 
@@ -105,22 +101,26 @@ impl StaticImages {
 }
 
 impl StaticImage {
-    pub fn configs(&self, query: &ConfigQuery) -> Result<Configs, Failure> {
+    pub fn view(&self, query: &ConfigQuery) -> Result<Arc<ImageView>, Failure> {
         let listed = self.images.iter();
         let index =
             Index::of(listed.filter_map(|(id, image)| Some((id.clone(), image.platform.clone()?))));
         match query.choose(Arc::new(index), self) {
-            Ok(configs) => Ok(Configs { digest: self.digest.clone(), ..configs }),
-            Err(Gap::Failed(failure)) => Err(failure),
-            Err(Gap::Needs(_)) => Err(Reason::NotAnImage.because("the static entry has no config")),
+            Ok(selection) => {
+                Ok(Arc::new(ImageView::new(Selection { digest: self.digest.clone(), ..selection })))
+            }
+            Err(ReadError::Failed(failure)) => Err(failure),
+            Err(ReadError::Missing(_)) => {
+                Err(Reason::NotAnImage.because("the static entry has no config"))
+            }
         }
     }
 }
 
 impl ContentSource for StaticImage {
-    fn get(&self, need: Need) -> Result<Content, Gap> {
+    fn get(&self, need: Need) -> Result<Content, ReadError> {
         let found = self.images.iter().find(|(id, _)| id == need.object());
-        found.map(|(_, image)| Content::Image(image.clone())).ok_or(Gap::Needs(need))
+        found.map(|(_, image)| Content::Image(image.clone())).ok_or(ReadError::Missing(need))
     }
 
     fn lacks(&self, _: &Need) -> bool {

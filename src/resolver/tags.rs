@@ -5,13 +5,14 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, stream};
 
 use super::{
-    Answered, Configs, Provenance, Request, Resolver,
-    query::{Gap, Need, Query, Reader, TagsQuery},
+    Answered, Provenance, Request, Resolver,
+    query::{Query, Reader, TagsQuery},
 };
 use crate::{
     credentials::Subject,
     image::{
-        Content, Digest, Failure, Image, ImageRef, Index, Reason, Repository, Selector, Tags,
+        Content, ContentSource, Digest, Failure, Image, ImageRef, Index, Need, ReadError, Reason,
+        Repository, Selection, Selector, Tags,
         policy::{Choice, Order, Policy},
     },
 };
@@ -37,7 +38,7 @@ impl Query for IndexEntries {
 
     const READS_CONTENT: bool = true;
 
-    fn answer(&self, reader: &Reader) -> Result<Self::Answer, Gap> {
+    fn answer(&self, reader: &Reader) -> Result<Self::Answer, ReadError> {
         let digest = reader.digest()?.clone();
         match reader.get(Need::Manifest(digest.clone()))? {
             Content::Index(index) => Ok((digest, listed(&index).cloned().collect())),
@@ -52,168 +53,163 @@ enum Shortlist {
     ByCreation(Order, Vec<String>),
 }
 
-impl Resolver {
-    pub async fn tags(
-        self: &Arc<Self>,
-        request: &Request,
-        repository: &Repository,
-    ) -> Result<Answered<Tags>, Failure> {
-        self.ask(request, repository, Subject::Tags, &TagsQuery).await
-    }
+pub async fn list_tags(
+    resolver: &Resolver,
+    request: &Request,
+    repository: &Repository,
+) -> Result<Answered<Tags>, Failure> {
+    resolver.look_up(request, repository, Subject::Tags, &TagsQuery).await
+}
 
-    /// `for_configs` bounds the age of the configs that a policy by build time compares.
-    pub async fn select_tag(
-        self: &Arc<Self>,
-        request: &Request,
-        for_configs: &Request,
-        repository: &Repository,
-        policy: &Arc<Policy>,
-    ) -> Result<Answered<Selected>, Failure> {
-        if let Ok(selected) = self.try_select(request, for_configs, repository, policy).await? {
-            return Ok(selected);
+/// `for_configs` bounds the age of the configs that a policy by build time compares.
+pub async fn select_tag(
+    resolver: &Resolver,
+    request: &Request,
+    for_configs: &Request,
+    repository: &Repository,
+    policy: &Arc<Policy>,
+) -> Result<Answered<Selected>, Failure> {
+    if let Ok(selected) = try_select(resolver, request, for_configs, repository, policy).await? {
+        return Ok(selected);
+    }
+    // The chosen tag was deleted since it was listed, so list again.
+    let anew = request.clone().with_max_age(Duration::ZERO);
+    try_select(resolver, &anew, for_configs, repository, policy).await?.map_err(|gone| {
+        Reason::NoMatchingTag
+            .because(format!("the policy picks a tag that is listed but gone: {gone}"))
+    })
+}
+
+/// The inner error is for a chosen tag that does not exist.
+async fn try_select(
+    resolver: &Resolver,
+    request: &Request,
+    for_configs: &Request,
+    repository: &Repository,
+    policy: &Arc<Policy>,
+) -> Result<Result<Answered<Selected>, Failure>, Failure> {
+    let mut listed = list_tags(resolver, request, repository).await?;
+    let tag = match shortlist(policy.clone(), listed.value.clone(), repository).await? {
+        Shortlist::One(tag) => tag,
+        Shortlist::ByCreation(order, tags) => {
+            let running = policy.running.as_ref();
+            let (tag, compared) =
+                by_creation(resolver, for_configs, repository, order, tags, running).await?;
+            listed = compared.iter().fold(listed, Answered::resting_on);
+            tag
         }
-        // The chosen tag was deleted since it was listed, so list again.
-        let anew = request.clone().with_max_age(Duration::ZERO);
-        self.try_select(&anew, for_configs, repository, policy).await?.map_err(|gone| {
-            Reason::NoMatchingTag
-                .because(format!("the policy picks a tag that is listed but gone: {gone}"))
-        })
-    }
-
-    /// The inner error is for a chosen tag that does not exist.
-    async fn try_select(
-        self: &Arc<Self>,
-        request: &Request,
-        for_configs: &Request,
-        repository: &Repository,
-        policy: &Arc<Policy>,
-    ) -> Result<Result<Answered<Selected>, Failure>, Failure> {
-        let mut listed = self.tags(request, repository).await?;
-        let tag = match shortlist(policy.clone(), listed.value.clone(), repository).await? {
-            Shortlist::One(tag) => tag,
-            Shortlist::ByCreation(order, tags) => {
-                let running = policy.running.as_ref();
-                let (tag, compared) =
-                    self.by_creation(for_configs, repository, order, tags, running).await?;
-                listed = compared.iter().fold(listed, Answered::resting_on);
-                tag
-            }
-        };
-        match self.pin(request, ImageRef::tagged(repository.clone(), &tag)).await {
-            Err(gone) if gone.reason == Reason::ImageNotFound => Ok(Err(gone)),
-            pinned => Ok(Ok(pinned?.resting_on(&listed.provenance))),
-        }
-    }
-
-    /// The digest of `image`, if it is one of the images in the index that was `chosen`. That index
-    /// costs a pull, so it is read only if `image` is a lone manifest.
-    pub async fn digest_within(
-        self: &Arc<Self>,
-        request: &Request,
-        image: &ImageRef,
-        chosen: &Selected,
-    ) -> Result<Option<Digest>, Failure> {
-        let read = async |image: &ImageRef| {
-            let subject = Subject::Manifest(image.selector().clone());
-            let answered = self.ask(request, image.repository(), subject, &IndexEntries).await;
-            answered.map(|answered| answered.value)
-        };
-        let own = match read(image).await {
-            Ok((own, entries)) if entries.is_empty() && own != chosen.digest => own,
-            Err(failure) if failure.reason.is_transient() => return Err(failure),
-            // A tag that is gone may still have a successor.
-            Ok(_) | Err(_) => return Ok(None),
-        };
-        let (_, entries) = read(&chosen.image).await?;
-        Ok(entries.into_iter().find(|entry| *entry == own))
-    }
-
-    pub(super) async fn pin(
-        self: &Arc<Self>,
-        request: &Request,
-        image: ImageRef,
-    ) -> Result<Answered<Selected>, Failure> {
-        Ok(self.registry_digest(request, &image).await?.map(|digest| Selected { image, digest }))
-    }
-
-    /// Images with a build time beat those without. Reproducible builds all have the same time, so
-    /// of equals the one that is `running` wins, and otherwise the last tag in byte order.
-    async fn by_creation(
-        self: &Arc<Self>,
-        request: &Request,
-        repository: &Repository,
-        order: Order,
-        tags: Vec<String>,
-        running: Option<&ImageRef>,
-    ) -> Result<(String, Vec<Provenance>), Failure> {
-        let query = &self.for_preferred_node();
-        let read = |tag: String| async move {
-            let subject = Subject::Manifest(Selector::Tag(tag.as_str().into()));
-            (self.ask(request, repository, subject, query).await, tag)
-        };
-        let mut configs = stream::iter(tags).map(read).buffered(CONFIG_CONCURRENCY);
-        let (mut best, mut compared, mut withheld) = (None, Vec::new(), None);
-        while let Some((result, tag)) = configs.next().await {
-            let answered = match result {
-                // Deleted since it was listed, or a signature or chart in the same repository.
-                Err(failure)
-                    if matches!(
-                        failure.reason,
-                        Reason::ImageNotFound | Reason::NotAnImage | Reason::PlatformNotFound
-                    ) =>
-                {
-                    continue;
-                }
-                Err(failure)
-                    if matches!(
-                        failure.reason,
-                        Reason::ImageBlocked | Reason::CredentialsRejected
-                    ) =>
-                {
-                    withheld.get_or_insert(failure);
-                    continue;
-                }
-                Ok(answered) if !is_runnable(&answered.value.chosen.image) => continue,
-                result => result?,
-            };
-            let created = answered
-                .value
-                .chosen
-                .image
-                .summary()
-                .created
-                .map(|time| i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos));
-            let score =
-                created.map(|nanos| if matches!(order, Order::Ascending) { nanos } else { -nanos });
-            let is_running = running.is_some_and(|image| names(image, &tag, &answered.value));
-            let score = (score, is_running);
-            if best.as_ref().is_none_or(|(best, _)| score >= *best) {
-                best = Some((score, tag));
-            }
-            compared.push(answered.provenance);
-        }
-        let Some((_, tag)) = best else {
-            return Err(withheld.unwrap_or_else(|| no_match(repository)));
-        };
-        if let Some(withheld) = withheld {
-            // It may be the credential that is refused, and not the tag.
-            if withheld.reason == Reason::CredentialsRejected {
-                let anew = request.clone().with_max_age(Duration::ZERO);
-                compared.push(self.tags(&anew, repository).await?.provenance);
-            }
-            let warning = format!("a tag that the registry withholds was passed over: {withheld}");
-            compared[0].warnings.push(warning);
-        }
-        Ok((tag, compared))
+    };
+    match pin(resolver, request, ImageRef::tagged(repository.clone(), &tag)).await {
+        Err(gone) if gone.reason == Reason::ImageNotFound => Ok(Err(gone)),
+        pinned => Ok(Ok(pinned?.resting_on(&listed.provenance))),
     }
 }
 
+/// The digest of `image`, if it is one of the images in the index that was `chosen`. That index
+/// costs a pull, so it is read only if `image` is a lone manifest.
+pub async fn digest_within(
+    resolver: &Resolver,
+    request: &Request,
+    image: &ImageRef,
+    chosen: &Selected,
+) -> Result<Option<Digest>, Failure> {
+    let read = async |image: &ImageRef| {
+        let subject = Subject::Manifest(image.selector().clone());
+        let answered = resolver.look_up(request, image.repository(), subject, &IndexEntries).await;
+        answered.map(|answered| answered.value)
+    };
+    let own = match read(image).await {
+        Ok((own, entries)) if entries.is_empty() && own != chosen.digest => own,
+        Err(failure) if failure.reason.is_transient() => return Err(failure),
+        // A tag that is gone may still have a successor.
+        Ok(_) | Err(_) => return Ok(None),
+    };
+    let (_, entries) = read(&chosen.image).await?;
+    Ok(entries.into_iter().find(|entry| *entry == own))
+}
+
+pub(super) async fn pin(
+    resolver: &Resolver,
+    request: &Request,
+    image: ImageRef,
+) -> Result<Answered<Selected>, Failure> {
+    Ok(resolver.registry_digest(request, &image).await?.map(|digest| Selected { image, digest }))
+}
+
+/// Images with a build time beat those without. Reproducible builds all have the same time, so
+/// of equals the one that is `running` wins, and otherwise the last tag in byte order.
+async fn by_creation(
+    resolver: &Resolver,
+    request: &Request,
+    repository: &Repository,
+    order: Order,
+    tags: Vec<String>,
+    running: Option<&ImageRef>,
+) -> Result<(String, Vec<Provenance>), Failure> {
+    let query = &resolver.for_preferred_node();
+    let read = |tag: String| async move {
+        let subject = Subject::Manifest(Selector::Tag(tag.as_str().into()));
+        (resolver.look_up(request, repository, subject, query).await, tag)
+    };
+    let mut configs = stream::iter(tags).map(read).buffered(CONFIG_CONCURRENCY);
+    let (mut best, mut compared, mut withheld) = (None, Vec::new(), None);
+    while let Some((result, tag)) = configs.next().await {
+        let answered = match result {
+            // Deleted since it was listed, or a signature or chart in the same repository.
+            Err(failure)
+                if matches!(
+                    failure.reason,
+                    Reason::ImageNotFound | Reason::NotAnImage | Reason::PlatformNotFound
+                ) =>
+            {
+                continue;
+            }
+            Err(failure)
+                if matches!(failure.reason, Reason::ImageBlocked | Reason::CredentialsRejected) =>
+            {
+                withheld.get_or_insert(failure);
+                continue;
+            }
+            Ok(answered) if !is_runnable(&answered.value.chosen.image) => continue,
+            result => result?,
+        };
+        let created = answered
+            .value
+            .chosen
+            .image
+            .summary()
+            .created
+            .map(|time| i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos));
+        let score =
+            created.map(|nanos| if matches!(order, Order::Ascending) { nanos } else { -nanos });
+        let is_running = running.is_some_and(|image| names(image, &tag, &answered.value));
+        let score = (score, is_running);
+        if best.as_ref().is_none_or(|(best, _)| score >= *best) {
+            best = Some((score, tag));
+        }
+        compared.push(answered.provenance);
+    }
+    let Some((_, tag)) = best else {
+        return Err(withheld.unwrap_or_else(|| no_match(repository)));
+    };
+    if let Some(withheld) = withheld {
+        // It may be the credential that is refused, and not the tag.
+        if withheld.reason == Reason::CredentialsRejected {
+            let anew = request.clone().with_max_age(Duration::ZERO);
+            compared.push(list_tags(resolver, &anew, repository).await?.provenance);
+        }
+        let warning = format!("a tag that the registry withholds was passed over: {withheld}");
+        compared[0].warnings.push(warning);
+    }
+    Ok((tag, compared))
+}
+
 /// Whether `image` has this tag, or is pinned to what the tag names.
-fn names(image: &ImageRef, tag: &str, configs: &Configs) -> bool {
+fn names(image: &ImageRef, tag: &str, selection: &Selection) -> bool {
     let is_pinned_to_it = match image.selector() {
         Selector::Digest(pinned) => {
-            configs.digest.as_ref() == Some(pinned)
-                || configs
+            selection.digest.as_ref() == Some(pinned)
+                || selection
                     .index
                     .as_deref()
                     .is_some_and(|index| listed(index).any(|one| one == pinned))

@@ -8,11 +8,10 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep_until};
 
-use super::{Answered, Request, Resolver, Selected};
+use super::{Answered, Request, Resolver, Selected, tags};
 use crate::{
     credentials::Subject,
-    image::{Failure, ImageRef, Repository, policy::Policy},
-    proto::CacheStatus,
+    image::{CacheStatus, Failure, ImageRef, Repository, policy::Policy},
     support::Key,
 };
 
@@ -31,12 +30,12 @@ pub struct Watch {
     /// The next poll needs an answer from after this.
     tick: Option<Instant>,
     /// Polls begun since the last live answer.
-    setbacks: u32,
+    failed_polls: u32,
 }
 
 impl Watch {
     pub fn new(resolver: Arc<Resolver>, watched: Watched, interval: Duration) -> Self {
-        Self { resolver, watched, interval, polled_at: Instant::now(), tick: None, setbacks: 1 }
+        Self { resolver, watched, interval, polled_at: Instant::now(), tick: None, failed_polls: 1 }
     }
 
     pub async fn poll(&mut self, request: &Request) -> Result<Answered<Selected>, Failure> {
@@ -46,9 +45,9 @@ impl Watch {
             .map_or(self.interval, |tick| request.asked_at - tick + Duration::from_nanos(1));
         let recent = request.clone().with_max_age(max_age);
         let result = match &self.watched {
-            Watched::Image(image) => self.resolver.pin(&recent, image.clone()).await,
+            Watched::Image(image) => tags::pin(&self.resolver, &recent, image.clone()).await,
             Watched::Policy(repository, policy) => {
-                self.resolver.select_tag(&recent, request, repository, policy).await
+                tags::select_tag(&self.resolver, &recent, request, repository, policy).await
             }
         };
         let is_live = match &result {
@@ -56,7 +55,7 @@ impl Watch {
             Err(failure) => !failure.reason.is_transient(),
         };
         if is_live {
-            self.setbacks = 0;
+            self.failed_polls = 0;
         }
         result
     }
@@ -70,12 +69,12 @@ impl Watch {
             Watched::Policy(repository, _) => (repository, Subject::Tags),
         };
         // After a blip, do not wait out an interval that may be hours long.
-        let period = match self.setbacks {
+        let period = match self.failed_polls {
             0 => self.interval,
-            setbacks => self.interval.min(FIRST_RETRY * 2_u32.pow(setbacks.min(9) - 1)),
+            failed_polls => self.interval.min(FIRST_RETRY * 2_u32.pow(failed_polls.min(9) - 1)),
         };
         let tick = self.next_tick(repository, period);
-        self.setbacks = self.setbacks.saturating_add(1);
+        self.failed_polls = self.failed_polls.saturating_add(1);
         tokio::select! {
             () = sleep_until(tick) => self.tick = Some(tick),
             () = self.resolver.cache.invalidated(repository, &subject, self.polled_at) => {}

@@ -13,10 +13,9 @@ use super::{
     window::Response,
 };
 use crate::{
-    image::{Failure, ImageRef, Reason},
+    image::{CacheStatus, Failure, ImageRef, Reason},
     metrics,
-    proto::CacheStatus,
-    resolver::{Effort, Provenance, Request, parse_image},
+    resolver::{Effort, Provenance, Request, digest_within, parse_image, select_tag},
     support::jittered,
 };
 
@@ -114,12 +113,12 @@ impl Warmer {
                 let policy = Arc::new(policy);
                 let mut for_configs = self.request(&goal.scope);
                 for_configs.effort.clone_from(&request.effort);
-                let chosen = self
-                    .resolver
-                    .select_tag(request, &for_configs, image.repository(), &policy)
-                    .await?;
+                let chosen =
+                    select_tag(&self.resolver, request, &for_configs, image.repository(), &policy)
+                        .await?;
                 let selected = chosen.value;
-                let own_entry = self.resolver.digest_within(&for_configs, image, &selected).await?;
+                let own_entry =
+                    digest_within(&self.resolver, &for_configs, image, &selected).await?;
                 let choice = PolicyChoice { selected, own_entry };
                 Ok((State::Selected(Arc::new(choice)), chosen.provenance))
             }

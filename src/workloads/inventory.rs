@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     cluster::Binding,
-    image::{Digest, Failure, Reason, Selector},
-    proto::{BindingStatus, CacheStatus},
+    image::{CacheStatus, Digest, Failure, Reason, Selector},
+    proto::BindingStatus,
     resolver::{Answered, Selected, parse_image},
     support::excerpt,
 };

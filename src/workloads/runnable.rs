@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use crate::{
     image::{
-        Caveat, CaveatReason, Digest, Failure, Index, Platform, Reason,
+        Caveat, CaveatReason, ConfigQuery, Digest, Failure, ImageView, Index, Platform, Reason,
+        Selection,
         pod::{Placement, UserRule},
     },
-    resolver::{Answered, ConfigQuery, Configs, Resolver},
+    resolver::{Answered, Resolver},
     support::excerpt,
 };
 
@@ -34,11 +35,11 @@ pub fn query(resolver: &Resolver, placement: &Placement, is_volume: bool) -> Con
 }
 
 /// Fails if no node that the pod may land on can run the image, or the kubelet refuses its user.
-pub fn check(configs: &Configs, query: &ConfigQuery, user: UserRule) -> Result<(), Failure> {
-    if !configs.runs_on.is_empty() {
-        return configs.check_user(user);
+pub fn check(view: &ImageView, query: &ConfigQuery, user: UserRule) -> Result<(), Failure> {
+    if !view.runs_on.is_empty() {
+        return view.check_user(user);
     }
-    let (wanted, offered) = (names(&query.platforms), names(&configs.platforms));
+    let (wanted, offered) = (names(&query.platforms), names(&view.platforms));
     Err(Reason::PlatformNotFound.because(format!(
         "the pod may land on {wanted} (by its selector, the Nodes and --platforms), but the image offers {offered}"
     )))
@@ -50,13 +51,14 @@ pub fn names(platforms: &[Platform]) -> String {
 
 impl Runnable {
     pub fn of(
-        answered: Answered<Configs>,
+        answered: Answered<Arc<ImageView>>,
         query: &ConfigQuery,
         user: UserRule,
     ) -> Result<Answered<Self>, Failure> {
-        let Answered { value: configs, mut provenance } = answered;
-        check(&configs, query, user)?;
-        let Configs { digest, index, chosen, all, mut platforms, caveats, .. } = configs;
+        let Answered { value: view, mut provenance } = answered;
+        check(&view, query, user)?;
+        let Selection { digest, index, chosen, all, mut platforms, caveats, .. } =
+            Selection::clone(&view);
         platforms.truncate(MAX_PLATFORMS);
         // Some of its pods would not start, which a client that knows no caveats must see too.
         let unread = caveats.iter().filter(|one| one.reason == CaveatReason::PlatformUnread);

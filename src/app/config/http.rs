@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
-use crate::{api::admission::Rules, server::Address};
+use crate::{admission::Rules, server::Address};
 
 #[derive(Args, Debug)]
 pub struct Http {

@@ -97,7 +97,15 @@ async fn recover(cache: &Cache, subject: Subject) -> Access {
 
 async fn opens_whole(tier: SealedTier) {
     let cache = cache_over(tier);
-    let grant_for = async |subject| cache.grant(&recover(&cache, subject).await).unwrap();
+    let grant_for = async |subject| {
+        cache
+            .fresh_grant(
+                &recover(&cache, subject).await,
+                Duration::MAX,
+                tokio::time::Instant::now(),
+            )
+            .unwrap()
+    };
     let content = async |grant, address| cache.recover_content(grant, &address).await.unwrap();
 
     let digest: Digest = INDEX.parse().unwrap();
@@ -117,9 +125,12 @@ async fn opens_whole(tier: SealedTier) {
     assert!(config.names(&content(&v1, Address::Blob(config.clone())).await.raw()));
 
     let invalidated = recover(&cache, tag("v2")).await;
-    assert!(cache.last_grant(&invalidated).is_none());
+    assert!(cache.stale_grant(&invalidated, Duration::MAX).is_none());
     let hinted = recover(&cache, tag("v3")).await;
-    assert!(cache.grant(&hinted).is_none() && cache.last_grant(&hinted).is_some());
+    assert!(
+        cache.fresh_grant(&hinted, Duration::MAX, tokio::time::Instant::now()).is_none()
+            && cache.stale_grant(&hinted, Duration::MAX).is_some()
+    );
     let gone = cache.record(&recover(&cache, tag("gone")).await);
     assert!(matches!(gone, Some(Record::Refusal { refusal, .. }) if refusal.is_missing()));
 

@@ -21,11 +21,11 @@ impl Container {
     }
 
     /// What it will run, fit to be written into `command`.
-    pub fn effective_command(&self, config: &[u8], starts_with_line: bool) -> Vec<String> {
+    pub fn effective_command(&self, words: &Words, starts_with_line: bool) -> Vec<String> {
         if self.has_command() {
             return [&self.command[..], &self.args].concat();
         }
-        Words::of(config).command(&self.args, starts_with_line)
+        words.clone().command(&self.args, starts_with_line)
     }
 
     /// Why Linux could not start it. What the pod sets itself replaces the image's.
@@ -64,7 +64,6 @@ impl Container {
 
 #[cfg(test)]
 mod tests {
-    use prost::Message;
     use serde_json::{Value, json};
 
     use super::*;
@@ -74,7 +73,7 @@ mod tests {
         let run = |container: Value, entrypoint: &str| {
             let container: Container = serde_json::from_value(container).unwrap();
             let words = Words { entrypoint: vec![entrypoint.into()], cmd: vec!["$(CMD)".into()] };
-            container.effective_command(&words.encode_to_vec(), false)
+            container.effective_command(&words, false)
         };
         assert_eq!(run(json!({"command": null}), "/$e"), ["/$$e", "$$(CMD)"]);
         assert_eq!(run(json!({"args": ["$(A)"]}), "/e"), ["/e", "$(A)"]);

@@ -1,6 +1,7 @@
 //! The little of a pod that bears on images. The rest is skipped unread.
 
 mod container;
+mod launch;
 mod lenient;
 mod parse;
 mod placement;
@@ -9,11 +10,14 @@ mod user;
 use std::collections::BTreeMap;
 
 pub use container::Container;
+pub use launch::Launch;
 pub(crate) use lenient::lenient;
 use placement::Affinity;
 pub use placement::Placement;
 use user::SecurityContext;
 pub use user::UserRule;
+
+use super::{Caveat, CaveatReason};
 
 lenient! {
     pub struct Pod {
@@ -70,6 +74,24 @@ pub struct PodImage<'a> {
     pub container: Option<&'a Container>,
 }
 
+impl PodImage<'_> {
+    /// What a node's own store may change, whether or not the registry has the image.
+    pub fn pull_caveat(&self, is_static: bool) -> Option<Caveat> {
+        match self.policy {
+            PullPolicy::Never => Some(CaveatReason::NeverPulled.because(
+                "the pull policy is Never: a node runs the copy that it has, and pinning may stop the pod",
+            )),
+            PullPolicy::IfNotPresent if !is_static && !self.image.contains('@') => {
+                Some(CaveatReason::NodeMayHoldOlder.because(
+                    "a node that has this tag runs its own copy, unless the digest is pinned",
+                ))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Which list of a pod's spec names an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Init,

@@ -8,7 +8,7 @@ pub use containers::{ContainerFamily, ContainerSeries, per_container, publish_pe
 use metrics::{counter, gauge};
 
 use super::RESULTS;
-use crate::proto::CacheStatus;
+use crate::image::CacheStatus;
 
 declare! {
     describe_gauge WATCH_UP = "imgmeta_watch_up" "1 while every watch of a kind is listed and connected.";
@@ -28,7 +28,7 @@ pub(super) fn start() {
 }
 
 pub fn warmed(result: Option<CacheStatus>) {
-    counter!(WARM, "result" => RESULTS[result.unwrap_or_default() as usize]).increment(1);
+    counter!(WARM, "result" => RESULTS[super::result_index(result)]).increment(1);
 }
 
 pub fn warming(remaining: usize, in_flight: usize) {

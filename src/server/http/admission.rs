@@ -14,10 +14,8 @@ use super::{
     tokens::Tokens,
 };
 use crate::{
-    api::{
-        Api, Call, Caller,
-        admission::{Change, Decision, Rules},
-    },
+    admission::{Change, Decision, Rules},
+    api::{Api, Call, Caller},
     image::Reason,
     support::excerpt,
 };
@@ -125,6 +123,7 @@ async fn reply(call: &Call, uid: String, mut response: Value) -> Result<Reply, R
 
 /// A refusal must name its review. The API server writes the uid first, ahead of any pod.
 async fn uid_of_unread(exchange: &mut Exchange) -> Option<String> {
+    #[expect(clippy::expect_used, reason = "the pattern is fixed")]
     static UID: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#""request":\{"uid":"([0-9A-Za-z-]+)""#).expect("the pattern is valid")
     });

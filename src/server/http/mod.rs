@@ -19,7 +19,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Connection, grpc::SERVICE_NAME};
 use crate::{
-    api::{Api, Authentication, Caller, admission::Rules},
+    admission::Rules,
+    api::{Api, Authentication, Caller},
     metrics,
 };
 

@@ -5,9 +5,9 @@ use serde_json::json;
 
 use super::{Answer, Call, Claim, Client, Subject, digest_of, resolves, with_content};
 use crate::{
+    admission::{Change, Rules},
     api::{
         self,
-        admission::{Change, Rules},
         gatekeeper::{Data, KeyKinds},
         push::Push,
     },

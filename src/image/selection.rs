@@ -1,23 +1,20 @@
 //! From what a reference names to the images that nodes would run.
 
-mod walk;
-
 use std::sync::Arc;
 
-pub use walk::Pick;
-use walk::Walk;
-
-use super::query::{ContentSource, Gap, Query, Reader};
-use crate::image::{
-    Caveat, CaveatReason, Content, Digest, Failure, Index, IndexEntry, Platform, Reason,
+use super::{
+    Caveat, CaveatReason, Content, ContentSource, Digest, Failure, Index, IndexEntry, Pick,
+    Platform, ReadError, Reason,
     pod::{Placement, UserRule},
+    walk::Walk,
 };
 
 const MAX_PLATFORMS_NAMED: usize = 32;
 const MAX_WINDOWS_BUILDS: usize = 8;
 const OUT_OF_REACH: &str = "the registry did not deliver it, and it is not cached";
 
-#[derive(Clone, Debug)]
+/// Which images of a reference to read.
+#[derive(Clone, Debug, Hash)]
 pub struct ConfigQuery {
     /// By preference.
     pub platforms: Arc<[Platform]>,
@@ -32,7 +29,7 @@ pub struct ConfigQuery {
 }
 
 /// Which images to read besides the chosen one.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Others {
     None,
     /// One for each of the wanted platforms.
@@ -40,8 +37,9 @@ pub enum Others {
     All,
 }
 
+/// The images that a [`ConfigQuery`] comes to.
 #[derive(Clone, Debug)]
-pub struct Configs {
+pub struct Selection {
     /// `None` only for a static entry that states none.
     pub digest: Option<Digest>,
     pub index: Option<Arc<Index>>,
@@ -64,33 +62,17 @@ struct Found {
     picks: Vec<Pick>,
     runs_on: Vec<Platform>,
     ambiguity: Option<&'static str>,
-    unread: Vec<(Platform, Gap)>,
+    unread: Vec<(Platform, ReadError)>,
     is_partial: bool,
 }
 
-impl Query for ConfigQuery {
-    type Answer = Configs;
-
-    const READS_CONTENT: bool = true;
-
-    fn answer(&self, reader: &Reader) -> Result<Configs, Gap> {
-        let digest = reader.digest()?;
-        let walk = self.walk(reader);
-        let (mut configs, doubt) = match walk.top(digest)? {
-            (Content::Index(index), doubt) => (self.choose(index, reader)?, doubt),
-            // As in containerd, a lone manifest is taken whatever its platform.
-            (content, doubt) => (self.lone(&walk, walk.image(content)?)?, doubt),
-        };
-        configs.caveats.extend(doubt.map(ambiguous));
-        Ok(Configs { digest: Some(digest.clone()), ..configs })
+impl Selection {
+    /// The runnable images that were read besides the chosen one.
+    pub fn others(&self) -> impl Iterator<Item = &Pick> {
+        let chosen = &self.chosen.image;
+        self.all.iter().filter(move |pick| !pick.is_artifact && !Arc::ptr_eq(&pick.image, chosen))
     }
 
-    fn is_partial(configs: &Configs) -> bool {
-        configs.is_partial
-    }
-}
-
-impl Configs {
     /// Fails if the kubelet would refuse the user of any image that was read.
     pub fn check_user(&self, rule: UserRule) -> Result<(), Failure> {
         let mut picks = [&self.chosen].into_iter().chain(&self.all);
@@ -119,16 +101,32 @@ impl ConfigQuery {
         Self { is_volume: true, ..self.clone() }
     }
 
+    /// The images that nodes would take from what `digest` names.
+    pub fn select(
+        &self,
+        digest: &Digest,
+        source: &dyn ContentSource,
+    ) -> Result<Selection, ReadError> {
+        let walk = self.walk(source);
+        let (mut selection, doubt) = match walk.top(digest)? {
+            (Content::Index(index), doubt) => (self.choose(index, source)?, doubt),
+            // As in containerd, a lone manifest is taken whatever its platform.
+            (content, doubt) => (self.lone(&walk, walk.image(content)?)?, doubt),
+        };
+        selection.caveats.extend(doubt.map(ambiguous));
+        Ok(Selection { digest: Some(digest.clone()), ..selection })
+    }
+
     fn walk<'a>(&self, source: &'a dyn ContentSource) -> Walk<'a> {
         Walk { source, takes_artifacts: self.is_volume }
     }
 
-    fn lone(&self, walk: &Walk, pick: Pick) -> Result<Configs, Gap> {
+    fn lone(&self, walk: &Walk, pick: Pick) -> Result<Selection, ReadError> {
         let built_for = pick.platform().filter(|_| !self.is_volume);
         let runs = |node: &&Platform| built_for.is_none_or(|own| node.distance(own).is_some());
         let mut runs_on = self.platforms.iter().filter(runs).cloned().collect();
         self.add_unknown_nodes(&mut runs_on, built_for);
-        let configs = Configs {
+        let selection = Selection {
             digest: None,
             index: None,
             all: if self.others == Others::None { Vec::new() } else { vec![pick.clone()] },
@@ -138,14 +136,14 @@ impl ConfigQuery {
             caveats: pick.ambiguity.map(ambiguous).into_iter().collect(),
             chosen: pick,
         };
-        self.with_raw(walk, configs)
+        self.with_raw(walk, selection)
     }
 
-    pub(super) fn choose(
+    pub fn choose(
         &self,
         index: Arc<Index>,
         source: &dyn ContentSource,
-    ) -> Result<Configs, Gap> {
+    ) -> Result<Selection, ReadError> {
         let (walk, mut platforms) = (self.walk(source), Vec::new());
         walk.leaves(&index, false, &mut |_, listed| {
             add(&mut platforms, listed);
@@ -161,8 +159,8 @@ impl ConfigQuery {
             if !pick.platform().is_some_and(|own| self.may_be_unknown_node(own)) {
                 caveats.push(CaveatReason::PlatformUnread.because(format!(
                     "the image has nothing for {}; this is its {} image",
-                    names(self.platforms.iter()),
-                    names(pick.platform().into_iter()),
+                    platform_list(self.platforms.iter()),
+                    platform_list(pick.platform().into_iter()),
                 )));
             }
             found.ambiguity = pick.ambiguity;
@@ -191,7 +189,7 @@ impl ConfigQuery {
         let (index, runs_on, is_partial) = (Some(index), found.runs_on, found.is_partial);
         self.with_raw(
             &walk,
-            Configs { digest: None, index, chosen, all, platforms, runs_on, is_partial, caveats },
+            Selection { digest: None, index, chosen, all, platforms, runs_on, is_partial, caveats },
         )
     }
 
@@ -212,7 +210,7 @@ impl ConfigQuery {
         }
     }
 
-    fn wanted(&self, walk: &Walk, index: &Index, offered: &[Platform]) -> Result<Found, Gap> {
+    fn wanted(&self, walk: &Walk, index: &Index, offered: &[Platform]) -> Result<Found, ReadError> {
         let mut found = Found::default();
         for wanted in self.platforms.iter() {
             let builds = wanted.at_builds_of(offered);
@@ -220,11 +218,11 @@ impl ConfigQuery {
             for node in nodes.iter().take(MAX_WINDOWS_BUILDS) {
                 let pick = match walk.unless_unread(walk.for_node(index, node)) {
                     // Nothing says that it is broken, so a pod may still land there.
-                    Err(Gap::Needs(need))
+                    Err(ReadError::Missing(need))
                         if !found.picks.is_empty() && walk.source.is_out_of_reach(&need) =>
                     {
-                        let gap = Reason::RegistryUnavailable.because(OUT_OF_REACH).into();
-                        found.unread.push((node.clone(), gap));
+                        let error = Reason::RegistryUnavailable.because(OUT_OF_REACH).into();
+                        found.unread.push((node.clone(), error));
                         add(&mut found.runs_on, Some(wanted));
                         found.is_partial = true;
                         continue;
@@ -234,8 +232,8 @@ impl ConfigQuery {
                 let pick = match pick {
                     Ok(Some(pick)) => pick,
                     Ok(None) => continue,
-                    Err(gap) => {
-                        found.unread.push((node.clone(), gap));
+                    Err(error) => {
+                        found.unread.push((node.clone(), error));
                         continue;
                     }
                 };
@@ -258,7 +256,7 @@ impl ConfigQuery {
         walk: &Walk,
         index: &Index,
         offered: &mut Vec<Platform>,
-    ) -> Result<Pick, Gap> {
+    ) -> Result<Pick, ReadError> {
         offered.clear();
         walk.leaves(index, true, &mut |entry, listed| {
             match listed {
@@ -274,7 +272,7 @@ impl ConfigQuery {
             match walk.unless_unread(walk.for_node(index, node))? {
                 Ok(Some(pick)) => return Ok(pick),
                 Ok(None) => {}
-                Err(gap) => _ = unread.get_or_insert(gap),
+                Err(error) => _ = unread.get_or_insert(error),
             }
         }
         Err(unread.unwrap_or_else(|| self.not_on_offer(offered).into()))
@@ -285,7 +283,7 @@ impl ConfigQuery {
             return Reason::NotAnImage.because("the index lists no runnable image");
         }
         let suits = |image| self.platforms.iter().any(|node| node.distance(image).is_some());
-        let (wanted, names) = (names(self.platforms.iter()), names(offered.iter()));
+        let (wanted, names) = (platform_list(self.platforms.iter()), platform_list(offered.iter()));
         Reason::PlatformNotFound.because(match offered.iter().any(suits) {
             true => format!(
                 "the index entry that a node of {wanted} takes leads to no image for it, though the index offers {names}"
@@ -294,31 +292,31 @@ impl ConfigQuery {
         })
     }
 
-    fn with_raw(&self, walk: &Walk, mut configs: Configs) -> Result<Configs, Gap> {
+    fn with_raw(&self, walk: &Walk, mut selection: Selection) -> Result<Selection, ReadError> {
         if self.includes_raw {
-            for pick in configs.all.iter_mut().chain([&mut configs.chosen]) {
+            for pick in selection.all.iter_mut().chain([&mut selection.chosen]) {
                 pick.raw_config = Some(walk.raw_config(&pick.image)?);
             }
         }
-        Ok(configs)
+        Ok(selection)
     }
 }
 
-fn read(walk: &Walk, entry: &IndexEntry) -> Result<Result<Pick, Gap>, Gap> {
+fn read(walk: &Walk, entry: &IndexEntry) -> Result<Result<Pick, ReadError>, ReadError> {
     walk.unless_unread(walk.open(entry).and_then(|content| walk.image(content)))
 }
 
 fn every_image(
     walk: &Walk,
     index: &Index,
-    unread: &mut Vec<(Platform, Gap)>,
-) -> Result<Vec<Pick>, Gap> {
+    unread: &mut Vec<(Platform, ReadError)>,
+) -> Result<Vec<Pick>, ReadError> {
     let mut picks = Vec::new();
     walk.leaves(index, true, &mut |entry, listed| {
         match (read(walk, entry)?, listed) {
             (Ok(pick), _) => picks.push(Pick { listed_as: listed.cloned(), ..pick }),
-            (Err(gap), Some(listed)) if unread.iter().all(|(known, _)| known != listed) => {
-                unread.push((listed.clone(), gap));
+            (Err(error), Some(listed)) if unread.iter().all(|(known, _)| known != listed) => {
+                unread.push((listed.clone(), error));
             }
             (Err(_), _) => {}
         }
@@ -327,12 +325,12 @@ fn every_image(
     Ok(picks)
 }
 
-fn unread_caveat(unread: &[(Platform, Gap)]) -> Option<Caveat> {
+fn unread_caveat(unread: &[(Platform, ReadError)]) -> Option<Caveat> {
     let why = match &unread.first()?.1 {
-        Gap::Needs(_) => "the registry lacks it",
-        Gap::Failed(failure) => &failure.message,
+        ReadError::Missing(_) => "the registry lacks it",
+        ReadError::Failed(failure) => &failure.message,
     };
-    let platforms = names(unread.iter().map(|(platform, _)| platform));
+    let platforms = platform_list(unread.iter().map(|(platform, _)| platform));
     Some(
         CaveatReason::PlatformUnread
             .because(format!("the image for {platforms} was not read: {why}")),
@@ -340,7 +338,7 @@ fn unread_caveat(unread: &[(Platform, Gap)]) -> Option<Caveat> {
 }
 
 fn unknown_nodes_caveat<'a>(unread: impl Iterator<Item = &'a Platform>) -> Option<Caveat> {
-    let unread = names(unread);
+    let unread = platform_list(unread);
     if unread.is_empty() {
         return None;
     }
@@ -357,6 +355,6 @@ fn add(platforms: &mut Vec<Platform>, platform: Option<&Platform>) {
     platforms.extend(platform.filter(|platform| !platforms.contains(platform)).cloned());
 }
 
-pub(super) fn names<'a>(platforms: impl Iterator<Item = &'a Platform>) -> String {
+pub fn platform_list<'a>(platforms: impl Iterator<Item = &'a Platform>) -> String {
     platforms.take(MAX_PLATFORMS_NAMED).map(Platform::to_string).collect::<Vec<_>>().join(", ")
 }

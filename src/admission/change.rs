@@ -3,10 +3,7 @@
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{
-    api::convert::invalid,
-    image::{Failure, pod::Pod},
-};
+use crate::image::{Failure, Reason, pod::Pod};
 
 /// A pod that is being created or, with `old`, updated. Both are JSON.
 pub struct Change<'a> {
@@ -19,7 +16,7 @@ pub struct Change<'a> {
 /// The part of a spec that is written back, so none of it may be dropped in reading.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Placement {
+pub struct Scheduling {
     pub affinity: Value,
     pub node_selector: Value,
     pub node_name: Option<String>,
@@ -41,10 +38,10 @@ impl Change<'_> {
         Ok(old.spec.images().map(|it| it.image).eq(new.spec.images().map(|it| it.image)))
     }
 
-    pub(super) fn placement(&self) -> Result<Placement, Failure> {
+    pub(super) fn scheduling(&self) -> Result<Scheduling, Failure> {
         #[derive(Deserialize)]
         struct Placed {
-            spec: Placement,
+            spec: Scheduling,
         }
         self.read().map(|pod: Placed| pod.spec)
     }
@@ -55,5 +52,6 @@ impl Change<'_> {
 }
 
 fn read<T: DeserializeOwned>(pod: &[u8]) -> Result<T, Failure> {
-    serde_json::from_slice(pod).map_err(|_| invalid("the pod's spec is malformed"))
+    serde_json::from_slice(pod)
+        .map_err(|_| Reason::InvalidRequest.because("the pod's spec is malformed"))
 }

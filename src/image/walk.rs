@@ -6,15 +6,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{
-    image::{
-        Content, Digest, Failure, Image, Index, IndexEntry, InvalidImage, Kind, MAX_INDEX_ENTRIES,
-        Platform, Reason,
-    },
-    registry::limits,
-    resolver::query::{ContentSource, Gap, Need},
-    support::excerpt,
+use super::{
+    Content, ContentSource, Digest, Image, Index, IndexEntry, InvalidImage, Kind,
+    MAX_INDEX_ENTRIES, Need, Platform, ReadError, Reason,
 };
+use crate::support::excerpt;
 
 const MAX_INDEX_DEPTH: usize = 4;
 
@@ -31,6 +27,7 @@ const MISLABELLED: &str =
     "the registry serves it with no manifest's media type; containerd does not pull it";
 const ARTIFACT: &str = "it is an artifact; containerd mounts none of its files";
 
+/// The image that a node takes.
 #[derive(Clone, Debug)]
 pub struct Pick {
     /// What the index lists it under.
@@ -53,8 +50,9 @@ impl Pick {
     }
 }
 
-type Visit<'a> = dyn FnMut(&IndexEntry, Option<&Platform>) -> Result<(), Gap> + 'a;
+type Visit<'a> = dyn FnMut(&IndexEntry, Option<&Platform>) -> Result<(), ReadError> + 'a;
 
+/// Follows indexes down to images, through the content at hand.
 pub struct Walk<'a> {
     pub source: &'a dyn ContentSource,
     pub takes_artifacts: bool,
@@ -62,7 +60,7 @@ pub struct Walk<'a> {
 
 impl Walk<'_> {
     /// What a reference names, and any doubt about it. Only here does its `Content-Type` count.
-    pub fn top(&self, digest: &Digest) -> Result<(Content, Option<&'static str>), Gap> {
+    pub fn top(&self, digest: &Digest) -> Result<(Content, Option<&'static str>), ReadError> {
         let content = self.source.get(Need::Manifest(digest.clone()))?;
         let Some(header) = content.header().copied() else { return Ok((content, None)) };
         match (header.defect, header.served_as) {
@@ -73,11 +71,16 @@ impl Walk<'_> {
     }
 
     /// `None` if the way that `node` takes ends at no image for it.
-    pub fn for_node(&self, index: &Index, node: &Platform) -> Result<Option<Pick>, Gap> {
+    pub fn for_node(&self, index: &Index, node: &Platform) -> Result<Option<Pick>, ReadError> {
         self.descend(index, node, 1)
     }
 
-    fn descend(&self, index: &Index, node: &Platform, depth: usize) -> Result<Option<Pick>, Gap> {
+    fn descend(
+        &self,
+        index: &Index,
+        node: &Platform,
+        depth: usize,
+    ) -> Result<Option<Pick>, ReadError> {
         const UNLISTED_RANK: u32 = u32::MAX;
         let ranked = index.entries.iter().filter_map(|entry| {
             let rank = entry.platform.as_ref().map_or(Some(UNLISTED_RANK), |p| node.distance(p));
@@ -111,7 +114,12 @@ impl Walk<'_> {
 
     /// Calls `visit` with each entry that is not opened as an index, and the platform that it is
     /// listed under. Without `opens_all`, an index that is listed under a platform stays closed.
-    pub fn leaves(&self, index: &Index, opens_all: bool, visit: &mut Visit) -> Result<(), Gap> {
+    pub fn leaves(
+        &self,
+        index: &Index,
+        opens_all: bool,
+        visit: &mut Visit,
+    ) -> Result<(), ReadError> {
         self.leaves_under(index, None, (opens_all, 1), &mut 0, visit)
     }
 
@@ -123,7 +131,7 @@ impl Walk<'_> {
         (opens_all, depth): (bool, usize),
         visited: &mut usize,
         visit: &mut Visit,
-    ) -> Result<(), Gap> {
+    ) -> Result<(), ReadError> {
         *visited += index.entries.len();
         if *visited > MAX_INDEX_ENTRIES {
             return Err(exceeded("the number of index entries", MAX_INDEX_ENTRIES));
@@ -143,20 +151,27 @@ impl Walk<'_> {
 
     /// Keeps for the caller what stops only the nodes that go that way: content that is broken,
     /// or that the registry lacks.
-    pub fn unless_unread<T>(&self, result: Result<T, Gap>) -> Result<Result<T, Gap>, Gap> {
+    pub fn unless_unread<T>(
+        &self,
+        result: Result<T, ReadError>,
+    ) -> Result<Result<T, ReadError>, ReadError> {
         match result {
-            Err(Gap::Failed(failure)) if failure.reason == Reason::TooLarge => Err(failure.into()),
-            Err(Gap::Needs(need)) if !self.source.lacks(&need) => Err(Gap::Needs(need)),
+            Err(ReadError::Failed(failure)) if failure.reason == Reason::TooLarge => {
+                Err(failure.into())
+            }
+            Err(ReadError::Missing(need)) if !self.source.lacks(&need) => {
+                Err(ReadError::Missing(need))
+            }
             result => Ok(result),
         }
     }
 
-    pub fn open(&self, entry: &IndexEntry) -> Result<Content, Gap> {
+    pub fn open(&self, entry: &IndexEntry) -> Result<Content, ReadError> {
         let digest = entry.digest.as_ref().map_err(|defect| *defect)?;
         let content = match (self.source.get(Need::Manifest(digest.clone())), &entry.data) {
-            (Err(Gap::Needs(_)), Some(data)) => {
+            (Err(ReadError::Missing(_)), Some(data)) => {
                 Content::parse(digest.clone(), Bytes::from_owner(data.clone()))
-                    .map_err(|error| Failure::from(&crate::registry::Error::from(error)))?
+                    .map_err(|error| error.reason().because(error))?
             }
             (content, _) => content?,
         };
@@ -168,7 +183,7 @@ impl Walk<'_> {
         .map(|()| content)
     }
 
-    pub fn image(&self, content: Content) -> Result<Pick, Gap> {
+    pub fn image(&self, content: Content) -> Result<Pick, ReadError> {
         let (image, is_artifact) = match content {
             Content::Image(image) => (image, false),
             Content::Manifest(manifest) if manifest.has_image_config() => {
@@ -201,7 +216,7 @@ impl Walk<'_> {
     }
 
     /// The cache keeps no image's raw config, so it is read as any blob is.
-    pub fn raw_config(&self, image: &Image) -> Result<Bytes, Gap> {
+    pub fn raw_config(&self, image: &Image) -> Result<Bytes, ReadError> {
         let raw = image.raw_manifest();
         let Ok(Content::Manifest(manifest)) = Content::parse(Digest::sha256(&raw), raw) else {
             // A static entry.
@@ -214,10 +229,10 @@ impl Walk<'_> {
     }
 }
 
-fn too_deep() -> Gap {
+fn too_deep() -> ReadError {
     exceeded("the depth of nested indexes", MAX_INDEX_DEPTH)
 }
 
-fn exceeded(what: &'static str, limit: usize) -> Gap {
-    Failure::from(&limits::exceeded(what, limit)).into()
+fn exceeded(what: &'static str, limit: usize) -> ReadError {
+    Reason::TooLarge.because(format!("{what} exceeds the limit of {limit}")).into()
 }

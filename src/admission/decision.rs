@@ -1,17 +1,28 @@
 //! The outcome of admission, as it is gathered.
 
-use super::{Rules, patch::Operation};
+use super::patch::Operation;
 use crate::{
-    image::{Failure, Reason},
+    image::{CacheStatus, Caveat, Failure, Reason},
     metrics,
-    proto::{CacheStatus, Provenance},
+    resolver::Provenance,
     support::printable,
 };
 
 /// The API server cuts warnings short once they add up to 4,096 characters.
 const MAX_WARNINGS: usize = 32;
-const MAX_REFUSALS: usize = 8;
+pub const MAX_REFUSALS: usize = 8;
 
+/// What `--admit` and `--admit-on-outage` ask for.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub pin: bool,
+    pub platforms: bool,
+    pub pullable: bool,
+    /// Whether to refuse a pod with an image that could not be judged.
+    pub deny_on_outage: bool,
+}
+
+/// Whether a pod is admitted, with which patch and which warnings.
 pub struct Decision {
     /// Of no account if the pod is refused.
     pub patch: Vec<Operation>,
@@ -22,12 +33,12 @@ pub struct Decision {
 }
 
 impl Decision {
-    pub(super) fn new(rules: Rules) -> Self {
+    pub fn new(rules: Rules) -> Self {
         let (patch, warnings, refusals) = Default::default();
         Self { patch, warnings, refusals, rules, is_unchecked: false }
     }
 
-    /// The decision on a pod that is past a limit, and so cannot be read at all.
+    /// The decision on a pod whose images could not be looked up at all.
     pub fn for_unread_pod(rules: Rules, failure: &Failure) -> Self {
         let mut decision = Self::new(rules);
         decision.judge("the pod", failure);
@@ -40,7 +51,7 @@ impl Decision {
         (!self.refusals.is_empty()).then(|| self.refusals.join("\n"))
     }
 
-    pub(super) fn outcome(&self) -> &'static str {
+    pub fn outcome(&self) -> &'static str {
         match self {
             _ if !self.refusals.is_empty() => "denied",
             _ if self.is_unchecked => "unchecked",
@@ -57,7 +68,7 @@ impl Decision {
     }
 
     pub(super) fn refuse(&mut self, subject: &str, failure: &Failure) {
-        if self.has_room_for_refusal() {
+        if self.refusals.len() < MAX_REFUSALS {
             let (reason, message) = (failure.reason.as_str(), printable(&failure.message));
             self.refusals.push(format!("{subject}: {reason}: {message}"));
         }
@@ -73,7 +84,7 @@ impl Decision {
     }
 
     /// Only a transient failure is an outage. A pod's author can bring about any other at will.
-    pub(super) fn is_refused_for(&self, reason: Reason) -> bool {
+    fn is_refused_for(&self, reason: Reason) -> bool {
         use Reason::*;
         match reason {
             _ if reason.is_transient() => self.rules.deny_on_outage,
@@ -87,24 +98,20 @@ impl Decision {
         }
     }
 
-    /// Whether a further refusal would still be shown.
-    pub(super) fn has_room_for_refusal(&self) -> bool {
-        self.refusals.len() < MAX_REFUSALS
-    }
-
-    pub(super) fn pass_on(
+    pub(super) fn warn_of<'a>(
         &mut self,
         subject: &str,
-        provenance: Option<&Provenance>,
-        is_pinned: bool,
+        caveats: impl IntoIterator<Item = &'a Caveat>,
     ) {
-        let Some(provenance) = provenance else { return };
-        for caveat in &provenance.caveats {
-            if !(is_pinned && caveat.reason == "NODE_MAY_HOLD_OLDER") {
-                self.warn(subject, &format!("{}: {}", caveat.reason, caveat.message));
-            }
+        for caveat in caveats {
+            self.warn(subject, &format!("{}: {}", caveat.reason.as_str(), caveat.message));
         }
-        if provenance.cache() == CacheStatus::Stale {
+    }
+
+    /// Tells the pod's author how the answer came about, where that matters.
+    pub(super) fn pass_on(&mut self, subject: &str, provenance: &Provenance) {
+        self.warn_of(subject, provenance.caveat.as_ref());
+        if provenance.status == CacheStatus::Stale {
             self.warn(subject, "the registry is unavailable, so its last answer was used");
         }
         provenance.warnings.iter().for_each(|warning| self.warn(subject, warning));

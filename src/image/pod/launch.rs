@@ -1,0 +1,87 @@
+//! How a node would start one container from its image.
+
+use super::{Container, PodImage, UserRule};
+use crate::image::{
+    Caveat, CaveatReason, Failure, ImageRef, ImageView, InvalidImage, Pick, Platform, Reason, Words,
+};
+
+/// What a container will run. An image volume runs nothing.
+#[derive(Default)]
+pub struct Launch {
+    /// Fit to be written into the container's `command`.
+    pub command: Vec<String>,
+    /// Whether that is the command on every platform that the pod may land on.
+    pub platforms_agree: bool,
+    /// Set if those platforms differ in a setting that the pod leaves to the image.
+    pub caveat: Option<Caveat>,
+}
+
+impl Launch {
+    /// Fails if a node could pull the image, but not start it.
+    pub fn of(named: &PodImage, image: &ImageRef, view: &ImageView) -> Result<Self, Failure> {
+        let Some(container) = named.container else {
+            return Ok(Self { platforms_agree: true, ..Self::default() });
+        };
+        view.check_user(named.user)?;
+        let command = container.effective_command(&view.words, starts_with_line(&view.chosen));
+        if command.is_empty() {
+            return Err(Reason::InvalidRequest.because(format!(
+                "the container has no command, and {image} has no entrypoint or cmd"
+            )));
+        }
+        if command.iter().any(|word| word.contains('\0')) {
+            return Err(InvalidImage::Command.into());
+        }
+        if !is_windows(&view.chosen)
+            && let Some(defect) = container.defect(&view.chosen.image.process, named.user)
+        {
+            return Err(defect.into());
+        }
+
+        let differences = differences(container, named.user, view, &command);
+        let is_command_unknown = view.is_partial && !container.has_command();
+        let platforms_agree = !is_command_unknown && !differences.contains(&"command");
+        let mut caveat = None;
+        if !differences.is_empty() {
+            let settings = differences.join(", ");
+            let message = format!("the platforms that the pod may land on differ in {settings}");
+            caveat = Some(CaveatReason::PlatformsDiffer.because(message));
+        }
+        Ok(Self { command, platforms_agree, caveat })
+    }
+}
+
+/// The settings in which the container would differ on another platform than the chosen one.
+fn differences(
+    container: &Container,
+    user: UserRule,
+    view: &ImageView,
+    command: &[String],
+) -> Vec<&'static str> {
+    let chosen = &view.chosen;
+    let mut differences = Vec::new();
+    for other in view.others() {
+        let has_same_command = container.has_command()
+            || (other.image.process.words == chosen.image.process.words
+                && starts_with_line(other) == starts_with_line(chosen))
+            || container.effective_command(&Words::of(&other.encode()), starts_with_line(other))
+                == command;
+        let of_command = if has_same_command { None } else { Some("command") };
+        let settings = container.differences([&chosen.image.process, &other.image.process], user);
+        for setting in of_command.into_iter().chain(settings) {
+            if !differences.contains(&setting) {
+                differences.push(setting);
+            }
+        }
+    }
+    differences
+}
+
+fn is_windows(pick: &Pick) -> bool {
+    pick.platform().is_some_and(Platform::is_windows)
+}
+
+/// Whether the image's first word is a whole Windows command line.
+fn starts_with_line(pick: &Pick) -> bool {
+    pick.image.process.is_args_escaped && is_windows(pick)
+}

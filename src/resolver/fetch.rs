@@ -1,0 +1,240 @@
+//! The miss: each candidate of a plan in turn, until one is accepted.
+
+use std::time::Duration;
+
+use super::{
+    Answered, Request,
+    attempt::{AttemptError, Attempted, Attempts, Reach},
+    failures::Failures,
+    fallback,
+    plan::{Plan, read_keyring},
+    query::{DigestQuery, Query},
+    stale,
+};
+use crate::{
+    cache::{Grant, Record},
+    credentials::{Access, Candidates, Keyrings, Material, Reading, Subject},
+    image::{CacheStatus, Failure, Reason},
+    registry::{Error, RetryPolicy, Verdict},
+};
+
+/// One look-up's way through its candidates.
+pub(super) struct Fetch<'a> {
+    pub attempts: &'a Attempts,
+    pub keyrings: &'a Keyrings,
+    pub request: &'a Request,
+    pub retry_policy: RetryPolicy,
+}
+
+/// Who waits out a pause that a registry asks for.
+#[derive(Clone, Copy, PartialEq)]
+enum Waiting {
+    /// Moving on is quicker, so at first only a candidate that is the last does.
+    Last,
+    Each,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Priority {
+    HasGrant,
+    InOrder,
+    WasRefused,
+}
+
+impl Fetch<'_> {
+    /// `ttl` is the daemon's own lifetime for a grant.
+    pub async fn run<Q: Query>(
+        &self,
+        mut plan: Plan,
+        query: &Q,
+        ttl: Duration,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        if !plan.has_second_step {
+            return self.step(&mut plan, query).await;
+        }
+        let resolved = Box::pin(self.step(&mut plan, &DigestQuery)).await?;
+        // The tag's grant is the proof. The digest's is renewed beside it, to stay in the tiers.
+        let mut request = self.request.of_any_age();
+        if matches!(resolved.provenance.status, CacheStatus::Miss | CacheStatus::Revalidated) {
+            request = request.with_max_age(ttl);
+        }
+        let mut second_step = plan.second_step_after(&resolved)?;
+        let read = Fetch { request: &request, ..*self }.step(&mut second_step, query).await?;
+        Ok(read.vouched_for_by(resolved.provenance, Q::is_partial))
+    }
+
+    async fn step<Q: Query>(
+        &self,
+        plan: &mut Plan,
+        query: &Q,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        let mut failures = Failures::default();
+        if let Some(answer) = self.search(plan, query, &mut failures).await? {
+            return Ok(answer.with_warnings([plan.warnings(), failures.warnings()].concat()));
+        }
+        let mut failure = failures.failure(&plan.candidates);
+        if matches!(failure.reason, Reason::CredentialsRejected | Reason::ImageNotFound) {
+            let keyring = plan.candidates.keyring();
+            for hint in self.keyrings.hints(keyring, &plan.target.repository).await {
+                failure.message = format!("{}; {hint}", failure.message);
+            }
+        }
+        Err(failure)
+    }
+
+    /// Goes through the candidates again for as long as something may have changed their luck.
+    async fn search<Q: Query>(
+        &self,
+        plan: &mut Plan,
+        query: &Q,
+        failures: &mut Failures,
+    ) -> Result<Option<Answered<Q::Answer>>, Failure> {
+        let Self { attempts, request, .. } = *self;
+        let mut may_reread = request.namespace().is_some();
+        let mut waiting = Waiting::Last;
+        loop {
+            if let Some(answer) = self.try_each(&plan.candidates, query, waiting, failures).await? {
+                return Ok(Some(answer));
+            }
+            // A Secret may have been created or rotated since it was last read, or not read at all.
+            let may_lack_login =
+                !failures.is_all_outages() || plan.candidates.keyring().unreadable.is_some();
+            if std::mem::take(&mut may_reread) && may_lack_login {
+                plan.update(read_keyring(self.keyrings, request, Reading::Again).await?)?;
+                failures.retain(&plan.candidates);
+                continue;
+            }
+            let is_down = |access: &Access| failures.met_outage(access);
+            let stale = stale::among(
+                attempts,
+                request,
+                &plan.candidates,
+                is_down,
+                query,
+                Reach::CachesOnly,
+            );
+            if let Some(stale) = stale.await {
+                return Ok(Some(stale));
+            }
+            let fits = |pause| self.retry_policy.allows(pause, request.asked_at);
+            if waiting == Waiting::Each || !failures.forget_pauses(fits) {
+                break;
+            }
+            waiting = Waiting::Each;
+        }
+        if !Q::READS_CONTENT {
+            return Ok(None);
+        }
+        // Garbled content says nothing against a grant that has just been confirmed.
+        let is_cut_off = |access: &Access| {
+            failures.met_outage(access)
+                || (failures.met_mismatch(access)
+                    && request.fresh_grant(attempts.cache(), access).is_some())
+        };
+        let reach = Reach::WhatIsCached;
+        Ok(stale::among(attempts, request, &plan.candidates, is_cut_off, query, reach).await)
+    }
+
+    /// Tries those of `candidates` that have not failed yet.
+    async fn try_each<Q: Query>(
+        &self,
+        candidates: &Candidates,
+        query: &Q,
+        waiting: Waiting,
+        failures: &mut Failures,
+    ) -> Result<Option<Answered<Q::Answer>>, Failure> {
+        let Self { attempts, request, .. } = *self;
+        let cache = attempts.cache();
+        if candidates.iter().all(|access| failures.contains(access)) {
+            return Ok(None);
+        }
+        cache.recover(candidates).await;
+        let ordered = self.in_order(candidates, failures);
+        let untried: Vec<_> = ordered.iter().filter(|access| !failures.contains(access)).collect();
+        let has_stale_answer =
+            candidates.iter().any(|access| cache.stale_grant(access, request.max_stale).is_some());
+        let mut upstream = candidates.iter().last().map(Access::host);
+        let mut partial = None;
+        for (position, &access) in untried.iter().enumerate() {
+            if !failures.calls_for(access) && request.fresh_grant(cache, access).is_none() {
+                continue;
+            }
+            let later = &untried[position + 1..];
+            // A list is too long to begin again.
+            let is_last_chance = later.iter().all(|next| next.is_last_resort())
+                || *access.subject() == Subject::Tags;
+            let retry_policy = if waiting == Waiting::Each || (is_last_chance && !has_stale_answer)
+            {
+                self.retry_policy
+            } else {
+                RetryPolicy::Never
+            };
+            if !has_stale_answer && upstream.take_if(|host| *host == access.host()).is_some() {
+                attempts.await_host(access, retry_policy).await;
+            }
+            let Attempted { answer, lacked } = match attempts
+                .attempt(request, access, query, retry_policy)
+                .await
+            {
+                Ok(attempted) => attempted,
+                Err(AttemptError::Final(failure)) if partial.is_none() => return Err(failure),
+                Err(AttemptError::Final(_)) => continue,
+                Err(AttemptError::Candidate(error)) => {
+                    let is_throttled =
+                        matches!(error, Error::RateLimited { .. } | Error::QuotaReserved { .. });
+                    request.note(|effort| effort.was_throttled |= is_throttled);
+                    failures.push(access.clone(), error, retry_policy);
+                    continue;
+                }
+            };
+            fallback::note(cache, candidates, access, failures);
+            let answer = answer.with_caveat(fallback::caveat(cache, candidates, access));
+            match (lacked, &partial) {
+                // A node takes what one host lacks from the next.
+                (Some(refusal), None) if later.iter().any(|next| next.host() != access.host()) => {
+                    partial = Some((answer, Verdict::withdrawal(access, refusal)));
+                }
+                (Some(_), Some(_)) => {}
+                (None, Some((_, withdrawal))) => {
+                    cache.file(withdrawal).await;
+                    return Ok(Some(answer));
+                }
+                (_, None) => return Ok(Some(answer)),
+            }
+        }
+        Ok(partial.map(|(answer, _)| answer))
+    }
+
+    /// The kubelet's order, but a fresh grant goes first and a recent refusal last.
+    fn in_order(&self, candidates: &Candidates, failures: &Failures) -> Candidates {
+        let request = self.request;
+        let cache = self.attempts.cache();
+        let untried = || candidates.iter().filter(|access| !failures.contains(access));
+        // A last resort is due or not by what the providers before it did, so they cannot wait.
+        let has_last_resort = untried().any(Access::is_last_resort);
+        let order_matters = fallback::order_matters(candidates);
+        let may_wait = |access: &Access| {
+            !order_matters
+                && (!has_last_resort || matches!(access.credential().material(), Material::Held(_)))
+        };
+        // Resolving passed over a host without `pull`, so the grant that it got must not overtake one.
+        let all_pull = untried().all(|access| access.endpoint().capabilities.pull);
+        let may_lead = |grant: &Grant| {
+            (all_pull || grant.digest().is_none() || cache.manifests(grant).is_some())
+                && fallback::fresh(cache, request, candidates, grant.access()).is_some()
+        };
+        candidates.sorted_by_key(|access| match cache.record(access) {
+            Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) && may_lead(&grant) => {
+                Priority::HasGrant
+            }
+            Some(refusal @ Record::Refusal { .. })
+                if refusal.at().instant.elapsed() < request.negative_ttl
+                    && !request.accepts(&refusal)
+                    && may_wait(access) =>
+            {
+                Priority::WasRefused
+            }
+            _ => Priority::InOrder,
+        })
+    }
+}

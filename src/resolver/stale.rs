@@ -1,0 +1,60 @@
+//! The stale answer: a credential's own last grant, and whatever content the caches hold.
+
+use std::time::Duration;
+
+use super::{
+    Answered, Request,
+    attempt::{Attempts, Gathered, Reach},
+    fallback,
+    plan::Plan,
+    query::{DigestQuery, Query},
+};
+use crate::credentials::{Access, Candidates};
+
+/// For a caller who cannot wait to learn which candidates are in an outage.
+pub(super) async fn answer<Q: Query>(
+    attempts: &Attempts,
+    request: &Request,
+    plan: &Plan,
+    query: &Q,
+) -> Option<Answered<Q::Answer>> {
+    let reach = Reach::WhatIsCached;
+    if !plan.has_second_step {
+        let stale = among(attempts, request, &plan.candidates, |_| true, query, reach).await?;
+        return Some(stale.with_warnings(plan.warnings()));
+    }
+    let resolved =
+        among(attempts, request, &plan.candidates, |_| true, &DigestQuery, reach).await?;
+    let sources = plan.second_step(&resolved.value).ok()?.candidates;
+    let cache = attempts.cache();
+    if sources.iter().all(|access| cache.stale_grant(access, Duration::MAX).is_none()) {
+        cache.recover(&sources).await;
+    }
+    let read = among(attempts, &request.of_any_age(), &sources, |_| true, query, reach).await?;
+    Some(read.vouched_for_by(resolved.provenance, Q::is_partial).with_warnings(plan.warnings()))
+}
+
+/// From the first candidate in an outage whose own grant is within the stale limit, and whose
+/// content is cached.
+pub(super) async fn among<Q: Query>(
+    attempts: &Attempts,
+    request: &Request,
+    candidates: &Candidates,
+    is_in_outage: impl Fn(&Access) -> bool,
+    query: &Q,
+    reach: Reach,
+) -> Option<Answered<Q::Answer>> {
+    let cache = attempts.cache();
+    for access in candidates.iter() {
+        if !is_in_outage(access) {
+            continue;
+        }
+        let Some(grant) = cache.stale_grant(access, request.max_stale) else { continue };
+        let gathered = &mut Gathered::new(cache, access);
+        if let Ok(value) = attempts.complete(request, &grant, query, gathered, reach).await {
+            let caveat = fallback::caveat(cache, candidates, access);
+            return Some(Answered::stale(value, &grant).with_caveat(caveat));
+        }
+    }
+    None
+}
