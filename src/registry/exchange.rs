@@ -74,7 +74,12 @@ impl Session {
     ) -> Option<Result<Response, Error>> {
         let (transport, endpoint) = (&self.client.transport, self.access.endpoint());
         let send = || transport.send(endpoint, self.http_request(call, url));
-        let (sent_at, limit) = (Instant::now(), self.client.settings.timeout);
+        let sent_at = Instant::now();
+        let mut limit = self.client.settings.timeout;
+        // Both tries at a mirror fit in one timeout, which leaves a webhook time for the next host.
+        if self.access.mirror().is_some() {
+            limit /= 2;
+        }
         let (pooled, mut first) = (transport.pooled(endpoint, url), send());
         if let Ok(sent) = timeout_at(deadline.at.min(sent_at + limit), &mut first).await {
             return Some(sent);

@@ -426,3 +426,19 @@ async fn anothers_answer_from_the_origin_does_not_hide_the_mirror_from_one_who_c
     let answer = daemon.config(&image, &mirror.login("alice")).await.unwrap();
     assert_eq!((&*answer.entrypoint(), caveats(&answer).len()), ("/mirror", 0));
 }
+
+#[tokio::test]
+async fn a_mirror_that_begins_to_hang_leaves_time_for_the_origin() {
+    let (origin, mirror) = (serving("/origin"), serving("/mirror"));
+    let builder = Daemon::builder().args(&["--registry-timeout", "10s"]);
+    let daemon = daemon(builder, &origin.host, &host(&mirror)).await;
+    daemon.config(&origin.reference("app:1"), &anonymous()).await.unwrap();
+    let _hung = mirror.hold(|_| true);
+
+    // Twice the timeout, as a webhook has by default.
+    let image = origin.push("app:2", &Manifest::image("/second"));
+    let mut request = tonic::Request::new(GetImageConfigRequest::new(&image, &anonymous()));
+    request.set_timeout(std::time::Duration::from_secs(20));
+    let answer = daemon.client().get_image_config(request).await.unwrap().into_inner();
+    assert_eq!((&*answer.entrypoint(), &*caveats(&answer)), ("/second", &["MIRROR_UNREAD"][..]));
+}
