@@ -15,7 +15,7 @@ use patch::{Operation, path};
 
 use crate::{
     image::{
-        CacheStatus, Failure, Platform, Reason,
+        CacheStatus, Failure, Platform, Reason, platform_list,
         pod::{Pod, PodImage, PullPolicy, Role},
     },
     resolver::pod::{Lookup, PodResolution},
@@ -57,22 +57,31 @@ impl Review {
     /// `resolution` has a look-up for each image that [`Self::is_judged`].
     pub fn decide(&self, resolution: &PodResolution) -> Decision {
         let mut decision = Decision::new(self.rules);
+        let common = resolution.common_platforms();
         for (image, lookup) in resolution.images() {
             if let Some(lookup) = lookup {
-                self.judge(image, lookup, &mut decision);
+                self.judge(image, lookup, &common, &mut decision);
             } else if let Some(pinned) = self.lost_pin(image) {
                 decision.patch.push(Operation::add(path(image), pinned));
             } else if self.rules.pin && self.is_new(image) && !image.image.contains('@') {
                 decision.warn(&label(image), "NEVER_PULLED: not pinned, since the policy is Never");
             }
         }
-        if let Some(scheduling) = &self.scheduling {
-            place(scheduling, resolution, &mut decision);
+        if self.rules.platforms && common.is_empty() {
+            decision.refuse("the pod", &no_common_platform(resolution));
+        } else if let Some(scheduling) = &self.scheduling {
+            decision.patch.extend(narrow(scheduling, resolution, &common));
         }
         decision
     }
 
-    fn judge(&self, image: &PodImage, lookup: &Lookup, decision: &mut Decision) {
+    fn judge(
+        &self,
+        image: &PodImage,
+        lookup: &Lookup,
+        nodes: &[Platform],
+        decision: &mut Decision,
+    ) {
         let subject = label(image);
         let read = lookup.read.as_ref();
         // A preloaded image may be on the node under its tag alone.
@@ -90,7 +99,7 @@ impl Review {
             decision.warn_of(&subject, read.value.view().iter().flat_map(|view| &view.caveats));
             decision.pass_on(&subject, &read.provenance);
         }
-        match lookup.launch(image) {
+        match lookup.launch(image, nodes) {
             Ok(launch) => decision.warn_of(&subject, launch.caveat.as_ref()),
             // It can be pulled, but has no command.
             Err(failure) if failure.reason == Reason::InvalidRequest => {
@@ -120,23 +129,38 @@ impl Review {
 }
 
 /// Keeps the pod to the platforms that its images share.
-fn place(scheduling: &Scheduling, resolution: &PodResolution, decision: &mut Decision) {
-    let common = resolution.common_platforms();
-    if common.is_empty() {
-        let nodes =
-            Vec::from_iter(resolution.node_platforms.iter().map(Platform::as_str)).join(", ");
-        let message = format!("its images share no platform that it may land on: {nodes}");
-        return decision.refuse("the pod", &Reason::PlatformNotFound.because(message));
-    }
+fn narrow(
+    scheduling: &Scheduling,
+    resolution: &PodResolution,
+    common: &[Platform],
+) -> Option<Operation> {
     let mut views =
         resolution.images().filter_map(|(_, lookup)| lookup?.read.as_ref()?.value.view());
     let is_known = views.any(|view| !view.chosen.is_artifact);
     // The kubelet would fail such a pod, and its controller make another at once.
     let is_scheduled = scheduling.node_name.as_ref().is_some_and(|name| !name.is_empty());
-    if is_known && !is_scheduled {
-        let narrowed = affinity::narrow(&scheduling.affinity, &scheduling.node_selector, &common);
-        decision.patch.extend(narrowed);
+    if !is_known || is_scheduled {
+        return None;
     }
+    affinity::narrow(&scheduling.affinity, &scheduling.node_selector, common)
+}
+
+fn no_common_platform(resolution: &PodResolution) -> Failure {
+    let nodes = platform_list(resolution.node_platforms.iter());
+    let mut message = format!("it may land on {nodes}, and its images share none of those");
+    let offers = resolution.images().filter_map(|(image, lookup)| {
+        let lookup = lookup?;
+        let offer = match &lookup.failure {
+            Some(failure) if failure.reason == Reason::PlatformNotFound => failure.message.clone(),
+            _ => format!(
+                "it offers {}",
+                platform_list(lookup.read.as_ref()?.value.view()?.platforms.iter())
+            ),
+        };
+        Some(format!("; {}: {offer}", label(image)))
+    });
+    message.extend(offers.take(MAX_REFUSALS));
+    Reason::PlatformNotFound.because(message)
 }
 
 fn label(image: &PodImage) -> String {

@@ -189,7 +189,8 @@ impl Api {
         let Some((named, Some(lookup))) = resolution.images().next() else {
             return Err(invalid("the key names no image"));
         };
-        let resolved = container_reply(named, lookup, true).inspect_err(report)?;
+        let resolved = container_reply(named, lookup, &resolution.common_platforms(), true)
+            .inspect_err(report)?;
         Ok(proto::ResolvedContainer { image: key.image.clone(), ..resolved })
     }
 

@@ -78,7 +78,8 @@ impl Api {
             failure: outcome.and_then(Result::err).map(Into::into),
             mirror: access.mirror().unwrap_or_default().to_owned(),
         });
-        let (attempts, warnings) = (attempts.collect(), explanation.warnings);
+        let attempts = attempts.collect();
+        let warnings = [explanation.warnings, explanation.mirror_notes].concat();
         Ok(proto::ExplainResponse { reference, attempts, warnings })
     }
 

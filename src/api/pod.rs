@@ -13,7 +13,7 @@ use super::{
 use crate::{
     credentials::PodScope,
     image::{
-        CacheStatus, Failure, Pick, Reason,
+        CacheStatus, Failure, Pick, Platform, Reason,
         pod::{Container, Pod, PodImage, Role},
     },
     metrics::Rpc,
@@ -126,7 +126,7 @@ pub(super) fn pod_reply(
     let mut bytes = 0;
     for (named, lookup) in resolution.images() {
         let mut resolved = match lookup {
-            Some(lookup) => container_reply(named, lookup, all_platforms)
+            Some(lookup) => container_reply(named, lookup, &common, all_platforms)
                 .unwrap_or_else(|failure| failed_container(named, failure)),
             None => proto::ResolvedContainer { skipped: true, ..Default::default() },
         };
@@ -149,9 +149,10 @@ pub(super) fn pod_reply(
 pub(super) fn container_reply(
     named: &PodImage,
     lookup: &Lookup,
+    nodes: &[Platform],
     all_platforms: bool,
 ) -> Result<proto::ResolvedContainer, Failure> {
-    let launch = lookup.launch(named)?;
+    let launch = lookup.launch(named, nodes)?;
     let mut resolved = proto::ResolvedContainer {
         command: launch.command,
         platforms_agree: launch.platforms_agree,

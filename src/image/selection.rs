@@ -11,6 +11,8 @@ use super::{
 
 const MAX_PLATFORMS_NAMED: usize = 32;
 const MAX_WINDOWS_BUILDS: usize = 8;
+const OTHER_SYSTEM: &str =
+    "its config says Windows, but the pod may land on Linux, whose nodes would run it all the same";
 const OUT_OF_REACH: &str = "the registry did not deliver it, and it is not cached";
 
 /// Which images of a reference to read.
@@ -61,6 +63,8 @@ pub struct Selection {
 struct Found {
     picks: Vec<Pick>,
     runs_on: Vec<Platform>,
+    /// Those that have only an older architecture's image, which not every runtime pulls.
+    may_run_on: Vec<Platform>,
     ambiguity: Option<&'static str>,
     unread: Vec<(Platform, ReadError)>,
     is_partial: bool,
@@ -73,9 +77,20 @@ impl Selection {
         self.all.iter().filter(move |pick| !pick.is_artifact && !Arc::ptr_eq(&pick.image, chosen))
     }
 
-    /// Fails if the kubelet would refuse the user of any image that was read.
+    /// Fails if the kubelet would refuse its user on a platform that it runs on.
     pub fn check_user(&self, rule: UserRule) -> Result<(), Failure> {
-        let mut picks = [&self.chosen].into_iter().chain(&self.all);
+        self.check_user_on(rule, &self.runs_on)
+    }
+
+    /// The same for the images that `nodes` take.
+    pub fn check_user_on(&self, rule: UserRule, nodes: &[Platform]) -> Result<(), Failure> {
+        let is_taken = |pick: &&Pick| match pick.platform() {
+            Some(own) if self.index.is_some() && !nodes.is_empty() => {
+                nodes.iter().any(|node| node.distance(own).is_some())
+            }
+            _ => true,
+        };
+        let mut picks = [&self.chosen].into_iter().chain(&self.all).filter(is_taken);
         picks.try_for_each(|pick| rule.check(pick.image.process.runs_as, pick.platform()))
     }
 }
@@ -126,6 +141,11 @@ impl ConfigQuery {
         let runs = |node: &&Platform| built_for.is_none_or(|own| node.distance(own).is_some());
         let mut runs_on = self.platforms.iter().filter(runs).cloned().collect();
         self.add_unknown_nodes(&mut runs_on, built_for);
+        // Or an image could escape the rules for Linux by claiming to be for Windows.
+        let is_for_other_system = self.others == Others::Wanted
+            && built_for.is_some_and(Platform::is_windows)
+            && !self.platforms.iter().all(Platform::is_windows);
+        let doubt = if is_for_other_system { Some(OTHER_SYSTEM) } else { pick.ambiguity };
         let selection = Selection {
             digest: None,
             index: None,
@@ -133,7 +153,7 @@ impl ConfigQuery {
             platforms: pick.platform().into_iter().cloned().collect(),
             runs_on,
             is_partial: false,
-            caveats: pick.ambiguity.map(ambiguous).into_iter().collect(),
+            caveats: doubt.map(ambiguous).into_iter().collect(),
             chosen: pick,
         };
         self.with_raw(walk, selection)
@@ -165,6 +185,9 @@ impl ConfigQuery {
             }
             found.ambiguity = pick.ambiguity;
             found.picks.push(pick);
+        }
+        if found.runs_on.is_empty() {
+            found.runs_on.append(&mut found.may_run_on);
         }
         let chosen = found.picks[0].clone();
         let all = match self.others {
@@ -237,7 +260,11 @@ impl ConfigQuery {
                         continue;
                     }
                 };
-                add(&mut found.runs_on, Some(wanted));
+                if pick.platform().is_some_and(|own| node.falls_back_to(own)) {
+                    add(&mut found.may_run_on, Some(wanted));
+                } else {
+                    add(&mut found.runs_on, Some(wanted));
+                }
                 found.ambiguity = found.ambiguity.or(pick.ambiguity);
                 if !found.picks.iter().any(|held| Arc::ptr_eq(&held.image, &pick.image)) {
                     found.picks.push(pick);

@@ -26,6 +26,8 @@ pub struct Explanation {
     /// In the kubelet's order.
     pub attempts: Vec<(Access, Outcome)>,
     pub warnings: Vec<String>,
+    /// For the operator: where the other value of `--mirror-credentials` would have mattered.
+    pub mirror_notes: Vec<String>,
 }
 
 /// Asks the registry anew with each candidate until one is accepted. No pull is spent.
@@ -78,10 +80,11 @@ pub async fn explain(
         is_done |= outcome.is_ok();
         attempts.push((access, Some(outcome)));
     }
+    let mut mirror_notes = Vec::new();
     for endpoint in target.endpoints.iter().filter(|endpoint| endpoint.capabilities.pull) {
-        warnings.extend(other_setting(&candidates, endpoint, repository, &attempts));
+        mirror_notes.extend(other_setting(&candidates, endpoint, repository, &attempts));
     }
-    Ok(Explanation { attempts, warnings })
+    Ok(Explanation { attempts, warnings, mirror_notes })
 }
 
 /// Where the other value of `--mirror-credentials` would have changed what `endpoint` answered.

@@ -367,8 +367,7 @@ fn with_platform_warning(
         && answered.value.runs_on.is_empty()
     {
         let wanted = platform_list(query.platforms.iter());
-        let warning =
-            format!("the image is built for {built_for} alone, and will not run on {wanted}");
+        let warning = format!("the image is built for {built_for} alone, and not for {wanted}");
         answered.provenance.warnings.push(warning);
     }
     answered

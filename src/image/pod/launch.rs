@@ -17,12 +17,17 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Fails if a node could pull the image, but not start it.
-    pub fn of(named: &PodImage, image: &ImageRef, view: &ImageView) -> Result<Self, Failure> {
+    /// Fails if one of `nodes` could pull the image, but not start it.
+    pub fn of(
+        named: &PodImage,
+        image: &ImageRef,
+        view: &ImageView,
+        nodes: &[Platform],
+    ) -> Result<Self, Failure> {
         let Some(container) = named.container else {
             return Ok(Self { platforms_agree: true, ..Self::default() });
         };
-        view.check_user(named.user)?;
+        view.check_user_on(named.user, nodes)?;
         let command = container.effective_command(&view.words, starts_with_line(&view.chosen));
         if command.is_empty() {
             return Err(Reason::InvalidRequest.because(format!(

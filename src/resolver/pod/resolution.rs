@@ -67,14 +67,14 @@ impl Lookup {
         Self { read: None, failure: Some(failure) }
     }
 
-    /// How a node would start `named`. Fails if it could not pull the image, or not start it.
-    pub fn launch(&self, named: &PodImage) -> Result<Launch, Failure> {
+    /// How `nodes` would start `named`. Fails if they could not pull the image, or not start it.
+    pub fn launch(&self, named: &PodImage, nodes: &[Platform]) -> Result<Launch, Failure> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
         let Some(read) = &self.read else { return Ok(Launch::default()) };
         let Some(view) = read.value.view() else { return Ok(Launch::default()) };
-        Launch::of(named, &read.value.image, view)
+        Launch::of(named, &read.value.image, view, nodes)
     }
 
     /// The platforms that the image leaves the pod, unless it restricts none.

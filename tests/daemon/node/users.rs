@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{on, pod_of, request, resolve};
+use super::{caveats, on, pod_of, request, resolve};
 use crate::{
     scene::Scene,
     support::{api::*, cluster::objects, *},
@@ -62,4 +62,16 @@ async fn a_binding_fails_under_run_as_non_root_unless_admission_gives_its_pods_a
         daemon.bindings(&scene.team).await.unwrap()[0].status() == BindingStatus::Ready
     })
     .await;
+}
+
+#[tokio::test]
+async fn an_image_does_not_escape_the_rules_for_linux_by_claiming_to_be_for_windows() {
+    let registry = Registry::start(Auth::Anonymous);
+    let daemon = Daemon::start(&["--platforms", "linux/amd64,windows/amd64"]).await;
+    let image = on("windows/amd64").set("User", "0".into()).build();
+    let mut pod = pod_of(&[&registry.push("app:1", &image)]);
+    let anywhere = resolve(&daemon, request(&pod)).await;
+    assert_eq!(caveats(&anywhere.containers[0].provenance), ["AMBIGUOUS_IMAGE"]);
+    pod["spec"]["os"] = json!({"name": "windows"});
+    assert!(caveats(&resolve(&daemon, request(&pod)).await.containers[0].provenance).is_empty());
 }

@@ -292,3 +292,37 @@ async fn an_existing_pod_gets_no_pull_secret_that_its_account_gained_later() {
     let stored = daemon.resolve_pod(team, &new).await.unwrap().remove(0);
     assert_eq!(stored.failure.unwrap().reason, "CREDENTIALS_REJECTED");
 }
+
+#[tokio::test]
+async fn a_pod_is_judged_only_on_the_platforms_that_all_its_images_really_run_on() {
+    let flags = [ALL[0], ALL[1], "--platforms", "linux/amd64,linux/arm64"];
+    let (registry, _daemon, http) = start(&flags).await;
+    let on = |platform, user: &str| {
+        Image::new("/app").platform(platform).set("User", user.into()).build()
+    };
+    let push = |name, images: &[Manifest]| publish(&registry, name, &Manifest::index(images));
+    let root_on_arm = push("app:1", &[on("linux/amd64", "1000"), on("linux/arm64", "0")]);
+    let amd64_only = push("app:2", &[on("linux/amd64", "1000")]);
+    let old_arm = push("app:3", &[on("linux/amd64", "1000"), on("linux/arm/v7", "1000")]);
+    for images in [&[&*root_on_arm, &amd64_only][..], &[&old_arm]] {
+        let mut pod = pod_of(images);
+        pod["spec"]["securityContext"] = json!({"runAsNonRoot": true});
+        let admitted = http.admit(&pod, None).await;
+        let affinity = admitted.pod["spec"]["affinity"].to_string();
+        assert!(affinity.contains("amd64") && !affinity.contains("arm64"), "{admitted:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_lone_image_for_no_node_is_refused_without_a_command_and_in_an_update_too() {
+    let (registry, _daemon, http) =
+        start(&["--admit", "platforms", "--platforms", "linux/amd64"]).await;
+    let arm = || Image::new("/app").platform("linux/arm64");
+    let idle = publish(&registry, "app:1", &arm().set("Entrypoint", Value::Null).build());
+    let (old, new) = (pod_of(&["any:1"]), pod_of(&[&publish(&registry, "app:2", &arm().build())]));
+    for admitted in [http.admit(&pod_of(&[&idle]), None).await, http.admit(&new, Some(&old)).await]
+    {
+        let refusal = admitted.refusal.unwrap_or_default();
+        assert!(refusal.contains("c0") && refusal.contains("offers linux/arm64"), "{refusal}");
+    }
+}
