@@ -27,6 +27,9 @@ var kinds = map[string][2]string{
 	"jobs": {"batch/v1", "Job"}, "cronjobs": {"batch/v1", "CronJob"},
 }
 
+// The cluster has one Node of each.
+var architectures = []string{"amd64", "arm64"}
+
 // Contents is what a scripted cluster holds.
 type Contents struct {
 	// Logins maps each namespace to the Docker config in its pull secret.
@@ -128,6 +131,8 @@ func (s *Scripted) object(w http.ResponseWriter, request *http.Request) {
 
 func (s *Scripted) count(resource string) int {
 	switch resource {
+	case "nodes":
+		return len(architectures)
 	case "serviceaccounts":
 		return len(s.namespaces)
 	case deployments, replicaSets:
@@ -142,6 +147,10 @@ func (s *Scripted) count(resource string) int {
 func (s *Scripted) item(out []byte, resource string, i int) []byte {
 	if resource == "serviceaccounts" {
 		return s.templates.account.fill(out, &Workload{Namespace: s.namespaces[i]}, 0, 1)
+	}
+	if resource == "nodes" {
+		return fmt.Appendf(out, `{"apiVersion":"v1","kind":"Node","metadata":{"name":%[1]q,"resourceVersion":"1",`+
+			`"labels":{"kubernetes.io/os":"linux","kubernetes.io/arch":%[1]q}}}`, architectures[i])
 	}
 	replica := 0
 	if resource == pods {
