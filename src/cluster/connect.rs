@@ -2,6 +2,7 @@
 
 mod context;
 mod lenient;
+mod login;
 mod tidy;
 
 use std::{
@@ -11,7 +12,8 @@ use std::{
 };
 
 pub use context::Context;
-use kube::{Client, Config, client::AuthError};
+use kube::{Client, Config, config::ExecInteractiveMode};
+pub(super) use login::login_failure;
 
 use super::watch::WATCH_SECONDS;
 use crate::{credentials::Claims, support::excerpt};
@@ -27,6 +29,7 @@ const USUAL_AUDIENCES: [&str; 3] = [
 
 #[derive(Clone, Debug)]
 pub enum Location {
+    /// The daemon's.
     Kubeconfig(PathBuf),
     /// A user's, reached as kubectl would reach it.
     Context(Box<Context>),
@@ -62,7 +65,9 @@ impl Location {
                 (from_mount(url, dir), dir.display().to_string())
             }
         };
-        config.and_then(client).map_err(|error| format!("{name}: {error}"))
+        let is_at_terminal = matches!(self, Self::Context(_));
+        login::catch_bad_token(|| client(config?, is_at_terminal))
+            .map_err(|error| format!("{name}: {error}"))
     }
 
     /// Audiences that the API server accepts: the usual ones, and those of the daemon's own token.
@@ -79,39 +84,24 @@ impl Location {
     }
 }
 
-fn client(mut config: Config) -> Result<Client, String> {
+fn client(mut config: Config, is_at_terminal: bool) -> Result<Client, String> {
     (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
     config.default_retry = false;
     if let Some(client) = lenient::client(&config) {
         return client;
     }
+    let plugin = config.auth_info.exec.clone();
     Client::try_from(config).map_err(|error| match error {
         // Its own message has the URL, which may hold a password.
         kube::Error::ProxyProtocolUnsupported { .. } => {
             "the proxy's scheme must be http, https or socks5".to_owned()
         }
-        error => describe(&error),
-    })
-}
-
-/// Names the login where that is the cause. kube's own messages quote what a plugin printed, which
-/// may be a token.
-fn describe(error: &kube::Error) -> String {
-    match error {
-        kube::Error::Auth(AuthError::AuthExecStart(cause)) => {
-            format!("the user's credential plugin (exec) cannot be started: {cause}")
-        }
-        kube::Error::Auth(AuthError::AuthExecRun { cmd, out }) => {
-            format!("the credential plugin {} failed with {}", excerpt(cmd), out.status)
-        }
-        kube::Error::Auth(AuthError::AuthExecParse(_)) => {
-            "the user's credential plugin (exec) printed no ExecCredential".to_owned()
-        }
-        kube::Error::Auth(cause) => {
-            format!("the user's login cannot be used: {}", excerpt(&cause.to_string()))
+        kube::Error::Auth(error) => login::explain(&error, plugin.as_ref(), is_at_terminal),
+        kube::Error::HttpError(error) => {
+            format!("the identity to impersonate (as) is not valid in an HTTP header: {error}")
         }
         error => excerpt(&error.to_string()),
-    }
+    })
 }
 
 async fn from_kubeconfig(path: &Path) -> Result<Config, String> {
@@ -119,6 +109,10 @@ async fn from_kubeconfig(path: &Path) -> Result<Config, String> {
     // The daemon's HTTPS_PROXY is set for registries, and must not divert the API server's traffic.
     let mut config = context.config().await?;
     config.proxy_url = context.proxy()?;
+    // In any other mode the plugin writes straight to the daemon's log.
+    if let Some(plugin) = &mut config.auth_info.exec {
+        plugin.interactive_mode = Some(ExecInteractiveMode::Never);
+    }
     Ok(config)
 }
 

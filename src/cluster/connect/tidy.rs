@@ -68,7 +68,7 @@ fn choose_login(user: &mut Fields) {
     let file = user.get("tokenFile").and_then(Value::as_str);
     let Some(token) = file.and_then(|file| fs::read_to_string(file).ok()) else { return };
     // A token file comes before a token. kube rereads the file, but would send its line break too.
-    if token.trim() != token {
+    if token.trim() != token || token.contains(char::is_control) {
         user.remove("tokenFile");
         user.insert("token".to_owned(), token.trim().into());
     } else if !token.is_empty() {

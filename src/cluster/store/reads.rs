@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use crate::{
-    cluster::list_watch::login_hint,
+    cluster::{connect::login_failure, list_watch::login_hint},
     credentials::{CircuitBreaker, StoreError},
     support::{excerpt, root_cause, tls},
     sync::WeakMap,
@@ -133,5 +133,6 @@ fn decode<T: DeserializeOwned>(code: StatusCode, body: &[u8]) -> Result<Option<T
 }
 
 fn unavailable(error: &(dyn std::error::Error + 'static)) -> StoreError {
-    StoreError::Unavailable(tls::explain(error).unwrap_or_else(|| root_cause(error)))
+    let cause = login_failure(error).or_else(|| tls::explain(error));
+    StoreError::Unavailable(cause.unwrap_or_else(|| root_cause(error)))
 }

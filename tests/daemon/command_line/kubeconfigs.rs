@@ -203,3 +203,44 @@ async fn a_bundle_may_hold_a_broken_certificate_but_a_server_needs_its_scheme() 
     let said = setting.digest(&setting.with(CLUSTER, cluster)).exits_with(2).await;
     assert_mentions(&said, &["must begin with https://"]);
 }
+
+#[tokio::test]
+async fn a_value_that_is_no_header_is_bad_input() {
+    let Some(setting) = Setting::new().await else { return };
+    let bad = "hunter2\n";
+    let credential = json!({"kind": "ExecCredential", "status": {"token": bad}});
+    let plugin = setting.folder.script("plugin", &format!("printf %s '{credential}'"));
+    setting.folder.write("token", "hunter2\nhunter2");
+    for user in [
+        json!({"token": bad}),
+        json!({"tokenFile": "token"}),
+        json!({"auth-provider": {"name": "oidc", "config": {"id-token": bad}}}),
+        json!({"exec": {"command": plugin}}),
+        json!({"token": "good", "as": bad}),
+    ] {
+        let asked = setting.digest(&setting.with(USER, user)).exits_with(2).await;
+        let daemon = Daemon::builder().args(&["--kubeconfig", &setting.folder.path("config")]);
+        for said in [asked, daemon.is_rejected().await] {
+            assert_mentions(&said, &["not valid in an HTTP header"]);
+            assert!(!said.contains("hunter2") && !said.contains("panicked"), "{said}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_plugins_message_reaches_its_user_and_never_a_daemons_log() {
+    let Some(setting) = Setting::new().await else { return };
+    let command = setting.folder.script("plugin", "echo 'sign in again' >&2; exit 1");
+    for mode in ["Never", "IfAvailable"] {
+        let user = json!({"exec": {"command": command, "interactiveMode": mode}});
+        let said = setting.digest(&setting.with(USER, user)).exits_with(2).await;
+        assert_mentions(&said, &["sign in again"]);
+        let daemon = Daemon::builder().args(&["--kubeconfig", &setting.folder.path("config")]);
+        let logged = daemon.is_rejected().await;
+        assert!(logged.contains("failed with") && !logged.contains("sign in again"), "{logged}");
+    }
+
+    let user = json!({"exec": {"command": "no-such-plugin", "installHint": "Install it first."}});
+    let said = setting.digest(&setting.with(USER, user)).exits_with(2).await;
+    assert_mentions(&said, &["no-such-plugin", "Install it first."]);
+}
