@@ -63,20 +63,26 @@ pub fn policy<'a>(
     Some(Arc::new(PolicyText { rule, pattern: value("pattern"), extract: value("extract") }))
 }
 
-/// The first key that is misspelt, or names none of `containers`. An empty value asks for nothing, so
-/// it may name a container that is injected later.
+/// The first key that is misspelt, names none of `containers`, or refines a policy that is not there.
+/// An empty value asks for nothing, so it may name a container that is injected later.
 pub fn stray<'a>(
-    sources: impl Iterator<Item = &'a BTreeMap<String, String>>,
+    sources: impl Iterator<Item = &'a BTreeMap<String, String>> + Clone,
     containers: &[&str],
 ) -> Option<Box<str>> {
+    let has = |key: String| sources.clone().any(|source| source.contains_key(&key));
+    let has_policy = |container: &str| {
+        has(format!("{PREFIX}policy")) || has(format!("{PREFIX}policy.{container}"))
+    };
     let applies = |key: &str| {
         let name = key.strip_prefix(PREFIX).unwrap_or(key);
         match name.split_once('.') {
-            Some((name, container)) => NAMES.contains(&name) && containers.contains(&container),
-            None => NAMES.contains(&name),
+            Some((name, container)) => {
+                NAMES.contains(&name) && containers.contains(&container) && has_policy(container)
+            }
+            None => NAMES.contains(&name) && containers.iter().copied().any(has_policy),
         }
     };
     let (key, _) =
-        sources.flatten().find(|(key, value)| !value.trim().is_empty() && !applies(key))?;
+        sources.clone().flatten().find(|(key, value)| !value.trim().is_empty() && !applies(key))?;
     Some(key.as_str().into())
 }

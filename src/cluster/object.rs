@@ -95,6 +95,7 @@ lenient! {
     }
 
     struct JobTemplate {
+        metadata: TemplateMetadata,
         spec: Option<Box<ControllerSpec>>,
     }
 }
@@ -135,8 +136,8 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
 }
 
 pub trait Spec: Clone + Default + DeserializeOwned + Send + Sync + 'static {
-    /// With the annotations of its template, if it is in one.
-    fn pod(&self) -> (&PodSpec, Option<&Annotations>);
+    /// With the annotations of the templates that it is in, from the outermost.
+    fn pod(&self) -> (&PodSpec, Vec<&Annotations>);
 
     fn is_scaled_to_zero(&self) -> bool {
         false
@@ -144,15 +145,19 @@ pub trait Spec: Clone + Default + DeserializeOwned + Send + Sync + 'static {
 }
 
 impl Spec for PodSpec {
-    fn pod(&self) -> (&PodSpec, Option<&Annotations>) {
-        (self, None)
+    fn pod(&self) -> (&PodSpec, Vec<&Annotations>) {
+        (self, Vec::new())
     }
 }
 
 impl Spec for ControllerSpec {
-    fn pod(&self) -> (&PodSpec, Option<&Annotations>) {
-        let own = (&self.template.spec, Some(&self.template.metadata.annotations));
-        self.job_template.spec.as_ref().map_or(own, |job| job.pod())
+    fn pod(&self) -> (&PodSpec, Vec<&Annotations>) {
+        let Some(job) = &self.job_template.spec else {
+            return (&self.template.spec, vec![&self.template.metadata.annotations]);
+        };
+        let (pod, mut annotations) = job.pod();
+        annotations.insert(0, &self.job_template.metadata.annotations);
+        (pod, annotations)
     }
 
     fn is_scaled_to_zero(&self) -> bool {
@@ -217,26 +222,29 @@ impl<S: Spec> Object<S> {
     }
 
     fn workload(&self, kind: Kind) -> Workload {
-        let (pod, in_template) = self.spec.pod();
+        let (pod, in_templates) = self.spec.pod();
         let owner = self.metadata.owner_references.iter().flatten().find_map(|owner| {
             let owner_kind = Kind::of_owner(owner).filter(|owner| kind.folds_into(*owner))?;
             Some((owner_kind, owner.name.as_str().into()))
         });
         // What an owned object has is a copy, which was not meant for a container injected since.
-        let annotated = [self.metadata.annotations.as_ref(), in_template.map(|own| &own.0)];
-        let annotated = if owner.is_none() { annotated } else { [None; 2] };
+        let mut annotated = Vec::new();
+        if owner.is_none() {
+            annotated.extend(&self.metadata.annotations);
+            annotated.extend(in_templates.into_iter().map(|own| &own.0));
+        }
         let is_active = self.is_active(kind);
         let slots = pod.images().filter(|one| is_active && !one.image.is_empty()).map(|one| Slot {
             image: one.image.into(),
             is_volume: one.role == Role::Volume,
             name: one.name.into(),
             user: one.user,
-            policy: annotations::policy(annotated.iter().flatten().copied(), one.name),
+            policy: annotations::policy(annotated.iter().copied(), one.name),
         });
         let mut slots: Box<[_]> = slots.collect();
         slots.sort_unstable();
         let names: Vec<_> = pod.images().map(|one| one.name).collect();
-        let stray_annotation = annotations::stray(annotated.into_iter().flatten(), &names);
+        let stray_annotation = annotations::stray(annotated.iter().copied(), &names);
         let (namespace, account) = (self.names().0.to_owned(), pod.service_account().to_owned());
         let mut scope = PodScope::new(namespace, account, pod.pull_secrets());
         // An owned pod stands for the next one that its owner will create.

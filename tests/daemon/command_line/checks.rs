@@ -113,7 +113,13 @@ async fn a_policy_that_is_not_applied_does_not_pass() {
         web["metadata"]["annotations"] = annotations;
         scene.cluster.apply(&web).await;
     };
-    for key in ["imgmeta/policy.typo", "imgmeta/pattern.typo", "imgmeta/polcy"] {
+    for key in [
+        "imgmeta/policy.typo",
+        "imgmeta/pattern.typo",
+        "imgmeta/polcy",
+        "imgmeta/pattern",
+        "imgmeta/extract.c0",
+    ] {
         annotate(json!({key: "semver:1.x"})).await;
         assert_unchecked(&check(&scene, &scene.account, &["--outdated"]).await, key);
     }
@@ -124,4 +130,19 @@ async fn a_policy_that_is_not_applied_does_not_pass() {
     cold.config(&image, &workload(&scene.team, "Deployment", "web")).await.unwrap();
     let flags = ["images", "-n", &scene.team, "--outdated", "--check", "--timeout", "2s"];
     assert_unchecked(&cold.cli(&flags).run().await, "--no-warm");
+}
+
+#[tokio::test]
+async fn a_policy_on_a_cron_jobs_job_template_is_applied() {
+    let Some(scene) = Scene::new().await else { return };
+    let [image, _] = ["app:1.0.0", "app:1.1.0"].map(|name| scene.push("alice", name));
+    scene.login(&scene.team, "pull", "alice").await;
+    let spec = objects::pod_spec(&[&image], &["pull"]);
+    let mut nightly = objects::workload("CronJob", &scene.team, "nightly", spec);
+    nightly["spec"]["jobTemplate"]["metadata"] =
+        json!({"annotations": {"imgmeta/policy": "semver:1.x"}});
+    scene.cluster.apply(&nightly).await;
+    let output = check(&scene, &scene.account, &["--outdated"]).await;
+    assert_eq!(output.code, Some(6), "{output:?}");
+    assert_mentions(&output.stdout, &["1.1.0"]);
 }
