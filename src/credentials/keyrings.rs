@@ -327,7 +327,7 @@ impl ObjectName<'_> {
                 return value;
             }
             Err(StoreError::Forbidden) => Reason::SecretUnreadable.because(format!(
-                "the daemon may not read {self}: its RBAC needs the verb get on {}s in namespace {}",
+                "imgmeta may not read {self}: the account that it runs as needs the verb get on {}s in namespace {}",
                 self.kind.to_ascii_lowercase(),
                 self.namespace,
             )),
