@@ -1,4 +1,4 @@
-// Package manual holds the Go code of docs/go-client.md and docs/migrating.md, so that it is compiled and run.
+// Package manual holds the Go code of docs/go-client.md, docs/migrating.md and the guides, so that it is compiled and run.
 package manual
 
 import (
@@ -51,7 +51,7 @@ func printCommands(ctx context.Context, client imgmeta.Interface, namespace stri
 func classify(err error) {
 	switch {
 	case errors.Is(err, imgmeta.ErrCredentialsRejected):
-		// The pod's owner can mend this. The message names what was tried.
+		// The pod's owner can fix this. The message names what was tried.
 	case imgmeta.Retryable(err):
 		// An outage, a rate limit or a missed deadline.
 	}

@@ -27,7 +27,7 @@ func TestEveryGoBlockOfTheManualIsInThisPackage(t *testing.T) {
 	}
 	words := func(code string) string { return strings.Join(strings.Fields(code), " ") }
 	source := words(read("manual.go") + read("manual_test.go"))
-	for _, page := range []string{"go-client.md", "migrating.md"} {
+	for _, page := range []string{"go-client.md", "migrating.md", "guide-webhook.md", "guide-scanner.md", "guide-updater.md"} {
 		blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read("../../../../docs/"+page), -1)
 		if len(blocks) == 0 {
 			t.Errorf("%s has no Go", page)
