@@ -21,6 +21,7 @@ mod identities;
 mod inventory;
 mod isolation;
 mod load;
+mod manual;
 mod node;
 mod over_http;
 mod pulling;

@@ -2,6 +2,7 @@
 
 mod callers;
 mod cluster;
+mod help;
 mod http;
 mod registries;
 mod sources;
@@ -25,6 +26,7 @@ use crate::{
 };
 
 #[derive(Args, Debug)]
+#[command(mut_args = help::common_first)]
 pub struct Config {
     #[command(flatten, next_help_heading = "Listeners")]
     pub listeners: Listeners,
@@ -76,7 +78,7 @@ pub enum LogFormat {
 
 #[derive(Args, Debug)]
 pub struct Cache {
-    /// How long a registry's acceptance of a credential stands
+    /// How long an answer is reused before the registry is asked again
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "5m")]
     pub ttl: Duration,
     /// The oldest answer given during an outage
@@ -88,13 +90,13 @@ pub struct Cache {
     /// The most memory that the daemon uses [default: the cgroup's limit]
     #[arg(long, value_name = "SIZE", value_parser = size_of_at_least::<32>)]
     pub memory_limit: Option<ByteSize>,
-    /// The bound on grants, content and lists [default: 9/16 of --memory-limit up to 512MiB, else 64MiB]
+    /// The most memory that the cache uses [default: 9/16 of --memory-limit up to 512MiB, else 64MiB]
     #[arg(long, value_name = "SIZE")]
     pub cache_size: Option<ByteSize>,
     /// Keep the cache in this folder too, so that a restart pulls nothing again
     #[arg(long, value_name = "DIR")]
     pub cache_dir: Option<PathBuf>,
-    /// The bound on that folder
+    /// The most space that --cache-dir uses
     #[arg(long, value_name = "SIZE", value_parser = size_of_at_least::<32>, default_value = "1GiB")]
     pub cache_dir_size: ByteSize,
     /// Static entries for preloaded images
