@@ -7,7 +7,7 @@ use prost_types::{
     FieldDescriptorProto, FileDescriptorSet,
     field_descriptor_proto::{Label, Type},
 };
-use tonic_prost_build::Builder;
+use tonic_prost_build::{Builder, Config};
 
 const CONFIG: &str = ".imgmeta.v1.ImageConfig";
 
@@ -22,13 +22,15 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let daemon_dir = out_dir.join("daemon");
     fs::create_dir_all(&daemon_dir)?;
+    let mut named = Config::new();
+    named.enable_type_names();
     with_json_replies(tonic_prost_build::configure(), &descriptors)
         .out_dir(daemon_dir)
         .use_arc_self(true)
         .bytes(".")
         .btree_map(".")
         .skip_debug([".imgmeta.v1.Identity", ".imgmeta.v1.ResolvePodRequest"])
-        .compile_fds(with_configs_as_bytes(descriptors))?;
+        .compile_fds_with_config(with_configs_as_bytes(descriptors), named)?;
     Ok(())
 }
 
@@ -62,7 +64,7 @@ fn with_json_replies(mut builder: Builder, descriptors: &FileDescriptorSet) -> B
     builder
 }
 
-/// The functions are in `proto::forms`.
+/// The functions are in `proto::json`.
 fn json_form(field: &FieldDescriptorProto) -> String {
     let (kind, name) = (field.r#type(), field.type_name());
     let is_single = field.label() != Label::Repeated;
@@ -76,7 +78,7 @@ fn json_form(field: &FieldDescriptorProto) -> String {
     let is_unset = if name == CONFIG { "bytes::Bytes::is_empty" } else { "Option::is_none" };
     let parts = [
         Some(format!("rename = {:?}", field.json_name())),
-        function.map(|function| format!("serialize_with = \"forms::{function}\"")),
+        function.map(|function| format!("serialize_with = \"json::{function}\"")),
         (kind == Type::Message && is_single).then(|| format!("skip_serializing_if = {is_unset:?}")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")

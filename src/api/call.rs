@@ -1,4 +1,4 @@
-//! What every call begins and ends with: its caller and its place, then its span and metrics.
+//! What every call begins and ends with: its caller and its permit, then its span and metrics.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::{
     Api, Caller,
     convert::duration,
     limit::Permit,
-    memory::{self, CallMemory, Overhead},
+    memory::{self, CallMemory, Overhead, ReplyMemory},
 };
 use crate::{
     cluster::Permission,
@@ -23,32 +23,34 @@ use crate::{
     sync::budget::{Reservation, Tenant},
 };
 
+/// One call, from the authentication of its caller until its reply is ready.
 pub struct Call {
     pub(super) caller: Caller,
     /// Whose share of the limits it takes. `None` for a local caller.
     pub(super) tenant: Option<Tenant>,
     began: Instant,
     deadline: Option<Instant>,
-    /// Its place among `--max-calls`.
-    _place: Option<Permit>,
+    /// Its part of `--max-calls`.
+    _permit: Option<Permit>,
     pub(super) memory: CallMemory,
 }
 
 impl Call {
-    /// Comes before a body of `length` bytes is read.
+    /// Comes before the transport waits for the request, and again if it turns out longer.
+    /// `length` is that of the whole body, as far as it is known.
     pub async fn reserve_request(&self, length: usize) -> Result<(), Failure> {
         self.memory.reserve_request(length).await.inspect_err(report)
     }
 
     /// Comes before a reply of `length` bytes is encoded. It is all that the call holds, and is to
     /// be kept until the reply has been sent.
-    pub async fn reserve_reply(&self, length: usize) -> Result<Reservation, Failure> {
+    pub async fn reserve_reply(&self, length: usize) -> Result<ReplyMemory, Failure> {
         self.memory.reserve_reply(length).await.inspect_err(report)
     }
 
     /// The same call for a stream to keep, which counts among `--max-streams` instead.
     pub(super) fn detached(&self) -> Self {
-        Self { caller: self.caller.clone(), _place: None, memory: CallMemory::none(), ..*self }
+        Self { caller: self.caller.clone(), _permit: None, memory: CallMemory::none(), ..*self }
     }
 
     /// One poll of a stream.
@@ -58,7 +60,7 @@ impl Call {
             tenant: None,
             began: Instant::now(),
             deadline: None,
-            _place: None,
+            _permit: None,
             memory: CallMemory::none(),
         }
     }
@@ -109,26 +111,28 @@ pub fn report(failure: &Failure) {
 }
 
 impl Api {
-    /// Comes before the request is read, so that a stranger holds neither memory nor a place.
+    /// Comes before the request is read, so that a stranger holds neither memory nor a permit.
     /// `timeout` is how long the caller will wait.
     pub async fn begin(&self, caller: Caller, timeout: Option<Duration>) -> Result<Call, Failure> {
         let began = Instant::now();
         let tenant = caller.authenticate().await.inspect_err(report)?;
-        let place = self.calls.acquire(tenant).inspect_err(report)?;
-        let memory = CallMemory::reserve(&self.budget, tenant).await.inspect_err(report)?;
+        let permit = self.calls.acquire(tenant).inspect_err(report)?;
+        let memory = CallMemory::new(&self.budget, tenant);
         // Early enough for the answer still to reach the caller.
         let deadline = timeout.and_then(|timeout| {
             began.checked_add(timeout - (timeout / 10).min(Duration::from_secs(1)))
         });
-        Ok(Call { caller, tenant, began, deadline, _place: Some(place), memory })
+        Ok(Call { caller, tenant, began, deadline, _permit: Some(permit), memory })
     }
 
+    /// To be kept for as long as the connection is open.
     pub fn reserve_connection(&self) -> Result<Reservation, Failure> {
-        self.reserve_overhead(Overhead::Connections)
+        memory::reserve_connection(&self.budget).inspect_err(report)
     }
 
-    pub fn reserve_overhead(&self, share: Overhead) -> Result<Reservation, Failure> {
-        memory::reserve_now(&self.budget, share).inspect_err(report)
+    /// For a call to health or reflection.
+    pub fn reserve_overhead(&self, share: Overhead) -> Result<ReplyMemory, Failure> {
+        ReplyMemory::for_overhead(&self.budget, share).inspect_err(report)
     }
 
     /// Checks that the caller may read images as `identity`.
@@ -149,8 +153,8 @@ impl Api {
         freshness: Option<proto::Freshness>,
     ) -> Result<Request, Failure> {
         call.memory.charge_to(scope.tenant())?;
-        let (freshness, mut request) =
-            (freshness.unwrap_or_default(), self.resolver.request(scope));
+        let freshness = freshness.unwrap_or_default();
+        let mut request = self.resolver.request(scope);
         request.deadline = call.deadline;
         Ok(request
             .with_max_age(duration("max_age", freshness.max_age)?.unwrap_or(Duration::MAX))

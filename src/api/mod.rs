@@ -23,7 +23,7 @@ pub use call::{Call, report};
 pub use caller::*;
 use checks::CallerChecks;
 use limit::Limit;
-pub use memory::Overhead;
+pub use memory::{Overhead, ReplyMemory};
 pub use streams::Replies;
 
 use crate::{

@@ -7,33 +7,33 @@ use crate::{image::Failure, metrics};
 
 pub type Replies<T> = stream::BoxStream<'static, Result<T, Failure>>;
 
-/// A place among `--max-streams`.
-pub struct StreamPlace(#[expect(dead_code, reason = "held for its drop")] Permit);
+/// One stream's part of `--max-streams`.
+pub struct StreamPermit(#[expect(dead_code, reason = "held for its drop")] Permit);
 
-impl StreamPlace {
-    /// Holds the place for the life of `replies`, and reports their failure.
+impl StreamPermit {
+    /// Holds the permit for the life of `replies`, and reports their failure.
     pub fn serve<T>(
         self,
         replies: impl Stream<Item = Result<T, Failure>> + Send + 'static,
     ) -> Replies<T> {
         Box::pin(replies.inspect_err(move |failure| {
-            let _place = &self;
+            let _permit = &self;
             report(failure);
         }))
     }
 }
 
-impl Drop for StreamPlace {
+impl Drop for StreamPermit {
     fn drop(&mut self) {
         metrics::streams().decrement(1);
     }
 }
 
 impl Api {
-    pub(super) fn open_stream(&self, call: &Call) -> Result<StreamPlace, Failure> {
+    pub(super) fn open_stream(&self, call: &Call) -> Result<StreamPermit, Failure> {
         let permit = self.streams.acquire(call.tenant)?;
         metrics::streams().increment(1);
-        Ok(StreamPlace(permit))
+        Ok(StreamPermit(permit))
     }
 
     /// Calls `next` until it fails or the daemon drains. Either ends the stream with that error.

@@ -24,7 +24,7 @@ pub async fn run(args: args::Bindings) -> Result<(), Error> {
     }
     let all = session.bindings(&namespace, None).await?;
     if !format.is_text() {
-        return document::print("ListBindingsResponse", &all, format, Layout::Alone);
+        return document::print(&all, format, Layout::Alone);
     }
     output::warnings(&all.warnings);
     output::table(&COLUMNS, all.bindings.iter().map(row))
@@ -39,7 +39,7 @@ async fn watch(session: &Session, namespace: String, format: args::Format) -> Re
     };
     follow(session, open, |change: proto::WatchBindingsResponse| {
         if !format.is_text() {
-            return document::print("WatchBindingsResponse", &change, format, Layout::Stream);
+            return document::print(&change, format, Layout::Stream);
         }
         let Some(mut row) = change.binding.as_ref().map(row) else {
             return initial.take().map_or(Ok(()), |rows| output::table(&COLUMNS, rows));

@@ -41,7 +41,7 @@ macro_rules! print_answer {
                 .for_each(|caveat| output::note("caveat", &caveat));
             $text
         } else {
-            document::print(stringify!($message), &$response, $format, Layout::Alone)
+            document::print(&$response, $format, Layout::Alone)
         }
     }};
 }
@@ -89,7 +89,7 @@ async fn explain(args: args::Explain) -> Result<(), Error> {
     let response = session.client.explain(request).await?.into_inner();
     match format.is_text() {
         true => render::explanation(&response)?,
-        false => document::print("ExplainResponse", &response, format, Layout::Alone)?,
+        false => document::print(&response, format, Layout::Alone)?,
     }
     let is_accepted = response.attempts.iter().any(|attempt| attempt.accepted);
     let last_failure =
@@ -182,5 +182,5 @@ async fn invalidate(args: args::Subject) -> Result<(), Error> {
     if format.is_text() {
         return Ok(());
     }
-    document::print("InvalidateResponse", &response, format, Layout::Alone)
+    document::print(&response, format, Layout::Alone)
 }

@@ -2,13 +2,12 @@
 
 use std::io::{self, Write};
 
-use prost::Message;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 use serde_saphyr::DoubleQuoted;
 
 use super::{Error, args::Format};
-use crate::{proto, support::is_unprintable};
+use crate::support::is_unprintable;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {
@@ -19,20 +18,14 @@ pub enum Layout {
     Stream,
 }
 
-/// `name` is the message's, within the package.
-pub fn print(
-    name: &str,
-    message: &impl Message,
-    format: Format,
-    layout: Layout,
-) -> Result<(), Error> {
+/// Writes a reply of the API to standard output.
+pub fn print(message: &impl Serialize, format: Format, layout: Layout) -> Result<(), Error> {
     let encode = || -> Result<String, Box<dyn std::error::Error>> {
-        let form = proto::json(name, message)?;
         Ok(match (format, layout) {
-            (Format::Yaml, Layout::Alone) => yaml(&form)?,
-            (Format::Yaml, _) => format!("---\n{}", yaml(&form)?),
-            (_, Layout::Stream) => serde_json::to_string(&form)? + "\n",
-            _ => serde_json::to_string_pretty(&form)? + "\n",
+            (Format::Yaml, Layout::Alone) => yaml(message)?,
+            (Format::Yaml, _) => format!("---\n{}", yaml(message)?),
+            (_, Layout::Stream) => serde_json::to_string(message)? + "\n",
+            _ => serde_json::to_string_pretty(message)? + "\n",
         })
     };
     let text =

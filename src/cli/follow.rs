@@ -39,7 +39,7 @@ pub async fn image(args: args::Watch) -> Result<(), Error> {
         }
         match format.is_text() {
             true => output::line(&change.pinned_reference),
-            false => document::print("WatchImageResponse", &change, format, Layout::Stream),
+            false => document::print(&change, format, Layout::Stream),
         }
     })
     .await

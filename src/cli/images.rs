@@ -194,7 +194,7 @@ type Column = (&'static str, fn(&Binding) -> String);
 
 fn print(list: &ListBindingsResponse, namespace: &str, format: Format) -> Result<(), Error> {
     if !format.is_text() {
-        return document::print("ListBindingsResponse", list, format, Layout::Alone);
+        return document::print(list, format, Layout::Alone);
     }
     if list.bindings.is_empty() {
         output::note("note", &format!("nothing to list in {}", place(namespace)));

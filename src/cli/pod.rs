@@ -46,7 +46,7 @@ pub async fn run(args: args::Pod) -> Result<(), Error> {
         let response = session.client.resolve_pod(request).await.map_err(in_owner)?.into_inner();
         match format.is_text() {
             true => print(&owner, &response)?,
-            false => document::print("ResolvePodResponse", &response, format, layout)?,
+            false => document::print(&response, format, layout)?,
         }
         let mut all = response.containers.into_iter().chain(response.volumes);
         first_failure = first_failure.or(all.find_map(|resolved| resolved.failure));

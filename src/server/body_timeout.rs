@@ -1,4 +1,4 @@
-//! Request bodies that must arrive promptly, so that an idle client cannot hold a call's place.
+//! Request bodies that must arrive promptly, so that an idle client cannot hold a call's permit.
 
 use std::{
     pin::Pin,
@@ -25,6 +25,7 @@ pub fn until_idle<B: Body + Unpin>(body: B) -> impl Body<Data = B::Data, Error =
     }))
 }
 
+/// A body that fails once it has kept its reader waiting for [`TIMEOUT`].
 pub struct BodyTimeout<B> {
     body: B,
     /// Started only once the body keeps us waiting, which spares most calls a timer.

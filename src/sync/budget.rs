@@ -1,7 +1,7 @@
 //! The one memory budget. Bytes are reserved before they are read or copied.
 //!
 //! A tenant may hold at most four times what it leaves free. So the heaviest is refused first, one
-//! tenant alone can use four fifths, and there is always room for a light one.
+//! tenant alone can use four fifths, and there is always memory for a light one.
 //!
 //! Reservations are estimates. So a large one must also fit beside what is really resident.
 
@@ -58,7 +58,7 @@ pub struct Budget {
 #[derive(Debug, Default)]
 struct Ledger {
     long_lived: HashMap<&'static str, u64>,
-    standing_total: u64,
+    long_lived_total: u64,
     held: HashMap<Tenant, u64>,
     held_total: u64,
     refusals: u64,
@@ -108,11 +108,11 @@ impl Budget {
     pub fn set_long_lived(&self, part: &'static str, bytes: u64) {
         let mut ledger = self.ledger.lock();
         let before = ledger.long_lived.insert(part, bytes).unwrap_or(0);
-        ledger.standing_total = ledger.standing_total - before + bytes;
+        ledger.long_lived_total = ledger.long_lived_total - before + bytes;
     }
 
     pub fn usage(&self) -> Usage {
-        let Ledger { standing_total: long_lived, held_total: in_flight, refusals, .. } =
+        let Ledger { long_lived_total: long_lived, held_total: in_flight, refusals, .. } =
             *self.ledger.lock();
         Usage {
             limit: (self.limit != u64::MAX).then_some(self.limit),
@@ -123,11 +123,19 @@ impl Budget {
     }
 
     fn try_take(&self, tenant: Tenant, bytes: u64) -> bool {
-        let resident = (bytes > LARGE_BYTES).then(self.resident).flatten();
+        self.try_move(None, tenant, bytes)
+    }
+
+    /// Gives `bytes` to `tenant` if they fit. Either way, `from` no longer holds them.
+    fn try_move(&self, from: Option<Tenant>, tenant: Tenant, bytes: u64) -> bool {
+        let resident = if bytes > LARGE_BYTES { (self.resident)() } else { None };
         let unused = resident.map(|it| (self.limit - self.limit / SMALL_SHARE).saturating_sub(it));
         let mut ledger = self.ledger.lock();
-        let fixed = UNCOUNTED.min(self.limit / 4) + ledger.standing_total;
-        // A third is for large buffers that are freed but still resident. However much stands,
+        if let Some(from) = from {
+            ledger.remove(from, bytes);
+        }
+        let fixed = UNCOUNTED.min(self.limit / 4) + ledger.long_lived_total;
+        // A third is for large buffers that are freed but still resident. However much is long-lived,
         // calls must still be answered.
         let pool = (self.limit.saturating_sub(fixed) / 3 * 2).max(self.limit / 16);
         // What is reserved may not be resident yet, so it comes off what is unused too.
@@ -168,11 +176,11 @@ impl Reservation {
         self.bytes as usize
     }
 
-    /// Waits briefly for room.
+    /// Waits briefly for memory to be freed.
     pub async fn grow(&mut self, bytes: usize) -> Result<(), Exhausted> {
         let (budget, tenant, bytes) = (&self.budget, self.tenant, bytes as u64);
         if bytes > 0 && !budget.try_take(tenant, bytes) {
-            let room = async {
+            let taken = async {
                 loop {
                     let freed = budget.freed.notified();
                     if budget.try_take(tenant, bytes) {
@@ -182,7 +190,7 @@ impl Reservation {
                 }
             };
             // Boxed, so that a call that never waits does not carry a timer.
-            Box::pin(timeout(TIMEOUT, room)).await.map_err(|_| self.refuse())?;
+            Box::pin(timeout(TIMEOUT, taken)).await.map_err(|_| self.refuse())?;
         }
         self.bytes += bytes;
         Ok(())
@@ -213,15 +221,19 @@ impl Reservation {
         }
     }
 
-    /// Moves to the tenant that the work turned out to be for, if that one has room.
+    /// Moves to the tenant that the work turned out to be for, if it fits in that one's share.
     pub fn charge_to(&mut self, tenant: Tenant) -> Result<(), Exhausted> {
-        let bytes = self.bytes();
-        if tenant == self.tenant {
+        let from = std::mem::replace(&mut self.tenant, tenant);
+        if from == tenant || self.bytes == 0 {
             return Ok(());
         }
-        self.shrink_to(0);
-        self.tenant = tenant;
-        self.try_grow(bytes)
+        let fits = self.budget.try_move(Some(from), tenant, self.bytes);
+        self.budget.freed.notify_waiters();
+        if !fits {
+            self.bytes = 0;
+            return Err(self.refuse());
+        }
+        Ok(())
     }
 
     /// Lasts until the last copy of `bytes` is dropped.

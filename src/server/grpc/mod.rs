@@ -10,14 +10,11 @@ mod status;
 use std::{
     convert::Infallible,
     pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
-use back_pressure::Turn;
+use back_pressure::ReadQuota;
 use futures::FutureExt;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -44,12 +41,11 @@ const SEND_BUFFER: usize = 32 << 10;
 pub async fn serve(router: Router, connection: Connection, draining: CancellationToken) {
     let Connection { io, proof } = connection;
     let Ok((router, _memory)) = router.connect() else { return };
-    let has_called = Arc::new(AtomicBool::new(false));
-    let turn = Turn::default();
-    let (note, own_turn) = (has_called.clone(), turn.clone());
-    let calls = service_fn(move |request: http::Request<Incoming>| {
-        note.store(true, Ordering::Relaxed);
-        own_turn.including(router.call(request, &proof)).map(Ok::<_, Infallible>)
+    let has_called = AtomicBool::new(false);
+    let quota = ReadQuota::default();
+    let calls = service_fn(|request: http::Request<Incoming>| {
+        has_called.store(true, Ordering::Relaxed);
+        quota.including(router.call(request, &proof)).map(Ok::<_, Infallible>)
     });
     let mut connection = pin!(
         http2::Builder::new(TokioExecutor::new())
@@ -62,16 +58,16 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_send_buf_size(SEND_BUFFER)
             .auto_date_header(false)
-            .serve_connection(TokioIo::new(turn.limit(io)), calls)
+            .serve_connection(TokioIo::new(quota.limit(io)), calls)
     );
-    let silent_for = async |patience| {
-        sleep(patience).await;
+    let silent_for = async |timeout| {
+        sleep(timeout).await;
         if has_called.load(Ordering::Relaxed) {
             std::future::pending().await
         }
     };
     let ended = tokio::select! {
-        result = turn.drive(connection.as_mut()) => Some(result),
+        result = quota.drive(connection.as_mut()) => Some(result),
         () = draining.cancelled() => None,
         () = silent_for(FIRST_CALL_TIMEOUT) => None,
     };
@@ -80,7 +76,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
         None => {
             connection.as_mut().graceful_shutdown();
             tokio::select! {
-                result = turn.drive(connection) => result,
+                result = quota.drive(connection) => result,
                 () = silent_for(GOODBYE_TIMEOUT) => Ok(()),
             }
         }

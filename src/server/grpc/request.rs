@@ -1,7 +1,7 @@
 //! Reserves memory for a request before tonic reads it.
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, Limited, StreamBody};
 use tonic::{Status, body::Body};
@@ -22,7 +22,14 @@ pub async fn reserved(
     body: impl http_body::Body<Data = Bytes, Error = Status> + Send + Unpin + 'static,
 ) -> Result<Body, Status> {
     let mut rest = body.into_data_stream();
-    let mut start = Bytes::new();
+    let mut start = match rest.try_next().now_or_never() {
+        Some(first) => first?.unwrap_or_default(),
+        None => Bytes::new(),
+    };
+    // The length usually comes with the head. A call that has to wait for it counts meanwhile.
+    if start.len() < PREFIX_BYTES {
+        call.reserve_request(0).await?;
+    }
     while start.len() < PREFIX_BYTES
         && let Some(more) = rest.try_next().await?
     {

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     api::{
-        self, Api, Authentication, Caller, Overhead, Proof,
+        self, Api, Authentication, Caller, Overhead, Proof, ReplyMemory,
         push::{REPLICA_HEADER, REPLICA_PATH},
     },
     image::{Failure, Reason},
@@ -58,6 +58,7 @@ static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
     })
 });
 
+/// The services of one gRPC listener. Each connection has a copy.
 #[derive(Clone)]
 pub struct Router {
     api: Arc<Api>,
@@ -101,12 +102,14 @@ impl Router {
         } else if request.uri().path() == REPLICA_PATH {
             hear_replica(self.api.clone(), request.into_parts().0.headers).boxed()
         } else {
-            let (place, mut health) = (self.place_for(request.uri().path()), self.health.clone());
+            let reserved = self.reserve_side_call(request.uri().path());
+            let mut health = self.health.clone();
             Box::pin(async move {
-                let (memory, permit) = place?;
-                let Ok(response) = match is_health {
-                    true => health.call(request.map(BodyTimeout::new)).await,
-                    false => REFLECTION.clone().call(request.map(until_idle)).await,
+                let (memory, permit) = reserved?;
+                let Ok(response) = if is_health {
+                    health.call(request.map(BodyTimeout::new)).await
+                } else {
+                    REFLECTION.clone().call(request.map(until_idle)).await
                 };
                 Ok(reply::counted(response, memory, permit))
             })
@@ -115,10 +118,10 @@ impl Router {
     }
 
     /// Health checks have a share to themselves, so that only a flood of them can shed one.
-    fn place_for(
+    fn reserve_side_call(
         &self,
         path: &str,
-    ) -> Result<(Reservation, Option<OwnedSemaphorePermit>), Failure> {
+    ) -> Result<(ReplyMemory, Option<OwnedSemaphorePermit>), Failure> {
         if path == HEALTH_CHECK {
             return Ok((self.api.reserve_overhead(Overhead::HealthChecks)?, None));
         }
@@ -149,7 +152,7 @@ async fn call_api(
     let mut server =
         ImageMetadataServiceServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES);
     let Ok(mut response) = server.call(Request::from_parts(head, body)).await;
-    Ok(match response.extensions_mut().remove::<Arc<Reservation>>().and_then(Arc::into_inner) {
+    Ok(match response.extensions_mut().remove::<Arc<ReplyMemory>>().and_then(Arc::into_inner) {
         Some(memory) => reply::counted(response, memory, ()),
         None => response,
     })

@@ -7,7 +7,7 @@ use prost::Message;
 use tonic::{Request, Response, Status};
 
 use crate::{
-    api::{Api, Call, Replies},
+    api::{Api, Call, Replies, ReplyMemory},
     proto::{image_metadata_service_server::ImageMetadataService, *},
 };
 
@@ -18,11 +18,10 @@ fn begun<T>(request: Request<T>) -> Result<(Arc<Call>, T), Status> {
 }
 
 /// Leaves the reply's memory in its extensions, for the router to hold until it is sent.
-async fn reserved<T>(call: &Call, length: usize, reply: T) -> Result<Response<T>, Status> {
-    let memory = Arc::new(call.reserve_reply(length).await?);
+fn with_memory<T>(reply: T, memory: ReplyMemory) -> Response<T> {
     let mut response = Response::new(reply);
-    response.extensions_mut().insert(memory);
-    Ok(response)
+    response.extensions_mut().insert(Arc::new(memory));
+    response
 }
 
 macro_rules! service {
@@ -35,14 +34,17 @@ macro_rules! service {
             $(async fn $unary(self: Arc<Self>, request: Request<$request>) -> Result<Response<$reply>, Status> {
                 let (call, message) = begun(request)?;
                 let reply = Api::$unary(&self, &call, message).await?;
-                reserved(&call, reply.encoded_len(), reply).await
+                let memory = call.reserve_reply(reply.encoded_len()).await?;
+                Ok(with_memory(reply, memory))
             })*
 
             $(type $name = ErrInto<Replies<$item>, Status>;
 
             async fn $stream(self: Arc<Self>, request: Request<$opening>) -> Result<Response<Self::$name>, Status> {
                 let (call, message) = begun(request)?;
-                reserved(&call, 0, Api::$stream(&self, &call, message).await?.err_into()).await
+                let replies = Api::$stream(&self, &call, message).await?;
+                let memory = call.reserve_reply(0).await?.into_stream();
+                Ok(with_memory(replies.err_into(), memory))
             })*
         }
     };

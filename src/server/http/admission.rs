@@ -1,16 +1,20 @@
 //! AdmissionReview v1.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
+use axum::{Router, body::Body, extract::State, response::Response, routing::post};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use percent_encoding::percent_decode_str;
 use regex::bytes::Regex;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    exchange::Exchange,
-    reply::{Refusal, Reply, json_reply, parse},
+    body,
+    extract::{Parameters, Wildcard},
+    reply::{HttpError, json_reply, parse},
     tokens::Tokens,
 };
 use crate::{
@@ -25,9 +29,11 @@ const API_VERSION: &str = "admission.k8s.io/v1";
 const MAX_REQUEST_MIB: usize = 7;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Route {
-    pub rules: Rules,
-    pub tokens: Option<Tokens>,
+/// The state of the admission paths.
+struct Webhook {
+    api: Arc<Api>,
+    rules: Rules,
+    tokens: Option<Tokens>,
 }
 
 #[derive(Deserialize)]
@@ -67,53 +73,58 @@ struct User {
     username: String,
 }
 
-impl Route {
-    /// `token` is the rest of the path, and may be empty.
-    pub async fn answer(
-        &self,
-        api: &Api,
-        token: &str,
-        exchange: &mut Exchange,
-    ) -> Result<Reply, Refusal> {
-        let token = percent_decode_str(token).decode_utf8_lossy();
-        let caller = match &self.tokens {
-            _ if token.is_empty() => exchange.caller.clone(),
-            // The API server, which is trusted with every namespace.
-            Some(tokens) if tokens.accept(&token) => Caller::Local,
-            _ => {
-                return Err(Refusal::unknown_caller(
-                    "the path's token is not in --admit-token-file",
-                ));
-            }
-        };
-        let call = api.begin(caller, Some(exchange.timeout_or(DEFAULT_TIMEOUT)?)).await?;
-        let body = match exchange.read(Some(&call), MAX_REQUEST_MIB).await {
-            // An HTTP error would admit the pod under `failurePolicy: Ignore`.
-            Err(refusal) if refusal.failure.reason == Reason::TooLarge => {
-                let Some(uid) = uid_of_unread(exchange).await else { return Err(refusal) };
-                let decision = Decision::for_unread_pod(self.rules, &refusal.failure);
-                return reply(&call, uid, response(decision)).await;
-            }
-            body => body?,
-        };
-        let Review { api_version, request } = parse("an AdmissionReview", &body)?;
-        if api_version != API_VERSION {
-            return Err(Refusal::invalid(&format!("apiVersion must be {API_VERSION}")));
-        }
-        let response = match change(&request)? {
-            Some(change) => response(api.admit_pod(&call, self.rules, change).await?),
-            None if is_pod(&request) => json!({"allowed": true}),
-            // A pinned ReplicaSet no longer matches its Deployment, which then makes new ones for ever.
-            None => json!({"allowed": true, "warnings": [format!(
-                "imgmeta: only pods are admitted; take {} out of the webhook's rules",
-                excerpt(&request.kind.kind)
-            )]}),
-        };
-        reply(&call, request.uid, response).await
-    }
+/// Without `rules`, the paths only say how to turn them on.
+pub fn routes(api: Arc<Api>, rules: Option<Rules>, tokens: Option<Tokens>) -> Router {
+    let handler = match rules {
+        Some(rules) => post(admit).with_state(Arc::new(Webhook { api, rules, tokens })),
+        None => post(async || HttpError::not_found("admission is off: set --admit")),
+    };
+    Router::new().route("/admission", handler.clone()).route("/admission/{*token}", handler)
 }
 
-async fn reply(call: &Call, uid: String, mut response: Value) -> Result<Reply, Refusal> {
+async fn admit(
+    State(webhook): State<Arc<Webhook>>,
+    Wildcard(token): Wildcard,
+    parameters: Parameters,
+    caller: Caller,
+    mut body: Body,
+) -> Result<Response, HttpError> {
+    let Webhook { api, rules, tokens } = &*webhook;
+    let caller = match tokens {
+        _ if token.is_empty() => caller,
+        // The API server, which is trusted with every namespace.
+        Some(tokens) if tokens.accept(&token) => Caller::Local,
+        _ => {
+            return Err(HttpError::unknown_caller("the path's token is not in --admit-token-file"));
+        }
+    };
+    let call = api.begin(caller, Some(parameters.timeout_or(DEFAULT_TIMEOUT)?)).await?;
+    let body = match body::read(&mut body, Some(&call), MAX_REQUEST_MIB).await {
+        // An HTTP error would admit the pod under `failurePolicy: Ignore`.
+        Err(error) if error.failure.reason == Reason::TooLarge => {
+            let Some(uid) = uid_of_unread(&mut body).await else { return Err(error) };
+            let decision = Decision::for_unread_pod(*rules, &error.failure);
+            return reply(&call, uid, response(decision)).await;
+        }
+        body => body?,
+    };
+    let Review { api_version, request } = parse("an AdmissionReview", &body)?;
+    if api_version != API_VERSION {
+        return Err(HttpError::invalid(&format!("apiVersion must be {API_VERSION}")));
+    }
+    let response = match change(&request)? {
+        Some(change) => response(api.admit_pod(&call, *rules, change).await?),
+        None if is_pod(&request) => json!({"allowed": true}),
+        // A pinned ReplicaSet no longer matches its Deployment, which then makes new ones for ever.
+        None => json!({"allowed": true, "warnings": [format!(
+            "imgmeta: only pods are admitted; take {} out of the webhook's rules",
+            excerpt(&request.kind.kind)
+        )]}),
+    };
+    reply(&call, request.uid, response).await
+}
+
+async fn reply(call: &Call, uid: String, mut response: Value) -> Result<Response, HttpError> {
     response["uid"] = uid.into();
     let review =
         json!({"apiVersion": API_VERSION, "kind": "AdmissionReview", "response": response});
@@ -122,12 +133,12 @@ async fn reply(call: &Call, uid: String, mut response: Value) -> Result<Reply, R
 }
 
 /// A refusal must name its review. The API server writes the uid first, ahead of any pod.
-async fn uid_of_unread(exchange: &mut Exchange) -> Option<String> {
+async fn uid_of_unread(body: &mut Body) -> Option<String> {
     #[expect(clippy::expect_used, reason = "the pattern is fixed")]
     static UID: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#""request":\{"uid":"([0-9A-Za-z-]+)""#).expect("the pattern is valid")
     });
-    let start = exchange.read_start(256).await;
+    let start = body::read_start(body, 256).await;
     String::from_utf8(UID.captures(&start)?[1].to_vec()).ok()
 }
 
@@ -136,9 +147,9 @@ fn is_pod(request: &Request) -> bool {
 }
 
 /// `None` for what admission has no say in.
-fn change<'a>(request: &'a Request) -> Result<Option<Change<'a>>, Refusal> {
+fn change<'a>(request: &'a Request) -> Result<Option<Change<'a>>, HttpError> {
     let json = |name: &str, object: Option<&'a RawValue>| {
-        let missing = || Refusal::invalid(&format!("request.{name} is missing"));
+        let missing = || HttpError::invalid(&format!("request.{name} is missing"));
         object.map(|object| object.get().as_bytes()).ok_or_else(missing)
     };
     let old = match request.operation.as_str() {
@@ -146,8 +157,12 @@ fn change<'a>(request: &'a Request) -> Result<Option<Change<'a>>, Refusal> {
         "UPDATE" if is_pod(request) => Some(json("oldObject", request.old_object)?),
         _ => return Ok(None),
     };
-    let (namespace, user) = (&request.namespace, &request.user_info.username);
-    Ok(Some(Change { namespace, user, pod: json("object", request.object)?, old }))
+    Ok(Some(Change {
+        namespace: &request.namespace,
+        user: &request.user_info.username,
+        pod: json("object", request.object)?,
+        old,
+    }))
 }
 
 fn response(decision: Decision) -> Value {

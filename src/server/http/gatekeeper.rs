@@ -1,16 +1,19 @@
 //! Gatekeeper's external data protocol.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use axum::{Router, body::Body, extract::State, response::Response, routing::post};
+use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    exchange::Exchange,
-    reply::{JSON, Refusal, Reply, json_reply, parse, reply},
+    body,
+    extract::{Parameters, Wildcard},
+    reply::{HttpError, JSON, json_length, json_reply, parse, reply},
 };
 use crate::{
     api::{
-        Api,
+        Api, Caller,
         gatekeeper::{Data, KeyKinds},
     },
     image::Failure,
@@ -36,12 +39,12 @@ struct Keys {
 struct ProviderResponse {
     api_version: &'static str,
     kind: &'static str,
-    response: Response,
+    response: Items,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Response {
+struct Items {
     idempotent: bool,
     items: Vec<Item>,
     system_error: String,
@@ -54,60 +57,79 @@ enum Item {
     Failed { key: String, error: String },
 }
 
-pub async fn answer(api: &Api, path: &str, exchange: &mut Exchange) -> Result<Reply, Refusal> {
-    let kinds = key_kinds(path, exchange)?;
-    let timeout = exchange.timeout_or(DEFAULT_TIMEOUT)?;
-    let call = api.begin(exchange.caller.clone(), Some(timeout)).await?;
-    let body = exchange.read(Some(&call), MAX_REQUEST_MIB).await?;
+pub fn routes(api: Arc<Api>) -> Router {
+    Router::new()
+        .route("/gatekeeper", post(provide))
+        .route("/gatekeeper/{*mode}", post(provide))
+        .with_state(api)
+}
+
+async fn provide(
+    State(api): State<Arc<Api>>,
+    Wildcard(mode): Wildcard,
+    parameters: Parameters,
+    caller: Caller,
+    body: Body,
+) -> Response {
+    answer(&api, &mode, &parameters, caller, body).await.unwrap_or_else(system_error)
+}
+
+async fn answer(
+    api: &Api,
+    mode: &str,
+    parameters: &Parameters,
+    caller: Caller,
+    mut body: Body,
+) -> Result<Response, HttpError> {
+    let kinds = key_kinds(mode, parameters)?;
+    let call = api.begin(caller, Some(parameters.timeout_or(DEFAULT_TIMEOUT)?)).await?;
+    let body = body::read(&mut body, Some(&call), MAX_REQUEST_MIB).await?;
     let keys =
         parse::<ProviderRequest>("a ProviderRequest", &body)?.request.keys.unwrap_or_default();
     let found = match api.external_data(&call, &keys, &kinds).await {
         Ok(found) => found,
         // The request was sound. As a system error, the outage is not cached.
         Err(failure) if failure.reason.is_transient() => {
-            return Ok(refused(&Refusal { status: http::StatusCode::OK, failure }));
+            return Err(HttpError { status: StatusCode::OK, failure });
         }
         Err(failure) => return Err(failure.into()),
     };
-    // JSON has names, empty fields and base64 on top of the wire form.
-    let room = |data: &Data| data.encoded_len() / 2 * 3 + 1024;
-    let room = body.len() * 2 + found.iter().flatten().map(room).sum::<usize>();
+    let values = found.iter().flatten().map(|data| json_length(data.encoded_len()));
+    // The reply repeats each key, and an error may quote it again.
+    let length = body.len() * 2 + values.sum::<usize>();
     let item = |(key, found): (String, Result<Data, Failure>)| match found {
         Ok(value) => Item::Found { key, value },
         Err(failure) => Item::Failed { key, error: describe(&failure) },
     };
     let items = keys.into_iter().zip(found).map(item).collect();
-    json_reply(&call, room, envelope(items, String::new())).await
+    json_reply(&call, length, provider_response(items, String::new())).await
 }
 
 /// A URL that names an identity is a mutator's too.
-fn key_kinds(path: &str, exchange: &Exchange) -> Result<KeyKinds, Refusal> {
-    let pod = exchange.parameter("namespace").map(|namespace| proto::PodIdentity {
+fn key_kinds(mode: &str, parameters: &Parameters) -> Result<KeyKinds, HttpError> {
+    let pod = parameters.get("namespace").map(|namespace| proto::PodIdentity {
         namespace,
-        service_account: exchange.parameter("serviceAccount").unwrap_or_default(),
+        service_account: parameters.get("serviceAccount").unwrap_or_default(),
         pull_secrets: Vec::new(),
     });
-    match path {
+    match mode {
         "" if pod.is_none() => Ok(KeyKinds::Any),
         "" | "pin" => Ok(KeyKinds::BareImages(pod)),
-        _ => Err(Refusal::new(
-            http::StatusCode::NOT_FOUND,
-            "the paths are /gatekeeper and /gatekeeper/pin",
-        )),
+        _ => Err(HttpError::not_found("the paths are /gatekeeper and /gatekeeper/pin")),
     }
 }
 
 /// Gatekeeper decodes this form whatever the status.
-pub fn refused(refusal: &Refusal) -> Reply {
-    let body = serde_json::json!(envelope(Vec::new(), describe(&refusal.failure)));
-    reply(refusal.status, JSON, body.to_string())
+pub fn system_error(error: HttpError) -> Response {
+    let body = serde_json::json!(provider_response(Vec::new(), describe(&error.failure)));
+    reply(error.status, JSON, body.to_string())
 }
 
-fn envelope(items: Vec<Item>, system_error: String) -> ProviderResponse {
+fn provider_response(items: Vec<Item>, system_error: String) -> ProviderResponse {
     ProviderResponse {
         api_version: "externaldata.gatekeeper.sh/v1beta1",
         kind: "ProviderResponse",
-        response: Response { idempotent: true, items, system_error },
+        response: Items { idempotent: true, items, system_error },
     }
 }
 

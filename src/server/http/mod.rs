@@ -1,21 +1,34 @@
 //! The HTTP transports: JSON calls, Gatekeeper, admission and push events.
+//!
+//! A handler begins its call, which authenticates the caller, before it reads the body. So none
+//! uses axum's extractors that read a body by themselves. A path may hold a token, so none is
+//! logged, quoted or made a label.
 
 mod admission;
+mod body;
 mod connect;
 pub(super) mod connection;
-mod exchange;
+mod extract;
 mod gatekeeper;
 mod push;
 mod reply;
 mod tokens;
 
-use std::sync::Arc;
+use std::{future::ready, sync::Arc};
 
-use exchange::Exchange;
-use http::{Method, StatusCode, header::ORIGIN};
-use reply::{Refusal, Reply};
+use axum::{
+    Router,
+    extract::{Request, State},
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+};
+use futures::FutureExt;
+use http::{StatusCode, Uri, header::ORIGIN};
+use hyper::body::Incoming;
+use reply::HttpError;
 pub use tokens::Tokens;
 use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
 
 use super::{Connection, grpc::SERVICE_NAME};
 use crate::{
@@ -24,16 +37,26 @@ use crate::{
     metrics,
 };
 
+/// Turns on the paths that are off by default.
 pub struct Settings {
     pub admission: Option<Rules>,
     pub admission_tokens: Option<Tokens>,
     pub push_tokens: Option<Tokens>,
 }
 
+/// Every path of `--http-listen`. All its listeners share one.
 pub struct Routes {
     api: Arc<Api>,
-    admission: Option<admission::Route>,
-    push: Option<push::Route>,
+    router: Router,
+}
+
+/// What the paths of one protocol have in common.
+#[derive(Clone, Copy)]
+struct Protocol {
+    /// The `route` label of its requests.
+    label: &'static str,
+    /// Writes an error in the form that its clients decode.
+    error_reply: fn(HttpError) -> Response,
 }
 
 /// `authentication` is `None` on a listener that only the daemon's own pod can reach.
@@ -45,75 +68,86 @@ pub async fn serve(
 ) {
     let Ok(_memory) = routes.api.reserve_connection() else { return };
     let Connection { io, proof } = connection;
-    let answer = move |request: http::Request<_>| {
+    let answer = move |mut request: Request<Incoming>| {
         let caller = Caller::of(request.headers(), &proof, authentication.as_ref());
-        routes.clone().answer(Exchange::new(request, caller))
+        request.extensions_mut().insert(caller);
+        trim_slashes(request.uri_mut());
+        routes.router.clone().oneshot(request).map(|Ok(reply)| reply)
     };
     connection::serve(io, answer, draining).await;
 }
 
 impl Routes {
     pub fn new(api: Arc<Api>, settings: Settings) -> Arc<Self> {
-        let Settings { admission, admission_tokens: tokens, push_tokens } = settings;
-        let admission = admission.map(|rules| admission::Route { rules, tokens });
-        let push = push_tokens.map(|tokens| push::Route::new(&api, tokens));
-        Arc::new(Self { api, admission, push })
+        let json = connect::routes(api.clone());
+        let gatekeeper = gatekeeper::routes(api.clone());
+        let admission =
+            admission::routes(api.clone(), settings.admission, settings.admission_tokens);
+        let push = push::routes(api.clone(), settings.push_tokens);
+        let provider = Protocol { label: "gatekeeper", error_reply: gatekeeper::system_error };
+        let router = Router::new()
+            .fallback(no_such_path)
+            .layer(from_fn_with_state(Protocol::new("other"), around_handler))
+            .merge(Protocol::new("json").apply_to(json))
+            .merge(provider.apply_to(gatekeeper))
+            .merge(Protocol::new("admission").apply_to(admission))
+            .merge(Protocol::new("push").apply_to(push))
+            // Builds each handler's service now, and not for every request.
+            .with_state(());
+        Arc::new(Self { api, router })
+    }
+}
+
+impl Protocol {
+    /// Its errors have the Connect protocol's form.
+    fn new(label: &'static str) -> Self {
+        Self { label, error_reply: HttpError::into_response }
     }
 
-    async fn answer(self: Arc<Self>, mut exchange: Exchange) -> Reply {
-        // A path may hold a token, so none is logged, quoted or made a label.
-        let uri = exchange.head.uri.clone();
-        let path = uri.path().trim_matches('/');
-        let (first, rest) = path.split_once('/').unwrap_or((path, ""));
-        let route = match first {
-            SERVICE_NAME => "json",
-            "gatekeeper" => "gatekeeper",
-            "admission" => "admission",
-            "push" => "push",
-            _ => "other",
+    fn apply_to(self, routes: Router) -> Router {
+        let use_post = move || {
+            ready((self.error_reply)(HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "use POST")))
         };
-        let reply = match self.route(route, rest, &mut exchange).await {
-            Ok(reply) => reply,
-            Err(refusal) if route == "gatekeeper" => gatekeeper::refused(&refusal),
-            Err(refusal) => refusal.reply(),
-        };
-        exchange.finish().await;
-        metrics::http::request(route, reply.status());
-        reply
+        routes
+            .method_not_allowed_fallback(use_post)
+            .route_layer(from_fn_with_state(self, around_handler))
     }
+}
 
-    async fn route(
-        &self,
-        name: &str,
-        rest: &str,
-        exchange: &mut Exchange,
-    ) -> Result<Reply, Refusal> {
-        let absent = |why: &str| Refusal::new(StatusCode::NOT_FOUND, why);
-        // Or any web page could call a listener that trusts loopback.
-        if matches!(exchange.caller, Caller::Local) && exchange.head.headers.contains_key(ORIGIN) {
-            let why = "a listener without authentication serves no web page";
-            return Err(Refusal::new(StatusCode::FORBIDDEN, why));
-        }
-        match name {
-            "other" => Err(absent(&format!(
-                "the paths are /{SERVICE_NAME}/METHOD, /gatekeeper, /admission and /push/KIND"
-            ))),
-            _ if exchange.head.method != Method::POST => {
-                Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "use POST"))
-            }
-            "json" => connect::answer(&self.api, rest, exchange).await,
-            "gatekeeper" => Box::pin(gatekeeper::answer(&self.api, rest, exchange)).await,
-            "admission" => {
-                let route = self.admission.as_ref();
-                let route = route.ok_or_else(|| absent("admission is off: set --admit"))?;
-                Box::pin(route.answer(&self.api, rest, exchange)).await
-            }
-            _ => {
-                let route = self.push.as_ref();
-                let route =
-                    route.ok_or_else(|| absent("push events are off: set --push-token-file"))?;
-                Box::pin(route.answer(&self.api, rest, exchange)).await
-            }
-        }
+/// Keeps web pages out, lets a refused client finish sending, and counts the request.
+async fn around_handler(
+    State(protocol): State<Protocol>,
+    request: Request,
+    handler: Next,
+) -> Response {
+    let (request, unread) = body::keep_unread(request);
+    let is_local = matches!(request.extensions().get::<Caller>(), Some(Caller::Local));
+    // Or any web page could call a listener that trusts loopback.
+    let reply = if is_local && request.headers().contains_key(ORIGIN) {
+        let why = "a listener without authentication serves no web page";
+        (protocol.error_reply)(HttpError::new(StatusCode::FORBIDDEN, why))
+    } else {
+        handler.run(request).await
+    };
+    unread.discard().await;
+    metrics::http::request(protocol.label, reply.status());
+    reply
+}
+
+async fn no_such_path() -> HttpError {
+    HttpError::not_found(&format!(
+        "the paths are /{SERVICE_NAME}/METHOD, /gatekeeper, /admission and /push/KIND"
+    ))
+}
+
+/// Makes `//admission/` into `/admission`, since a URL that is joined from settings gains slashes.
+fn trim_slashes(uri: &mut Uri) {
+    let path = uri.path().trim_matches('/');
+    if uri.path().strip_prefix('/') == Some(path) {
+        return;
+    }
+    let query = uri.query().unwrap_or_default();
+    if let Ok(trimmed) = format!("/{path}?{query}").parse() {
+        *uri = trimmed;
     }
 }

@@ -1,12 +1,14 @@
 //! Replies, and errors in the Connect protocol's form.
 
-use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use bytes::Bytes;
-use http::{
-    HeaderValue, Response, StatusCode,
-    header::{ALLOW, CONTENT_TYPE, RETRY_AFTER},
+use axum::{
+    body::Body,
+    response::{IntoResponse, Response},
 };
-use http_body_util::Full;
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
+use http::{
+    HeaderValue, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -20,34 +22,36 @@ use crate::{
 
 pub const JSON: &str = "application/json";
 
-pub type Reply = Response<Full<Bytes>>;
-
-pub fn reply(status: StatusCode, media_type: &'static str, body: impl Into<Bytes>) -> Reply {
-    let mut reply = Response::new(Full::new(body.into()));
+pub fn reply(status: StatusCode, media_type: &'static str, body: impl Into<Body>) -> Response {
+    let mut reply = Response::new(body.into());
     *reply.status_mut() = status;
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
     reply
 }
 
-/// `room` is about the length of the text, whose memory stays reserved until it is sent.
-pub async fn json_reply(call: &Call, room: usize, value: impl Serialize) -> Result<Reply, Refusal> {
-    let mut memory = call.reserve_reply(room).await?;
-    let mut text = Vec::with_capacity(room);
+/// `length` is an estimate for the text, whose memory stays reserved until it is sent.
+pub async fn json_reply(
+    call: &Call,
+    length: usize,
+    value: impl Serialize,
+) -> Result<Response, HttpError> {
+    let mut memory = call.reserve_reply(length).await?;
+    let mut text = Vec::with_capacity(length);
     serde_json::to_writer(&mut text, &value).map_err(|error| {
         let why = format!("the answer has no JSON form: {}", excerpt(&error.to_string()));
-        Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, &why)
+        HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, &why)
     })?;
-    memory.shrink_to(text.capacity());
+    text.shrink_to_fit();
     Ok(reply(StatusCode::OK, JSON, memory.attach(text.into())))
 }
 
-/// JSON has names, empty fields and base64 on top of the wire form.
-pub fn room_for(message: &impl Message) -> usize {
-    message.encoded_len() / 2 * 3 + 1024
+/// About how long a message is as JSON, which has names, empty fields and base64 on top.
+pub fn json_length(encoded_len: usize) -> usize {
+    encoded_len / 2 * 3 + 1024
 }
 
 /// Names the field at fault but not its value, which may be a password.
-pub fn parse<'a, T: Deserialize<'a>>(what: &str, body: &'a [u8]) -> Result<T, Refusal> {
+pub fn parse<'a, T: Deserialize<'a>>(what: &str, body: &'a [u8]) -> Result<T, HttpError> {
     let body = without_bom(body);
     serde_json::from_slice(body).map_err(|error| {
         let mut again = serde_json::Deserializer::from_slice(body);
@@ -56,12 +60,14 @@ pub fn parse<'a, T: Deserialize<'a>>(what: &str, body: &'a [u8]) -> Result<T, Re
     })
 }
 
+/// The error for a body that is not `what`, with the path to the field at fault.
 pub fn malformed(
     what: &str,
     error: &serde_json::Error,
     path: Option<&serde_path_to_error::Path>,
-) -> Refusal {
-    let (text, path) = (error.to_string(), path.filter(|path| path.iter().len() > 0));
+) -> HttpError {
+    let text = error.to_string();
+    let path = path.filter(|path| path.iter().len() > 0);
     let quotes_no_value =
         ["missing field", "duplicate field", "unrecognized field", "multiple fields"];
     let fault = match path {
@@ -72,22 +78,23 @@ pub fn malformed(
         Some(path) => format!("{} has the wrong type or form", excerpt(&path.to_string())),
         None => "expected a JSON object".to_owned(),
     };
-    Refusal::invalid(&format!("the body is not {what}: {fault}"))
+    HttpError::invalid(&format!("the body is not {what}: {fault}"))
 }
 
-pub struct Refusal {
+/// A failure, with the status that it is sent under.
+pub struct HttpError {
     pub status: StatusCode,
     pub failure: Failure,
 }
 
 /// An operation's failure, which it has reported.
-impl From<Failure> for Refusal {
+impl From<Failure> for HttpError {
     fn from(failure: Failure) -> Self {
         Self { status: connect_code(crate::server::grpc::code(failure.reason)).1, failure }
     }
 }
 
-impl Refusal {
+impl HttpError {
     /// For what the transport refuses itself.
     pub fn of(status: StatusCode, failure: Failure) -> Self {
         api::report(&failure);
@@ -102,14 +109,24 @@ impl Refusal {
         Self::new(StatusCode::BAD_REQUEST, why)
     }
 
+    pub fn not_found(why: &str) -> Self {
+        Self::new(StatusCode::NOT_FOUND, why)
+    }
+
+    pub fn too_large(why: String) -> Self {
+        Self::of(StatusCode::PAYLOAD_TOO_LARGE, Reason::TooLarge.because(why))
+    }
+
     pub fn unknown_caller(why: &str) -> Self {
         Self::of(StatusCode::UNAUTHORIZED, Reason::CallerUnknown.because(why))
     }
+}
 
-    /// `reason` is an addition, for policies that cannot decode `details`.
-    pub fn reply(self) -> Reply {
+/// The Connect protocol's form. `reason` is an addition, for policies that cannot decode `details`.
+impl IntoResponse for HttpError {
+    fn into_response(self) -> Response {
         let Self { status, failure } = self;
-        let (reason, retry_after) = (failure.reason, failure.retry_after);
+        let Failure { reason, retry_after, .. } = failure;
         let grpc = Status::from(failure);
         let code = match (status, reason) {
             (StatusCode::INTERNAL_SERVER_ERROR, Reason::InvalidRequest) => Code::Internal,
@@ -132,9 +149,6 @@ impl Refusal {
         let mut reply = reply(status, JSON, body.to_string());
         if let Some(delay) = retry_after {
             reply.headers_mut().insert(RETRY_AFTER, (delay.as_secs_f64().ceil() as u64).into());
-        }
-        if status == StatusCode::METHOD_NOT_ALLOWED {
-            reply.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
         }
         reply
     }

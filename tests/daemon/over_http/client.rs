@@ -41,6 +41,10 @@ impl Http {
         self.token.iter().fold(request, reqwest::RequestBuilder::bearer_auth)
     }
 
+    pub async fn get(&self, path: &str) -> reqwest::Response {
+        in_time("an HTTP reply", self.client.get(self.url.clone() + path).send()).await.unwrap()
+    }
+
     pub async fn post(&self, path: &str, body: &Value) -> (u16, Value) {
         send(self.request(path).json(body)).await
     }

@@ -144,6 +144,36 @@ async fn a_bad_request_gets_a_4xx_that_names_the_cause_and_quotes_no_value() {
 }
 
 #[tokio::test]
+async fn a_path_takes_only_post_whatever_slashes_are_around_it() {
+    let (_, daemon, http) = start().await;
+    let explain = format!("{SERVICE}/Explain");
+    for (route, path) in [
+        ("json", explain.as_str()),
+        ("gatekeeper", "/gatekeeper/pin"),
+        ("admission", "/admission"),
+        ("push", "/push/quay"),
+    ] {
+        for path in [path.to_owned(), format!("/{path}/?timeout=1s")] {
+            let reply = http.get(&path).await;
+            assert_eq!(reply.status(), 405, "{path}");
+            assert_eq!(reply.headers()["allow"], "POST", "{path}");
+            let text = reply.text().await.unwrap();
+            assert!(text.contains("use POST"), "{text}");
+            assert_eq!(text.contains("systemError"), route == "gatekeeper", "{text}");
+        }
+        let labels = [("route", route), ("code", "405")];
+        assert_eq!(daemon.metric("imgmeta_http_requests_total", &labels).await, 2.);
+    }
+    for path in ["/other", SERVICE, &format!("{explain}s"), &format!("{SERVICE}/%ff")] {
+        let (status, error) = http.post(path, &json!({})).await;
+        assert_eq!((status, &error["code"]), (404, &json!("unimplemented")), "{path}");
+    }
+    assert_eq!(daemon.metric("imgmeta_http_requests_total", &[("route", "other")]).await, 1.);
+    let (_, error) = http.post("/gatekeeper/?timeout=soon", &json!({})).await;
+    assert!(error.to_string().contains("timeout must be like 3s"), "{error}");
+}
+
+#[tokio::test]
 async fn each_path_is_off_until_asked_for_and_none_is_open_beyond_loopback() {
     let (_, _daemon, http) = start().await;
     for (path, flag) in [("/admission", "--admit"), ("/push/quay", "--push-token-file")] {
