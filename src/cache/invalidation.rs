@@ -4,12 +4,13 @@
 //! No floor is forgotten. To make room, a tag's becomes its repository's, a repository's becomes its
 //! registry's, and a registry's becomes that of everything.
 
-use std::{collections::HashMap, iter::successors};
+use std::{collections::HashMap, iter::successors, time::Duration};
 
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
+use super::marks::{Mark, Marks};
 use crate::{
     credentials::Subject,
     image::{Repository, Selector},
@@ -18,6 +19,8 @@ use crate::{
 
 /// About 2 MiB.
 const CAPACITY: usize = 7000;
+/// How far two readings of the wall clock and the monotonic one may disagree.
+const CLOCK_TOLERANCE: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,6 +33,9 @@ pub enum Floor {
 }
 
 pub const ANY: &[Floor] = &[Floor::Invalidated, Floor::Hinted];
+
+/// The marks that could cover one grant.
+pub type GrantMarks = [Mark; 4];
 
 /// What may have changed.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -103,6 +109,22 @@ impl Invalidation {
                 .take_while(move |invalidation| invalidation.floor == floor)
         };
         floors.iter().flat_map(of_kind).collect()
+    }
+
+    /// Those of a tag and of its repository, for each kind of floor.
+    pub fn marks_over(repository: &Repository, subject: &Subject) -> GrantMarks {
+        let mut marks = [Mark::WIDE; 4];
+        let mut applicable = Self::over(ANY, repository, subject);
+        applicable.retain(|invalidation| !invalidation.wider.is_empty());
+        for (mark, invalidation) in marks.iter_mut().zip(applicable) {
+            *mark = invalidation.mark();
+        }
+        marks
+    }
+
+    /// One that was stored with its key alone may be any, and so counts as wide.
+    fn mark(&self) -> Mark {
+        if self.wider.is_empty() { Mark::WIDE } else { Mark::of(&self.key) }
     }
 
     pub fn key(&self) -> Key {
@@ -190,14 +212,30 @@ impl Floors {
 #[derive(Default)]
 pub struct Invalidations {
     floors: RwLock<Floors>,
-    /// The highest of all, which spares most hits a look at the rest.
+    marks: Marks,
+    /// The highest of all, which spares most checks a look at the rest.
     highest: watch::Sender<Option<Instant>>,
 }
 
 impl Invalidations {
     pub fn raise(&self, invalidation: Invalidation, to: Instant) {
+        self.marks.raise(invalidation.mark(), to);
         self.floors.write().raise(invalidation, to);
         self.highest.send_modify(|highest| *highest = Some(to).max(*highest));
+    }
+
+    /// For one that a tier holds, which each miss reads again. Its time is worked out from the wall
+    /// clock anew, so raising it again would wake its watchers again.
+    pub fn recover(&self, invalidation: Invalidation, at: Instant) {
+        let about_then = at.checked_sub(CLOCK_TOLERANCE).unwrap_or(at);
+        if !self.floors.read().reaches(&invalidation, about_then) {
+            self.raise(invalidation, at);
+        }
+    }
+
+    /// False only if what was learnt at `time` is certainly still valid.
+    pub fn may_void(&self, marks: &GrantMarks, time: Instant) -> bool {
+        self.marks.may_reach(marks, time)
     }
 
     /// Whether what was learnt of `subject` at `time` has been invalidated since.
@@ -223,8 +261,6 @@ impl Invalidations {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     /// Invalidates `r.test/app:v1`, and then 30,000 tags of the repositories that `name` gives.

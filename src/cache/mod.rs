@@ -3,6 +3,7 @@
 mod content;
 mod eviction;
 mod invalidation;
+mod marks;
 mod record;
 pub mod replicas;
 mod store;
@@ -14,7 +15,7 @@ use std::{sync::Arc, time::Duration};
 
 pub use content::{Address, Bundle, Piece};
 use futures::future::join_all;
-use invalidation::{ANY, Invalidation, Invalidations};
+use invalidation::{ANY, GrantMarks, Invalidation, Invalidations};
 pub use invalidation::{Extent, Floor};
 use parking_lot::Mutex;
 use record::Entry;
@@ -52,7 +53,7 @@ pub struct Settings {
 
 #[derive(Clone)]
 enum Value {
-    Grant(Entry),
+    Grant(Entry, GrantMarks),
     Content(Bundle),
     /// The digest that a reference named last, to any credential.
     Hint(Digest),
@@ -62,7 +63,7 @@ enum Value {
 impl Stored for Value {
     fn weight(&self) -> usize {
         match self {
-            Self::Grant(entry) => entry.weight(),
+            Self::Grant(entry, _) => entry.weight(),
             Self::Content(bundle) => bundle.weight(),
             Self::Hint(_) => 0,
             Self::Fallback(fallback) => fallback.unanswered.as_deref().map_or(0, str::len),
@@ -71,7 +72,7 @@ impl Stored for Value {
 
     fn is_bulk(&self) -> bool {
         match self {
-            Self::Grant(entry) => !matches!(entry.outcome, Ok(Granted::Digest(_))),
+            Self::Grant(entry, _) => !matches!(entry.outcome, Ok(Granted::Digest(_))),
             Self::Content(bundle) => bundle.is_blob(),
             Self::Hint(_) | Self::Fallback(_) => false,
         }
@@ -128,8 +129,13 @@ impl Cache {
         max_age: Duration,
         asked_at: Instant,
     ) -> Option<FreshGrant> {
-        let entry = self.grant_at(&access.grant_key(), Some(access.tenant()))?;
-        if !entry.at.is_within(max_age, asked_at) || !self.is_valid(access, entry.at) {
+        let value = self.values.get(&access.grant_key(), Some(access.tenant()))?;
+        let Value::Grant(entry, marks) = value else { return None };
+        if !entry.at.is_within(max_age, asked_at) {
+            return None;
+        }
+        if self.invalidations.may_void(&marks, entry.at.instant) && !self.is_valid(access, entry.at)
+        {
             return None;
         }
         entry.open(access).grant().map(FreshGrant)
@@ -347,7 +353,8 @@ impl Cache {
         {
             self.values.insert(access.hint_key(), Value::Hint(digest.clone()), access.tenant());
         }
-        self.values.insert(key, Value::Grant(entry), access.tenant());
+        let marks = Invalidation::marks_over(access.repository(), access.subject());
+        self.values.insert(key, Value::Grant(entry, marks), access.tenant());
         self.refusals.invalidate(&key);
     }
 
@@ -357,7 +364,7 @@ impl Cache {
     }
 
     fn grant_at(&self, key: &Key, reader: Option<Tenant>) -> Option<Entry> {
-        if let Value::Grant(entry) = self.values.get(key, reader)? { Some(entry) } else { None }
+        if let Value::Grant(entry, _) = self.values.get(key, reader)? { Some(entry) } else { None }
     }
 
     fn entry_at(&self, key: &Key, reader: Option<Tenant>) -> Option<Entry> {

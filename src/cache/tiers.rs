@@ -36,7 +36,7 @@ impl Cache {
         let (times, entries) = join(times, entries).await;
         for (invalidation, time) in invalidations.into_iter().zip(times) {
             match time {
-                Ok(Some(time)) => self.invalidations.raise(invalidation, time.instant),
+                Ok(Some(time)) => self.invalidations.recover(invalidation, time.instant),
                 Ok(None) => {}
                 // Then an entry may be one that was invalidated.
                 Err(_) => return,

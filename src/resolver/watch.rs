@@ -15,6 +15,8 @@ use crate::{
     support::Key,
 };
 
+/// Or an invalidation that is dated ahead, by another replica's clock, would set off a spin.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 
 pub enum Watched {
@@ -75,9 +77,13 @@ impl Watch {
         };
         let tick = self.next_tick(repository, period);
         self.failed_polls = self.failed_polls.saturating_add(1);
+        let invalidated = async {
+            self.resolver.cache.invalidated(repository, &subject, self.polled_at).await;
+            sleep_until(self.polled_at + MIN_POLL_INTERVAL).await;
+        };
         tokio::select! {
             () = sleep_until(tick) => self.tick = Some(tick),
-            () = self.resolver.cache.invalidated(repository, &subject, self.polled_at) => {}
+            () = invalidated => {}
         }
     }
 

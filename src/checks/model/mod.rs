@@ -28,7 +28,7 @@ mod world;
 
 use std::{collections::BTreeMap, env};
 
-const DEFAULT_STEPS: u64 = 16_000;
+const DEFAULT_STEPS: u64 = 20_000;
 const STEPS_PER_HISTORY: u64 = 2_000;
 
 /// A run in which one of these is rare has proved nothing about it.
