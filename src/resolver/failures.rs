@@ -57,6 +57,12 @@ impl Failures {
             || before.all(|(_, error)| matches!(error, Error::NoLogin | Error::Provider(_)))
     }
 
+    /// The hosts that timed out.
+    pub fn silent_hosts(&self) -> Vec<String> {
+        let silent = self.tried.iter().filter(|(_, error)| matches!(error, Error::Timeout { .. }));
+        silent.map(|(access, _)| access.host().to_owned()).collect()
+    }
+
     pub fn is_all_outages(&self) -> bool {
         self.tried.iter().all(|(_, error)| error.allows_stale())
     }

@@ -24,6 +24,8 @@ pub(super) struct Fetch<'a> {
     pub keyrings: &'a Keyrings,
     pub request: &'a Request,
     pub retry_policy: RetryPolicy,
+    /// Those that timed out in an earlier step. Waiting for one again would use up a caller's time.
+    pub silent_hosts: &'a [String],
 }
 
 /// Who waits out a pause that a registry asks for.
@@ -39,6 +41,7 @@ enum Priority {
     HasGrant,
     InOrder,
     WasRefused,
+    WasSilent,
 }
 
 impl Fetch<'_> {
@@ -49,17 +52,19 @@ impl Fetch<'_> {
         query: &Q,
         ttl: Duration,
     ) -> Result<Answered<Q::Answer>, Failure> {
+        let mut failures = Failures::default();
         if !plan.has_second_step {
-            return self.step(&mut plan, query).await;
+            return self.step(&mut plan, query, &mut failures).await;
         }
-        let resolved = Box::pin(self.step(&mut plan, &DigestQuery)).await?;
+        let resolved = Box::pin(self.step(&mut plan, &DigestQuery, &mut failures)).await?;
         // The tag's grant is the proof. The digest's is renewed beside it, to stay in the tiers.
         let mut request = self.request.of_any_age();
         if matches!(resolved.provenance.status, CacheStatus::Miss | CacheStatus::Revalidated) {
             request = request.with_max_age(ttl);
         }
         let mut second_step = plan.second_step_after(&resolved)?;
-        let read = Fetch { request: &request, ..*self }.step(&mut second_step, query).await?;
+        let fetch = Fetch { request: &request, silent_hosts: &failures.silent_hosts(), ..*self };
+        let read = fetch.step(&mut second_step, query, &mut Failures::default()).await?;
         Ok(read.vouched_for_by(resolved.provenance, Q::is_partial))
     }
 
@@ -67,9 +72,9 @@ impl Fetch<'_> {
         &self,
         plan: &mut Plan,
         query: &Q,
+        failures: &mut Failures,
     ) -> Result<Answered<Q::Answer>, Failure> {
-        let mut failures = Failures::default();
-        if let Some(answer) = self.search(plan, query, &mut failures).await? {
+        if let Some(answer) = self.search(plan, query, failures).await? {
             return Ok(answer.with_warnings([plan.warnings(), failures.warnings()].concat()));
         }
         let mut failure = failures.failure(&plan.candidates);
@@ -205,7 +210,7 @@ impl Fetch<'_> {
         Ok(partial.map(|(answer, _)| answer))
     }
 
-    /// The kubelet's order, but a fresh grant goes first and a recent refusal last.
+    /// The kubelet's order, but a fresh grant goes first and a recent refusal or timeout last.
     fn in_order(&self, candidates: &Candidates, failures: &Failures) -> Candidates {
         let request = self.request;
         let cache = self.attempts.cache();
@@ -227,6 +232,7 @@ impl Fetch<'_> {
             Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) && may_lead(&grant) => {
                 Priority::HasGrant
             }
+            _ if self.silent_hosts.iter().any(|host| host == access.host()) => Priority::WasSilent,
             Some(refusal @ Record::Refusal { .. })
                 if refusal.at().instant.elapsed() < request.negative_ttl
                     && !request.accepts(&refusal)

@@ -86,6 +86,8 @@ impl Misses {
         let retry_policy = request.retry_policy();
         request.deadline = None;
         let Self { attempts, keyrings, ttl } = &*self;
-        Fetch { attempts, keyrings, request: &request, retry_policy }.run(plan, &query, *ttl).await
+        Fetch { attempts, keyrings, request: &request, retry_policy, silent_hosts: &[] }
+            .run(plan, &query, *ttl)
+            .await
     }
 }
