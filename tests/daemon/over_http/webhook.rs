@@ -190,6 +190,9 @@ async fn the_user_sees_why_a_pod_is_refused_or_unchecked_and_never_the_token() {
 async fn the_manuals_policy_fails_closed_without_the_webhook() {
     let Some(mut webhook) = Webhook::start().await else { return };
     let Scene { cluster, team, .. } = &webhook.scene;
+    webhook.daemon.process.kill();
+    let unpinned = format!("{}-old", webhook.image);
+    assert_eq!(webhook.send(Method::POST, "", &webhook.pod(&unpinned, &[])).await.status, 201);
     let manual = include_str!("../../../docs/admission.md");
     let yaml = manual.split("```yaml").nth(1).unwrap().split("```").next().unwrap();
     let yaml =
@@ -199,7 +202,6 @@ async fn the_manuals_policy_fails_closed_without_the_webhook() {
         let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}");
         cluster.post(&path, &serde_saphyr::from_str::<Value>(document).unwrap()).await;
     }
-    webhook.daemon.process.kill();
 
     let create = async |image: &str| {
         webhook.send(Method::POST, "?dryRun=All", &webhook.pod(image, &["pull"])).await
@@ -208,6 +210,23 @@ async fn the_manuals_policy_fails_closed_without_the_webhook() {
         async || create(&webhook.image).await.object.to_string().contains("must be pinned");
     until("the policy to count", is_refused).await;
     assert_eq!(create(&webhook.pinned).await.status, 201);
+
+    let mut with_volume = webhook.pod(&webhook.pinned, &[]);
+    with_volume["spec"]["volumes"] = json!([{"name": "v", "image": {"reference": webhook.image}}]);
+    let refused = webhook.send(Method::POST, "?dryRun=All", &with_volume).await;
+    assert!(refused.object.to_string().contains("must be pinned"), "{}", refused.object);
+
+    let labelled = json!({"metadata": {"labels": {"a": "b"}}});
+    assert_eq!(webhook.send(Method::PATCH, "/web", &labelled).await.status, 200);
+    for (path, list, name) in
+        [("/web", "containers", "c0"), ("/web/ephemeralcontainers", "ephemeralContainers", "debug")]
+    {
+        for (image, status) in [(&webhook.image, 422), (&webhook.pinned, 200)] {
+            let change = json!({"spec": {list: [{"name": name, "image": image}]}});
+            let reply = webhook.send(Method::PATCH, path, &change).await;
+            assert_eq!(reply.status, status, "{list}: {}", reply.object);
+        }
+    }
 }
 
 #[tokio::test]
