@@ -50,10 +50,12 @@ func printCommands(ctx context.Context, client imgmeta.Interface, namespace stri
 
 func classify(err error) {
 	switch {
-	case errors.Is(err, imgmeta.ErrCredentialsRejected):
-		// The pod's owner can fix this. The message names what was tried.
 	case imgmeta.Retryable(err):
 		// An outage, a rate limit or a missed deadline.
+	case errors.Is(err, imgmeta.ErrCredentialsRejected):
+		// The message names each credential that was tried.
+	case err != nil:
+		// Anything else, such as a missing image, an invalid name or an uncertain command.
 	}
 }
 
@@ -61,6 +63,9 @@ func printNewDigests(ctx context.Context, client imgmeta.Interface) error {
 	for event, err := range client.WatchBindings(ctx, "shop") {
 		if err != nil {
 			return err
+		}
+		if failure := imgmeta.FromFailure(event.Binding.GetFailure()); failure != nil {
+			slog.Warn("cannot be read", "image", event.Binding.Image, "error", failure)
 		}
 		if event.NewDigest {
 			fmt.Println("scan", event.Binding.Image, event.Binding.Digest)
