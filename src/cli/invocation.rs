@@ -43,6 +43,7 @@ pub fn parse() -> Command {
     }
     let mut command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if let (Command::Ask(query), Some((_, flags))) = (&mut command, matches.subcommand()) {
+        query.unset_empty_flags();
         let common = query.common();
         common.is_plugin = is_plugin;
         common.daemon.is_from_environment =

@@ -57,8 +57,8 @@ impl Target {
     }
 
     pub fn cluster(&self) -> Result<Option<Location>, Error> {
-        if !self.follows_kubectl {
-            return Ok(self.kubeconfig.clone().map(Location::Kubeconfig));
+        if !self.follows_kubectl && self.kubeconfig.is_none() {
+            return Ok(None);
         }
         let of_context = self.find_context()?.map(|context| Location::Context(Box::new(context)));
         Ok(of_context.or_else(|| Location::in_cluster(Path::new(SERVICE_ACCOUNT_DIR))))

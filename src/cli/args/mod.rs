@@ -73,6 +73,33 @@ impl Query {
             | Self::Digest(lookup) => &mut lookup.subject.common,
         }
     }
+
+    /// As in kubectl, an empty `--kubeconfig`, `--context` or `--namespace` is unset.
+    pub fn unset_empty_flags(&mut self) {
+        let common = self.common();
+        common.kubeconfig.take_if(|file| file.as_os_str().is_empty());
+        common.context.take_if(|name| name.is_empty());
+        let identity = match self {
+            Self::Pod(Pod { namespace, .. })
+            | Self::Images(Images { namespace, .. })
+            | Self::Bindings(Bindings { namespace, .. }) => {
+                namespace.take_if(|name| name.is_empty());
+                return;
+            }
+            Self::Explain(Explain { subject, .. })
+            | Self::Watch(Watch { subject, .. })
+            | Self::Invalidate(subject) => &mut subject.identity,
+            Self::Get(Get { lookup, .. })
+            | Self::Tags(Tags { lookup, .. })
+            | Self::Referrers(Referrers { lookup, .. })
+            | Self::Artifact(Artifact { lookup, .. })
+            | Self::Digest(lookup) => &mut lookup.subject.identity,
+        };
+        // The question is still a pod's, so the user's own logins must not answer it.
+        if identity.namespace.take_if(|name| name.is_empty()).is_some() {
+            identity.service_account.get_or_insert_default();
+        }
+    }
 }
 
 #[derive(Args)]

@@ -2,7 +2,10 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::{Args, ValueEnum};
+use clap::{
+    Args, ValueEnum,
+    builder::{OsStringValueParser, TypedValueParser},
+};
 
 use super::Workload;
 use crate::{
@@ -80,7 +83,7 @@ pub struct Common {
     #[command(flatten, next_help_heading = "Without a daemon")]
     pub reach: Reach,
     /// The kubeconfig to use [default where a cluster is needed: KUBECONFIG, else ~/.kube/config]
-    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
+    #[arg(long, value_name = "FILE", help_heading = "Cluster", value_parser = OsStringValueParser::new().map(PathBuf::from))]
     pub kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context, with its namespace
     #[arg(long, value_name = "NAME", help_heading = "Cluster")]

@@ -135,3 +135,26 @@ async fn kubectl_runs_it_as_a_plugin_and_completes_its_words() {
         assert_eq!(completions, format!("{expected}:4\n"));
     }
 }
+
+#[tokio::test]
+async fn an_empty_namespace_context_or_kubeconfig_is_unset() {
+    let Some((scene, image)) = scene().await else { return };
+    let home = home(&scene, &scene.account);
+    let cli = |args: &[&str]| {
+        let cli = Cli::new(args).env("IMGMETA_PLAIN_HTTP", &scene.registry.host);
+        cli.env("HOME", home.root()).stdin(manifest(&image))
+    };
+    for flag in ["-n", "--context", "--kubeconfig"] {
+        let list = cli(&["images", flag, ""]).json().await;
+        assert_eq!(list["bindings"].as_array().unwrap().len(), 2, "{flag}");
+        let answer = cli(&["get", &image, "--pull-secret", "pull", flag, ""]).json().await;
+        assert_eq!(reader(&answer), scene.team, "{flag}");
+    }
+    let answer = cli(&["pod", "-f", "-", "--context", "other", "-n", ""]).json().await;
+    assert_eq!(reader(&answer), scene.other);
+
+    home.write(".docker/config.json", scene.registry.docker_config("alice"));
+    let answer = cli(&["get", &image, "--context", "", "--kubeconfig", ""]).json().await;
+    assert_eq!(reader(&answer), "docker-config");
+    cli(&["get", &image, "-n", ""]).exits_with(4).await;
+}
