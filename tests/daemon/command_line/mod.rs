@@ -5,6 +5,7 @@ mod formats;
 mod images;
 mod kubeconfigs;
 mod kubectl;
+mod logins;
 mod manifests;
 mod readme;
 mod scanner;
