@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::{Error, files, output};
 use crate::{
     cluster::Kind,
+    credentials::is_namespace_name,
     image::{ImageRef, pod::Pod},
     support::documents,
 };
@@ -23,7 +24,7 @@ const POD_SPECS: [&str; 4] =
     ["/spec", "/spec/template/spec", "/spec/jobTemplate/spec/template/spec", "/template/spec"];
 
 pub struct FoundPod {
-    /// `Kind/name`.
+    /// `Kind/name`, and the template's path where the object has several.
     pub owner: String,
     pub namespace: Option<String>,
     pub pod: Value,
@@ -95,27 +96,66 @@ fn collect(object: &Value, found: &mut Vec<FoundPod>) -> Result<(), String> {
     let owner = format!("{kind}/{name}");
     let api_version = object["apiVersion"].as_str().unwrap_or_default();
     let group = api_version.split_once('/').map_or("", |(group, _)| group);
-    let mut specs = POD_SPECS.iter().filter_map(|place| object.pointer(place));
-    let pod = if BUILT_IN_GROUPS.contains(&group) {
-        let spec = specs.find(|spec| spec.get("containers").is_some());
-        if spec.is_none() && object["kind"].as_str().and_then(Kind::of_workload).is_some() {
-            return Err(format!("{owner} has no containers; check its indentation"));
+    let namespace = metadata["namespace"].as_str().filter(|name| !name.is_empty());
+    let namespace = namespace.map(str::to_owned);
+    if BUILT_IN_GROUPS.contains(&group) {
+        let mut specs = POD_SPECS.iter().filter_map(|place| object.pointer(place));
+        if let Some(spec) = specs.find(|spec| spec.get("containers").is_some()) {
+            let pod = json!({ "spec": spec });
+            found.push(FoundPod { owner, namespace, pod });
+            return Ok(());
         }
-        spec.map(|spec| json!({ "spec": spec }))
-    } else {
-        specs.find_map(|spec| custom_pod(&owner, spec.clone()))
-    };
-    if let Some(pod) = pod {
-        let namespace = metadata["namespace"].as_str().filter(|name| !name.is_empty());
-        found.push(FoundPod { owner, namespace: namespace.map(str::to_owned), pod });
+        match object["kind"].as_str() {
+            // A chart's values, for example.
+            None => return Ok(()),
+            Some(kind) if Kind::of_workload(kind).is_some() => {
+                return Err(format!("{owner} has no containers; check its indentation"));
+            }
+            // An old OpenShift Template names no group.
+            Some(_) => {}
+        }
+    }
+    let mut specs = Vec::new();
+    find_pod_specs(object, "", &mut specs);
+    // A template's parameter, for example.
+    if !specs.is_empty() && namespace.as_deref().is_some_and(|name| !is_namespace_name(name)) {
+        output::note("warning", &format!("{owner} is passed over: its namespace is no valid name"));
+        return Ok(());
+    }
+    let has_several = specs.len() > 1;
+    for (path, spec) in specs {
+        let owner = if has_several { format!("{owner} at {path}") } else { owner.clone() };
+        if let Some(pod) = custom_pod(&owner, spec.clone()) {
+            found.push(FoundPod { owner, namespace: namespace.clone(), pod });
+        }
     }
     Ok(())
+}
+
+/// Each object within `value` that has a list of containers, with its path as jq writes it.
+fn find_pod_specs<'a>(value: &'a Value, path: &str, specs: &mut Vec<(String, &'a Value)>) {
+    if value["containers"].is_array() {
+        specs.push((path.to_owned(), value));
+    }
+    match value {
+        Value::Object(fields) => {
+            // A status tells of pods that exist, and often repeats an older template.
+            for (name, field) in fields.iter().filter(|(name, _)| *name != "status") {
+                find_pod_specs(field, &format!("{path}.{name}"), specs);
+            }
+        }
+        Value::Array(items) => {
+            for (position, item) in items.iter().enumerate() {
+                find_pod_specs(item, &format!("{path}[{position}]"), specs);
+            }
+        }
+        _ => {}
+    }
 }
 
 /// As much of a pod as a custom resource spells out. Its operator may fill in the rest: a
 /// `Prometheus` lists containers with no image, only to add to their environment.
 fn custom_pod(owner: &str, mut spec: Value) -> Option<Value> {
-    spec.get("containers")?.as_array()?;
     for list in ["initContainers", "containers", "ephemeralContainers"] {
         if let Some(Value::Array(containers)) = spec.get_mut(list) {
             containers.retain(|container| names_an_image(owner, container));

@@ -127,3 +127,46 @@ async fn a_pod_whose_images_share_no_platform_fails() {
     let said = Cli::new(&["pod", "-f", "-"]).stdin(pod.to_string()).exits_with(3).await;
     assert_mentions(&said, &["Pod/mixed", "share no platform"]);
 }
+
+#[tokio::test]
+async fn pod_templates_are_found_at_any_depth_of_a_custom_resource() {
+    let registry = Registry::start(Auth::Anonymous);
+    let image = registry.push("app:v1", &Manifest::image("/app"));
+    let template = json!({"template": {"spec": pod_spec(&[&image], &[])}});
+    let web = workload("Deployment", "${NAMESPACE}", "web", pod_spec(&[&image], &[]));
+    let replicas = json!({"pytorchReplicaSpecs": {"Master": template, "Worker": template}});
+    for (api_version, kind, field, value, expected) in [
+        (
+            "keda.sh/v1alpha1",
+            "ScaledJob",
+            "spec",
+            json!({"jobTargetRef": template}),
+            &["ScaledJob/x"][..],
+        ),
+        ("batch.volcano.sh/v1alpha1", "Job", "spec", json!({"tasks": [template]}), &["Job/x"]),
+        ("template.openshift.io/v1", "Template", "objects", json!([web]), &["Template/x"]),
+        ("v1", "Template", "objects", json!([web]), &["Template/x"]),
+        (
+            "kubeflow.org/v1",
+            "PyTorchJob",
+            "spec",
+            replicas,
+            &[
+                "PyTorchJob/x at .spec.pytorchReplicaSpecs.Master.template.spec",
+                "PyTorchJob/x at .spec.pytorchReplicaSpecs.Worker.template.spec",
+            ],
+        ),
+    ] {
+        let mut custom = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "x"}, "status": template});
+        custom[field] = value;
+        let text = Cli::new(&["pod", "-f", "-"]).stdin(custom.to_string()).stdout().await;
+        let owners = text.lines().filter_map(|line| line.strip_suffix(", container c0"));
+        assert_eq!(Vec::from_iter(owners), expected);
+    }
+
+    let metadata = json!({"name": "x", "namespace": "${NAMESPACE}"});
+    let custom = json!({"apiVersion": "example.com/v1", "kind": "App", "metadata": metadata, "spec": template});
+    let sound = workload("Pod", "", "sound", pod_spec(&[&image], &[]));
+    let said = Cli::new(&["pod", "-f", "-"]).stdin(format!("{custom}{sound}")).exits_with(0).await;
+    assert_mentions(&said, &["App/x is passed over"]);
+}
