@@ -70,8 +70,20 @@ impl Api {
         if message.digests_only {
             reply.platforms.clear();
             reply.no_common_platform = false;
+        } else if let Some(warning) = self.unknown_nodes_warning() {
+            for provenance in reply.containers.iter_mut().filter_map(|one| one.provenance.as_mut())
+            {
+                provenance.warnings.push(warning.clone());
+            }
         }
         Ok(reply)
+    }
+
+    /// `None` without a cluster, and where the nodes' platforms are known.
+    pub(super) fn unknown_nodes_warning(&self) -> Option<String> {
+        let cluster = &self.workloads.as_ref()?.cluster;
+        let are_known = self.resolver.node_platforms().borrow().are_known;
+        if are_known { None } else { Some(cluster.unknown_nodes_warning()) }
     }
 
     /// Checks the caller, and reads the wanted images with the pod's own credentials.

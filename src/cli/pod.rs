@@ -1,5 +1,7 @@
 //! `imgmeta pod`: what each container of some manifests will run.
 
+use std::collections::HashSet;
+
 use super::{
     Error, args,
     document::{self, Layout},
@@ -23,6 +25,7 @@ pub async fn run(args: args::Pod) -> Result<(), Error> {
     let layout = if pods.len() == 1 { Layout::Alone } else { Layout::Several };
     let mut session = Session::open(args.common, &target, Work::Pods).await?;
     let mut first_failure = None;
+    let mut warned = HashSet::new();
     for FoundPod { owner, namespace, pod } in pods {
         if let (Some(own), Some(asked)) = (&namespace, &args.namespace)
             && own != asked
@@ -43,10 +46,13 @@ pub async fn run(args: args::Pod) -> Result<(), Error> {
             let message = format!("{owner}: {}", status.message());
             tonic::Status::with_details(status.code(), message, status.details().to_vec().into())
         };
-        let response = session.client.resolve_pod(request).await.map_err(in_owner)?.into_inner();
-        match format.is_text() {
-            true => print(&owner, &response)?,
-            false => document::print(&response, format, layout)?,
+        let mut response =
+            session.client.resolve_pod(request).await.map_err(in_owner)?.into_inner();
+        if format.is_text() {
+            drop_repeated_warnings(&mut response, &mut warned);
+            print(&owner, &response)?;
+        } else {
+            document::print(&response, format, layout)?;
         }
         let mut all = response.containers.into_iter().chain(response.volumes);
         first_failure = first_failure.or(all.find_map(|resolved| resolved.failure));
@@ -57,6 +63,14 @@ pub async fn run(args: args::Pod) -> Result<(), Error> {
         }
     }
     first_failure.map_or(Ok(()), |failure| Err(Error::Shown(failure)))
+}
+
+/// A warning about the cluster or a Secret comes with every container, and is shown once.
+fn drop_repeated_warnings(response: &mut proto::ResolvePodResponse, warned: &mut HashSet<String>) {
+    let all = response.containers.iter_mut().chain(&mut response.volumes);
+    for provenance in all.filter_map(|resolved| resolved.provenance.as_mut()) {
+        provenance.warnings.retain(|warning| warned.insert(warning.clone()));
+    }
 }
 
 fn print(owner: &str, response: &proto::ResolvePodResponse) -> Result<(), Error> {

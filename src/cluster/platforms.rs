@@ -11,6 +11,9 @@ use super::{
 };
 use crate::image::{NodePlatforms, Platform};
 
+/// How a warning that the nodes' platforms are unknown begins.
+const UNKNOWN_NODES: &str = "whether the nodes can run the images could not be checked";
+
 impl Cluster {
     /// Completes once the first list of Nodes is in, or has failed.
     pub async fn nodes_listed(&self) {
@@ -40,6 +43,22 @@ impl Cluster {
             }
         }
         NodePlatforms::new(stated, seen)
+    }
+
+    /// Why the nodes' platforms are unknown, and what to do about it.
+    pub fn unknown_nodes_warning(&self) -> String {
+        let cause = match self.health_of(CLUSTER_SCOPE, Kind::Node) {
+            None => "Nodes are not watched (--no-nodes)".to_owned(),
+            Some(Health::Up | Health::Down) => "the cluster has no Nodes".to_owned(),
+            Some(Health::Forbidden) => "RBAC forbids list on nodes, or their watch".to_owned(),
+            Some(Health::NeverListed) => {
+                let id = self.watches.iter().position(|watch| watch.kind == Kind::Node);
+                let error = id.and_then(|id| self.list_errors.lock().get(&(id as u32)).cloned());
+                let error = error.as_deref().unwrap_or("there is no answer yet");
+                format!("list on nodes has not succeeded ({error})")
+            }
+        };
+        format!("{UNKNOWN_NODES}: {cause}, and --platforms is not set")
     }
 
     /// Keeps `platforms` current, for as long as it is polled.

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{assert_mentions, home, run_pod};
+use super::{assert_mentions, home, kubeconfig, run_pod};
 use crate::{
     scene::Scene,
     support::{
@@ -145,4 +145,29 @@ async fn a_policy_on_a_cron_jobs_job_template_is_applied() {
     let output = check(&scene, &scene.account, &["--outdated"]).await;
     assert_eq!(output.code, Some(6), "{output:?}");
     assert_mentions(&output.stdout, &["1.1.0"]);
+}
+
+#[tokio::test]
+async fn a_user_who_cannot_list_nodes_is_told_that_a_manifests_platforms_were_not_checked() {
+    let Some(scene) = Scene::new().await else { return };
+    let arm64 = Manifest::index([Image::new("/app").platform("linux/arm64").build()]);
+    let image = scene.registry.push("app:v1", &arm64);
+    scene.registry.make_public("app");
+    let web = objects::workload("Deployment", "", "web", objects::pod_spec(&[&image, &image], &[]));
+    let home = home(&scene, &scene.account);
+    let pod = |flags: &[&str]| {
+        let cli = Cli::new(&["pod", "-f", "-", "--context", "team"]).args(flags);
+        let cli = cli.args(&["--plain-http", &scene.registry.host]);
+        cli.env("HOME", home.root()).stdin(web.to_string())
+    };
+
+    let said = pod(&[]).exits_with(0).await;
+    assert_eq!(said.matches("RBAC forbids list on nodes").count(), 1, "{said}");
+    assert_eq!(pod(&["--platforms", "linux/arm64"]).exits_with(0).await, "");
+    pod(&["--platforms", "linux/amd64"]).exits_with(3).await;
+
+    let mut expired = kubeconfig(&scene, &scene.account);
+    expired["users"][0]["user"]["token"] = "expired".into();
+    home.write(".kube/config", expired.to_string());
+    assert_mentions(&pod(&[]).run().await.stderr, &["list on nodes", "has expired"]);
 }
