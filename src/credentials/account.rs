@@ -2,16 +2,27 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
-use tokio::{sync::Mutex, time::Instant};
+use backon::ExponentialBuilder;
+use tokio::time::{Instant, timeout};
 
-use super::{Claims, SecretStore, StoreError, reads::LASTING_DENIAL};
-use crate::support::{Key, Secret, excerpt};
+use super::{Claims, DenialGrace, SecretStore, StoreError};
+use crate::{
+    support::{Key, Secret, excerpt},
+    sync::{Cached, Lifetime, Loaded, RefreshCache, RefreshSettings, Refreshable, Stopping},
+};
 
 /// A token is handed out for half its life, so that what is made from it has time to be used.
 const RENEW_AT: f64 = 0.5;
 /// While no new one can be had.
 const RETIRE_AT: f64 = 0.9;
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(1);
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(1);
+const CACHE: RefreshSettings = RefreshSettings {
+    capacity: 16 << 20,
+    retention: None,
+    // The provider that wants the token backs off, so each of its runs may ask.
+    backoff: ExponentialBuilder::new().with_min_delay(Duration::ZERO),
+    retry_interval: Duration::from_millis(250),
+};
 
 /// The right to request tokens.
 pub struct TokenIssuer {
@@ -20,37 +31,73 @@ pub struct TokenIssuer {
     pub api_audiences: Vec<String>,
 }
 
+/// An issuer with the tokens that it has given, by account and audience.
+pub(super) struct AccountTokens {
+    issuer: TokenIssuer,
+    timeout: Duration,
+    answers: Arc<RefreshCache<Key, TokenAnswer>>,
+}
+
 /// Can get tokens for one account and no other.
+#[derive(Clone)]
 pub struct Account {
     pub namespace: String,
     pub name: String,
     /// Only those that the provider asked for.
     pub annotations: BTreeMap<String, String>,
     uid: String,
-    issuer: Arc<TokenIssuer>,
-    state: Mutex<State>,
+    tokens: Arc<AccountTokens>,
 }
 
-#[derive(Default)]
-struct State {
-    token: Option<Token>,
-    /// When the API server began to answer 403.
-    denied_since: Option<Instant>,
-    refusal: Option<(Instant, TokenError)>,
-}
-
+/// A short-lived token of one ServiceAccount, for one audience.
 #[derive(Clone)]
 pub struct Token {
     pub value: Secret,
-    audience: String,
     requested_at: Instant,
     lifetime: Duration,
 }
 
+/// Why an account has no token.
 #[derive(Clone, Debug)]
 pub enum TokenError {
     Unavailable(String),
     Refused(String),
+}
+
+#[derive(Clone)]
+enum TokenAnswer {
+    Issued(Token),
+    Refused(String),
+}
+
+#[derive(Clone)]
+struct TokenOutage {
+    message: String,
+    /// `None` unless the last answer was a token, since only then is a 403 in doubt.
+    grace: Option<DenialGrace>,
+}
+
+impl Refreshable for TokenAnswer {
+    type Error = TokenOutage;
+
+    fn weight(&self) -> usize {
+        match self {
+            Self::Issued(token) => token.value.expose().len(),
+            Self::Refused(message) => message.len(),
+        }
+    }
+}
+
+impl From<Stopping> for TokenOutage {
+    fn from(stopping: Stopping) -> Self {
+        Self { message: stopping.to_string(), grace: None }
+    }
+}
+
+impl AccountTokens {
+    pub(super) fn new(issuer: TokenIssuer, timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { issuer, timeout, answers: RefreshCache::new(CACHE) })
+    }
 }
 
 impl Token {
@@ -62,19 +109,22 @@ impl Token {
         String::from_utf8_lossy(self.value.expose())
     }
 
-    fn serves(&self, audience: &str, share: f64) -> bool {
-        self.audience == audience && self.requested_at.elapsed() < self.lifetime.mul_f64(share)
+    fn loaded(self) -> Loaded<TokenAnswer> {
+        let valid_for = self.lifetime.mul_f64(RETIRE_AT);
+        let lifetime = Lifetime { valid_for, ..Lifetime::fixed(self.lifetime.mul_f64(RENEW_AT)) };
+        let requested_at = self.requested_at;
+        Loaded::new(TokenAnswer::Issued(self), requested_at, lifetime)
     }
 }
 
 impl Account {
     pub(super) fn new(
-        issuer: Arc<TokenIssuer>,
+        tokens: Arc<AccountTokens>,
         [namespace, name, uid]: [&str; 3],
         annotations: BTreeMap<String, String>,
     ) -> Self {
         let [namespace, name, uid] = [namespace, name, uid].map(str::to_owned);
-        Self { namespace, name, annotations, uid, issuer, state: Mutex::default() }
+        Self { namespace, name, annotations, uid, tokens }
     }
 
     /// Differs wherever a provider's answer may.
@@ -85,71 +135,89 @@ impl Account {
     }
 
     pub async fn token(&self, audience: &str) -> Result<Token, TokenError> {
-        let mut state = self.state.lock().await;
-        if let Some(token) = state.token.as_ref().filter(|token| token.serves(audience, RENEW_AT)) {
-            return Ok(token.clone());
+        let api_audiences = &self.tokens.issuer.api_audiences;
+        if audience.is_empty() || api_audiences.iter().any(|own| own == audience) {
+            return Err(TokenError::Refused(opens_the_cluster(audience)));
         }
-        if let Some((at, refusal)) = &state.refusal
-            && at.elapsed() < PAUSE_AFTER_REFUSAL
-        {
-            return Err(refusal.clone());
-        }
-        match self.request(audience, &mut state).await {
-            Ok(token) => {
-                *state = State { token: Some(token.clone()), ..State::default() };
-                Ok(token)
-            }
-            Err(outage @ TokenError::Unavailable(_)) => {
-                state.token.clone().filter(|token| token.serves(audience, RETIRE_AT)).ok_or(outage)
-            }
-            Err(refusal) => {
-                *state =
-                    State { refusal: Some((Instant::now(), refusal.clone())), ..State::default() };
-                Err(refusal)
-            }
+        let key = Key::of(&[&self.key().0, audience.as_bytes()]);
+        let answer = self.tokens.answers.get(&key, |previous| {
+            self.clone().request(audience.to_owned(), previous.and_then(grace_after))
+        });
+        match answer.await {
+            Ok(TokenAnswer::Issued(token)) => Ok(token),
+            Ok(TokenAnswer::Refused(message)) => Err(TokenError::Refused(message)),
+            Err(outage) => Err(TokenError::Unavailable(outage.message)),
         }
     }
 
-    async fn request(&self, audience: &str, state: &mut State) -> Result<Token, TokenError> {
-        let opens_the_cluster = || {
-            let audience = excerpt(audience);
-            TokenError::Refused(format!("{audience} is the API server's own audience"))
+    async fn request(
+        self,
+        audience: String,
+        mut grace: Option<DenialGrace>,
+    ) -> Result<Loaded<TokenAnswer>, TokenOutage> {
+        let refused = |message| {
+            let lifetime = Lifetime::fixed(REFUSAL_LIFETIME);
+            Ok(Loaded::new(TokenAnswer::Refused(message), Instant::now(), lifetime))
         };
-        if audience.is_empty() || self.issuer.api_audiences.iter().any(|own| own == audience) {
-            return Err(opens_the_cluster());
-        }
-        let outage = |cause: &str| {
-            TokenError::Unavailable(format!("the API server gave no token for {self}: {cause}"))
+        let outage = |cause: &str, grace| {
+            let message = format!("the API server gave no token for {self}: {cause}");
+            Err(TokenOutage { message, grace })
         };
         let requested_at = Instant::now();
-        let value = match self.issuer.store.token(&self.namespace, &self.name, audience).await {
+        let request = self.tokens.issuer.store.token(&self.namespace, &self.name, &audience);
+        let Ok(answer) = timeout(self.tokens.timeout, request).await else {
+            return outage("it did not answer in time (--provider-timeout)", grace);
+        };
+        let value = match answer {
             Ok(Some(token)) => token,
-            Ok(None) => return Err(TokenError::Refused(format!("{self} was not found"))),
-            Err(StoreError::Unavailable(cause)) => return Err(outage(&cause)),
+            Ok(None) => return refused(format!("{self} was not found")),
+            Err(StoreError::Unavailable(cause)) => return outage(&cause, grace),
             Err(StoreError::Forbidden) => {
-                let since = *state.denied_since.get_or_insert(requested_at);
-                if state.token.is_some() && since.elapsed() < LASTING_DENIAL {
-                    return Err(outage("it answered 403, as it does while it restarts"));
+                if let Some(grace) = &mut grace {
+                    grace.note_403();
+                    if !grace.is_over() {
+                        return outage(
+                            "it answered 403, as it does while it restarts",
+                            Some(*grace),
+                        );
+                    }
                 }
-                return Err(TokenError::Refused(format!(
+                return refused(format!(
                     "the daemon may not get a token for {self}: its RBAC needs the verb create on \
                      serviceaccounts/token in namespace {}",
                     self.namespace
-                )));
+                ));
             }
         };
-        let claims = Claims::of(value.expose()).ok_or_else(|| outage("its answer is no JWT"))?;
+        let Some(claims) = Claims::of(value.expose()) else {
+            return outage("its answer is no JWT", grace);
+        };
         // Unless it is told otherwise, the API server's audience is its issuer.
-        if claims.issuer() == Some(audience) {
-            return Err(opens_the_cluster());
+        if claims.issuer() == Some(&audience) {
+            return refused(opens_the_cluster(&audience));
         }
-        // What the new account may read must not be filed under the old one.
+        // What the new account may read must not be stored under the old one.
         if claims.service_account_uid() != Some(&self.uid) {
-            return Err(TokenError::Refused(format!("{self} has just been replaced")));
+            return refused(format!("{self} has just been replaced"));
         }
         let lifetime = claims.lifetime().unwrap_or_default();
-        Ok(Token { value, audience: audience.to_owned(), requested_at, lifetime })
+        Ok(Token { value, requested_at, lifetime }.loaded())
     }
+}
+
+/// The grace that a 403 gets after this outcome of the last request.
+fn grace_after(previous: &Cached<TokenAnswer>) -> Option<DenialGrace> {
+    match previous {
+        Cached::Loaded(loaded) => match loaded.value {
+            TokenAnswer::Issued(_) => Some(DenialGrace::OF_REQUESTS),
+            TokenAnswer::Refused(_) => None,
+        },
+        Cached::Kept(_, failure) | Cached::Failed(failure) => failure.error.grace,
+    }
+}
+
+fn opens_the_cluster(audience: &str) -> String {
+    format!("{} is the API server's own audience", excerpt(audience))
 }
 
 impl fmt::Display for Account {
@@ -198,7 +266,8 @@ mod tests {
     fn account(uid: &str) -> (Arc<Store>, Account) {
         let store = Arc::new(Store::default());
         let issuer = TokenIssuer { store: store.clone(), api_audiences: vec!["api".into()] };
-        (store, Account::new(Arc::new(issuer), ["team", "app", uid], BTreeMap::new()))
+        let tokens = AccountTokens::new(issuer, Duration::from_secs(5));
+        (store, Account::new(tokens, ["team", "app", uid], BTreeMap::new()))
     }
 
     /// The seconds that the token has left, or whether its failure is an outage.
@@ -228,6 +297,16 @@ mod tests {
         store.0.lock().1 = Some(StoreError::Forbidden);
         assert_eq!(after(400, &account).await, Ok(200));
         assert_eq!(after(10, &account).await, Err(false));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_restart_is_an_outage_also_when_the_last_token_has_expired() {
+        let (store, account) = account("1");
+        after(0, &account).await.unwrap();
+        store.0.lock().1 = Some(StoreError::Forbidden);
+        for (seconds, is_outage) in [(3600, true), (9, true), (1, false)] {
+            assert_eq!(after(seconds, &account).await, Err(is_outage));
+        }
     }
 
     #[tokio::test]

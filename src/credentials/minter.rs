@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use moka::sync::Cache;
+use backon::ExponentialBuilder;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
@@ -10,24 +10,29 @@ use tracing::Instrument;
 use super::{Account, Login, Minted, Pattern, Provider, ProviderError, Reuse, pattern::matching};
 use crate::{
     metrics,
-    support::{Key, bounded_cache},
-    sync::{SingleFlight, Ticket},
+    support::Key,
+    sync::{
+        Cached, Lifetime, Loaded, RefreshCache, RefreshSettings, Refreshable, Stopping, Ticket,
+    },
 };
 
 const CAPACITY: u64 = 16 << 20;
-/// The share of a token's life after which a new one is minted behind the caller's back.
+/// The share of a token's life after which a new one is asked for in the background.
 const RENEW_AT: f64 = 0.75;
 /// The share after which it is no longer presented: it could lapse on the way.
 const RETIRE_AT: f64 = 0.9;
 /// Any tenant can provoke a refusal, so refusals may not force a new token more often than this.
 const FORCED_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a lease that could not be renewed is used before the provider is run again.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_secs(1))
+    .with_max_delay(Duration::from_secs(30));
 
 /// One provider, and the leases of all whom it acts for.
 pub struct Mint {
     pub provider: Arc<dyn Provider>,
     timeout: Duration,
-    leases: Cache<LeaseKey, Arc<Lease>>,
-    flights: SingleFlight<LeaseKey, Result<Arc<Lease>, ProviderError>>,
+    leases: Arc<RefreshCache<LeaseKey, Arc<Lease>>>,
 }
 
 /// The account, if any, and the scope.
@@ -40,6 +45,7 @@ pub struct Minter {
     last_forced: Mutex<Option<Instant>>,
 }
 
+/// The logins that one run of a provider gave.
 #[derive(Debug)]
 pub struct Lease {
     logins: Vec<(Pattern, Login)>,
@@ -59,18 +65,33 @@ impl Lease {
         self.lifetime.is_zero()
     }
 
-    fn is_past(&self, share: f64) -> bool {
-        self.minted_at.elapsed().as_secs_f64() >= self.lifetime.as_secs_f64() * share
+    fn loaded(self: &Arc<Self>) -> Loaded<Arc<Self>> {
+        let refresh_after = self.lifetime.mul_f64(RENEW_AT);
+        let lifetime =
+            Lifetime { refresh_after, ..Lifetime::fixed(self.lifetime.mul_f64(RETIRE_AT)) };
+        Loaded::new(self.clone(), self.minted_at, lifetime)
+    }
+}
+
+impl Refreshable for Arc<Lease> {
+    type Error = ProviderError;
+
+    fn weight(&self) -> usize {
+        self.logins.iter().flat_map(|(_, login)| login.parts()).map(<[u8]>::len).sum()
+    }
+}
+
+impl From<Stopping> for ProviderError {
+    fn from(stopping: Stopping) -> Self {
+        Self::Unavailable(stopping.to_string())
     }
 }
 
 impl Mint {
     pub fn new(provider: Arc<dyn Provider>, timeout: Duration) -> Arc<Self> {
-        let weigh = |lease: &Arc<Lease>| {
-            lease.logins.iter().flat_map(|(_, login)| login.parts()).map(<[u8]>::len).sum()
-        };
-        let leases = bounded_cache(CAPACITY, weigh).build();
-        Arc::new(Self { provider, timeout, leases, flights: SingleFlight::default() })
+        let settings =
+            RefreshSettings { capacity: CAPACITY, backoff: BACKOFF, ..Default::default() };
+        Arc::new(Self { provider, timeout, leases: RefreshCache::new(settings) })
     }
 }
 
@@ -88,25 +109,25 @@ impl Minter {
     }
 
     pub async fn lease(self: &Arc<Self>, repository: &str) -> Result<Arc<Lease>, ProviderError> {
-        let mut cached = [Reuse::Repository, Reuse::Registry, Reuse::Global]
-            .into_iter()
-            .filter_map(|reuse| self.mint.leases.get(&self.key(scope(reuse, repository))));
-        let registry = scope(Reuse::Registry, repository);
-        if let Some(lease) = cached.find(|lease| !lease.is_past(RETIRE_AT)) {
-            if lease.is_past(RENEW_AT) {
-                self.start(registry, repository);
+        for reuse in [Reuse::Repository, Reuse::Registry, Reuse::Global] {
+            let key = self.key(scope(reuse, repository));
+            if let Some(cached) = self.mint.leases.peek(&key)
+                && let Some(lease) = cached.usable()
+            {
+                if cached.is_due() {
+                    self.refresh(&lease.scope, Some(&cached), repository);
+                }
+                return Ok(lease.clone());
             }
-            return Ok(lease);
         }
         // Most answers serve a whole registry, so share a run by registry and see what it covers.
-        let stopped = || Err(ProviderError::Unavailable("the daemon is stopping".to_owned()));
-        let mut ticket = self.start(registry, repository);
-        match ticket.wait().await.unwrap_or_else(stopped) {
+        let mut ticket = self.refresh(scope(Reuse::Registry, repository), None, repository);
+        match ticket.wait().await.ok_or(Stopping)?.result() {
             Ok(lease) if lease.scope == scope(lease.reuse, repository) => Ok(lease),
             Err(error) if ticket.leads || matches!(error, ProviderError::Unavailable(_)) => {
                 Err(error)
             }
-            _ => self.start(repository, repository).wait().await.unwrap_or_else(stopped),
+            _ => self.refresh(repository, None, repository).wait().await.ok_or(Stopping)?.result(),
         }
     }
 
@@ -115,29 +136,51 @@ impl Minter {
         if lease.is_single_use() {
             return false;
         }
-        let key = self.key(&lease.scope);
-        if !self.mint.leases.get(&key).is_some_and(|current| Arc::ptr_eq(&current, lease)) {
-            return true;
-        }
-        let mut last_forced = self.last_forced.lock();
-        if last_forced.is_some_and(|at| at.elapsed() < FORCED_RENEWAL_INTERVAL) {
-            return false;
-        }
-        *last_forced = Some(Instant::now());
-        self.mint.leases.invalidate(&key);
-        true
+        let mut is_too_soon = false;
+        self.mint.leases.discard(&self.key(&lease.scope), |current| {
+            if !Arc::ptr_eq(current, lease) {
+                return false;
+            }
+            let mut last_forced = self.last_forced.lock();
+            is_too_soon = last_forced.is_some_and(|at| at.elapsed() < FORCED_RENEWAL_INTERVAL);
+            if !is_too_soon {
+                *last_forced = Some(Instant::now());
+            }
+            !is_too_soon
+        });
+        !is_too_soon
     }
 
     fn key(&self, scope: &str) -> LeaseKey {
         (self.account().map(Account::key), scope.to_owned())
     }
 
-    fn start(
+    /// Runs the provider for `repository`, once for all who expect a lease of the same scope.
+    fn refresh(
         self: &Arc<Self>,
-        flight: &str,
+        expected_scope: &str,
+        seen: Option<&Cached<Arc<Lease>>>,
         repository: &str,
-    ) -> Ticket<Result<Arc<Lease>, ProviderError>> {
-        self.mint.flights.join(self.key(flight), || self.clone().mint(repository.to_owned()))
+    ) -> Ticket<Arc<Cached<Arc<Lease>>>> {
+        self.mint.leases.refresh(&self.key(expected_scope), seen, |_| {
+            self.clone().load(expected_scope.to_owned(), repository.to_owned())
+        })
+    }
+
+    async fn load(
+        self: Arc<Self>,
+        expected_scope: String,
+        repository: String,
+    ) -> Result<Loaded<Arc<Lease>>, ProviderError> {
+        let lease = self.new_lease(&repository).await?;
+        if lease.is_single_use() {
+            return Ok(Loaded::uncached(lease));
+        }
+        if lease.scope == expected_scope {
+            return Ok(lease.loaded());
+        }
+        self.mint.leases.insert(&self.key(&lease.scope), lease.loaded());
+        Ok(Loaded::uncached(lease))
     }
 
     async fn run(&self, repository: &str) -> Result<Minted, ProviderError> {
@@ -150,8 +193,9 @@ impl Minter {
         }
     }
 
-    async fn mint(self: Arc<Self>, repository: String) -> Result<Arc<Lease>, ProviderError> {
-        let (minted_at, provider) = (Instant::now(), self.provider().name());
+    async fn new_lease(&self, repository: &str) -> Result<Arc<Lease>, ProviderError> {
+        let minted_at = Instant::now();
+        let provider = self.provider().name();
         let timed_out = |_| {
             Err(ProviderError::Unavailable(format!(
                 "timed out after {:?} (--provider-timeout)",
@@ -159,7 +203,7 @@ impl Minter {
             )))
         };
         let span = tracing::debug_span!("provider", name = provider);
-        let minted = timeout(self.mint.timeout, self.run(&repository))
+        let minted = timeout(self.mint.timeout, self.run(repository))
             .instrument(span)
             .await
             .unwrap_or_else(timed_out);
@@ -172,17 +216,13 @@ impl Minter {
             .logins
             .into_iter()
             .filter_map(|(key, login)| Some((Pattern::from_key(&key)?, login)));
-        let lease = Arc::new(Lease {
+        Ok(Arc::new(Lease {
             logins: logins.collect(),
             reuse: minted.reuse,
-            scope: scope(minted.reuse, &repository).to_owned(),
+            scope: scope(minted.reuse, repository).to_owned(),
             minted_at,
             lifetime: minted.lifetime,
-        });
-        if !lease.is_single_use() {
-            self.mint.leases.insert(self.key(&lease.scope), lease.clone());
-        }
-        Ok(lease)
+        }))
     }
 }
 

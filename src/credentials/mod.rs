@@ -41,5 +41,6 @@ pub use reads::{Held, Patience, ReadCache, ReadSettings, Reading, Source, Wish};
 pub use scope::{PodScope, Scope, is_namespace_name, is_object_name};
 pub use sources::{DOCKER_CONFIG_SOURCE, EVERY_NAMESPACE, Sources};
 pub use store::{
-    CircuitBreaker, PULL_SECRET_TYPES, SecretStore, StoreError, Stored, StoredAccount, StoredSecret,
+    CircuitBreaker, DenialGrace, PULL_SECRET_TYPES, SecretStore, StoreError, Stored, StoredAccount,
+    StoredSecret,
 };

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::{
     Account, AccountProvider, Authorized, Credential, Dialect, DockerConfig, Fingerprinter,
     KeyRules, Login, Origin, OwnIdentity, Provider, Scope, StoredAccount, TokenIssuer,
+    account::AccountTokens,
     minter::{Mint, Minter},
 };
 use crate::support::{Key, bounded_cache, reload};
@@ -17,8 +18,8 @@ pub const DOCKER_CONFIG_SOURCE: &str = "docker-config";
 pub const EVERY_NAMESPACE: &str = "*";
 const NOT_LENT: &str = "--source-namespace does not lend the daemon's own identity";
 const ACCOUNTS_CAPACITY: u64 = 16 << 20;
-/// An account's names and its token.
-const ACCOUNT_WEIGHT: usize = 2048;
+/// An account's names and its credential.
+const ACCOUNT_WEIGHT: usize = 1024;
 
 pub struct Sources {
     pub(super) anonymous: Arc<Credential>,
@@ -27,6 +28,7 @@ pub struct Sources {
     providers: Vec<(Arc<Mint>, Arc<Credential>)>,
     /// `Some` with `--service-account-tokens`.
     accounts: Option<Accounts>,
+    provider_timeout: Duration,
     fingerprinter: Fingerprinter,
     /// Sources that are lent only to the listed namespaces.
     limits: HashMap<String, Vec<String>>,
@@ -34,8 +36,8 @@ pub struct Sources {
 }
 
 struct Accounts {
-    issuer: Arc<TokenIssuer>,
-    /// By provider and account. Kept for their tokens' sake.
+    tokens: Arc<AccountTokens>,
+    /// By provider and account. Each remembers when a refusal last forced a new login.
     credentials: Cache<(usize, Key), Arc<Credential>>,
 }
 
@@ -59,6 +61,7 @@ impl Sources {
             docker_config: None,
             providers,
             accounts: None,
+            provider_timeout: timeout,
             fingerprinter,
             limits,
             key_rules: KeyRules::Kubelet,
@@ -96,7 +99,8 @@ impl Sources {
             ACCOUNT_WEIGHT + annotations.map(|(key, value)| key.len() + value.len()).sum::<usize>()
         };
         let credentials = bounded_cache(ACCOUNTS_CAPACITY, weigh).build();
-        self.accounts = Some(Accounts { issuer: Arc::new(issuer), credentials });
+        let tokens = AccountTokens::new(issuer, self.provider_timeout);
+        self.accounts = Some(Accounts { tokens, credentials });
     }
 
     pub(super) fn act_as_accounts(&self) -> bool {
@@ -236,7 +240,7 @@ impl Sources {
         let passed =
             stored.annotations.iter().filter(|(key, _)| terms.annotation_keys.contains(key));
         let account = Account::new(
-            accounts.issuer.clone(),
+            accounts.tokens.clone(),
             [&pod.namespace, &pod.service_account, &stored.uid],
             passed.map(|(key, value)| (key.clone(), value.clone())).collect(),
         );

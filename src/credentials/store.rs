@@ -1,6 +1,6 @@
 //! Where Secrets, ServiceAccounts and their tokens come from.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -76,6 +76,32 @@ pub enum StoreError {
     Forbidden,
     #[error("{0}")]
     Unavailable(String),
+}
+
+/// Tells a restarting API server from a denial. Such a server forbids everything until it has
+/// loaded its roles, so a 403 for what was allowed before is an outage until it has lasted.
+#[derive(Clone, Copy, Debug)]
+pub struct DenialGrace {
+    length: Duration,
+    first_403: Option<Instant>,
+}
+
+impl DenialGrace {
+    /// For a single request: a read by name, a review or a token.
+    pub const OF_REQUESTS: Self = Self::new(Duration::from_secs(10));
+
+    pub const fn new(length: Duration) -> Self {
+        Self { length, first_403: None }
+    }
+
+    /// Starts the grace period, unless an earlier 403 has.
+    pub fn note_403(&mut self) {
+        self.first_403.get_or_insert_with(Instant::now);
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.first_403.is_some_and(|at| at.elapsed() >= self.length)
+    }
 }
 
 /// Whether the API server has stopped answering. One call finds that out for all the others.

@@ -10,5 +10,5 @@ mod turns;
 pub use cache::{Patience, ReadCache, Wish};
 pub use entries::{Held, Source};
 pub use objects::{Need, ObjectCache, Reading, qualified};
-pub use read::{LASTING_DENIAL, Read, ReadSettings};
+pub use read::{Read, ReadSettings};
 pub use turns::Turns;

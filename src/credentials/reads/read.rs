@@ -9,7 +9,7 @@ use crate::credentials::StoreError;
 pub const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// A restarting API server forbids everything until it has loaded its roles. A 403 is a denial only
 /// once it has lasted this long.
-pub const LASTING_DENIAL: Duration = Duration::from_secs(10);
+const LASTING_DENIAL: Duration = Duration::from_secs(10);
 /// The share of an answer's life after which it is renewed behind the caller's back.
 const RENEW_AT: f64 = 0.8;
 /// The pause after a failed read, where an earlier answer stands in.
