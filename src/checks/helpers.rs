@@ -2,18 +2,26 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::{credentials::*, image::Endpoint, support::Secret};
+use crate::{
+    cluster::{Cluster, ClusterStore},
+    credentials::*,
+    image::Endpoint,
+    support::Secret,
+};
 
 /// With none of the operator's sources.
 pub fn keyrings(
     settings: ReadSettings,
-    store: Option<Arc<dyn SecretStore>>,
+    cluster: Option<&Arc<Cluster>>,
     key: &Secret,
 ) -> (Arc<Keyrings>, Authority) {
     let fingerprinter = Fingerprinter::new(key);
     let sources = Sources::new(Vec::new(), Duration::ZERO, Default::default(), &fingerprinter);
-    let (keyrings, authorities) = Keyrings::new(settings, store, sources, fingerprinter);
-    (keyrings, authorities.callers)
+    let store = cluster.map(|cluster| {
+        ClusterStore::new(cluster, settings, fingerprinter.clone(), Vec::new())
+            as Arc<dyn SecretStore>
+    });
+    (Keyrings::new(store, sources, fingerprinter), Authorities::for_tests().callers)
 }
 
 /// What an inline Docker config may try at `endpoint`.

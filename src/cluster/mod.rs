@@ -9,6 +9,7 @@ mod list_watch;
 mod nodes;
 mod object;
 mod platforms;
+mod reader;
 mod review;
 mod store;
 #[cfg(test)]
@@ -24,13 +25,15 @@ pub use index::Revision;
 use index::{Index, Item};
 pub use kind::Kind;
 use parking_lot::{Mutex, RwLock};
+use reader::Requests;
 pub use review::{Permission, Reviewer, User};
+pub use store::ClusterStore;
 use tokio::sync::watch as channel;
 use watch::{Health, Watch};
 pub use workload::PolicyText;
 
 use crate::{
-    credentials::PodScope,
+    credentials::{PodScope, TokenSource},
     image::{Failure, Reason},
     support::excerpt,
 };
@@ -51,7 +54,7 @@ pub struct Settings {
 
 pub struct Cluster {
     client: kube::Client,
-    reads: store::Reads,
+    requests: Arc<Requests>,
     /// Those of one kind are adjacent.
     watches: Vec<Watch>,
     /// Of each of `watches`.
@@ -66,14 +69,18 @@ impl Cluster {
     pub fn new(client: kube::Client, settings: &Settings) -> Arc<Self> {
         let watches = Watch::all(settings);
         Arc::new(Self {
+            requests: Requests::new(client.clone()),
             client,
-            reads: store::Reads::default(),
             health: channel::Sender::new(vec![Health::NeverListed; watches.len()]),
             watches,
             list_errors: Mutex::default(),
             index: RwLock::default(),
             changes: channel::Sender::new(()),
         })
+    }
+
+    pub fn token_source(&self) -> Arc<dyn TokenSource> {
+        self.requests.clone()
     }
 
     /// Completes once every watch has been listed or forbidden, after which the index can be trusted.

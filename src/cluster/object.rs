@@ -185,14 +185,20 @@ impl Watched for ServiceAccount {
     }
 
     fn project(&self, _: Kind, keyrings: &Keyrings) -> Item {
-        let mut annotations = self.metadata.annotations.clone().unwrap_or_default();
-        annotations.retain(|key, _| keyrings.reads_annotation(key));
-        let pull_secrets = self.image_pull_secrets.iter().flatten();
-        Item::ServiceAccount(Box::new(StoredAccount {
-            uid: self.metadata.uid.clone().unwrap_or_default(),
-            pull_secrets: pull_secrets.map(|secret| secret.name.clone()).collect(),
-            annotations,
-        }))
+        let annotation_keys = keyrings.sources().annotation_keys();
+        Item::ServiceAccount(Box::new(stored_account(self, &annotation_keys)))
+    }
+}
+
+/// What is kept of a ServiceAccount, with only the annotations that are named.
+pub fn stored_account(account: &ServiceAccount, annotation_keys: &[String]) -> StoredAccount {
+    let mut annotations = account.metadata.annotations.clone().unwrap_or_default();
+    annotations.retain(|key, _| annotation_keys.contains(key));
+    let pull_secrets = account.image_pull_secrets.iter().flatten();
+    StoredAccount {
+        uid: account.metadata.uid.clone().unwrap_or_default(),
+        pull_secrets: pull_secrets.map(|secret| secret.name.clone()).collect(),
+        annotations,
     }
 }
 

@@ -1,4 +1,4 @@
-//! Who a caller is and what it may do, by the API server's word. In an outage its last yes stands.
+//! Who a caller is and what it may do, by the API server's word. In an outage its last yes is used.
 
 mod answers;
 mod search;
@@ -9,14 +9,15 @@ use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
+use smallvec::{SmallVec, smallvec};
 
 use self::{
     answers::{Question, Reviews},
     search::Search,
 };
-use super::Cluster;
+use super::{Cluster, reader::Payload};
 use crate::{
-    credentials::{Claims, Held, ReadSettings},
+    credentials::{Claims, ReadSettings},
     image::{Failure, Reason},
     support::{Key, Secret, bounded_cache, excerpt},
     sync::budget::Tenant,
@@ -25,6 +26,7 @@ use crate::{
 const API_GROUP: &str = "imgmeta";
 const SEARCHES_CAPACITY: u64 = 1 << 20;
 
+/// An authenticated caller, as the API server or its certificate names it.
 #[derive(Debug, Default)]
 pub struct User {
     pub name: String,
@@ -33,6 +35,7 @@ pub struct User {
     pub extra: Option<BTreeMap<String, Vec<String>>>,
 }
 
+/// A verb on a resource of the daemon's API group, as a role grants it.
 #[derive(Clone, Copy, Debug)]
 pub struct Permission {
     pub verb: &'static str,
@@ -60,7 +63,7 @@ impl User {
 }
 
 /// Its token is held beside it, to be reviewed again.
-impl Held for Arc<User> {
+impl Payload for Arc<User> {
     fn weight(&self) -> usize {
         2048
     }
@@ -73,12 +76,13 @@ impl Held for Arc<User> {
 #[derive(Clone)]
 struct Allowed;
 
-impl Held for Allowed {
+impl Payload for Allowed {
     fn weight(&self) -> usize {
         128
     }
 }
 
+/// Authenticates and authorises callers, and reuses the answers for `--auth-ttl`.
 pub struct Reviewer {
     cluster: Arc<Cluster>,
     users: Reviews<Arc<User>>,
@@ -91,8 +95,8 @@ impl Reviewer {
     pub fn new(cluster: &Arc<Cluster>, settings: ReadSettings) -> Self {
         Self {
             cluster: cluster.clone(),
-            users: Reviews::new(cluster, settings),
-            decisions: Reviews::new(cluster, settings),
+            users: Reviews::new(&cluster.requests, settings),
+            decisions: Reviews::new(&cluster.requests, settings),
             searches: bounded_cache(SEARCHES_CAPACITY, |_| size_of::<Search>()).build(),
         }
     }
@@ -105,7 +109,8 @@ impl Reviewer {
     ) -> Result<Arc<User>, Failure> {
         let question = || OfToken { token: token.clone(), audiences: audiences.to_vec() };
         let parts = [token.expose()].into_iter().chain(audiences.iter().map(String::as_bytes));
-        let answer = self.users.get(Key::of(&Vec::from_iter(parts)), question).await?;
+        let key = Key::of(&SmallVec::<[_; 4]>::from_iter(parts));
+        let answer = self.users.get(key, question).await?;
         let has_expired = || {
             Claims::of(token.expose()).and_then(|claims| claims.time_left()) == Some(Duration::ZERO)
         };
@@ -145,9 +150,29 @@ impl Reviewer {
     ) -> Result<bool, Failure> {
         let question =
             || OfAccess { user: user.clone(), permission, namespace: namespace.map(str::to_owned) };
-        let key = Key::of(&[format!("{user:?}{permission:?}{namespace:?}").as_bytes()]);
+        let key = decision_key(user, permission, namespace);
         Ok(self.decisions.get(key, question).await?.is_some())
     }
+}
+
+/// Covers all that an access review is told. Each text follows a label, so that two different
+/// questions never share a key.
+fn decision_key(user: &User, permission: Permission, namespace: Option<&str>) -> Key {
+    let User { name, groups, uid, extra } = user;
+    let mut pairs: SmallVec<[[&str; 2]; 24]> = smallvec![
+        ["verb", permission.verb],
+        ["resource", permission.resource],
+        ["user", name.as_str()]
+    ];
+    pairs.extend(namespace.map(|namespace| ["namespace", namespace]));
+    pairs.extend(uid.as_deref().map(|uid| ["uid", uid]));
+    pairs.extend(groups.iter().map(|group| ["group", group.as_str()]));
+    for (key, values) in extra.iter().flatten() {
+        pairs.push(["extra", key.as_str()]);
+        pairs.extend(values.iter().map(|value| ["value", value.as_str()]));
+    }
+    let parts = pairs.as_flattened().iter().map(|part| part.as_bytes());
+    Key::of(&SmallVec::<[_; 64]>::from_iter(parts))
 }
 
 struct OfToken {
@@ -221,5 +246,38 @@ impl Question for OfAccess {
 
     fn answer(&self, review: SubjectAccessReview) -> Option<Allowed> {
         review.status?.allowed.then_some(Allowed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn each_part_of_an_access_review_changes_its_key() {
+        let texts = |texts: &[&str]| Vec::from_iter(texts.iter().map(|text| (*text).to_owned()));
+        let extra = |key: &str, values| Some(BTreeMap::from([(key.to_owned(), texts(values))]));
+        let users = [
+            User::default(),
+            User { name: "a".into(), ..User::default() },
+            User { uid: Some("a".into()), ..User::default() },
+            User { groups: texts(&["a"]), ..User::default() },
+            User { groups: texts(&["a", "uid"]), ..User::default() },
+            User { extra: extra("a", &[]), ..User::default() },
+            User { extra: extra("a", &["b"]), ..User::default() },
+            User { extra: extra("b", &["b"]), ..User::default() },
+        ];
+        let permissions =
+            [Permission::GET_IMAGES, Permission::INVALIDATE_IMAGES, Permission::GET_METRICS];
+        let mut keys = HashSet::new();
+        for user in &users {
+            for permission in permissions {
+                for namespace in [None, Some(""), Some("a")] {
+                    assert!(keys.insert(decision_key(user, permission, namespace)), "{user:?}");
+                }
+            }
+        }
     }
 }

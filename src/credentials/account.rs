@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 use backon::ExponentialBuilder;
 use tokio::time::{Instant, timeout};
 
-use super::{Claims, DenialGrace, SecretStore, StoreError};
+use super::{Claims, DenialGrace, StoreError, TokenSource};
 use crate::{
     support::{Key, Secret, excerpt},
     sync::{Cached, Lifetime, Loaded, RefreshCache, RefreshSettings, Refreshable, Stopping},
@@ -26,7 +26,7 @@ const CACHE: RefreshSettings = RefreshSettings {
 
 /// The right to request tokens.
 pub struct TokenIssuer {
-    pub store: Arc<dyn SecretStore>,
+    pub source: Arc<dyn TokenSource>,
     /// A token for one of these would let its holder act in the cluster.
     pub api_audiences: Vec<String>,
 }
@@ -164,7 +164,7 @@ impl Account {
             Err(TokenOutage { message, grace })
         };
         let requested_at = Instant::now();
-        let request = self.tokens.issuer.store.token(&self.namespace, &self.name, &audience);
+        let request = self.tokens.issuer.source.token(&self.namespace, &self.name, &audience);
         let Ok(answer) = timeout(self.tokens.timeout, request).await else {
             return outage("it did not answer in time (--provider-timeout)", grace);
         };
@@ -233,22 +233,14 @@ mod tests {
     use tokio::time::advance;
 
     use super::*;
-    use crate::credentials::{CircuitBreaker, Stored, StoredAccount, StoredSecret};
+    use crate::credentials::IssuedToken;
 
     /// Issues tokens of the account whose UID is 1.
     #[derive(Default)]
     struct Store(parking_lot::Mutex<(usize, Option<StoreError>)>);
 
-    impl SecretStore for Store {
-        fn secret<'a>(&'a self, _: &'a str, _: &'a str) -> Stored<'a, StoredSecret> {
-            Box::pin(async { Ok(None) })
-        }
-
-        fn service_account<'a>(&'a self, _: &'a str, _: &'a str) -> Stored<'a, StoredAccount> {
-            Box::pin(async { Ok(None) })
-        }
-
-        fn token<'a>(&'a self, _: &'a str, _: &'a str, _: &'a str) -> Stored<'a, Secret> {
+    impl TokenSource for Store {
+        fn token<'a>(&'a self, _: &'a str, _: &'a str, _: &'a str) -> IssuedToken<'a> {
             let (requests, failure) = &mut *self.0.lock();
             *requests += 1;
             let claims = json!({
@@ -257,15 +249,11 @@ mod tests {
             let token = format!("e30.{}.", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()));
             Box::pin(std::future::ready(failure.clone().map_or(Ok(Some(Secret::new(token))), Err)))
         }
-
-        fn breaker(&self) -> Arc<CircuitBreaker> {
-            Arc::default()
-        }
     }
 
     fn account(uid: &str) -> (Arc<Store>, Account) {
         let store = Arc::new(Store::default());
-        let issuer = TokenIssuer { store: store.clone(), api_audiences: vec!["api".into()] };
+        let issuer = TokenIssuer { source: store.clone(), api_audiences: vec!["api".into()] };
         let tokens = AccountTokens::new(issuer, Duration::from_secs(5));
         (store, Account::new(tokens, ["team", "app", uid], BTreeMap::new()))
     }

@@ -46,6 +46,7 @@ impl Authorized<Scope> {
 /// The right to authorize. A daemon has two, and neither can be copied or made elsewhere.
 pub struct Authority(());
 
+/// A daemon's two authorities.
 pub struct Authorities {
     /// For the caller checks in `api`.
     pub callers: Authority,
@@ -53,8 +54,20 @@ pub struct Authorities {
     pub workloads: Authority,
 }
 
+/// Lets the module that wires the daemon keep [`Authorities::new`] to itself, which visibility
+/// cannot do from here. That module implements this, with a type that only it can make, and the
+/// compiler allows no second implementation.
+pub trait MadeBy {
+    type Maker;
+}
+
 impl Authorities {
-    pub(super) fn new() -> Self {
+    pub fn new(_: <Self as MadeBy>::Maker) -> Self {
+        Self { callers: Authority(()), workloads: Authority(()) }
+    }
+
+    #[cfg(test)]
+    pub fn for_tests() -> Self {
         Self { callers: Authority(()), workloads: Authority(()) }
     }
 }

@@ -6,21 +6,16 @@ use futures::future::join_all;
 use moka::sync::Cache;
 use smallvec::SmallVec;
 use tokio::time::timeout;
-use tracing::Instrument;
 
 use super::{
-    Authorities, Authorized, Dialect, DockerConfig, Fingerprinter, Keyring, Origin, PodScope,
-    Principal, Scope, SecretStore, Sources, StoreError, StoredAccount,
-    docker_config::MAX_CONFIG_BYTES,
-    is_object_name,
-    pattern::matching,
-    pull_secret::{PullSecret, SecretContent},
-    reads::{Need, ObjectCache, Read, ReadSettings, Reading, Source, Turns, qualified},
+    Authorized, Dialect, DockerConfig, Fingerprinter, Keyring, Origin, PodScope, Principal,
+    PullSecret, Read, ReadPurpose, Reading, Scope, SecretStore, Sources, StoreError, StoredAccount,
+    docker_config::MAX_CONFIG_BYTES, is_object_name, pattern::matching, pull_secret::SecretContent,
 };
 use crate::{
     image::{Failure, Reason, Repository},
     support::{Key, bounded_cache, excerpt},
-    sync::budget::Tenant,
+    sync::Priority,
 };
 
 const MAX_PULL_SECRETS: usize = 64;
@@ -28,10 +23,9 @@ const INLINE_CAPACITY: u64 = 16 << 20;
 const INLINE_LIFETIME: Duration = Duration::from_secs(600);
 const HINT_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Builds the keyring of any scope, from its Secrets or inline config and the operator's sources.
 pub struct Keyrings {
     store: Option<Arc<dyn SecretStore>>,
-    secrets: ObjectCache<Arc<PullSecret>>,
-    service_accounts: ObjectCache<Arc<StoredAccount>>,
     inline: Cache<Key, Arc<DockerConfig>>,
     sources: Arc<Sources>,
     fingerprinter: Fingerprinter,
@@ -39,24 +33,19 @@ pub struct Keyrings {
 
 impl Keyrings {
     pub fn new(
-        settings: ReadSettings,
         store: Option<Arc<dyn SecretStore>>,
         sources: Sources,
         fingerprinter: Fingerprinter,
-    ) -> (Arc<Self>, Authorities) {
-        let breaker = store.as_ref().map(|store| store.breaker()).unwrap_or_default();
-        let turns = Arc::new(Turns::new());
+    ) -> Arc<Self> {
         let keyrings = Self {
             store,
-            secrets: ObjectCache::new(settings, breaker.clone(), turns.clone()),
-            service_accounts: ObjectCache::new(settings, breaker, turns),
             inline: bounded_cache(INLINE_CAPACITY, |config: &Arc<DockerConfig>| config.weight)
                 .time_to_live(INLINE_LIFETIME)
                 .build(),
             sources: Arc::new(sources),
             fingerprinter,
         };
-        (Arc::new(keyrings), Authorities::new())
+        Arc::new(keyrings)
     }
 
     pub async fn of(
@@ -80,16 +69,15 @@ impl Keyrings {
     }
 
     pub fn forget_secret(&self, namespace: &str, name: &str) {
-        self.secrets.forget(namespace, name);
+        if let Some(store) = &self.store {
+            store.invalidate_secret(namespace, name);
+        }
     }
 
     pub fn forget_service_account(&self, namespace: &str, name: &str) {
-        self.service_accounts.forget(namespace, name);
-    }
-
-    /// Whether a provider reads this annotation of ServiceAccounts.
-    pub fn reads_annotation(&self, key: &str) -> bool {
-        self.sources.reads_annotation(key)
+        if let Some(store) = &self.store {
+            store.invalidate_service_account(namespace, name);
+        }
     }
 
     /// What else could have opened `repository` for a keyring that failed to, and why it was not tried.
@@ -134,19 +122,19 @@ impl Keyrings {
         pod: &PodScope,
         reading: Reading,
     ) -> Result<Keyring, Failure> {
-        let store = self.store.as_ref().ok_or_else(|| {
+        let store = self.store.as_deref().ok_or_else(|| {
             Reason::NoCluster
                 .because("a pod identity needs a cluster: run in one or set --kubeconfig")
         })?;
-        let need = need(&keyring, reading);
+        let purpose = purpose(&keyring, reading);
 
         let inherits = pod.inherits_pull_secrets;
         let is_identity = self.sources.act_as_accounts();
         let mut account = None;
         if inherits || is_identity {
-            let (namespace, name) = (&pod.namespace, &pod.service_account);
-            let read = match self.service_accounts.at_hand(namespace, name, need) {
-                None => Box::pin(self.service_account(store, pod, need)).await,
+            let PodScope { namespace, service_account: name, .. } = pod;
+            let read = match store.cached_service_account(namespace, name, purpose) {
+                None => read_account(store, pod, purpose).await,
                 read => read,
             };
             account =
@@ -158,13 +146,13 @@ impl Keyrings {
             _ => &pod.pull_secrets,
         };
         let names = distinct(names)?.into_iter();
-        let at_hand =
-            names.clone().map(|name| self.secrets.at_hand(&pod.namespace, name, need).map(Some));
-        let reads: SmallVec<[_; 2]> = match at_hand.collect() {
+        let cached =
+            names.clone().map(|name| store.cached_secret(&pod.namespace, name, purpose).map(Some));
+        let reads: SmallVec<[_; 2]> = match cached.collect() {
             Some(reads) => reads,
             // All at once, so that a slow API server is waited for only once.
             None => {
-                let read = |name| self.secret(store, &pod.namespace, name, need);
+                let read = |name| read_secret(store, &pod.namespace, name, purpose);
                 Box::pin(join_all(names.clone().map(String::as_str).map(read))).await.into()
             }
         };
@@ -191,17 +179,18 @@ impl Keyrings {
 
     /// A Secret of the ServiceAccount that matches, where the pod's own list takes its place.
     async fn hidden_secret(&self, keyring: &Keyring, repository: &Repository) -> Option<String> {
-        let (Scope::Pod(pod), Some(store)) = (keyring.owner().scope(), &self.store) else {
+        let (Scope::Pod(pod), Some(store)) = (keyring.owner().scope(), self.store.as_deref())
+        else {
             return None;
         };
         if pod.inherits_pull_secrets {
             return None;
         }
-        let need = need(keyring, Reading::Reuse);
-        let account = self.service_account(store, pod, need).await?.value.ok()??;
+        let purpose = purpose(keyring, Reading::Reuse);
+        let account = read_account(store, pod, purpose).await?.value.ok()??;
         let hidden = account.pull_secrets.iter().filter(|name| !pod.pull_secrets.contains(name));
         for name in hidden.take(MAX_PULL_SECRETS) {
-            let read = self.secret(store, &pod.namespace, name, need).await;
+            let read = read_secret(store, &pod.namespace, name, purpose).await;
             if let Some(secret) = read.and_then(|read| read.value.ok()?)
                 && let SecretContent::Config(config) = &secret.content
                 && !matching(config.entries.iter(), repository.as_str()).is_empty()
@@ -220,63 +209,31 @@ impl Keyrings {
         }
         None
     }
+}
 
-    /// `None` for a name that no ServiceAccount can have.
-    async fn service_account(
-        &self,
-        store: &Arc<dyn SecretStore>,
-        pod: &PodScope,
-        need: Need,
-    ) -> Option<Read<Arc<StoredAccount>>> {
-        let (namespace, name) = (&pod.namespace, &pod.service_account);
-        if !is_object_name(name) {
-            return None;
-        }
-        let parts = (store.clone(), self.sources.clone(), namespace.clone(), name.clone());
-        let read = move |_| {
-            let (store, sources, namespace, name) = parts.clone();
-            let span = tracing::debug_span!("secret", name = qualified(&namespace, &name));
-            let read = async move {
-                let account = store.service_account(&namespace, &name).await?;
-                Ok(account.map(|mut account| {
-                    account.annotations.retain(|key, _| sources.reads_annotation(key));
-                    Arc::new(account)
-                }))
-            };
-            read.instrument(span)
-        };
-        let is_watched = store.watches_service_account(namespace, name);
-        let source = Source::new(Tenant::of(namespace), read);
-        Some(self.service_accounts.get(namespace, name, need, is_watched, source).await)
+/// `None` for a name that no ServiceAccount can have.
+async fn read_account(
+    store: &dyn SecretStore,
+    pod: &PodScope,
+    purpose: ReadPurpose,
+) -> Option<Read<Arc<StoredAccount>>> {
+    if !is_object_name(&pod.service_account) {
+        return None;
     }
+    Some(store.service_account(&pod.namespace, &pod.service_account, purpose).await)
+}
 
-    /// `None` for a name that no Secret can have.
-    async fn secret(
-        &self,
-        store: &Arc<dyn SecretStore>,
-        namespace: &str,
-        name: &str,
-        need: Need,
-    ) -> Option<Read<Arc<PullSecret>>> {
-        if !is_object_name(name) {
-            return None;
-        }
-        let parts =
-            (store.clone(), self.fingerprinter.clone(), namespace.to_owned(), name.to_owned());
-        let read = move |last| {
-            let (store, fingerprinter, namespace, name) = parts.clone();
-            let full_name = qualified(&namespace, &name);
-            let span = tracing::debug_span!("secret", name = full_name);
-            let read = async move {
-                let stored = store.secret(&namespace, &name).await?;
-                Ok(stored.map(|stored| PullSecret::new(&stored, full_name, last, &fingerprinter)))
-            };
-            read.instrument(span)
-        };
-        let is_watched = store.watches_secret(namespace, name);
-        let source = Source::new(Tenant::of(namespace), read);
-        Some(self.secrets.get(namespace, name, need, is_watched, source).await)
+/// `None` for a name that no Secret can have.
+async fn read_secret(
+    store: &dyn SecretStore,
+    namespace: &str,
+    name: &str,
+    purpose: ReadPurpose,
+) -> Option<Read<Arc<PullSecret>>> {
+    if !is_object_name(name) {
+        return None;
     }
+    Some(store.secret(namespace, name, purpose).await)
 }
 
 /// Without empty and repeated names, which add no login.
@@ -296,8 +253,12 @@ fn distinct(names: &[String]) -> Result<SmallVec<[&String; 2]>, Failure> {
     Ok(distinct)
 }
 
-fn need(keyring: &Keyring, reading: Reading) -> Need {
-    Need { reading, is_callers: !matches!(keyring.owner().principal(), Principal::Warmer) }
+fn purpose(keyring: &Keyring, reading: Reading) -> ReadPurpose {
+    let priority = match keyring.owner().principal() {
+        Principal::Local | Principal::Remote => Priority::Foreground,
+        Principal::Warmer => Priority::Background,
+    };
+    ReadPurpose { reading, priority }
 }
 
 struct ObjectName<'a> {
@@ -315,7 +276,7 @@ impl ObjectName<'_> {
         };
         let unreadable = match read.value {
             Ok(value) => {
-                if read.doubt.is_some() {
+                if read.renewal_error.is_some() {
                     let age = read.read_at.elapsed().as_secs();
                     keyring.warnings.push(format!(
                         "the API server is unavailable; using {self} as read {age}s ago"

@@ -15,7 +15,6 @@ mod pattern;
 mod provider;
 pub mod providers;
 mod pull_secret;
-mod reads;
 mod scope;
 mod sources;
 mod store;
@@ -24,7 +23,7 @@ mod tests;
 
 pub use access::{Access, Subject};
 pub use account::{Account, TokenError, TokenIssuer};
-pub use authorized::{Authorities, Authority, Authorized, Principal};
+pub use authorized::{Authorities, Authority, Authorized, MadeBy, Principal};
 pub use candidates::{Candidates, Step};
 pub use claims::Claims;
 pub use credential::{Credential, Fingerprinter, Material, Origin};
@@ -37,10 +36,10 @@ pub use provider::{
     AccountProvider, AccountTerms, Minted, OwnIdentity, Provider, ProviderError, ProviderIdentity,
     Reuse,
 };
-pub use reads::{Held, Patience, ReadCache, ReadSettings, Reading, Source, Wish};
+pub use pull_secret::{PULL_SECRET_TYPES, PullSecret, StoredSecret};
 pub use scope::{PodScope, Scope, is_namespace_name, is_object_name};
 pub use sources::{DOCKER_CONFIG_SOURCE, EVERY_NAMESPACE, Sources};
 pub use store::{
-    CircuitBreaker, DenialGrace, PULL_SECRET_TYPES, SecretStore, StoreError, Stored, StoredAccount,
-    StoredSecret,
+    DenialGrace, IssuedToken, Read, ReadPurpose, ReadSettings, Reading, SecretStore, StoreError,
+    StoredAccount, TokenSource,
 };

@@ -2,18 +2,31 @@
 
 use std::sync::Arc;
 
-use super::{
-    DockerConfig, Fingerprinter, Held, Origin, PULL_SECRET_TYPES, StoredSecret,
-    docker_config::MalformedConfig,
-};
-use crate::support::{Key, excerpt};
+use super::{Dialect, DockerConfig, Fingerprinter, Origin, docker_config::MalformedConfig};
+use crate::support::{Key, Secret, excerpt};
 
+/// The two Secret types that the kubelet reads, each with its data key.
+pub const PULL_SECRET_TYPES: [(&str, &str, Dialect); 2] = [
+    ("kubernetes.io/dockerconfigjson", ".dockerconfigjson", Dialect::ConfigJson),
+    ("kubernetes.io/dockercfg", ".dockercfg", Dialect::Dockercfg),
+];
+
+/// What is kept of a Secret before it is parsed.
+#[derive(Clone, Debug)]
+pub struct StoredSecret {
+    pub type_name: String,
+    /// The value under the key that its type calls for. Empty for any other type.
+    pub data: Secret,
+}
+
+/// A parsed Secret.
 pub struct PullSecret {
     /// Of its type and data, so that an unchanged Secret is not parsed again.
     version: Key,
     pub content: SecretContent,
 }
 
+/// What the kubelet would make of a Secret.
 pub enum SecretContent {
     Config(Arc<DockerConfig>),
     Malformed(MalformedConfig),
@@ -33,10 +46,9 @@ impl PullSecret {
             Arc::new(Self { version, content: SecretContent::parse(stored, name, fingerprinter) })
         })
     }
-}
 
-impl Held for Arc<PullSecret> {
-    fn weight(&self) -> usize {
+    /// The bytes of memory that it holds.
+    pub fn weight(&self) -> usize {
         match &self.content {
             SecretContent::Config(config) => config.weight,
             SecretContent::Malformed(_) | SecretContent::Ignored(_) => 512,

@@ -21,6 +21,7 @@ const ACCOUNTS_CAPACITY: u64 = 16 << 20;
 /// An account's names and its credential.
 const ACCOUNT_WEIGHT: usize = 1024;
 
+/// The operator's Docker config and providers, and which namespaces may use each.
 pub struct Sources {
     pub(super) anonymous: Arc<Credential>,
     docker_config: Option<Arc<RwLock<DockerConfig>>>,
@@ -107,9 +108,9 @@ impl Sources {
         self.account_providers().next().is_some()
     }
 
-    pub(super) fn reads_annotation(&self, key: &str) -> bool {
-        let mut keys = self.account_providers().flat_map(|one| &one.terms().annotation_keys);
-        keys.any(|wanted| wanted == key)
+    /// The annotations of ServiceAccounts that any provider reads.
+    pub fn annotation_keys(&self) -> Vec<String> {
+        self.account_providers().flat_map(|one| one.terms().annotation_keys.clone()).collect()
     }
 
     fn account_providers(&self) -> impl Iterator<Item = &dyn AccountProvider> {

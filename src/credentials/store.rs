@@ -3,58 +3,98 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Dialect, Held};
-use crate::support::Secret;
+use super::PullSecret;
+use crate::{support::Secret, sync::Priority};
 
-/// The two Secret types that the kubelet reads, each with its data key.
-pub const PULL_SECRET_TYPES: [(&str, &str, Dialect); 2] = [
-    ("kubernetes.io/dockerconfigjson", ".dockerconfigjson", Dialect::ConfigJson),
-    ("kubernetes.io/dockercfg", ".dockercfg", Dialect::Dockercfg),
-];
-
-/// `Ok(None)` means that there is no such object.
-pub type Stored<'a, T> = BoxFuture<'a, Result<Option<T>, StoreError>>;
-
+/// Pull secrets and ServiceAccounts, as last read from the API server.
+///
+/// A `cached_` method gives what the one after it would, if that needs no wait.
 pub trait SecretStore: Send + Sync + 'static {
-    fn secret<'a>(&'a self, namespace: &'a str, name: &'a str) -> Stored<'a, StoredSecret>;
+    fn cached_secret(
+        &self,
+        namespace: &str,
+        name: &str,
+        purpose: ReadPurpose,
+    ) -> Option<Read<Arc<PullSecret>>>;
+
+    fn secret<'a>(
+        &'a self,
+        namespace: &'a str,
+        name: &'a str,
+        purpose: ReadPurpose,
+    ) -> BoxFuture<'a, Read<Arc<PullSecret>>>;
+
+    fn cached_service_account(
+        &self,
+        namespace: &str,
+        name: &str,
+        purpose: ReadPurpose,
+    ) -> Option<Read<Arc<StoredAccount>>>;
 
     fn service_account<'a>(
         &'a self,
         namespace: &'a str,
         name: &'a str,
-    ) -> Stored<'a, StoredAccount>;
+        purpose: ReadPurpose,
+    ) -> BoxFuture<'a, Read<Arc<StoredAccount>>>;
 
-    /// A new, short-lived token of a ServiceAccount, good for `audience` alone.
-    fn token<'a>(
-        &'a self,
-        namespace: &'a str,
-        name: &'a str,
-        audience: &'a str,
-    ) -> Stored<'a, Secret>;
+    /// Makes the next use of the Secret read it again.
+    fn invalidate_secret(&self, namespace: &str, name: &str);
 
-    /// Whether `secret` would give it without a request.
-    fn watches_secret(&self, _namespace: &str, _name: &str) -> bool {
-        false
-    }
-
-    /// Whether `service_account` would give it without a request.
-    fn watches_service_account(&self, _namespace: &str, _name: &str) -> bool {
-        false
-    }
-
-    fn breaker(&self) -> Arc<CircuitBreaker>;
+    /// Makes the next use of the ServiceAccount read it again.
+    fn invalidate_service_account(&self, namespace: &str, name: &str);
 }
 
-#[derive(Clone, Debug)]
-pub struct StoredSecret {
-    pub type_name: String,
-    /// The value under the key that its type calls for. Empty for any other type.
-    pub data: Secret,
+/// How long the API server's answers are used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReadSettings {
+    pub ttl: Duration,
+    /// How long an answer is valid while the API server gives no other.
+    pub max_stale: Duration,
+    /// How many answers a second may be renewed with nobody asking for them.
+    pub renewal_rate: u32,
 }
 
+/// `Ok(None)` means that there is no such ServiceAccount.
+pub type IssuedToken<'a> = BoxFuture<'a, Result<Option<Secret>, StoreError>>;
+
+/// Issues the tokens of ServiceAccounts.
+pub trait TokenSource: Send + Sync + 'static {
+    /// A new, short-lived token, good for `audience` alone.
+    fn token<'a>(&'a self, namespace: &'a str, name: &'a str, audience: &'a str)
+    -> IssuedToken<'a>;
+}
+
+/// How recent an answer of the API server must be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reading {
+    /// Within the TTL, for what may be a hit.
+    Reuse,
+    /// Within a second, because a caller is about to be refused or warming looks for a change.
+    Again,
+}
+
+/// Why an answer is wanted, which decides how old it may be and how long the wait for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ReadPurpose {
+    pub reading: Reading,
+    pub priority: Priority,
+}
+
+/// What the API server last said of one object or caller.
+#[derive(Clone)]
+pub struct Read<T> {
+    /// `Ok(None)` means that there is no such object.
+    pub value: Result<Option<T>, StoreError>,
+    /// When the API server was asked for `value`.
+    pub read_at: Instant,
+    /// Why `value` could not be renewed, so that it may be out of date.
+    pub renewal_error: Option<StoreError>,
+}
+
+/// What is kept of a ServiceAccount.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StoredAccount {
     pub uid: String,
@@ -63,13 +103,7 @@ pub struct StoredAccount {
     pub annotations: BTreeMap<String, String>,
 }
 
-impl Held for Arc<StoredAccount> {
-    fn weight(&self) -> usize {
-        let texts = self.pull_secrets.iter().chain(self.annotations.values());
-        128 + texts.map(|text| 96 + text.len()).sum::<usize>()
-    }
-}
-
+/// Why the API server did not give what it was asked for.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("forbidden")]
@@ -101,27 +135,5 @@ impl DenialGrace {
 
     pub fn is_over(&self) -> bool {
         self.first_403.is_some_and(|at| at.elapsed() >= self.length)
-    }
-}
-
-/// Whether the API server has stopped answering. One call finds that out for all the others.
-#[derive(Default)]
-pub struct CircuitBreaker {
-    presumed_until: Mutex<Option<Instant>>,
-}
-
-impl CircuitBreaker {
-    pub fn presume_until(&self, time: Instant) {
-        let mut until = self.presumed_until.lock();
-        *until = until.max(Some(time));
-    }
-
-    pub(super) fn is_presumed(&self) -> bool {
-        self.presumed_until.lock().is_some_and(|time| Instant::now() < time)
-    }
-
-    /// To be called whenever the API server answers anything.
-    pub fn end(&self) {
-        *self.presumed_until.lock() = None;
     }
 }

@@ -1,48 +1,60 @@
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-use parking_lot::Mutex;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::json;
 use tokio::time::advance;
 
 use super::*;
 use crate::{
-    checks::cases,
+    checks::{api_server::ApiServer, cases},
+    cluster::{self, Cluster},
     image::{Failure, ImageRef, Reason},
     support::Secret,
 };
 
+/// The API server of the namespace `team`.
 #[derive(Default)]
 struct Store {
-    secrets: Mutex<HashMap<String, StoredSecret>>,
-    down: Mutex<bool>,
+    server: ApiServer,
+    is_down: AtomicBool,
 }
 
 impl Store {
     fn put(&self, name: &str, type_name: &str, data: &str) {
-        let secret = StoredSecret { type_name: type_name.to_owned(), data: Secret::new(data) };
-        self.secrets.lock().insert(name.to_owned(), secret);
+        let data = BASE64_STANDARD.encode(data);
+        self.server.apply(json!({
+            "kind": "Secret",
+            "metadata": { "namespace": "team", "name": name },
+            "type": type_name,
+            "data": { ".dockerconfigjson": data, ".dockercfg": data },
+        }));
     }
-}
 
-impl SecretStore for Store {
-    fn secret<'a>(&'a self, _: &'a str, name: &'a str) -> Stored<'a, StoredSecret> {
-        let read = match *self.down.lock() {
-            true => Err(StoreError::Unavailable("down".to_owned())),
-            false => Ok(self.secrets.lock().get(name).cloned()),
+    fn connect(self: Arc<Self>) -> Arc<Cluster> {
+        self.server.apply(json!({
+            "kind": "ServiceAccount",
+            "metadata": { "namespace": "team", "name": "default" },
+            "imagePullSecrets": [{ "name": "inherited" }],
+        }));
+        let client = self.server.clone().client(move |_, _| {
+            if self.is_down.load(Ordering::Relaxed) {
+                return (Duration::ZERO, Some((500, json!({ "code": 500 }))));
+            }
+            (Duration::ZERO, None)
+        });
+        let settings = cluster::Settings {
+            namespaces: Vec::new(),
+            watch_workloads: false,
+            watch_secrets: false,
+            watch_nodes: false,
         };
-        Box::pin(async { read })
-    }
-
-    fn service_account<'a>(&'a self, _: &'a str, _: &'a str) -> Stored<'a, StoredAccount> {
-        let pull_secrets = vec!["inherited".to_owned()];
-        Box::pin(async { Ok(Some(StoredAccount { pull_secrets, ..Default::default() })) })
-    }
-
-    fn token<'a>(&'a self, _: &'a str, _: &'a str, _: &'a str) -> Stored<'a, Secret> {
-        Box::pin(async { Err(StoreError::Forbidden) })
-    }
-
-    fn breaker(&self) -> Arc<CircuitBreaker> {
-        Arc::default()
+        Cluster::new(client, &settings)
     }
 }
 
@@ -53,8 +65,9 @@ const LOGIN: &str = r#"{"auths":{"reg.example":{"username":"u","password":"p"}}}
 fn keyring_of(store: &Arc<Store>) -> impl AsyncFn(&Scope) -> Result<Keyring, Failure> + use<> {
     let [ttl, max_stale] = [10, 60].map(Duration::from_secs);
     let settings = ReadSettings { ttl, max_stale, renewal_rate: 0 };
+    let cluster = store.clone().connect();
     let (keyrings, authority) =
-        crate::checks::keyrings(settings, Some(store.clone()), &Secret::new("key"));
+        crate::checks::keyrings(settings, Some(&cluster), &Secret::new("key"));
     async move |scope| {
         keyrings.of(&authority.authorize(Principal::Local, scope.clone()), Reading::Reuse).await
     }
@@ -129,7 +142,7 @@ async fn the_last_read_serves_through_an_outage_until_the_stale_limit() {
     let (keyrings, pod) = (keyring_of(&store), pod(&["pull"]));
     assert!(keyrings(&pod).await.unwrap().warnings.is_empty());
 
-    *store.down.lock() = true;
+    store.is_down.store(true, Ordering::Relaxed);
     advance(Duration::from_secs(59)).await;
     let keyring = keyrings(&pod).await.unwrap();
     assert_eq!(tried(&keyring, "reg.example/app"), [["u", "p"]]);

@@ -18,7 +18,7 @@ use tokio::{sync::watch, task::JoinSet};
 use super::config::Config;
 use crate::{
     api::{self, Api, Authentication},
-    credentials::Provider,
+    credentials::{Authorities, MadeBy, Provider},
     image::NodePlatforms,
     resolver::{self, Resolver, StaticImages},
     server::Tls,
@@ -33,6 +33,13 @@ pub struct App {
     pub http: http::Http,
     /// Watches, warming and the like. They stop when this is dropped.
     pub background: JoinSet<()>,
+}
+
+/// Only this module can make one, and so only it can make a daemon's authorities.
+pub struct Wiring(());
+
+impl MadeBy for Authorities {
+    type Maker = Wiring;
 }
 
 impl App {
@@ -56,8 +63,7 @@ impl App {
         let http = http::Http::read(config, cluster.as_ref(), &mut problems);
         let valkey = cache::valkey_target(config, &mut problems);
         let replicas = cache::replicas(config, &key, &mut problems);
-        let (Some(client), Some((keyrings, authorities)), []) = (client, keyrings, &*problems.0)
-        else {
+        let (Some(client), Some(keyrings), []) = (client, keyrings, &*problems.0) else {
             return Err(problems.0);
         };
 
@@ -69,6 +75,7 @@ impl App {
         let settings = resolver_settings(config, platforms.subscribe());
         let resolver = Resolver::new(settings, keyrings.clone(), client, cache.clone(), statics);
 
+        let authorities = Authorities::new(Wiring(()));
         let workloads = cluster.clone().map(|cluster| {
             let (authority, resolver) = (authorities.workloads, resolver.clone());
             cluster::workloads(

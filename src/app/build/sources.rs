@@ -8,10 +8,10 @@ use super::{
 };
 use crate::{
     app::config::Config,
-    cluster::Cluster,
+    cluster::{Cluster, ClusterStore},
     credentials::{
-        Authorities, DOCKER_CONFIG_SOURCE, Fingerprinter, Keyrings, Provider, SecretStore, Sources,
-        TokenIssuer, providers,
+        DOCKER_CONFIG_SOURCE, Fingerprinter, Keyrings, Provider, SecretStore, Sources, TokenIssuer,
+        providers,
     },
     registry::Roots,
     resolver::STATIC_SOURCE,
@@ -25,18 +25,21 @@ pub fn keyrings(
     helpers: Vec<Arc<dyn Provider>>,
     key: &Secret,
     problems: &mut Problems,
-) -> Option<(Arc<Keyrings>, Authorities)> {
+) -> Option<Arc<Keyrings>> {
     let fingerprinter = Fingerprinter::new(key);
-    let store = cluster.map(|cluster| cluster.clone() as Arc<dyn SecretStore>);
-    let issuer = token_issuer(config, store.clone(), problems);
+    let issuer = token_issuer(config, cluster, problems);
     let sources = sources(config, roots, helpers, issuer, &fingerprinter, problems)?;
     let settings = read_settings(config, config.cluster.secret_ttl);
-    Some(Keyrings::new(settings, store, sources, fingerprinter))
+    let store = cluster.map(|cluster| {
+        ClusterStore::new(cluster, settings, fingerprinter.clone(), sources.annotation_keys())
+            as Arc<dyn SecretStore>
+    });
+    Some(Keyrings::new(store, sources, fingerprinter))
 }
 
 fn token_issuer(
     config: &Config,
-    store: Option<Arc<dyn SecretStore>>,
+    cluster: Option<&Arc<Cluster>>,
     problems: &mut Problems,
 ) -> Option<TokenIssuer> {
     if !config.sources.providers.service_account_tokens {
@@ -45,7 +48,7 @@ fn token_issuer(
     let location =
         location(config).ok_or("tokens come from the API server, and there is no cluster");
     let api_audiences = problems.note("--service-account-tokens", location)?.audiences();
-    Some(TokenIssuer { store: store?, api_audiences })
+    Some(TokenIssuer { source: cluster?.token_source(), api_audiences })
 }
 
 fn sources(

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::Authentication,
-    cluster::{self, Cluster, Reviewer},
+    cluster::{self, Cluster, ClusterStore, Reviewer},
     credentials::{
         Account, AccountProvider, AccountTerms, Authorities, Claims, Fingerprinter, Keyrings,
         Login, Minted, OwnIdentity, Provider, ProviderError, ProviderIdentity, ReadSettings, Reuse,
@@ -35,9 +35,13 @@ pub fn keyrings(cluster: &Arc<Cluster>, key: &Secret) -> (Arc<Keyrings>, Authori
     });
     let mut sources =
         Sources::new(vec![Arc::new(cloud)], REGISTRY_TIMEOUT, lent_to, &fingerprinter);
-    sources.use_account_tokens(TokenIssuer { store: cluster.clone(), api_audiences: Vec::new() });
+    let issuer = TokenIssuer { source: cluster.token_source(), api_audiences: Vec::new() };
+    sources.use_account_tokens(issuer);
     sources.restrict_cloud_identities();
-    Keyrings::new(read_settings(SECRET_TTL), Some(cluster.clone()), sources, fingerprinter)
+    let settings = read_settings(SECRET_TTL);
+    let store =
+        ClusterStore::new(cluster, settings, fingerprinter.clone(), sources.annotation_keys());
+    (Keyrings::new(Some(store), sources, fingerprinter), Authorities::for_tests())
 }
 
 pub fn authentication(cluster: &Arc<Cluster>) -> Arc<Authentication> {

@@ -2,24 +2,27 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kube::{Client, Resource};
+use kube::Resource;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
 
 use crate::{
-    cluster::{Cluster, store::Reads},
-    credentials::{Held, Patience, ReadCache, ReadSettings, Source, StoreError, Wish},
+    cluster::reader::{Payload, Query, Reader, Requests},
+    credentials::{ReadPurpose, ReadSettings, Reading, StoreError},
     image::{Failure, Reason},
     support::Key,
-    sync::budget::Tenant,
+    sync::{Priority, budget::Tenant},
 };
 
 const CAPACITY: u64 = 4 << 20;
 const CONCURRENCY: usize = 32;
+/// A 403 is about the daemon and not the caller, so it is not remembered for long.
+const MAX_DENIAL_TTL: Duration = Duration::from_secs(1);
 
+/// Something to ask the API server about a caller.
 pub trait Question: Send + Sync + 'static {
     type Review: Resource<DynamicType = ()> + Serialize + DeserializeOwned + Send + Sync;
-    type Answer: Held;
+    type Answer: Payload;
 
     fn tenant(&self) -> Tenant;
 
@@ -30,29 +33,30 @@ pub trait Question: Send + Sync + 'static {
     fn answer(&self, review: Self::Review) -> Option<Self::Answer>;
 }
 
+/// A review that knows or allows the caller.
 pub struct Yes<T> {
     pub value: T,
-    /// It has lapsed, and stands only because the API server gives no answer.
+    /// It has expired, and is used only because the API server gives no answer.
     pub is_old: bool,
 }
 
-pub struct Reviews<T> {
+/// The answers to one kind of [`Question`].
+pub struct Reviews<T: Payload> {
     asker: Arc<Asker>,
-    ttl: Duration,
     /// A no is an absent value.
-    answers: Arc<ReadCache<Key, T>>,
+    answers: Arc<Reader<Key, T>>,
 }
 
-impl<T: Held> Reviews<T> {
-    pub fn new(cluster: &Cluster, settings: ReadSettings) -> Self {
+impl<T: Payload> Reviews<T> {
+    pub fn new(requests: &Arc<Requests>, settings: ReadSettings) -> Self {
         let asker = Asker {
-            client: cluster.client.clone(),
-            reads: cluster.reads.clone(),
-            renewal_slots: Semaphore::new(CONCURRENCY),
-            other_slots: Semaphore::new(CONCURRENCY),
+            requests: requests.clone(),
+            renewals: Semaphore::new(CONCURRENCY),
+            others: Semaphore::new(CONCURRENCY),
         };
-        let answers = ReadCache::new(settings, cluster.reads.breaker.clone(), CAPACITY);
-        Self { asker: Arc::new(asker), ttl: settings.ttl, answers }
+        let denial_ttl = settings.ttl.min(MAX_DENIAL_TTL);
+        let answers = Reader::new(settings, denial_ttl, CAPACITY, requests.breaker.clone());
+        Self { asker: Arc::new(asker), answers }
     }
 
     pub async fn get<Q: Question<Answer = T>>(
@@ -60,19 +64,17 @@ impl<T: Held> Reviews<T> {
         key: Key,
         question: impl FnOnce() -> Q,
     ) -> Result<Option<Yes<T>>, Failure> {
-        let source = || {
-            let (asker, question) = (self.asker.clone(), Arc::new(question()));
-            Source::new(question.tenant(), move |last| {
+        let query = || {
+            let asker = self.asker.clone();
+            let question = Arc::new(question());
+            Query::new(question.tenant(), move |last| {
                 asker.clone().ask(question.clone(), last.is_some())
             })
         };
-        // A 403 is about the daemon and not the caller, so it is not remembered for long.
-        let is_forbidden = self.answers.last(&key).is_some_and(|last| last.value.is_err());
-        let max_age = if is_forbidden { self.ttl.min(Duration::from_secs(1)) } else { self.ttl };
-        let wish = Wish { max_age, patience: Patience::Short, is_callers: true };
-        let read = self.answers.get(key, wish, source).await;
-        let cause = match (read.value, read.doubt) {
-            (Ok(Some(value)), doubt) => return Ok(Some(Yes { value, is_old: doubt.is_some() })),
+        let purpose = ReadPurpose { reading: Reading::Reuse, priority: Priority::Foreground };
+        let read = self.answers.get(&key, purpose, query).await;
+        let cause = match (read.value, read.renewal_error) {
+            (Ok(Some(value)), error) => return Ok(Some(Yes { value, is_old: error.is_some() })),
             (Ok(None), None) => return Ok(None),
             (_, Some(StoreError::Unavailable(cause)))
             | (Err(StoreError::Unavailable(cause)), _) => cause,
@@ -84,11 +86,10 @@ impl<T: Held> Reviews<T> {
 }
 
 struct Asker {
-    client: Client,
-    reads: Reads,
-    /// Renewing a yes has slots of its own, so that a flood of bad tokens shuts out no known caller.
-    renewal_slots: Semaphore,
-    other_slots: Semaphore,
+    requests: Arc<Requests>,
+    /// Renewing a yes has permits of its own, so that a flood of bad tokens shuts out no known caller.
+    renewals: Semaphore,
+    others: Semaphore,
 }
 
 impl Asker {
@@ -97,10 +98,10 @@ impl Asker {
         question: Arc<Q>,
         is_renewal: bool,
     ) -> Result<Option<Q::Answer>, StoreError> {
-        let slots = if is_renewal { &self.renewal_slots } else { &self.other_slots };
-        let _slot = slots.acquire().await;
+        let permits = if is_renewal { &self.renewals } else { &self.others };
+        let _permit = permits.acquire().await;
         let path = Q::Review::url_path(&(), None);
-        let done = self.reads.create(&self.client, &path, &question.review()).await?;
+        let done = self.requests.create(&path, &question.review()).await?;
         let done = done.ok_or_else(|| StoreError::Unavailable("it answered 404".to_owned()))?;
         Ok(question.answer(done))
     }

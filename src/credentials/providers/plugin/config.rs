@@ -10,16 +10,14 @@ use std::{
 
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::Semaphore;
 
-use super::{MAX_RUNS, Plugin, TokenPlugin, cache_duration, tokens::TokenAttributes};
+use super::{Plugin, TokenPlugin, cache_duration, run_queue, tokens::TokenAttributes};
 use crate::{
     credentials::{
         AccountTerms, OwnIdentity, Pattern, Provider, ProviderIdentity,
         providers::environment::ambient_identity,
     },
     support::{excerpt, without_bom},
-    sync::WeakMap,
 };
 
 /// What `--source-namespace` calls the other sources.
@@ -174,11 +172,11 @@ impl Entry {
             env,
             may_act_as_daemon,
             api_version: self.api_version,
-            runs: Semaphore::new(MAX_RUNS),
+            runs: run_queue(self.token_attributes.is_some()),
         };
         let Some(attributes) = self.token_attributes else { return Ok(Arc::new(plugin)) };
         let terms = terms(&attributes, plugin.identity());
-        Ok(Arc::new(TokenPlugin { plugin, attributes, terms, shares: WeakMap::default() }))
+        Ok(Arc::new(TokenPlugin { plugin, attributes, terms }))
     }
 }
 

@@ -3,13 +3,13 @@
 mod config;
 mod tokens;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 pub use config::load;
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokens::TokenAttributes;
-use tokio::{process::Command, sync::Semaphore};
+use tokio::process::Command;
 use zeroize::Zeroizing;
 
 use super::{environment::IDENTITY_VARIABLES, exec};
@@ -19,11 +19,13 @@ use crate::{
         ProviderIdentity, Reuse,
     },
     support::Secret,
-    sync::WeakMap,
+    sync::{Capacity, FairQueue, Permit, Priority, budget::Tenant},
 };
 
 /// Plugins share the daemon's memory limit, so a burst of new images must not start one each.
 const MAX_RUNS: usize = 8;
+/// A namespace gets half, so that one whose runs hang holds up no other.
+const MAX_RUNS_OF_NAMESPACE: usize = MAX_RUNS / 2;
 const MAX_CACHE_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 struct Plugin {
@@ -37,7 +39,8 @@ struct Plugin {
     api_version: String,
     match_images: Vec<Pattern>,
     default_cache_duration: Duration,
-    runs: Semaphore,
+    /// By namespace. The daemon's own runs count as those of one more.
+    runs: Arc<FairQueue<Option<Tenant>>>,
 }
 
 /// A plugin that acts as each pod's ServiceAccount.
@@ -45,8 +48,6 @@ struct TokenPlugin {
     plugin: Plugin,
     attributes: TokenAttributes,
     terms: AccountTerms,
-    /// Each namespace's part of the runs, so that one whose runs hang holds up no other.
-    shares: WeakMap<String, Semaphore>,
 }
 
 #[derive(Serialize)]
@@ -79,6 +80,12 @@ struct Auth {
     password: Secret,
 }
 
+/// The queue of a plugin's runs. One that only ever runs as the daemon needs no shares.
+fn run_queue(acts_as_accounts: bool) -> Arc<FairQueue<Option<Tenant>>> {
+    let per_namespace = if acts_as_accounts { MAX_RUNS_OF_NAMESPACE } else { MAX_RUNS };
+    Arc::new(FairQueue::new(Capacity::new(MAX_RUNS, per_namespace)))
+}
+
 impl Plugin {
     fn request<'a>(&'a self, image: &'a str) -> Request<'a> {
         Request {
@@ -88,6 +95,10 @@ impl Plugin {
             service_account_token: None,
             service_account_annotations: None,
         }
+    }
+
+    async fn queue_for_run(&self, namespace: Option<&str>) -> Permit<Option<Tenant>> {
+        self.runs.acquire(namespace.map(Tenant::of), Priority::Foreground).await
     }
 
     async fn run(&self, request: Request<'_>) -> Result<Minted, ProviderError> {
@@ -102,7 +113,6 @@ impl Plugin {
             }
         }
         command.args(&self.args).envs(self.env.iter().cloned()).process_group(0);
-        let _permit = self.runs.acquire().await;
         let output = exec::run(&mut command, &input).await?;
         let response = output.succeeded()?.json("a CredentialProviderResponse")?;
         self.accept(response).map_err(ProviderError::Failed)
@@ -159,7 +169,10 @@ impl Provider for Plugin {
     }
 
     fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
-        Box::pin(self.run(self.request(repository)))
+        Box::pin(async move {
+            let _permit = self.queue_for_run(None).await;
+            self.run(self.request(repository)).await
+        })
     }
 }
 
@@ -201,8 +214,7 @@ impl AccountProvider for TokenPlugin {
         repository: &'a str,
     ) -> BoxFuture<'a, Result<Minted, ProviderError>> {
         Box::pin(async move {
-            let share = self.shares.get(account.namespace.clone(), || Semaphore::new(MAX_RUNS / 2));
-            let _permit = share.acquire().await;
+            let _permit = self.plugin.queue_for_run(Some(&account.namespace)).await;
             let token = account.token(&self.attributes.audience).await?;
             let text = token.text();
             let request = Request {

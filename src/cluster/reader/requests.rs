@@ -7,76 +7,66 @@ use http_body_util::{BodyExt, Limited};
 use kube::{Client, core::Status};
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep_until},
-};
+use tokio::time::{Instant, sleep_until};
 
+use super::breaker::CircuitBreaker;
 use crate::{
     cluster::{connect::login_failure, list_watch::login_hint},
-    credentials::{CircuitBreaker, StoreError},
+    credentials::StoreError,
     support::{excerpt, root_cause, tls},
-    sync::WeakMap,
+    sync::{Capacity, FairQueue, Priority, budget::Tenant},
 };
 
-const CONCURRENCY: usize = 64;
-/// So that one namespace holds neither every slot nor that many large Secrets at once.
-const NAMESPACE_CONCURRENCY: usize = 16;
+/// Reads at once. One namespace may hold neither every permit nor that many large Secrets.
+const CONCURRENCY: Capacity = Capacity::new(64, 16);
 /// etcd stores no larger object.
 const MAX_BODY: usize = 4 << 20;
 /// A request gives up rather than wait for longer, so that its error still names the cause.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 
-/// What all such requests share.
-#[derive(Clone)]
-pub struct Reads {
-    slots: Arc<Semaphore>,
-    shares: Arc<WeakMap<String, Semaphore>>,
+/// Sends single requests, and holds what they all share.
+pub struct Requests {
+    client: Client,
+    reads: Arc<FairQueue<Tenant>>,
     /// The API server sheds load by user, so its `Retry-After` holds for every request.
-    paused_until: Arc<Mutex<Instant>>,
+    paused_until: Mutex<Instant>,
     pub breaker: Arc<CircuitBreaker>,
 }
 
-impl Default for Reads {
-    fn default() -> Self {
-        Self {
-            slots: Arc::new(Semaphore::new(CONCURRENCY)),
-            shares: Arc::default(),
-            paused_until: Arc::new(Mutex::new(Instant::now())),
+impl Requests {
+    pub fn new(client: Client) -> Arc<Self> {
+        Arc::new(Self {
+            client,
+            reads: Arc::new(FairQueue::new(CONCURRENCY)),
+            paused_until: Mutex::new(Instant::now()),
             breaker: Arc::default(),
-        }
+        })
     }
-}
 
-impl Reads {
     /// `None` if there is no such object.
     pub async fn get<T: DeserializeOwned>(
         &self,
-        client: &Client,
         namespace: &str,
         path: &str,
     ) -> Result<Option<T>, StoreError> {
-        let share = self.shares.get(namespace.to_owned(), || Semaphore::new(NAMESPACE_CONCURRENCY));
-        let _slots = (share.acquire().await, self.slots.acquire().await);
-        self.send(client, Request::get(path).body(Vec::new())).await
+        let _permit = self.reads.acquire(Tenant::of(namespace), Priority::Foreground).await;
+        self.send(Request::get(path).body(Vec::new())).await
     }
 
     /// Its callers limit their own number.
     pub async fn create<T: Serialize + DeserializeOwned>(
         &self,
-        client: &Client,
         path: &str,
         object: &T,
     ) -> Result<Option<T>, StoreError> {
         let body = serde_json::to_vec(object).map_err(|error| unavailable(&error))?;
         let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
-        self.send(client, request.body(body)).await
+        self.send(request.body(body)).await
     }
 
     async fn send<T: DeserializeOwned>(
         &self,
-        client: &Client,
         request: http::Result<Request<Vec<u8>>>,
     ) -> Result<Option<T>, StoreError> {
         let request = request.map_err(|error| unavailable(&error))?;
@@ -90,18 +80,28 @@ impl Reads {
             if paused_until > Instant::now() {
                 sleep_until(paused_until).await;
             }
-            let response = client.send(request.clone().map(Into::into)).await;
+            let response = self.client.send(request.clone().map(Into::into)).await;
             let (head, body) = response.map_err(|error| unavailable(&error))?.into_parts();
             let body = Limited::new(body, MAX_BODY).collect().await;
             let body = body.map_err(|error| unavailable(&*error))?.to_bytes();
             let Some(pause) = pause(&head) else {
-                self.breaker.end();
+                self.breaker.close();
                 return decode(head.status, &body);
             };
             let mut paused_until = self.paused_until.lock();
             *paused_until = (Instant::now() + pause).max(*paused_until);
-            self.breaker.presume_until(*paused_until);
+            self.breaker.open_until(*paused_until);
         }
+    }
+}
+
+/// How a request ended, as its metric says.
+pub fn outcome_label<T>(answer: &Result<Option<T>, StoreError>) -> &'static str {
+    match answer {
+        Ok(Some(_)) => "ok",
+        Ok(None) => "missing",
+        Err(StoreError::Forbidden) => "forbidden",
+        Err(StoreError::Unavailable(_)) => "error",
     }
 }
 

@@ -1,0 +1,17 @@
+//! Single requests to the API server, and the reuse of its answers about Secrets, ServiceAccounts
+//! and callers.
+
+mod answer;
+mod breaker;
+mod cache;
+mod objects;
+mod quota;
+mod renewal;
+mod requests;
+mod tokens;
+
+pub use answer::{Payload, Query};
+pub use cache::Reader;
+pub use objects::ObjectReader;
+pub use quota::ReadQuota;
+pub use requests::{Requests, outcome_label};

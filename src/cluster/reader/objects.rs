@@ -1,0 +1,140 @@
+//! Secrets or ServiceAccounts as last read. Those that may not exist are read within a quota.
+
+use std::{sync::Arc, time::Duration};
+
+use smallvec::SmallVec;
+use tokio::time::{timeout, timeout_at};
+
+use super::{
+    answer::{Payload, Query, READ_TIMEOUT, read_of, unanswered},
+    breaker::CircuitBreaker,
+    cache::Reader,
+    quota::ReadQuota,
+};
+use crate::{
+    credentials::{Read, ReadPurpose, ReadSettings, Reading},
+    sync::{Priority, SingleFlight, Stopping},
+};
+
+const CAPACITY: u64 = 16 << 20;
+/// How long another read of an absent object may wait for the quota.
+const REREAD_QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
+const OVER_QUOTA: &str = "too many reads wait behind those of Secrets that do not exist";
+
+/// `namespace/name`.
+type ObjectKey = Vec<u8>;
+
+/// A [`Reader`] of objects that tenants name, and that may therefore not exist.
+pub struct ObjectReader<T: Payload> {
+    reader: Arc<Reader<ObjectKey, T>>,
+    quota: Arc<ReadQuota>,
+    first_reads: SingleFlight<(ObjectKey, ReadPurpose), Read<T>>,
+    /// Apart by priority, or a caller would join the long queue that warming is in.
+    rereads: SingleFlight<(ObjectKey, Priority), Read<T>>,
+}
+
+impl<T: Payload> ObjectReader<T> {
+    pub fn new(
+        settings: ReadSettings,
+        breaker: Arc<CircuitBreaker>,
+        quota: Arc<ReadQuota>,
+    ) -> Self {
+        Self {
+            reader: Reader::new(settings, settings.ttl, CAPACITY, breaker),
+            quota,
+            first_reads: SingleFlight::default(),
+            rereads: SingleFlight::default(),
+        }
+    }
+
+    /// What `get` would give, if that needs no wait.
+    pub fn cached(&self, namespace: &str, name: &str, purpose: ReadPurpose) -> Option<Read<T>> {
+        self.reader.cached(key_of(namespace, name).as_slice(), purpose)
+    }
+
+    /// `is_watched` says that `query` has the object without a request.
+    pub async fn get(
+        &self,
+        namespace: &str,
+        name: &str,
+        purpose: ReadPurpose,
+        is_watched: bool,
+        query: Query<T>,
+    ) -> Read<T> {
+        if let Some(read) = self.cached(namespace, name, purpose) {
+            return read;
+        }
+        let key = key_of(namespace, name).to_vec();
+        let last = self.reader.last(&key).filter(|last| last.loaded().is_some());
+        match last.as_deref().map(read_of) {
+            Some(Read { value: Ok(Some(_)), .. }) => self.reader.get(&key, purpose, || query).await,
+            _ if is_watched => self.reader.get(&key, purpose, || query).await,
+            Some(absent) => self.reread(key, purpose, query, absent).await,
+            None => self.first_read(key, purpose, query).await,
+        }
+    }
+
+    /// Makes the next `get` read again.
+    pub fn invalidate(&self, namespace: &str, name: &str) {
+        self.reader.invalidate(&key_of(namespace, name).to_vec());
+    }
+
+    /// For a name that was never read, or never answered.
+    async fn first_read(&self, key: ObjectKey, purpose: ReadPurpose, query: Query<T>) -> Read<T> {
+        let queue_timeout = match (purpose.reading, purpose.priority) {
+            // What may be a hit goes on without the object.
+            (Reading::Reuse, Priority::Foreground) => Duration::from_millis(500),
+            _ => READ_TIMEOUT,
+        };
+        let reader = self.reader.clone();
+        let quota = self.quota.clone();
+        let mut ticket = self.first_reads.join((key.clone(), purpose), || async move {
+            let queueing = quota.for_new_name(query.tenant, purpose.priority);
+            let Ok(permit) = timeout(queue_timeout, queueing).await else {
+                return unanswered(OVER_QUOTA);
+            };
+            let read = quota.spend(permit, reader.get(&key, purpose, || query)).await;
+            read.unwrap_or_else(|| unanswered(OVER_QUOTA))
+        });
+        ticket.wait().await.unwrap_or_else(|| unanswered(Stopping))
+    }
+
+    /// For a name that was absent. Only a look-up that is about to fail waits for the answer.
+    async fn reread(
+        &self,
+        key: ObjectKey,
+        purpose: ReadPurpose,
+        query: Query<T>,
+        absent: Read<T>,
+    ) -> Read<T> {
+        let priority = match purpose.reading {
+            Reading::Reuse => Priority::Background,
+            Reading::Again => purpose.priority,
+        };
+        let reader = self.reader.clone();
+        let quota = self.quota.clone();
+        let unchanged = absent.clone();
+        let mut ticket = self.rereads.join((key.clone(), priority), || async move {
+            let queueing = quota.for_unlikely_name(query.tenant, priority);
+            let Ok(permit) = timeout(REREAD_QUEUE_TIMEOUT, queueing).await else {
+                return unchanged;
+            };
+            quota.spend(permit, reader.get(&key, purpose, || query)).await.unwrap_or(unchanged)
+        });
+        let wait = match (purpose.reading, purpose.priority) {
+            (Reading::Reuse, _) => return absent,
+            (Reading::Again, Priority::Foreground) => Duration::from_millis(1500),
+            (Reading::Again, Priority::Background) => Duration::from_millis(250),
+        };
+        let read = timeout_at(ticket.started + wait, ticket.wait()).await;
+        read.ok().flatten().unwrap_or(absent)
+    }
+}
+
+/// On the stack for names of the usual length, so that a hit allocates nothing.
+fn key_of(namespace: &str, name: &str) -> SmallVec<[u8; 128]> {
+    let mut key = SmallVec::from_slice(namespace.as_bytes());
+    key.push(b'/');
+    key.extend_from_slice(name.as_bytes());
+    key
+}
