@@ -1,4 +1,4 @@
-//! Checks and fetches. Each is shared by all who hold its credential, and takes a place in the queues.
+//! Checks and fetches. Each is shared by all who hold its credential, and needs a permit to run.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Request,
-    limits::{Limiter, Limits, Pass, Share, tenant},
+    limits::{Limiter, Limits, Pending, PullLocks},
 };
 use crate::{
     cache::{Address, Cache, Grant, Record},
@@ -14,7 +14,10 @@ use crate::{
     image::{Content, Failure, Need},
     registry::{Approach, Client, Error, RetryPolicy, Session, Verdict},
     support::Key,
-    sync::{SingleFlight, budget::Reservation},
+    sync::{
+        Permit, Priority, SingleFlight,
+        budget::{Reservation, Tenant},
+    },
 };
 
 /// The tasks and buffers of a look-up that waits for a registry.
@@ -25,6 +28,7 @@ const QUEUE_TIMEOUT: u32 = 3;
 const FETCH_TIMEOUT: u32 = 12;
 const LISTING_TIMEOUT: u32 = 120;
 
+/// A registry's verdict as the cache has stored it, and any content that came with it.
 #[derive(Clone)]
 pub(super) struct Checked {
     pub record: Record,
@@ -36,6 +40,7 @@ pub(super) struct Flights {
     client: Arc<Client>,
     cache: Arc<Cache>,
     limiter: Limiter,
+    pull_locks: PullLocks,
     checks: SingleFlight<Key, Result<Checked, Error>>,
     fetches: SingleFlight<Key, Result<Content, Error>>,
 }
@@ -46,16 +51,24 @@ impl Flights {
             client,
             cache,
             limiter: Limiter::new(limits),
+            pull_locks: PullLocks::default(),
             checks: SingleFlight::default(),
             fetches: SingleFlight::default(),
         })
     }
 
-    /// Counts a look-up that has missed, or sheds it.
-    pub fn admit(&self, request: &Request, registry: &str) -> Result<(Pass, Reservation), Failure> {
+    /// Counts a look-up that has missed, or sheds it. Warming's scheduler bounds its own.
+    pub fn admit(
+        &self,
+        request: &Request,
+        registry: &str,
+    ) -> Result<(Option<Pending>, Reservation), Failure> {
         let mut reservation = self.cache.budget().account(request.scope.tenant());
         reservation.try_grow(WAITING_BYTES)?;
-        Ok((self.limiter.admit(request, registry)?, reservation))
+        if request.is_warming() {
+            return Ok((None, reservation));
+        }
+        Ok((Some(self.limiter.admit(request.scope.tenant(), registry)?), reservation))
     }
 
     /// Asks the registry, sharing a request that is under way unless it began too early to count.
@@ -68,12 +81,18 @@ impl Flights {
         let access = session.access();
         loop {
             session.ready().await?;
-            let (key, share) = self.lane(&self.checks, access.flight_key(b""), request, access);
+            let (key, permit) =
+                self.key_and_permit(&self.checks, access.flight_key(b""), request, access);
             let mut ticket = self.checks.join(key, || {
-                self.clone().check_and_file(request.clone(), session.clone(), share, reads_content)
+                self.clone().check_and_store(
+                    request.clone(),
+                    session.clone(),
+                    permit,
+                    reads_content,
+                )
             });
             let checked = match ticket.wait().await.unwrap_or_else(|| Err(Error::stopping())) {
-                Err(error) if !ticket.leads && is_anothers(&error, request, session) => continue,
+                Err(error) if !ticket.leads && is_leaders_own(&error, request, session) => continue,
                 result => result?,
             };
             let at = checked.record.at();
@@ -83,55 +102,55 @@ impl Flights {
         }
     }
 
-    async fn check_and_file(
+    async fn check_and_store(
         self: Arc<Self>,
         request: Request,
         session: Session,
-        share: Option<Share>,
+        permit: Option<Permit<Tenant>>,
         reads_content: bool,
     ) -> Result<Checked, Error> {
         let access = session.access();
-        let _slot = self.slot(&request, access, share).await?;
+        let _permit = self.ensure_permit(&request, access, permit).await?;
         // Another check may have landed since the caller looked.
         if let Some(record) = self.cache.record(access).filter(|it| request.accepts(it)) {
             return Ok(Checked { record, content: None });
         }
         // Of all who want one manifest, the first pulls it. The rest prove their access by HEAD.
-        let mut turn = None;
+        let mut pull_lock = None;
         if reads_content {
-            turn = self.limiter.try_turn(access.hint_key());
-            if turn.is_some() && self.cache.has_seen(access).await {
-                turn = None;
+            pull_lock = self.pull_locks.try_lock(access.hint_key());
+            if pull_lock.is_some() && self.cache.has_seen(access).await {
+                pull_lock = None;
             }
         }
         let is_list = *access.subject() == Subject::Tags;
-        let patience = if is_list { LISTING_TIMEOUT } else { FETCH_TIMEOUT };
+        let timeouts = if is_list { LISTING_TIMEOUT } else { FETCH_TIMEOUT };
         let ask = |approach| {
-            self.within(
-                patience,
+            self.timed(
+                timeouts,
                 &request,
                 &session,
                 session.check(approach, request.progress.as_ref()),
             )
         };
-        if turn.is_none() {
+        if pull_lock.is_none() {
             let verdict = ask(Approach::Head).await?;
             if !reads_content || !self.cache.lacks_content(&verdict).await {
-                return Ok(self.file(&verdict).await);
+                return Ok(self.store(&verdict).await);
             }
-            turn = self.limiter.turn(access.hint_key(), self.client.timeout()).await;
+            pull_lock = self.pull_locks.lock(access.hint_key(), self.client.timeout()).await;
             if !self.cache.lacks_content(&verdict).await {
-                return Ok(self.file(&verdict).await);
+                return Ok(self.store(&verdict).await);
             }
         }
         self.spare_quota(&request, access)?;
         // By tag again rather than by the digest that HEAD named, which registries get wrong.
-        let checked = self.file(&ask(Approach::Get).await?).await;
-        drop(turn);
+        let checked = self.store(&ask(Approach::Get).await?).await;
+        drop(pull_lock);
         Ok(checked)
     }
 
-    async fn file(&self, verdict: &Verdict) -> Checked {
+    async fn store(&self, verdict: &Verdict) -> Checked {
         Checked { record: self.cache.file(verdict).await, content: verdict.content().cloned() }
     }
 
@@ -149,14 +168,15 @@ impl Flights {
         let object = [need.kind(), Address::of(&need).digest().hash()].concat();
         loop {
             session.ready().await?;
-            let (key, share) =
-                self.lane(&self.fetches, access.flight_key(&object), request, access);
+            let (key, permit) =
+                self.key_and_permit(&self.fetches, access.flight_key(&object), request, access);
             let mut ticket = self.fetches.join(key, || {
-                let (request, session) = (request.clone(), session.clone());
-                self.clone().fetch_and_keep(request, session, share, grant.clone(), need.clone())
+                let request = request.clone();
+                let session = session.clone();
+                self.clone().fetch_and_keep(request, session, permit, grant.clone(), need.clone())
             });
             match ticket.wait().await.unwrap_or_else(|| Err(Error::stopping())) {
-                Err(error) if !ticket.leads && is_anothers(&error, request, session) => {}
+                Err(error) if !ticket.leads && is_leaders_own(&error, request, session) => {}
                 result => return result,
             }
         }
@@ -166,14 +186,15 @@ impl Flights {
         self: Arc<Self>,
         request: Request,
         session: Session,
-        share: Option<Share>,
+        permit: Option<Permit<Tenant>>,
         grant: Grant,
         need: Need,
     ) -> Result<Content, Error> {
-        let (access, address) = (grant.access(), Address::of(&need));
-        let _slot = self.slot(&request, access, share).await?;
+        let access = grant.access();
+        let address = Address::of(&need);
+        let _permit = self.ensure_permit(&request, access, permit).await?;
         let object = Key::of(&[need.kind(), &access.content_key(address.digest(), false).0]);
-        let _turn = self.limiter.turn(object, self.client.timeout()).await;
+        let _pull_lock = self.pull_locks.lock(object, self.client.timeout()).await;
         // Another fetch, with any credential, may have landed since the caller looked.
         if let Some(content) =
             self.cache.content(&grant, &address).filter(|content| need.is_met_by(content))
@@ -187,7 +208,7 @@ impl Flights {
                 Need::Blob(blob) => session.artifact_blob(blob).await,
             }
         };
-        let result = self.within(FETCH_TIMEOUT, &request, &session, fetch).await;
+        let result = self.timed(FETCH_TIMEOUT, &request, &session, fetch).await;
         match &result {
             Ok(content) => self.cache.keep(&grant, &address, content.clone()),
             Err(Error::Refused(refusal))
@@ -203,41 +224,51 @@ impl Flights {
         result
     }
 
-    /// The key to fly under. Work that must queue for its tenant's share is kept to that tenant, so
-    /// that another with the same credential, anonymous above all, does not wait in its backlog.
-    fn lane<V: Clone + Send + Sync + 'static>(
+    /// The key to fly under, and a permit if one is free. Work that must queue is kept to its tenant
+    /// and priority, so that another with the same credential, anonymous above all, does not wait
+    /// in its backlog.
+    fn key_and_permit<V: Clone + Send + Sync + 'static>(
         &self,
         flights: &SingleFlight<Key, V>,
         key: Key,
         request: &Request,
         access: &Access,
-    ) -> (Key, Option<Share>) {
+    ) -> (Key, Option<Permit<Tenant>>) {
         if flights.is_running(&key) {
             return (key, None);
         }
-        match self.limiter.try_share(request, access) {
-            Some(share) => (key, Some(share)),
-            None => (Key::of(&[&key.0, &tenant(request).0]), None),
+        let tenant = request.scope.tenant();
+        let priority = priority(request);
+        match self.limiter.try_acquire(access.host(), tenant, priority) {
+            Some(permit) => (key, Some(permit)),
+            None => (Key::of(&[&key.0, &tenant.to_bytes(), &[priority as u8]]), None),
         }
     }
 
-    async fn slot(
+    /// Waits for a permit, unless the flight began with one.
+    async fn ensure_permit(
         &self,
         request: &Request,
         access: &Access,
-        share: Option<Share>,
-    ) -> Result<Pass, Error> {
-        self.limiter.slot(request, access, share, self.client.timeout() * QUEUE_TIMEOUT).await
+        permit: Option<Permit<Tenant>>,
+    ) -> Result<Permit<Tenant>, Error> {
+        if let Some(permit) = permit {
+            return Ok(permit);
+        }
+        let limit = self.client.timeout() * QUEUE_TIMEOUT;
+        self.limiter.acquire(access.host(), request.scope.tenant(), priority(request), limit).await
     }
 
-    async fn within<T>(
+    /// Runs `work` for at most this many `timeouts`, and adds it to the request's effort.
+    async fn timed<T>(
         &self,
-        patience: u32,
+        timeouts: u32,
         request: &Request,
         session: &Session,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let (began, limit) = (Instant::now(), self.client.timeout() * patience);
+        let began = Instant::now();
+        let limit = self.client.timeout() * timeouts;
         let end = match session.retry_policy() {
             RetryPolicy::Until(deadline) => deadline.max(began + limit),
             RetryPolicy::Never | RetryPolicy::Briefly => began + limit,
@@ -258,8 +289,12 @@ impl Flights {
     }
 }
 
+fn priority(request: &Request) -> Priority {
+    if request.is_warming() { Priority::Background } else { Priority::Foreground }
+}
+
 /// Whether a shared flight gave up for a reason that holds for its leader alone.
-fn is_anothers(error: &Error, request: &Request, session: &Session) -> bool {
+fn is_leaders_own(error: &Error, request: &Request, session: &Session) -> bool {
     match error {
         Error::QuotaReserved { .. } => !request.is_warming(),
         Error::RateLimited { retry_after, .. } => {

@@ -3,25 +3,23 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::{sleep, timeout},
+    sync::{Mutex, OwnedMutexGuard},
+    time::timeout,
 };
 
-use super::Request;
 use crate::{
-    credentials::Access,
     image::{Failure, Reason},
     registry,
     support::Key,
-    sync::WeakMap,
+    sync::{Capacity, FairQueue, NoPermit, Permit, Priority, WeakMap, budget::Tenant},
 };
 
-const WARMER_POLL: Duration = Duration::from_millis(20);
 /// Another tenant's pull may hang, so it is waited for a fifth of a request's limit, and at most this.
-const MAX_TURN_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many slow pulls of one object are waited for, one after another, before all pull their own.
-const RELAYS: u8 = 3;
+const LOCK_ATTEMPTS: u8 = 3;
 
+/// The flags that bound the load on registries.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub registry_concurrency: usize,
@@ -30,166 +28,170 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// A quarter of a registry's places is always kept for callers.
+    /// A quarter of a registry's permits is always kept for callers.
     pub fn warming_concurrency(&self) -> usize {
         (self.registry_concurrency * 3 / 4).max(1)
     }
 }
 
+/// Counts the look-ups that wait for registries, and queues their fetches.
 pub struct Limiter {
-    waiting: Pools,
-    waiting_for_tenant: Pools,
-    waiting_on_registry: Pools,
-    waiting_for_tenant_on_registry: Pools,
-    fetching_from_registry: Pools,
-    fetching_for_tenant: Pools,
-    fetching_for_warmer: Pools,
-    pulling: Pools,
+    /// Nobody waits in these two: a look-up that gets no permit is shed.
+    pending: Arc<FairQueue<Tenant>>,
+    pending_by_registry: QueuePerHost,
+    max_pending: usize,
+    fetches: QueuePerHost,
 }
 
-pub type Share = OwnedSemaphorePermit;
-pub type Turn = OwnedSemaphorePermit;
-pub type Pass = Vec<OwnedSemaphorePermit>;
+/// Counts one look-up as pending until it is dropped.
+pub struct Pending {
+    _permits: [Permit<Tenant>; 2],
+}
 
 impl Limiter {
     pub fn new(limits: Limits) -> Self {
+        let max_pending = limits.max_pending;
+        let warming = limits.warming_concurrency();
+        let fetches = Capacity::new(limits.registry_concurrency, limits.namespace_concurrency)
+            .with_background(warming, warming);
+        let pending_at_one = Capacity::new(max_pending, max_pending.div_ceil(2));
         Self {
-            waiting: Pools::new(limits.max_pending * 2),
-            waiting_for_tenant: Pools::new(limits.max_pending),
-            waiting_on_registry: Pools::new(limits.max_pending),
-            waiting_for_tenant_on_registry: Pools::new(limits.max_pending.div_ceil(2)),
-            fetching_from_registry: Pools::new(limits.registry_concurrency),
-            fetching_for_tenant: Pools::new(limits.namespace_concurrency),
-            fetching_for_warmer: Pools::new(limits.warming_concurrency()),
-            pulling: Pools::new(1),
+            pending: Arc::new(FairQueue::new(Capacity::new(max_pending * 2, max_pending))),
+            pending_by_registry: QueuePerHost::new(pending_at_one),
+            max_pending,
+            fetches: QueuePerHost::new(fetches),
         }
     }
 
-    /// Counts a caller that has missed, or sheds it. The warmer bounds itself.
-    pub fn admit(&self, request: &Request, registry: &str) -> Result<Pass, Failure> {
-        if request.is_warming() {
-            return Ok(Pass::new());
-        }
-        let tenant = tenant(request);
-        [
-            (
-                &self.waiting_for_tenant_on_registry,
-                Key::of(&[&tenant.0, &registry_key(registry).0]),
-                "this namespace on this registry",
-            ),
-            (&self.waiting_for_tenant, tenant, "this namespace"),
-            (&self.waiting_on_registry, registry_key(registry), "this registry"),
-            (&self.waiting, Key::of(&[]), "registries"),
-        ]
-        .into_iter()
-        .map(|(pools, key, whom)| {
-            pools.get(key).try_acquire_owned().map_err(|_| {
-                Reason::Overloaded.because(format!(
-                    "{} look-ups are already waiting for {whom} (--max-pending)",
-                    pools.size
-                ))
-            })
+    /// Counts a caller that has missed, or sheds it.
+    pub fn admit(&self, tenant: Tenant, registry: &str) -> Result<Pending, Failure> {
+        let max = self.max_pending;
+        let shed = |count: usize, whom: &str| {
+            Reason::Overloaded
+                .because(format!("{count} look-ups are already waiting for {whom} (--max-pending)"))
+        };
+        let queue = self.pending_by_registry.get(registry);
+        let here = queue.try_acquire(tenant, Priority::Foreground).map_err(|why| match why {
+            NoPermit::TenantAtLimit => shed(max.div_ceil(2), "this namespace on this registry"),
+            NoPermit::AllHeld => shed(max, "this registry"),
+        })?;
+        let anywhere =
+            self.pending.try_acquire(tenant, Priority::Foreground).map_err(|why| match why {
+                NoPermit::TenantAtLimit => shed(max, "this namespace"),
+                NoPermit::AllHeld => shed(max * 2, "registries"),
+            })?;
+        Ok(Pending { _permits: [here, anywhere] })
+    }
+
+    /// A permit to fetch from `host`, if one is free now.
+    pub fn try_acquire(
+        &self,
+        host: &str,
+        tenant: Tenant,
+        priority: Priority,
+    ) -> Option<Permit<Tenant>> {
+        self.fetches.get(host).try_acquire(tenant, priority).ok()
+    }
+
+    /// Waits for a permit to fetch from `host`.
+    pub async fn acquire(
+        &self,
+        host: &str,
+        tenant: Tenant,
+        priority: Priority,
+        limit: Duration,
+    ) -> Result<Permit<Tenant>, registry::Error> {
+        let queue = self.fetches.get(host);
+        timeout(limit, queue.acquire(tenant, priority)).await.map_err(|_| {
+            registry::Error::Overloaded(format!(
+                "no fetch from {host} could start within {limit:?} (--namespace-concurrency, --registry-concurrency)"
+            ))
         })
-        .collect()
+    }
+}
+
+struct QueuePerHost {
+    capacity: Capacity,
+    queues: WeakMap<String, FairQueue<Tenant>>,
+}
+
+impl QueuePerHost {
+    fn new(capacity: Capacity) -> Self {
+        Self { capacity, queues: WeakMap::default() }
     }
 
-    /// A place in the tenant's share of the registry, if one is free now.
-    pub fn try_share(&self, request: &Request, access: &Access) -> Option<Share> {
-        // A caller who joined the warmer's flight would wait behind every other caller.
-        if request.is_warming() && self.registry(access).available_permits() == 0 {
-            return None;
-        }
-        self.share(request, access).try_acquire_owned().ok()
+    fn get(&self, host: &str) -> Arc<FairQueue<Tenant>> {
+        self.queues.get(host.to_ascii_lowercase(), || FairQueue::new(self.capacity))
+    }
+}
+
+/// A lock for each object, so that one of the credentials that want it pulls it for all.
+#[derive(Default)]
+pub struct PullLocks(WeakMap<Key, Mutex<()>>);
+
+impl PullLocks {
+    pub fn try_lock(&self, object: Key) -> Option<OwnedMutexGuard<()>> {
+        self.0.get(object, Mutex::default).try_lock_owned().ok()
     }
 
-    /// The turn to pull `object` for everyone, if nobody has it.
-    pub fn try_turn(&self, object: Key) -> Option<Turn> {
-        self.pulling.get(object).try_acquire_owned().ok()
-    }
-
-    /// `None` if those who have the turn take too long, given the limit on one request.
-    pub async fn turn(&self, mut object: Key, request_timeout: Duration) -> Option<Turn> {
-        let patience = MAX_TURN_TIMEOUT.min(request_timeout / 5);
-        for _ in 0..RELAYS {
-            match timeout(patience, self.pulling.get(object).acquire_owned()).await {
-                Ok(turn) => return turn.ok(),
+    /// `None` if those who hold it take too long, given the limit on one request.
+    pub async fn lock(
+        &self,
+        mut object: Key,
+        request_timeout: Duration,
+    ) -> Option<OwnedMutexGuard<()>> {
+        let limit = MAX_LOCK_TIMEOUT.min(request_timeout / 5);
+        for _ in 0..LOCK_ATTEMPTS {
+            match timeout(limit, self.0.get(object, Mutex::default).lock_owned()).await {
+                Ok(guard) => return Some(guard),
+                // All who gave up on this holder meet at the next lock.
                 Err(_) => object = Key::of(&[&object.0]),
             }
         }
         None
     }
+}
 
-    /// Waits for room to fetch: first within the tenant's share, then at the registry.
-    pub async fn slot(
-        &self,
-        request: &Request,
-        access: &Access,
-        share: Option<Share>,
-        patience: Duration,
-    ) -> Result<Pass, registry::Error> {
-        let host = access.host();
-        let both = async {
-            let share = match share {
-                Some(share) => share,
-                None => self.share(request, access).acquire_owned().await.ok()?,
-            };
-            let places = self.registry(access);
-            if !request.is_warming() {
-                return Some(vec![share, places.acquire_owned().await.ok()?]);
-            }
-            // The warmer never joins the queue, so a free place goes to any caller who is in it.
-            loop {
-                match places.clone().try_acquire_owned() {
-                    Ok(place) => return Some(vec![share, place]),
-                    Err(_) => sleep(WARMER_POLL).await,
-                }
-            }
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    fn limiter() -> Limiter {
+        Limiter::new(Limits { registry_concurrency: 1, namespace_concurrency: 1, max_pending: 2 })
+    }
+
+    #[test]
+    fn a_look_up_that_is_shed_is_told_which_count_is_full() {
+        let limiter = limiter();
+        let admit = |tenant: &str, registry: &str| limiter.admit(Tenant::of(tenant), registry);
+        let is_shed = |tenant: &str, registry: &str, whom: &str| {
+            let message = admit(tenant, registry).err().unwrap().message;
+            assert!(message.ends_with(&format!("for {whom} (--max-pending)")), "{message}");
         };
-        timeout(patience, both).await.ok().flatten().ok_or_else(|| {
-            registry::Error::Overloaded(format!(
-                "no fetch from {host} could start within {patience:?} (--namespace-concurrency, --registry-concurrency)"
-            ))
-        })
+        let _first = [admit("red", "a"), admit("red", "b"), admit("blue", "a")].map(Result::unwrap);
+        is_shed("red", "A", "this namespace on this registry");
+        is_shed("red", "c", "this namespace");
+        is_shed("green", "a", "this registry");
+        let _last = admit("green", "c").unwrap();
+        is_shed("blue", "d", "registries");
     }
 
-    fn share(&self, request: &Request, access: &Access) -> Arc<Semaphore> {
-        let pools = if request.is_warming() {
-            &self.fetching_for_warmer
-        } else {
-            &self.fetching_for_tenant
-        };
-        pools.get(Key::of(&[&tenant(request).0, &registry_key(access.host()).0]))
-    }
-
-    fn registry(&self, access: &Access) -> Arc<Semaphore> {
-        self.fetching_from_registry.get(registry_key(access.host()))
-    }
-}
-
-/// Warming has a share of its own, so it never takes a namespace's.
-pub fn tenant(request: &Request) -> Key {
-    match request.is_warming() {
-        true => Key::of(&[b"warmer"]),
-        false => Key::of(&[&request.scope.tenant().to_bytes()]),
-    }
-}
-
-fn registry_key(registry: &str) -> Key {
-    Key::of(&[registry.to_ascii_lowercase().as_bytes()])
-}
-
-/// A semaphore per key.
-struct Pools {
-    size: usize,
-    pools: WeakMap<Key, Semaphore>,
-}
-
-impl Pools {
-    fn new(size: usize) -> Self {
-        Self { size, pools: WeakMap::default() }
-    }
-
-    fn get(&self, key: Key) -> Arc<Semaphore> {
-        self.pools.get(key, || Semaphore::new(self.size))
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_overtakes_warming_which_then_starts_without_delay() {
+        let limiter = limiter();
+        let acquire = |priority| limiter.acquire("a", Tenant::of("red"), priority, MINUTE).boxed();
+        let held = acquire(Priority::Background).await.unwrap();
+        let mut warming = acquire(Priority::Background);
+        let mut caller = acquire(Priority::Foreground);
+        assert!((&mut warming).now_or_never().is_none());
+        assert!((&mut caller).now_or_never().is_none());
+        drop(held);
+        assert!((&mut warming).now_or_never().is_none());
+        drop(caller.await.unwrap());
+        assert!(warming.now_or_never().unwrap().is_ok());
     }
 }
