@@ -15,6 +15,7 @@ mod cli;
 mod cluster;
 mod credentials;
 mod image;
+mod inventory;
 mod metrics;
 mod proto;
 mod registry;
@@ -22,6 +23,7 @@ mod resolver;
 mod server;
 mod support;
 mod sync;
+mod warming;
 mod workloads;
 
 #[cfg(any(test, feature = "internals"))]

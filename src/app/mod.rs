@@ -26,7 +26,7 @@ use crate::{
         grpc::{self, Router, SERVICE_NAME},
     },
     support::{Lifecycle, resident},
-    workloads,
+    warming,
 };
 
 /// The whole server's, and the API's.
@@ -104,7 +104,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
         lifecycle.clone(),
         move || {
             metrics::tasks(
-                Handle::current().metrics().num_alive_tasks() + workloads::thread::alive_tasks(),
+                Handle::current().metrics().num_alive_tasks() + warming::thread::alive_tasks(),
             );
             api.report_metrics();
         },

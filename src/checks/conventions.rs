@@ -69,7 +69,8 @@ fn modules_import_only_from_the_rows_above_their_own() {
             let (from, rest) = import.split_once("::").unwrap_or_default();
             let other = rest.split("::").next().unwrap();
             assert!(from != "crate" || row(other) <= row(module), "{file} imports {other}");
-            let is_behind_api = ["cache", "credentials", "resolver", "workloads"].contains(&other);
+            let is_behind_api =
+                ["cache", "credentials", "resolver", "warming", "inventory"].contains(&other);
             assert!(
                 !(module == "server" && from == "crate" && is_behind_api),
                 "{file} imports {other}"

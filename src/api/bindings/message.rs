@@ -4,8 +4,8 @@ use crate::{
     api::convert::with_caveats,
     cluster::Binding,
     image::Failure,
+    inventory::{Entry, Status},
     proto,
-    workloads::{Entry, Status},
 };
 
 /// Only what says which binding it is.

@@ -12,8 +12,8 @@ use super::{Api, Call, call::observed, caller::Caller, convert::invalid, streams
 use crate::{
     cluster::{Binding, Permission},
     image::{Failure, Reason},
+    inventory::Filter,
     proto,
-    workloads::Filter,
 };
 
 const DEFAULT_PAGE: usize = 500;

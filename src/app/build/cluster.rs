@@ -12,8 +12,9 @@ use crate::{
     cluster::{self, Cluster, Location},
     credentials::{Authority, Keyrings, ReadSettings},
     image::NodePlatforms,
+    inventory::{Exporter, Inventory},
     resolver::Resolver,
-    workloads::{self, Warmer},
+    warming::{self, Warmer},
 };
 
 /// How long the start waits for the first list of Nodes. Until it is in, answers have a caveat.
@@ -71,9 +72,16 @@ pub fn workloads(
     cache: Arc<Cache>,
     background: &mut JoinSet<()>,
 ) -> Workloads {
-    let (flags, thread) = (&config.cluster, workloads::thread::handle());
-    let settings = workloads::Settings { ttl: config.cache.ttl, ceiling: flags.warm_rate };
+    let flags = &config.cluster;
+    let thread = warming::thread::handle();
+    let settings = warming::Settings {
+        ttl: config.cache.ttl,
+        rate: flags.warm_rate,
+        has_tiers: config.cache.cache_dir.is_some() || config.valkey.valkey_url.is_some(),
+    };
+    let budget = cache.budget().clone();
     let warmer = Warmer::new(settings, authority, cluster.clone(), resolver, cache);
+    let inventory = Inventory::new(cluster.clone(), warmer.clone(), budget);
     // Not on warming's thread: a deleted Secret must count at once, however busy that is.
     match flags.one_shot {
         true => background.spawn(cluster.clone().list_once(keyrings)),
@@ -81,11 +89,11 @@ pub fn workloads(
     };
     background.spawn_on(warmer.clone().account_for_memory(), &thread);
     if !flags.no_warm {
-        background.spawn_on(warmer.clone().run(), &thread);
+        background.spawn_on(warmer.run(), &thread);
     }
     if flags.workload_metrics {
-        let export = warmer.clone().export(flags.workload_metrics_max_series as usize);
-        background.spawn_on(export, &thread);
+        let max_series = flags.workload_metrics_max_series as usize;
+        background.spawn_on(Exporter { inventory: inventory.clone(), max_series }.run(), &thread);
     }
-    Workloads { cluster, warmer }
+    Workloads { cluster, warmer: inventory }
 }

@@ -10,8 +10,9 @@ use crate::{
     cache::Cache,
     cluster::Cluster,
     credentials::{Authority, Keyrings},
+    inventory::Inventory,
     resolver::Resolver,
-    workloads::{self, Warmer},
+    warming::{self, Warmer},
 };
 
 pub fn start(
@@ -22,9 +23,11 @@ pub fn start(
     cache: Arc<Cache>,
     killed: &CancellationToken,
 ) -> Workloads {
-    let settings = workloads::Settings { ttl: TTL, ceiling: None };
+    let settings = warming::Settings { ttl: TTL, rate: None, has_tiers: true };
+    let budget = cache.budget().clone();
     let warmer = Warmer::new(settings, authority, cluster.clone(), resolver, cache);
+    let inventory = Inventory::new(cluster.clone(), warmer.clone(), budget);
     tokio::spawn(killed.clone().run_until_cancelled_owned(cluster.clone().watch(keyrings)));
-    tokio::spawn(killed.clone().run_until_cancelled_owned(warmer.clone().run()));
-    Workloads { cluster, warmer }
+    tokio::spawn(killed.clone().run_until_cancelled_owned(warmer.run()));
+    Workloads { cluster, warmer: inventory }
 }

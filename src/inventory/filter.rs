@@ -1,6 +1,6 @@
 //! Which bindings a caller wants.
 
-use super::inventory::Entry;
+use super::entry::Entry;
 use crate::{
     cluster::Binding,
     image::{Digest, Failure, ImageRef, Name, Reason, Selector},
@@ -8,7 +8,7 @@ use crate::{
     resolver::invalid_reference,
 };
 
-/// A binding must meet every part that is set.
+/// Which bindings a caller wants. A binding must meet every part that is set.
 pub struct Filter {
     name: Option<Name>,
     digest: Option<Digest>,
@@ -22,13 +22,20 @@ impl TryFrom<proto::BindingFilter> for Filter {
 
     fn try_from(filter: proto::BindingFilter) -> Result<Self, Failure> {
         let invalid = |message: String| Reason::InvalidRequest.because(message);
-        let name = (!filter.image.is_empty()).then(|| Name::parse(&filter.image));
-        let digest = (!filter.digest.is_empty()).then(|| filter.digest.parse::<Digest>());
+        let name = match filter.image.as_str() {
+            "" => None,
+            text => Some(Name::parse(text).map_err(|error| invalid_reference(text, &error))?),
+        };
+        let digest = match filter.digest.as_str() {
+            "" => None,
+            text => Some(
+                text.parse::<Digest>()
+                    .map_err(|error| invalid(format!("filter.digest: {error}")))?,
+            ),
+        };
         Ok(Self {
-            name: name.transpose().map_err(|error| invalid_reference(&filter.image, &error))?,
-            digest: digest
-                .transpose()
-                .map_err(|error| invalid(format!("filter.digest: {error}")))?,
+            name,
+            digest,
             status: BindingStatus::try_from(filter.status)
                 .map_err(|_| invalid(format!("filter.status: {} is no status", filter.status)))?,
             only_drifted: filter.drifted,

@@ -1,21 +1,22 @@
-//! Whether a pod would pull an image and find a platform in it, and what the inventory tells of it.
+//! What the inventory tells of an image.
 
 use std::sync::Arc;
 
 use crate::{
     image::{
-        Caveat, CaveatReason, ConfigQuery, Digest, Failure, ImageView, Index, Platform, Reason,
-        Selection,
-        pod::{Placement, UserRule},
+        Caveat, CaveatReason, ConfigQuery, Digest, Failure, ImageView, Index, Platform, Selection,
+        pod::UserRule,
     },
-    resolver::{Answered, Resolver},
+    resolver::Answered,
     support::excerpt,
+    warming::check_runnable,
 };
 
 /// An image chooses these, and a page repeats them for each of its bindings.
 const MAX_PLATFORMS: usize = 64;
 const MAX_USER_BYTES: usize = 256;
 
+/// An image that its pod could run, cut down to what a binding shows.
 pub struct Runnable {
     /// `None` only for a static entry that states none.
     pub digest: Option<Digest>,
@@ -28,27 +29,6 @@ pub struct Runnable {
     parts: Vec<Digest>,
 }
 
-/// What `ResolvePod` asks for such a pod, so that it then hits.
-pub fn query(resolver: &Resolver, placement: &Placement, is_volume: bool) -> ConfigQuery {
-    let query = resolver.query_for(placement);
-    if is_volume { query.for_volume() } else { query }
-}
-
-/// Fails if no node that the pod may land on can run the image, or the kubelet refuses its user.
-pub fn check(view: &ImageView, query: &ConfigQuery, user: UserRule) -> Result<(), Failure> {
-    if !view.runs_on.is_empty() {
-        return view.check_user(user);
-    }
-    let (wanted, offered) = (names(&query.platforms), names(&view.platforms));
-    Err(Reason::PlatformNotFound.because(format!(
-        "the pod may land on {wanted} (by its selector, the Nodes and --platforms), but the image offers {offered}"
-    )))
-}
-
-pub fn names(platforms: &[Platform]) -> String {
-    excerpt(&platforms.iter().map(Platform::as_str).collect::<Vec<_>>().join(","))
-}
-
 impl Runnable {
     pub fn of(
         answered: Answered<Arc<ImageView>>,
@@ -56,7 +36,7 @@ impl Runnable {
         user: UserRule,
     ) -> Result<Answered<Self>, Failure> {
         let Answered { value: view, mut provenance } = answered;
-        check(&view, query, user)?;
+        check_runnable(&view, query, user)?;
         let Selection { digest, index, chosen, all, mut platforms, caveats, .. } =
             Selection::clone(&view);
         platforms.truncate(MAX_PLATFORMS);
@@ -75,7 +55,7 @@ impl Runnable {
     }
 
     /// Whether a runtime may report `digest` for this image: as its index, a manifest or a config.
-    pub fn goes_by(&self, digest: &Digest) -> bool {
+    pub fn is_known_as(&self, digest: &Digest) -> bool {
         let entries = self.index.iter().flat_map(|index| &index.entries);
         let listed = entries.filter_map(|entry| entry.digest.as_ref().ok());
         self.digest.iter().chain(&self.parts).chain(listed).any(|own| own == digest)

@@ -13,7 +13,7 @@ pub fn handle() -> Handle {
         Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("warming")
-            .on_thread_start(give_way)
+            .on_thread_start(lower_priority)
             .enable_all()
             .build()
             .inspect_err(|error| tracing::warn!(%error, "cannot start a thread for warming"))
@@ -27,7 +27,7 @@ pub fn alive_tasks() -> usize {
 }
 
 /// Only Linux keeps a priority for each thread.
-fn give_way() {
+fn lower_priority() {
     // A quarter of a contested core. Any less would starve the callers who join a warming fetch.
     #[cfg(target_os = "linux")]
     let _ = rustix::process::nice(5);

@@ -1,10 +1,10 @@
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use super::{
-    agenda::Agenda,
-    progress::TARGET_WEIGHT,
-    queue::{Class, Queue},
-    roster::Roster,
+    JOB_WEIGHT,
+    jobs::NamespaceJobs,
+    queue::{Class, JobQueue},
+    scheduler::Scheduler,
 };
 use crate::{
     checks,
@@ -93,16 +93,19 @@ async fn the_largest_cluster_fits_in_60_mib_and_the_budget_is_told_as_much() {
     let before = resident_bytes();
 
     Arc::clone(&cluster).list_once(keyrings).await;
-    let (agenda, mut rosters) = (Agenda::new(Queue::new(1, None)), Vec::new());
+    let scheduler = Scheduler::new(JobQueue::new(1, None), Duration::ZERO);
+    let mut namespaces = Vec::new();
     for (namespace, _) in cluster.revisions() {
-        let (roster, bindings) = (Roster::default(), cluster.bindings(&namespace));
+        let jobs = NamespaceJobs::default();
+        let bindings = cluster.bindings(&namespace);
         assert!(bindings.iter().all(|one| one.running[0].1 as usize == REPLICAS));
-        roster.reconcile(&bindings, &agenda, Class::Backlog);
-        rosters.push(roster);
+        jobs.reconcile(&bindings, &scheduler, Class::Backlog);
+        namespaces.push(jobs);
     }
-    let targets: usize = rosters.iter().map(|roster| roster.targets.read().len()).sum();
-    let (used, told) = (resident_bytes() - before, cluster.weight() + targets * TARGET_WEIGHT);
+    let jobs: usize = namespaces.iter().map(NamespaceJobs::count).sum();
+    let used = resident_bytes() - before;
+    let told = cluster.weight() + jobs * JOB_WEIGHT;
     println!("{} KiB resident, {} KiB told to the budget", used >> 10, told >> 10);
-    assert_eq!(targets, 2 * DEPLOYMENTS);
+    assert_eq!(jobs, 2 * DEPLOYMENTS);
     assert!(used < 60 << 20 && used.abs_diff(told) < used / 4);
 }

@@ -1,11 +1,11 @@
-//! One thing to keep warm for one scope, and what is known of it. Equal bindings share one.
+//! One thing to keep warm for one scope, and what is known of it. Equal bindings share one job.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::queue::{Route, Spot};
+use super::queue::{Queued, Route};
 use crate::{
     cache::GrantHandle,
     cluster::{Binding, PolicyText},
@@ -18,26 +18,35 @@ use crate::{
     support::Key,
 };
 
+/// What a job is to do, and with whose credentials.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Goal {
+pub struct JobKey {
     pub scope: Arc<PodScope>,
     /// As written. Parsed at each use, which is cheaper than keeping both forms.
     pub image: Arc<str>,
     pub task: Task,
 }
 
+/// What to do with an image reference.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Task {
+    /// Read the image as a pod with these settings would need it.
     Pull { placement: Placement, is_volume: bool, user: UserRule },
+    /// Apply a tag policy to its repository.
     Select(Arc<PolicyText>),
 }
 
-impl Goal {
+impl JobKey {
     pub fn pull(binding: &Binding) -> Self {
-        let (placement, is_volume) = (binding.placement().clone(), binding.slot().is_volume);
-        Self::of(binding, Task::Pull { placement, is_volume, user: binding.user_rule() })
+        let task = Task::Pull {
+            placement: binding.placement().clone(),
+            is_volume: binding.slot().is_volume,
+            user: binding.user_rule(),
+        };
+        Self::of(binding, task)
     }
 
+    /// `None` if the binding has no tag policy.
     pub fn select(binding: &Binding) -> Option<Self> {
         Some(Self::of(binding, Task::Select(binding.slot().policy.clone()?)))
     }
@@ -67,38 +76,48 @@ impl Goal {
     }
 }
 
-pub struct Target {
-    pub goal: Goal,
-    /// Sets when it is renewed. Some of a namespace's targets share one, and so a read of its Secrets.
+/// A look-up that is repeated for as long as some binding needs it.
+pub struct Job {
+    pub key: JobKey,
+    /// Sets when it is renewed. Some of a namespace's jobs share one, and so a read of its Secrets.
     pub phase: u16,
-    pub record: Mutex<Record>,
+    pub state: Mutex<JobState>,
 }
 
+impl Job {
+    pub fn outcome(&self) -> Outcome {
+        self.state.lock().outcome.clone()
+    }
+}
+
+/// The parts of a job that change.
 #[derive(Default)]
-pub struct Record {
-    pub state: State,
-    pub place: Place,
+pub struct JobState {
+    pub outcome: Outcome,
+    pub stage: Stage,
     /// When the last look-up began.
     pub tried_at: Option<Instant>,
     /// In a row.
     pub failures: u8,
     /// How many bindings it stands for.
     pub bindings: u32,
-    /// What its pods were last seen to run.
-    pub signs: Box<[Sign]>,
+    /// What its pods were last seen to run, in order.
+    pub running: Box<[DigestPrefix]>,
     /// A pod has shown that the cached answer may be out of date.
-    pub is_suspect: bool,
+    pub must_revalidate: bool,
     /// Its grant or its credentials may have gone.
-    pub is_doubted: bool,
+    pub needs_recheck: bool,
 }
 
+/// What a job's last look-up found.
 #[derive(Clone, Default)]
-pub enum State {
+pub enum Outcome {
+    /// It has had none yet.
     #[default]
     Pending,
     Ready {
-        held: Held,
-        named: Option<Sign>,
+        location: Location,
+        digest: Option<DigestPrefix>,
     },
     Selected(Arc<PolicyChoice>),
     /// The registry is down, and the last grant stands in.
@@ -108,6 +127,17 @@ pub enum State {
         /// The version of those that failed.
         credentials: Option<Key>,
     },
+}
+
+impl Outcome {
+    /// Whether other credentials might end it, so that they are worth looking out for.
+    pub fn awaits_credentials(&self) -> bool {
+        use Reason::{InvalidReference, InvalidRequest, Overloaded, RegistryUnavailable};
+        matches!(self, Self::Failing { failure, .. } if !matches!(
+            failure.reason,
+            InvalidReference | InvalidRequest | Overloaded | RegistryUnavailable
+        ))
+    }
 }
 
 /// What a tag policy prefers.
@@ -120,45 +150,37 @@ pub struct PolicyChoice {
 
 /// Where an image that was read is to be found.
 #[derive(Clone)]
-pub enum Held {
+pub enum Location {
     Static,
     Cached {
         proved: Instant,
-        grant_handle: GrantHandle,
+        handle: GrantHandle,
     },
     /// The cache did not keep it.
     Lost,
 }
 
-impl State {
-    /// Whether other credentials might end it, so that they are worth looking out for.
-    pub fn awaits_credentials(&self) -> bool {
-        use Reason::{InvalidReference, InvalidRequest, Overloaded, RegistryUnavailable};
-        matches!(self, Self::Failing { failure, .. } if !matches!(
-            failure.reason,
-            InvalidReference | InvalidRequest | Overloaded | RegistryUnavailable
-        ))
-    }
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Place {
-    Asleep(Instant),
-    Queued(Spot),
+/// Where a job is in the scheduler.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Stage {
+    /// Not yet added, or removed.
+    #[default]
+    Unscheduled,
+    /// Until it is due.
+    Sleeping(Instant),
+    Queued(Queued),
     Running {
         /// Something changed that this look-up may have missed.
         again: bool,
     },
-    /// Not yet on the agenda, or no longer.
-    #[default]
-    Nowhere,
 }
 
 /// Enough of a digest to notice that it changed. No answer rests on it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sign([u8; 8]);
+pub struct DigestPrefix([u8; 8]);
 
-impl Sign {
+impl DigestPrefix {
+    /// Stands for a pod that runs nothing, because its node cannot pull the image.
     pub const CANNOT_PULL: Self = Self([0; 8]);
 
     pub fn of(digest: &Digest) -> Self {

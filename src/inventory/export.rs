@@ -5,74 +5,90 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::time::sleep;
 
 use super::{
-    Warmer,
-    inventory::{Entry, Status},
-    runnable,
+    Inventory,
+    entry::{Entry, Status},
 };
 use crate::{
     image::ImageRef,
     metrics::{self, ContainerFamily, ContainerSeries},
     proto::BindingStatus,
     support::excerpt,
+    warming::platform_names,
 };
 
-/// The series are made anew this long after a change, and after `LOOK_ANYWAY` without one.
-const SETTLE: Duration = Duration::from_secs(1);
-/// Each pass reads every Secret in use, so those over a large cluster are far apart.
-const SETTLE_PER_BINDING: Duration = Duration::from_millis(1);
-const LOOK_ANYWAY: Duration = Duration::from_secs(15);
+/// The series are made anew this long after a change, and after `RESYNC_INTERVAL` without one.
+const DEBOUNCE: Duration = Duration::from_secs(1);
+/// Each export reads every Secret in use, so those of a large cluster are far apart.
+const DEBOUNCE_PER_BINDING: Duration = Duration::from_millis(1);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(15);
 const CHUNK: usize = 256;
 
-impl Warmer {
-    /// Keeps at most `limit` series up to date, for as long as it is polled.
-    pub async fn export(self: Arc<Self>, limit: usize) {
-        metrics::publish_per_container(&[], limit, 0);
-        self.cluster.listed().await;
-        let (mut changes, mut news) = (self.cluster.changes(), self.news());
+/// Publishes a few series for each container.
+pub struct Exporter {
+    pub inventory: Arc<Inventory>,
+    pub max_series: usize,
+}
+
+impl Exporter {
+    /// Keeps the series up to date, for as long as it is polled.
+    pub async fn run(self) {
+        metrics::publish_per_container(&[], self.max_series, 0);
+        self.inventory.cluster.listed().await;
+        let [mut workloads, mut jobs] = self.inventory.changes();
         loop {
-            changes.mark_unchanged();
-            news.mark_unchanged();
-            let bindings = self.publish(limit).await;
-            sleep(SETTLE.max(SETTLE_PER_BINDING * bindings)).await;
+            workloads.mark_unchanged();
+            jobs.mark_unchanged();
+            let bindings = self.publish().await;
+            sleep(DEBOUNCE.max(DEBOUNCE_PER_BINDING * bindings)).await;
             tokio::select! {
-                _ = changes.changed() => {}
-                _ = news.changed() => {}
-                () = sleep(LOOK_ANYWAY) => {}
+                _ = workloads.changed() => {}
+                _ = jobs.changed() => {}
+                () = sleep(RESYNC_INTERVAL) => {}
             }
         }
     }
 
     /// Over the cap, containers in trouble are kept first, and namespaces take turns. Gives the
     /// number of bindings.
-    async fn publish(&self, limit: usize) -> u32 {
+    async fn publish(&self) -> u32 {
+        let Inventory { cluster, budget, .. } = &*self.inventory;
         let mut kept = BTreeMap::new();
-        let (mut count, mut dropped, mut seen) = (0, 0, 0);
-        for (namespace, _) in self.cluster.revisions() {
-            let (bindings, mut turns) = (self.cluster.bindings(&namespace), [0_usize; 2]);
+        let mut kept_series = 0;
+        let mut dropped_series = 0;
+        let mut seen = 0;
+        for (namespace, _) in cluster.revisions() {
+            let bindings = cluster.bindings(&namespace);
+            // How many of this namespace's containers were in trouble so far, and how many well.
+            let mut ranks = [0_usize; 2];
             for chunk in bindings.chunks(CHUNK) {
-                for entry in self.entries(chunk.iter().collect()).await {
+                for entry in self.inventory.entries(chunk.iter().collect()).await {
                     let is_well = entry.status() != BindingStatus::Failing && !entry.has_drifted();
-                    let (turn, series) = (&mut turns[usize::from(is_well)], series(&entry));
-                    (*turn, seen, count) = (*turn + 1, seen + 1, count + series.count());
-                    kept.insert((is_well, *turn, seen), series);
-                    while count > limit
+                    let rank = &mut ranks[usize::from(is_well)];
+                    let series = series(&entry);
+                    *rank += 1;
+                    seen += 1;
+                    kept_series += series.count();
+                    kept.insert((is_well, *rank, seen), series);
+                    while kept_series > self.max_series
                         && let Some((_, last)) = kept.pop_last()
                     {
-                        (count, dropped) = (count - last.count(), dropped + last.count());
+                        kept_series -= last.count();
+                        dropped_series += last.count();
                     }
                 }
             }
         }
         let kept: Vec<_> = kept.into_values().collect();
-        let bytes = metrics::publish_per_container(&kept, limit, dropped);
-        // A pass or a scrape holds a second copy.
-        self.cache.budget().set_long_lived("workload metrics", 2 * bytes as u64);
+        let bytes = metrics::publish_per_container(&kept, self.max_series, dropped_series);
+        // An export or a scrape holds a second copy.
+        budget.set_long_lived("workload metrics", 2 * bytes as u64);
         seen
     }
 }
 
 fn series(entry: &Entry) -> ContainerSeries {
-    let (binding, slot) = (entry.binding, entry.binding.slot());
+    let binding = entry.binding;
+    let slot = binding.slot();
     let container =
         if slot.is_volume { format!("volume:{}", slot.name) } else { slot.name.to_string() };
     let own = [
@@ -97,7 +113,7 @@ fn series(entry: &Entry) -> ContainerSeries {
         if let Status::Failing(failure) = &entry.image { failure.reason.as_str() } else { "" };
     let digest = entry.digest().map(ToString::to_string).unwrap_or_default();
     let user = entry.read().map(|read| excerpt(&read.user)).unwrap_or_default();
-    let platforms = entry.read().map(|read| runnable::names(&read.platforms)).unwrap_or_default();
+    let platforms = entry.read().map(|read| platform_names(&read.platforms)).unwrap_or_default();
     let labels = [
         ("status", status),
         ("reason", reason),
@@ -115,7 +131,8 @@ fn series(entry: &Entry) -> ContainerSeries {
         add(ContainerFamily::Created, &[], created.seconds);
     }
     if let Some(newer) = entry.newer() {
-        let (tag, digest) = (newer.image.tag().unwrap_or_default(), newer.digest.to_string());
+        let tag = newer.image.tag().unwrap_or_default();
+        let digest = newer.digest.to_string();
         add(ContainerFamily::Newer, &[("tag", tag), ("digest", &digest)], 1);
     }
     series

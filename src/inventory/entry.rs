@@ -1,0 +1,90 @@
+//! One binding with all that is known of it.
+
+use std::sync::Arc;
+
+use super::runnable::Runnable;
+use crate::{
+    cluster::Binding,
+    image::{CacheStatus, Digest, Failure, Reason, Selector},
+    proto::BindingStatus,
+    resolver::{Answered, Selected, parse_image},
+    support::excerpt,
+    warming::PolicyChoice,
+};
+
+/// A binding, and what its own credentials can read just now.
+pub struct Entry<'a> {
+    pub binding: &'a Binding,
+    pub image: Status<Answered<Runnable>>,
+    /// What its tag policy prefers, if it has one.
+    pub choice: Option<Status<Arc<PolicyChoice>>>,
+}
+
+/// How far the reading of an image, or the applying of a policy, has come.
+pub enum Status<T> {
+    Pending,
+    Read(T),
+    Failing(Arc<Failure>),
+}
+
+impl Entry<'_> {
+    pub fn read(&self) -> Option<&Runnable> {
+        if let Status::Read(read) = &self.image { Some(&read.value) } else { None }
+    }
+
+    pub fn digest(&self) -> Option<&Digest> {
+        self.read()?.digest.as_ref()
+    }
+
+    pub fn status(&self) -> BindingStatus {
+        match (&self.image, &self.choice) {
+            (Status::Pending, _) | (_, Some(Status::Pending)) => BindingStatus::Pending,
+            (Status::Failing(_), _) => BindingStatus::Failing,
+            (Status::Read(read), _) if read.provenance.status == CacheStatus::Stale => {
+                BindingStatus::Stale
+            }
+            (Status::Read(_), _) => BindingStatus::Ready,
+        }
+    }
+
+    /// Whether the reference names `digest` now, or an index that holds it.
+    pub fn names(&self, digest: &Digest) -> bool {
+        self.read().is_some_and(|read| read.is_known_as(digest))
+    }
+
+    /// False while it is unknown what the reference names.
+    pub fn is_drift(&self, running: &Digest) -> bool {
+        self.digest().is_some() && !self.names(running)
+    }
+
+    pub fn has_drifted(&self) -> bool {
+        self.binding.running.iter().any(|(digest, _)| self.is_drift(digest))
+    }
+
+    /// The policy's choice, unless the reference names it already, or one of the images in its index.
+    pub fn newer(&self) -> Option<&Selected> {
+        let Some(Status::Read(choice)) = &self.choice else { return None };
+        let PolicyChoice { selected, own_entry } = &**choice;
+        let is_chosen =
+            |digest: &Digest| *digest == selected.digest || own_entry.as_ref() == Some(digest);
+        let written = parse_image(&self.binding.slot().image).ok()?;
+        let is_current = match written.selector() {
+            Selector::Digest(pinned) => is_chosen(pinned),
+            Selector::Tag(_) => {
+                written.tag() == selected.image.tag() || self.digest().is_some_and(is_chosen)
+            }
+        };
+        if is_current { None } else { Some(selected) }
+    }
+
+    /// Why its policy, or another annotation of its workload, could not be applied.
+    pub fn policy_failure(&self) -> Option<Failure> {
+        if let Some(Status::Failing(failure)) = &self.choice {
+            return Some(Failure::clone(failure));
+        }
+        let key = excerpt(self.binding.stray_annotation()?);
+        Some(Reason::InvalidRequest.because(format!(
+            "the annotation {key} is misspelt, or names no container of this workload"
+        )))
+    }
+}

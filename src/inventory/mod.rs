@@ -1,0 +1,158 @@
+//! What has become of each binding: what its own credentials can read just now, beside what its
+//! pods run. It asks no registry.
+
+mod digests;
+mod entry;
+mod export;
+mod filter;
+mod runnable;
+mod snapshot;
+
+use std::sync::Arc;
+
+pub use digests::{KnownDigests, ShortHash};
+pub use entry::{Entry, Status};
+pub use export::Exporter;
+pub use filter::Filter;
+use futures::{StreamExt, stream};
+use runnable::Runnable;
+pub use snapshot::{Diff, Snapshot};
+use tokio::sync::watch;
+
+use crate::{
+    cluster::{Binding, Cluster},
+    image::Reason,
+    resolver::{Answered, parse_image},
+    sync::{
+        WeakMap,
+        budget::{Budget, Exhausted, Tenant},
+    },
+    warming::{JobKey, Outcome, PolicyChoice, Warmer},
+};
+
+/// How many entries are made at once. Each may have to read a Secret.
+const CONCURRENCY: usize = 16;
+
+/// Joins the cluster's bindings with the cache and with warming's jobs.
+pub struct Inventory {
+    cluster: Arc<Cluster>,
+    warmer: Arc<Warmer>,
+    budget: Arc<Budget>,
+    /// By namespace and the revision of its workloads.
+    snapshots: WeakMap<(Arc<str>, u64), Snapshot>,
+}
+
+/// Changes whenever a namespace's workloads do, or what warming has found for them.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Version {
+    workloads: u64,
+    jobs: u64,
+}
+
+impl Inventory {
+    pub fn new(cluster: Arc<Cluster>, warmer: Arc<Warmer>, budget: Arc<Budget>) -> Arc<Self> {
+        Arc::new(Self { cluster, warmer, budget, snapshots: WeakMap::default() })
+    }
+
+    /// One of these changes whenever the version of any namespace does.
+    pub fn changes(&self) -> [watch::Receiver<()>; 2] {
+        [self.cluster.changes(), self.warmer.jobs().changes()]
+    }
+
+    pub fn version(&self, namespace: &str) -> Version {
+        Version {
+            workloads: self.cluster.revision(namespace).workloads,
+            jobs: self.warmer.jobs().revision(namespace),
+        }
+    }
+
+    /// A namespace's bindings, no older than `version`. The first to ask pays for their memory.
+    pub fn snapshot(
+        &self,
+        namespace: &Arc<str>,
+        version: Version,
+        tenant: Tenant,
+    ) -> Result<Arc<Snapshot>, Exhausted> {
+        let mut fits = Ok(());
+        let snapshot = self.snapshots.get((namespace.clone(), version.workloads), || {
+            let bindings = self.cluster.bindings(namespace);
+            let mut memory = self.budget.account(tenant);
+            fits = memory.try_grow(bindings.iter().map(Binding::weight).sum());
+            Snapshot::new(bindings, memory)
+        });
+        fits.map(|()| snapshot)
+    }
+
+    pub fn report_metrics(&self) {
+        self.warmer.report_metrics();
+    }
+
+    /// In the same order.
+    pub async fn entries<'a>(&self, bindings: Vec<&'a Binding>) -> Vec<Entry<'a>> {
+        let entries: Vec<_> = bindings.into_iter().map(|binding| self.entry(binding)).collect();
+        stream::iter(entries).buffered(CONCURRENCY).collect().await
+    }
+
+    async fn entry<'a>(&self, binding: &'a Binding) -> Entry<'a> {
+        // Hits never wait, and a whole cluster of them should not hold the thread.
+        tokio::task::consume_budget().await;
+        let image = Box::pin(self.image_status(binding)).await;
+        let choice = JobKey::select(binding).and_then(|key| self.choice_status(&key, &image));
+        Entry { binding, image, choice }
+    }
+
+    /// It comes from a grant held now, never from a job's memory of one.
+    async fn image_status(&self, binding: &Binding) -> Status<Answered<Runnable>> {
+        let image = match parse_image(&binding.slot().image) {
+            Ok(image) => image,
+            Err(failure) => return Status::Failing(Arc::new(failure)),
+        };
+        let job = self.warmer.jobs().get(&JobKey::pull(binding));
+        let outcome = job.as_ref().map(|job| job.outcome()).unwrap_or_default();
+        let is_stale = matches!(outcome, Outcome::Stale);
+        let reader = self.warmer.reader();
+        let query = reader.query(binding.placement(), binding.slot().is_volume);
+        let peeked = reader.peek(binding.scope(), &image, &query, is_stale).await;
+        let read = peeked.and_then(|found| {
+            found.map(|one| Runnable::of(one, &query, binding.user_rule())).transpose()
+        });
+        match (read, outcome) {
+            (Ok(Some(read)), _) => Status::Read(read),
+            (Err(failure), _) => Status::Failing(Arc::new(failure)),
+            (Ok(None), Outcome::Failing { failure, .. }) => Status::Failing(failure),
+            (Ok(None), Outcome::Pending) => Status::Pending,
+            (Ok(None), _) => {
+                if let Some(job) = job {
+                    self.warmer.jobs().recheck(&job);
+                }
+                Status::Pending
+            }
+        }
+    }
+
+    /// A choice is remembered, so it is told only while the registry accepts the workload's credentials.
+    fn choice_status<T>(
+        &self,
+        key: &JobKey,
+        image: &Status<T>,
+    ) -> Option<Status<Arc<PolicyChoice>>> {
+        use Reason::{ImageNotFound, PlatformNotFound, RunsAsRoot};
+
+        let outcome = self.warmer.jobs().get(key).map(|job| job.outcome()).unwrap_or_default();
+        match (outcome, image) {
+            (Outcome::Failing { failure, .. }, _) => Some(Status::Failing(failure)),
+            (Outcome::Selected(_), Status::Pending) => None,
+            (Outcome::Selected(_), Status::Failing(failure))
+                if !matches!(failure.reason, ImageNotFound | PlatformNotFound | RunsAsRoot) =>
+            {
+                Some(Status::Failing(failure.clone()))
+            }
+            (Outcome::Selected(choice), _) => Some(Status::Read(choice)),
+            _ if self.warmer.is_running() => Some(Status::Pending),
+            _ => {
+                let message = "this daemon applies no policy, since it does not warm (--no-warm)";
+                Some(Status::Failing(Arc::new(Reason::InvalidRequest.because(message))))
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Warming's way to the resolver and the cache, always with a workload's own credentials.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::job::{JobKey, Location};
+use crate::{
+    cache::Cache,
+    credentials::{Authority, PodScope, Principal, Scope},
+    image::{ConfigQuery, Failure, ImageRef, ImageView, pod::Placement},
+    resolver::{Answered, Request, Resolver},
+    support::Key,
+};
+
+/// Reads images as the workloads that are bound to them. It alone holds warming's authority.
+pub struct WorkloadReader {
+    authority: Authority,
+    pub(super) resolver: Arc<Resolver>,
+    pub(super) cache: Arc<Cache>,
+    pub(super) ttl: Duration,
+}
+
+impl WorkloadReader {
+    pub(super) fn new(
+        authority: Authority,
+        resolver: Arc<Resolver>,
+        cache: Arc<Cache>,
+        ttl: Duration,
+    ) -> Self {
+        Self { authority, resolver, cache, ttl }
+    }
+
+    /// What `ResolvePod` asks for such a pod, so that it then hits.
+    pub fn query(&self, placement: &Placement, is_volume: bool) -> ConfigQuery {
+        let query = self.resolver.query_for(placement);
+        if is_volume { query.for_volume() } else { query }
+    }
+
+    /// What the cache would answer with this scope's present credentials. Asks no registry.
+    pub async fn peek(
+        &self,
+        scope: &Arc<PodScope>,
+        image: &ImageRef,
+        query: &ConfigQuery,
+        is_in_outage: bool,
+    ) -> Result<Option<Answered<Arc<ImageView>>>, Failure> {
+        self.resolver.peek_config(&self.request(scope), image, query, is_in_outage).await
+    }
+
+    pub(super) fn request(&self, scope: &Arc<PodScope>) -> Request {
+        let scope = self.authority.authorize(Principal::Warmer, Scope::Pod(scope.clone()));
+        self.resolver.request(scope)
+    }
+
+    /// Changes whenever the credentials that this job would try do.
+    pub(super) async fn credentials_version(&self, key: &JobKey) -> Option<Key> {
+        let image = key.image()?;
+        self.resolver.credentials_version(&self.request(&key.scope), &image).await
+    }
+
+    /// With the credentials that it was read with. Asks nobody, and leaves no trace in the cache.
+    pub(super) fn would_hit(&self, key: &JobKey, location: &Location) -> bool {
+        match location {
+            Location::Static => true,
+            Location::Cached { proved, handle } => {
+                proved.elapsed() < self.ttl
+                    && self.cache.holds(handle)
+                    && !self.is_invalidated(key, *proved)
+            }
+            Location::Lost => false,
+        }
+    }
+
+    pub(super) fn is_invalidated(&self, key: &JobKey, since: Instant) -> bool {
+        let may_be = self.cache.invalidations().borrow().is_some_and(|latest| latest >= since);
+        may_be
+            && key.image().is_some_and(|image| {
+                self.cache.is_invalidated(image.repository(), &key.subject(&image), since)
+            })
+    }
+}
