@@ -113,9 +113,13 @@ pub fn report(failure: &Failure) {
 impl Api {
     /// Comes before the request is read, so that a stranger holds neither memory nor a permit.
     /// `timeout` is how long the caller will wait.
-    pub async fn begin(&self, caller: Caller, timeout: Option<Duration>) -> Result<Call, Failure> {
+    pub async fn begin(
+        &self,
+        mut caller: Caller,
+        timeout: Option<Duration>,
+    ) -> Result<Call, Failure> {
         let began = Instant::now();
-        let tenant = caller.authenticate().await.inspect_err(report)?;
+        let tenant = caller.authenticate_once().await.inspect_err(report)?;
         let permit = self.calls.acquire(tenant).inspect_err(report)?;
         let memory = CallMemory::new(&self.budget, tenant);
         // Early enough for the answer still to reach the caller.

@@ -24,14 +24,33 @@ pub struct Authentication {
     pub token_audiences: Vec<String>,
 }
 
-/// What a caller presented. A stream keeps it, to check again on every poll.
+/// How one listener tells who is calling. Its transport can use this, but not change it.
 #[derive(Clone)]
-pub enum Caller {
-    /// The listener is reachable only from the daemon's own pod.
-    Local,
-    Remote(Arc<Authentication>, Proof),
+pub struct CallerPolicy {
+    /// `None` trusts every caller.
+    authentication: Option<Arc<Authentication>>,
 }
 
+/// Who is calling, as far as a listener or a shared token can say.
+///
+/// A call authenticates its caller once. A copy has not been authenticated, so a stream, which
+/// keeps a copy, checks the proof again on every poll.
+pub struct Caller {
+    kind: Kind,
+    /// What [`Caller::authenticate_once`] found.
+    user: Option<Arc<User>>,
+}
+
+#[derive(Clone)]
+enum Kind {
+    /// Trusted with every namespace: a container of the daemon's own pod, or the API server.
+    Local,
+    Remote(Arc<Authentication>, Proof),
+    /// It holds a shared token, which opens the token's own path and no operation of the API.
+    TokenHolder,
+}
+
+/// What a remote caller presents to show who it is.
 #[derive(Clone)]
 pub enum Proof {
     Token(Secret),
@@ -43,34 +62,83 @@ pub enum Proof {
     None,
 }
 
-impl Caller {
+impl CallerPolicy {
+    /// `authentication` is `None` for a listener that only the daemon's own pod can reach.
+    pub fn new(authentication: Option<Arc<Authentication>>) -> Self {
+        Self { authentication }
+    }
+
     /// A token in `headers` counts before what the connection proved.
-    pub fn of(
-        headers: &HeaderMap,
-        connection: &Proof,
-        authentication: Option<&Arc<Authentication>>,
-    ) -> Self {
-        let Some(authentication) = authentication else { return Self::Local };
+    pub fn caller(&self, headers: &HeaderMap, connection: &Proof) -> Caller {
+        let Some(authentication) = &self.authentication else { return Caller::of(Kind::Local) };
         let proof = match bearer_token(headers) {
             Some(token) if !authentication.token_audiences.is_empty() => {
                 Proof::Token(Secret::new(token))
             }
             _ => connection.clone(),
         };
-        Self::Remote(authentication.clone(), proof)
+        Caller::remote(authentication.clone(), proof)
+    }
+}
+
+impl Clone for Caller {
+    fn clone(&self) -> Self {
+        Self::of(self.kind.clone())
+    }
+}
+
+impl Caller {
+    fn of(kind: Kind) -> Self {
+        Self { kind, user: None }
+    }
+
+    pub fn local() -> Self {
+        Self::of(Kind::Local)
+    }
+
+    pub fn remote(authentication: Arc<Authentication>, proof: Proof) -> Self {
+        Self::of(Kind::Remote(authentication, proof))
+    }
+
+    pub(super) fn token_holder() -> Self {
+        Self::of(Kind::TokenHolder)
+    }
+
+    pub fn is_local(&self) -> bool {
+        matches!(self.kind, Kind::Local)
     }
 
     pub fn principal(&self) -> Principal {
-        match self {
-            Self::Local => Principal::Local,
-            Self::Remote(..) => Principal::Remote,
-        }
+        if self.is_local() { Principal::Local } else { Principal::Remote }
     }
 
-    /// Gives whose share of the limits its calls take. A local caller has no share to keep to.
-    pub async fn authenticate(&self) -> Result<Option<Tenant>, Failure> {
-        let Self::Remote(authentication, proof) = self else { return Ok(None) };
-        Ok(Some(Box::pin(authentication.user(proof)).await?.tenant()))
+    /// Checks the proof for the whole of one call, and gives whose share of the limits that takes.
+    /// Only a remote caller has a share to keep to.
+    pub(super) async fn authenticate_once(&mut self) -> Result<Option<Tenant>, Failure> {
+        let Kind::Remote(authentication, proof) = &self.kind else { return Ok(None) };
+        let user = Box::pin(authentication.user(proof)).await?;
+        Ok(Some(self.user.insert(user).tenant()))
+    }
+
+    /// Passes for any caller that the API knows, whatever it may do.
+    pub async fn authenticate(&self) -> Result<(), Failure> {
+        self.to_review().await.map(drop)
+    }
+
+    /// Whose access is to be reviewed, and by what. `None` for a local caller, which needs no review.
+    async fn to_review(&self) -> Result<Option<(Arc<User>, Option<&Reviewer>)>, Failure> {
+        let (authentication, proof) = match &self.kind {
+            Kind::Local => return Ok(None),
+            Kind::Remote(authentication, proof) => (authentication, proof),
+            Kind::TokenHolder => {
+                return Err(Reason::CallerUnknown.because("a shared token opens only its own path"));
+            }
+        };
+        let user = match &self.user {
+            Some(user) => user.clone(),
+            None => Box::pin(authentication.user(proof)).await?,
+        };
+        Ok(Some((user, authentication.reviewer.as_ref())))
     }
 
     /// `None` asks about every namespace at once.
@@ -79,30 +147,21 @@ impl Caller {
         permission: Permission,
         namespace: Option<&str>,
     ) -> Result<(), Failure> {
-        let Self::Remote(authentication, proof) = self else { return Ok(()) };
-        Box::pin(async {
-            let user = authentication.user(proof).await?;
-            let reviewer = authentication.reviewer.as_ref();
-            let reviewer = reviewer.ok_or_else(|| {
-                Reason::NoCluster.because("without a cluster, a caller's access cannot be reviewed")
-            })?;
-            reviewer.authorize(&user, permission, namespace).await
-        })
-        .await
+        let Some((user, reviewer)) = self.to_review().await? else { return Ok(()) };
+        let reviewer = reviewer.ok_or_else(|| {
+            Reason::NoCluster.because("without a cluster, a caller's access cannot be reviewed")
+        })?;
+        Box::pin(reviewer.authorize(&user, permission, namespace)).await
     }
 
     /// For a call that names no namespace. Every pod can get a token, so that alone is not enough.
     pub async fn authorize_anywhere(&self, permission: Permission) -> Result<(), Failure> {
-        let Self::Remote(authentication, proof) = self else { return Ok(()) };
-        Box::pin(async {
-            let user = authentication.user(proof).await?;
-            match &authentication.reviewer {
-                Some(reviewer) => reviewer.authorize_anywhere(&user, permission).await,
-                // Without a cluster there are no roles, and the operator's CA decides who may call.
-                None => Ok(()),
-            }
-        })
-        .await
+        let Some((user, reviewer)) = self.to_review().await? else { return Ok(()) };
+        match reviewer {
+            Some(reviewer) => Box::pin(reviewer.authorize_anywhere(&user, permission)).await,
+            // Without a cluster there are no roles, and the operator's CA decides who may call.
+            None => Ok(()),
+        }
     }
 
     /// Whether it may read the metrics that tell of tenants.

@@ -16,6 +16,7 @@ mod pod;
 pub mod push;
 mod streams;
 mod tags;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -25,6 +26,7 @@ use checks::CallerChecks;
 use limit::Limit;
 pub use memory::{Overhead, ReplyMemory};
 pub use streams::Replies;
+pub use tokens::Tokens;
 
 use crate::{
     cluster::Cluster,

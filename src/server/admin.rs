@@ -9,15 +9,12 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{net::TcpListener, sync::Mutex, task::spawn_blocking};
 use tower::ServiceExt;
 
-use super::{
-    Connection, Listener,
-    http::{Tokens, connection},
-};
+use super::{Connection, Listener, http::connection};
 use crate::{
-    api::{Authentication, Caller, Proof, bearer_token},
+    api::{Authentication, Caller, Proof, Tokens, bearer_token},
     image::{Failure, Reason},
     metrics,
-    support::{Lifecycle, printable},
+    support::{Lifecycle, Secret, printable},
 };
 
 /// Who may read every series. Anyone else gets those that tell nothing of a tenant.
@@ -44,9 +41,10 @@ impl Scrapers {
     async fn check(&self, headers: &HeaderMap) -> Result<(), Failure> {
         let Self::Named { tokens, authentication } = self else { return Ok(()) };
         match (bearer_token(headers), tokens, authentication) {
-            (Some(token), Some(tokens), _) if tokens.accept(token) => Ok(()),
-            (Some(_), _, Some(authentication)) => {
-                Caller::of(headers, &Proof::None, Some(authentication)).authorize_scrape().await
+            (Some(token), Some(tokens), _) if tokens.holder(token).is_some() => Ok(()),
+            (Some(token), _, Some(authentication)) => {
+                let proof = Proof::Token(Secret::new(token));
+                Caller::remote(authentication.clone(), proof).authorize_scrape().await
             }
             _ => Err(Reason::CallerUnknown.because(
                 "send a token from --metrics-token-file, or a caller's, as \"authorization: Bearer\"",

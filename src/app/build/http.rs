@@ -6,12 +6,12 @@ use tokio::task::JoinSet;
 
 use super::{Problems, callers};
 use crate::{
-    api::{Api, Authentication},
+    api::{Api, Authentication, CallerPolicy, Tokens},
     app::{Error, config::Config},
     cluster::Cluster,
     server::{
         Address, Listener, Tls,
-        http::{self, Routes, Settings, Tokens},
+        http::{self, Routes, Settings},
     },
     support::Lifecycle,
 };
@@ -76,7 +76,8 @@ impl Http {
         lifecycle: &Lifecycle,
         servers: &mut JoinSet<()>,
     ) -> Result<(), Error> {
-        let routes = Routes::new(api.clone(), self.settings);
+        let admission_tokens = self.settings.admission_tokens.map(Tokens::trusted);
+        let routes = Routes::new(api.clone(), Settings { admission_tokens, ..self.settings });
         let authentication = authentication.cloned().or(self.authentication);
         for address in &self.addresses {
             let (listener, address) = Listener::bind(address)
@@ -85,8 +86,9 @@ impl Http {
             let routes = routes.clone();
             let authentication =
                 authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
+            let callers = CallerPolicy::new(authentication);
             let handler = move |connection, draining| {
-                http::serve(routes.clone(), authentication.clone(), connection, draining)
+                http::serve(routes.clone(), callers.clone(), connection, draining)
             };
             servers.spawn(listener.serve(handler, self.tls.clone(), lifecycle.draining()));
             tracing::info!(server = "http", %address, "listening");

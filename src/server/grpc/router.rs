@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     api::{
-        self, Api, Authentication, Caller, Overhead, Proof, ReplyMemory,
+        self, Api, Authentication, Caller, CallerPolicy, Overhead, Proof, ReplyMemory,
         push::{REPLICA_HEADER, REPLICA_PATH},
     },
     image::{Failure, Reason},
@@ -62,8 +62,7 @@ static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
 #[derive(Clone)]
 pub struct Router {
     api: Arc<Api>,
-    /// `None` on a listener that only the daemon's own pod can reach.
-    authentication: Option<Arc<Authentication>>,
+    callers: CallerPolicy,
     health: Health,
     side_streams: Arc<Semaphore>,
 }
@@ -76,7 +75,12 @@ impl Router {
     ) -> Self {
         let health = HealthServer::new(HealthService::from_health_reporter(health))
             .max_decoding_message_size(MAX_SIDE_REQUEST_BYTES);
-        Self { api, authentication, health, side_streams: side_streams() }
+        Self {
+            api,
+            callers: CallerPolicy::new(authentication),
+            health,
+            side_streams: side_streams(),
+        }
     }
 
     /// The router for one connection, and that connection's memory.
@@ -97,7 +101,7 @@ impl Router {
         let service = request.uri().path().split('/').nth(1);
         let is_health = service == Some(Health::NAME);
         let response = if service == Some(SERVICE_NAME) {
-            let caller = Caller::of(request.headers(), connection, self.authentication.as_ref());
+            let caller = self.callers.caller(request.headers(), connection);
             call_api(self.api.clone(), caller, request.map(BodyTimeout::new)).boxed()
         } else if request.uri().path() == REPLICA_PATH {
             hear_replica(self.api.clone(), request.into_parts().0.headers).boxed()

@@ -15,11 +15,10 @@ use super::{
     body,
     extract::{Parameters, Wildcard},
     reply::{HttpError, json_reply, parse},
-    tokens::Tokens,
 };
 use crate::{
     admission::{Change, Decision, Rules},
-    api::{Api, Call, Caller},
+    api::{Api, Call, Caller, Tokens},
     image::Reason,
     support::excerpt,
 };
@@ -90,13 +89,11 @@ async fn admit(
     mut body: Body,
 ) -> Result<Response, HttpError> {
     let Webhook { api, rules, tokens } = &*webhook;
-    let caller = match tokens {
-        _ if token.is_empty() => caller,
-        // The API server, which is trusted with every namespace.
-        Some(tokens) if tokens.accept(&token) => Caller::Local,
-        _ => {
-            return Err(HttpError::unknown_caller("the path's token is not in --admit-token-file"));
-        }
+    let caller = if token.is_empty() {
+        caller
+    } else {
+        let unknown = || HttpError::unknown_caller("the path's token is not in --admit-token-file");
+        tokens.as_ref().and_then(|tokens| tokens.holder(&token)).ok_or_else(unknown)?
     };
     let call = api.begin(caller, Some(parameters.timeout_or(DEFAULT_TIMEOUT)?)).await?;
     let body = match body::read(&mut body, Some(&call), MAX_REQUEST_MIB).await {

@@ -12,7 +12,6 @@ mod extract;
 mod gatekeeper;
 mod push;
 mod reply;
-mod tokens;
 
 use std::{future::ready, sync::Arc};
 
@@ -26,14 +25,13 @@ use futures::FutureExt;
 use http::{StatusCode, Uri, header::ORIGIN};
 use hyper::body::Incoming;
 use reply::HttpError;
-pub use tokens::Tokens;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::{Connection, grpc::SERVICE_NAME};
 use crate::{
     admission::Rules,
-    api::{Api, Authentication, Caller},
+    api::{Api, Caller, CallerPolicy, Tokens},
     metrics,
 };
 
@@ -59,17 +57,17 @@ struct Protocol {
     error_reply: fn(HttpError) -> Response,
 }
 
-/// `authentication` is `None` on a listener that only the daemon's own pod can reach.
+/// Serves until `draining`, then until the requests in flight are done.
 pub async fn serve(
     routes: Arc<Routes>,
-    authentication: Option<Arc<Authentication>>,
+    callers: CallerPolicy,
     connection: Connection,
     draining: CancellationToken,
 ) {
     let Ok(_memory) = routes.api.reserve_connection() else { return };
     let Connection { io, proof } = connection;
     let answer = move |mut request: Request<Incoming>| {
-        let caller = Caller::of(request.headers(), &proof, authentication.as_ref());
+        let caller = callers.caller(request.headers(), &proof);
         request.extensions_mut().insert(caller);
         trim_slashes(request.uri_mut());
         routes.router.clone().oneshot(request).map(|Ok(reply)| reply)
@@ -121,7 +119,7 @@ async fn around_handler(
     handler: Next,
 ) -> Response {
     let (request, unread) = body::keep_unread(request);
-    let is_local = matches!(request.extensions().get::<Caller>(), Some(Caller::Local));
+    let is_local = request.extensions().get::<Caller>().is_some_and(Caller::is_local);
     // Or any web page could call a listener that trusts loopback.
     let reply = if is_local && request.headers().contains_key(ORIGIN) {
         let why = "a listener without authentication serves no web page";

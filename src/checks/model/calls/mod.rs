@@ -106,9 +106,9 @@ impl Client {
     async fn ask(&mut self, asked: &Call) -> Result<Option<Answer>, Failure> {
         let (daemon, started) = (self.daemon.clone(), Instant::now());
         let remote = |token| {
-            api::Caller::Remote(daemon.authentication.clone(), Proof::Token(Secret::new(token)))
+            api::Caller::remote(daemon.authentication.clone(), Proof::Token(Secret::new(token)))
         };
-        let (api, caller) = (&daemon.api, self.terms.token.map_or(api::Caller::Local, remote));
+        let (api, caller) = (&daemon.api, self.terms.token.map_or(api::Caller::local(), remote));
         let call = &api.begin(caller, self.terms.deadline).await?;
         let (identity, freshness, repository) =
             (self.identity(), self.freshness(), self.reference(None));

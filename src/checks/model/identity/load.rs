@@ -71,7 +71,7 @@ impl Scene {
         deadline: Duration,
     ) -> Result<Duration, String> {
         let (api, began) = (&self.daemon.api, Instant::now());
-        let caller = Caller::Remote(
+        let caller = Caller::remote(
             self.daemon.authentication.clone(),
             Proof::Token(Secret::new(CALLERS[0])),
         );

@@ -15,11 +15,10 @@ use super::{
     body,
     extract::{Parameters, Wildcard, header},
     reply::{HttpError, JSON, parse, reply},
-    tokens::Tokens,
 };
 use crate::{
     api::{
-        Api, Call, Caller,
+        Api, Call, Tokens,
         push::{Push, Pushes},
     },
     image::Reason,
@@ -105,8 +104,9 @@ impl Receiver {
         headers: &HeaderMap,
         mut body: Body,
     ) -> Result<(Call, Vec<u8>), HttpError> {
-        if presented(parameters, headers).any(|token| self.tokens.accept(&token)) {
-            let call = self.api.begin(Caller::Local, None).await?;
+        let holder = presented(parameters, headers).find_map(|token| self.tokens.holder(&token));
+        if let Some(holder) = holder {
+            let call = self.api.begin(holder, None).await?;
             let body = body::read(&mut body, Some(&call), MAX_REQUEST_MIB).await?;
             return Ok((call, body));
         }
@@ -123,10 +123,8 @@ impl Receiver {
             HttpError::of(StatusCode::TOO_MANY_REQUESTS, failure)
         })?;
         let body = body::read(&mut body, None, MAX_REQUEST_MIB).await?;
-        if !self.tokens.signed(&body, &signature) {
-            return Err(unknown());
-        }
-        Ok((self.api.begin(Caller::Local, None).await?, body))
+        let signer = self.tokens.signer(&body, &signature).ok_or_else(unknown)?;
+        Ok((self.api.begin(signer, None).await?, body))
     }
 }
 
