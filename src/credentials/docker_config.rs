@@ -1,12 +1,11 @@
 //! Docker config files, decoded as the kubelet decodes them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
-use serde_json::value::RawValue;
 use smallvec::SmallVec;
 use zeroize::Zeroizing;
 
@@ -15,7 +14,7 @@ use crate::{
     image::DOCKER_HUB,
     support::{
         Secret, excerpt,
-        json::{JsonError, Object},
+        go_json::{self, Map, Raw, Text, go_structs},
         without_bom,
     },
 };
@@ -75,7 +74,7 @@ pub(super) fn host_of_key(key: &str) -> &str {
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum MalformedConfig {
     #[error(transparent)]
-    Json(#[from] JsonError),
+    Json(#[from] go_json::Error),
     #[error("it starts with a byte-order mark, which the kubelet rejects")]
     ByteOrderMark,
     #[error("it has more than the limit of {MAX_ENTRIES} entries")]
@@ -87,7 +86,7 @@ pub enum MalformedConfig {
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum MalformedEntry {
     #[error(transparent)]
-    Json(#[from] JsonError),
+    Json(#[from] go_json::Error),
     #[error("\"auth\" is not valid base64")]
     Base64,
     #[error("\"auth\" does not decode to username:password")]
@@ -102,6 +101,23 @@ pub struct DockerConfig {
     pub(super) weight: usize,
 }
 
+go_structs! {
+    pub struct ConfigJson<'a> {
+        "auths" => auths: Map<'a, Raw<'a>>,
+    }
+
+    pub struct AuthEntry<'a> {
+        "username" => username: Secret,
+        "password" => password: Secret,
+        "auth" => auth: Secret,
+        // Unused, but the kubelet rejects one that is no string.
+        "email" => _email: Text<'a>,
+        // The kubelet does not know these two, so they may have any type there.
+        "registrytoken" => registry_token: Raw<'a>,
+        "identitytoken" => identity_token: Raw<'a>,
+    }
+}
+
 impl DockerConfig {
     pub fn parse(
         bytes: &[u8],
@@ -113,11 +129,11 @@ impl DockerConfig {
             return Err(MalformedConfig::ByteOrderMark);
         }
         let bytes = without_bom(bytes);
-        let entries: BTreeMap<String, &RawValue> = match dialect {
-            Dialect::Dockercfg => serde_json::from_slice::<Option<_>>(bytes)
-                .map_err(JsonError::from)?
-                .unwrap_or_default(),
-            Dialect::ConfigJson | Dialect::Docker => Object::parse(bytes)?.get("auths")?,
+        let entries: Map<Raw> = match dialect {
+            Dialect::Dockercfg => go_json::from_slice(bytes)?,
+            Dialect::ConfigJson | Dialect::Docker => {
+                go_json::from_slice::<ConfigJson>(bytes)?.auths
+            }
         };
         if entries.len() > MAX_ENTRIES {
             return Err(MalformedConfig::TooManyEntries);
@@ -127,15 +143,15 @@ impl DockerConfig {
             Dialect::ConfigJson if entries.is_empty() => {
                 config.hint = Some("has no entries under \"auths\"")
             }
-            Dialect::Dockercfg if entries.contains_key("auths") => {
+            Dialect::Dockercfg if entries.iter().any(|(key, _)| key == "auths") => {
                 config.hint =
                     Some("has \"auths\", which needs the type kubernetes.io/dockerconfigjson");
             }
             _ => {}
         }
-        for (key, entry) in entries {
-            let key = without_user_info(key);
-            let login = read_login(entry, dialect)
+        for (key, entry) in entries.iter() {
+            let key = without_user_info(key.to_string());
+            let login = read_login(*entry, dialect)
                 .map_err(|fault| MalformedConfig::Entry { key: excerpt(&key), fault })?;
             match (Pattern::from_key(&key), login) {
                 (Some(pattern), Some(login)) => {
@@ -160,23 +176,23 @@ fn without_user_info(key: String) -> String {
     }
 }
 
-fn read_login(entry: &RawValue, dialect: Dialect) -> Result<Option<Login>, MalformedEntry> {
-    let entry = Object::parse(entry.get().as_bytes())?;
-    entry.get::<String>("email")?;
-    let (mut username, mut password): (Secret, Secret) =
-        (entry.get("username")?, entry.get("password")?);
-    let auth: Secret = entry.get("auth")?;
-    if !auth.expose().is_empty() {
-        (username, password) = decode_auth(auth.expose())?;
-    }
+fn read_login(entry: Raw, dialect: Dialect) -> Result<Option<Login>, MalformedEntry> {
+    let entry: AuthEntry = entry.parse()?;
+    let (username, password) = if entry.auth.expose().is_empty() {
+        (entry.username, entry.password)
+    } else {
+        decode_auth(entry.auth.expose())?
+    };
     if dialect == Dialect::Docker {
-        let token = |name| {
-            entry.get::<Secret>(name).map(|token| Some(token).filter(|t| !t.expose().is_empty()))
+        let read = |token: Raw, name: &'static str| {
+            token.parse::<Secret>().map_err(|_| go_json::Error::Field(name))
         };
-        if let Some(token) = token("registrytoken")? {
+        let token = read(entry.registry_token, "registrytoken")?;
+        if !token.expose().is_empty() {
             return Ok(Some(Login::RegistryToken(token)));
         }
-        if let Some(token) = token("identitytoken")? {
+        let token = read(entry.identity_token, "identitytoken")?;
+        if !token.expose().is_empty() {
             return Ok(Some(Login::IdentityToken(token)));
         }
         if username.expose().is_empty() && password.expose().is_empty() {

@@ -17,7 +17,11 @@ use crate::{
         Login, Minted, Provider, ProviderError, ProviderIdentity, Reuse, docker_config::host_of_key,
     },
     image::DOCKER_HUB,
-    support::{Secret, without_bom},
+    support::{
+        Secret,
+        go_json::{self, Map, Text, go_structs},
+        without_bom,
+    },
 };
 
 /// The name under which `docker login` stores Docker Hub's login.
@@ -26,20 +30,23 @@ const NOT_FOUND: &[u8] = b"credentials not found in native keychain";
 /// Helpers state no expiry.
 const LIFETIME: Duration = Duration::from_secs(300);
 
+go_structs! {
+    pub struct HelperSettings<'a> {
+        "credHelpers" => cred_helpers: Map<'a, Text<'a>>,
+        "credsStore" => creds_store: Option<Text<'a>>,
+    }
+}
+
 /// One provider for each helper that `credHelpers` or `credsStore` names.
 pub fn docker_helpers(docker_config: &[u8]) -> Vec<Arc<dyn Provider>> {
-    #[derive(Default, Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct File {
-        cred_helpers: Option<BTreeMap<String, String>>,
-        creds_store: Option<String>,
-    }
     // Whoever reads `auths` from the same bytes reports a malformed file.
-    let file: File = serde_json::from_slice(without_bom(docker_config)).unwrap_or_default();
-    let by_server = file.cred_helpers.into_iter().flatten();
+    let file: HelperSettings = go_json::from_slice(without_bom(docker_config)).unwrap_or_default();
+    let by_server = file.cred_helpers.iter();
     let routes = Arc::new(Routes {
-        by_registry: by_server.map(|(server, name)| (registry_named(&server), name)).collect(),
-        store: file.creds_store,
+        by_registry: by_server
+            .map(|(server, name)| (registry_named(server), name.to_string()))
+            .collect(),
+        store: file.creds_store.map(String::from),
     });
     let names: BTreeSet<_> = routes.by_registry.values().chain(&routes.store).collect();
     names

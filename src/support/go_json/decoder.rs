@@ -5,6 +5,7 @@ use std::borrow::Cow;
 /// Go's own limit.
 const MAX_DEPTH: usize = 10_000;
 
+/// Says where the fault is and never quotes a value, which may be a password.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("invalid JSON at line {line}, column {column}")]
@@ -19,11 +20,13 @@ pub enum Error {
     TooDeep,
 }
 
+/// A type that is decoded as its counterpart in Go is.
 pub trait Decode<'a>: Default {
     /// Reads the next value over what `self` holds.
     fn decode(&mut self, decoder: &mut Decoder<'a>) -> Result<(), Error>;
 }
 
+/// A position in JSON text.
 pub struct Decoder<'a> {
     json: &'a [u8],
     at: usize,

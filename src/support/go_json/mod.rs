@@ -1,16 +1,20 @@
-//! JSON decoded as Go's `encoding/json` decodes it, since that is how a node reads an image.
+//! JSON decoded as Go's `encoding/json` decodes it, since that is how a node reads an image, a
+//! Docker config and a registry's replies.
 //!
 //! serde cannot stand in. Go decodes each member over what earlier ones left, matches names under
 //! Unicode folding, and replaces bad UTF-8 and lone surrogates.
 
 mod decoder;
+mod raw;
 mod time;
 mod values;
 
 pub use decoder::{Decode, Decoder, Error, is_name};
+pub use raw::Raw;
 pub use time::Time;
 pub use values::{Anything, Binary, Empty, List, Map, Present, Text};
 
+/// A value, and what was noticed while it was decoded.
 pub struct Decoded<T> {
     pub value: T,
     /// A name was repeated, or matched only by Unicode folding. Other parsers read something else.
@@ -18,10 +22,16 @@ pub struct Decoded<T> {
 }
 
 pub fn decode<'a, T: Decode<'a>>(json: &'a [u8]) -> Result<Decoded<T>, Error> {
-    let (mut decoder, mut value) = (Decoder::new(json), T::default());
+    let mut decoder = Decoder::new(json);
+    let mut value = T::default();
     value.decode(&mut decoder)?;
     decoder.end()?;
     Ok(Decoded { value, is_ambiguous: decoder.is_ambiguous })
+}
+
+/// As [`decode`], where it does not matter how other parsers read the text.
+pub fn from_slice<'a, T: Decode<'a>>(json: &'a [u8]) -> Result<T, Error> {
+    Ok(decode(json)?.value)
 }
 
 /// Declares structs that decode as Go's do. Each field names its JSON member.

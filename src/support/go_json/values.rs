@@ -8,13 +8,24 @@ use base64::{
 };
 
 use super::decoder::{Decode, Decoder, Error};
+use crate::support::Secret;
 
+/// A `string`.
 pub type Text<'a> = Cow<'a, str>;
 
 impl<'a> Decode<'a> for Text<'a> {
     fn decode(&mut self, decoder: &mut Decoder<'a>) -> Result<(), Error> {
         if !decoder.null() {
             *self = decoder.string()?;
+        }
+        Ok(())
+    }
+}
+
+impl Decode<'_> for Secret {
+    fn decode(&mut self, decoder: &mut Decoder) -> Result<(), Error> {
+        if !decoder.null() {
+            *self = Self::new(decoder.string()?.into_owned());
         }
         Ok(())
     }
@@ -35,6 +46,12 @@ impl Decode<'_> for bool {
 }
 
 impl Decode<'_> for i64 {
+    fn decode(&mut self, decoder: &mut Decoder) -> Result<(), Error> {
+        scalar(self, decoder)
+    }
+}
+
+impl Decode<'_> for f64 {
     fn decode(&mut self, decoder: &mut Decoder) -> Result<(), Error> {
         scalar(self, decoder)
     }
@@ -178,6 +195,7 @@ impl Decode<'_> for Empty {
     }
 }
 
+/// A value of any type, which is skipped.
 #[derive(Default)]
 pub struct Anything;
 
