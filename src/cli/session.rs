@@ -2,10 +2,8 @@
 
 use std::{io, iter, path::PathBuf, time::Duration};
 
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep},
-};
+use backon::{ConstantBuilder, Retryable};
+use tokio::{task::JoinSet, time::Instant};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
 use super::{
@@ -143,18 +141,13 @@ async fn dial(address: &str, flags: &Daemon, timeout: Option<Duration>) -> Resul
     }
     let began = Instant::now();
     let timeout = timeout.unwrap_or(START_TIMEOUT);
-    loop {
-        match endpoint.connect().await {
-            Ok(channel) => return Ok(channel),
-            Err(error) if is_not_listening(&error) && began.elapsed() < timeout => {
-                sleep(START_POLL).await;
-            }
-            Err(error) => {
-                let text = format!("cannot reach the daemon at {address}: {}", root_cause(&error));
-                return Err(tonic::Status::unavailable(text).into());
-            }
-        }
-    }
+    let connect = (|| endpoint.connect())
+        .retry(ConstantBuilder::new().with_delay(START_POLL).without_max_times())
+        .when(|error| is_not_listening(error) && began.elapsed() < timeout);
+    connect.await.map_err(|error| {
+        let text = format!("cannot reach the daemon at {address}: {}", root_cause(&error));
+        tonic::Status::unavailable(text).into()
+    })
 }
 
 /// The port is closed, or the Unix socket is not there yet.

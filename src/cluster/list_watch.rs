@@ -4,7 +4,7 @@
 use std::{io, time::Duration};
 
 use futures::{AsyncBufReadExt, Stream, StreamExt, TryStreamExt};
-use http::{StatusCode, header};
+use http::StatusCode;
 use http_body_util::BodyExt;
 use kube::{
     Resource,
@@ -15,7 +15,7 @@ use kube::{
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::Kind;
-use crate::support::root_cause;
+use crate::support::{retry_after, root_cause};
 
 pub const WATCH_SECONDS: u32 = 60;
 /// The API server ends a streaming list after this long, even in the middle.
@@ -63,7 +63,8 @@ pub fn login_hint(status: StatusCode) -> &'static str {
 impl WatchError {
     /// From the event with which a watch ends early.
     pub fn reported(status: &kube::core::Status) -> Self {
-        let asked = status.details.as_ref().map(|details| details.retry_after_seconds.into());
+        let details = status.details.as_ref();
+        let asked = details.map(|details| Duration::from_secs(details.retry_after_seconds.into()));
         let status = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         Self::answered(status, asked)
     }
@@ -76,8 +77,8 @@ impl WatchError {
         if let Self::Answered { retry_after, .. } = self { *retry_after } else { None }
     }
 
-    fn answered(status: StatusCode, seconds: Option<u64>) -> Self {
-        let retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(MAX_RETRY_AFTER));
+    fn answered(status: StatusCode, asked: Option<Duration>) -> Self {
+        let retry_after = asked.map(|asked| asked.min(MAX_RETRY_AFTER));
         Self::Answered { status, retry_after }
     }
 
@@ -151,8 +152,6 @@ impl ListWatch {
         if response.status().is_success() {
             return Ok(response.into_body());
         }
-        let asked = response.headers().get(header::RETRY_AFTER);
-        let asked = asked.and_then(|seconds| seconds.to_str().ok()?.trim().parse().ok());
-        Err(WatchError::answered(response.status(), asked))
+        Err(WatchError::answered(response.status(), retry_after(response.headers())))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures::{Stream, StreamExt, TryStreamExt};
 use http::StatusCode;
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -29,6 +30,11 @@ use crate::{
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(8);
 const SLOWEST_FORBIDDEN_RETRY: Duration = Duration::from_secs(15);
+/// It has no jitter of its own, since each delay is first capped by the kind of error.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(FIRST_RETRY)
+    .with_max_delay(SLOWEST_FORBIDDEN_RETRY)
+    .without_max_times();
 const SLOWEST_RELIST: Duration = Duration::from_secs(300);
 /// A proxy that drops the request for a streaming list leaves a plain watch, which just falls silent.
 const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,7 +54,7 @@ pub struct Watch {
 pub enum Health {
     NeverListed,
     Up,
-    /// Listed once, and what was seen then still stands.
+    /// Listed once, and what was seen then is still used.
     Down,
     Forbidden,
 }
@@ -111,7 +117,7 @@ impl Cluster {
                 kind: *kind,
                 stamp: Stamp { watch: id as u32, list: 0 },
                 position: Position::Listing(None),
-                retry: FIRST_RETRY,
+                backoff: BACKOFF.build(),
                 denied_since: None,
                 has_warned: false,
                 paging_time: None,
@@ -139,7 +145,7 @@ impl Cluster {
     }
 }
 
-/// Where to go on from, also after a setback.
+/// Where to go on from, also after an error.
 #[derive(Clone)]
 enum Position {
     /// With the token of the next page, after the first.
@@ -157,14 +163,14 @@ struct Reflector {
     kind: Kind,
     stamp: Stamp,
     position: Position,
-    retry: Duration,
+    backoff: ExponentialBackoff,
     /// Set while every answer is 403.
     denied_since: Option<Instant>,
     has_warned: bool,
     /// What the last paged list took, until the watch that follows it has proved sound.
     paging_time: Option<Duration>,
     /// Paged lists in a row that took longer than the API server keeps its history.
-    expired_lists: u32,
+    expired_lists: usize,
 }
 
 impl Reflector {
@@ -185,10 +191,9 @@ impl Reflector {
                 Some(StatusCode::FORBIDDEN) => self.meet_denial(),
                 _ => self.meet_outage(&error),
             };
-            let backoff = jittered(self.retry.min(slowest), 0.5, 1.0);
-            let backoff = backoff.max(self.relist_delay(&error));
-            sleep(backoff.max(error.retry_after().unwrap_or_default())).await;
-            self.retry = slowest.min(self.retry * 2);
+            let delay = self.backoff.next().unwrap_or(slowest).min(slowest);
+            let delay = jittered(delay, 0.5, 1.0).max(self.relist_delay(&error));
+            sleep(delay.max(error.retry_after().unwrap_or_default())).await;
         }
     }
 
@@ -242,7 +247,8 @@ impl Reflector {
         page.items.iter().flatten().for_each(|object| self.apply(object));
         *self.paging_time.get_or_insert_default() += began.elapsed();
         if let Some(token) = page.metadata.r#continue.filter(|token| !token.is_empty()) {
-            (self.position, self.retry) = (Position::Listing(Some(token)), FIRST_RETRY);
+            self.position = Position::Listing(Some(token));
+            self.backoff = BACKOFF.build();
         } else {
             self.finish_list(page.metadata.resource_version);
         }
@@ -281,7 +287,8 @@ impl Reflector {
             }
         };
         if began.elapsed() > SOUND_WATCH {
-            (self.retry, self.has_warned) = (FIRST_RETRY, false);
+            self.backoff = BACKOFF.build();
+            self.has_warned = false;
             self.paging_time = None;
             self.expired_lists = 0;
         }
@@ -315,8 +322,8 @@ impl Reflector {
     fn relist_delay(&mut self, error: &WatchError) -> Duration {
         let has_expired = error.status() == Some(StatusCode::GONE);
         let Some(took) = self.paging_time.take_if(|_| has_expired) else { return Duration::ZERO };
-        let factor = 2_u32.saturating_pow(self.expired_lists);
-        let delay = took.max(FIRST_RETRY).saturating_mul(factor).min(SLOWEST_RELIST);
+        let backoff = BACKOFF.with_min_delay(took.max(FIRST_RETRY)).with_max_delay(SLOWEST_RELIST);
+        let delay = backoff.build().nth(self.expired_lists).unwrap_or(SLOWEST_RELIST);
         self.expired_lists += 1;
         tracing::warn!(
             kind = self.kind.name(),

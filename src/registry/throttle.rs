@@ -3,18 +3,18 @@
 //! A tenant may choose where its repository redirects to, and which realm it names. So a reply from
 //! any host but the registry's own counts for that repository alone.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use http::{StatusCode, header};
+use http::StatusCode;
 use moka::sync::Cache;
 use tokio::time::Instant;
 
 use super::{Error, call::Reply, transport::host_of};
-use crate::{credentials::Access, metrics, support::Key};
+use crate::{
+    credentials::Access,
+    metrics,
+    support::{Key, retry_after},
+};
 
 const CAPACITY: u64 = 10_000;
 const DEFAULT_PAUSE: Duration = Duration::from_secs(2);
@@ -49,6 +49,7 @@ impl RetryPolicy {
     }
 }
 
+/// The pulls that a registry last said were left to one credential.
 #[derive(Clone)]
 struct Quota {
     host_label: Arc<str>,
@@ -76,6 +77,7 @@ impl From<Pause> for Error {
     }
 }
 
+/// The pauses and quotas that registries have stated, for all credentials.
 pub struct Throttles {
     pauses: Cache<Key, Pause>,
     quotas: Cache<Key, Quota>,
@@ -102,7 +104,7 @@ impl Throttles {
             Some(quota)
                 if quota.remaining <= quota.reserve && quota.seen_at.elapsed() < QUOTA_MEMORY =>
             {
-                // Callers' own requests may bring better news well before the quota is forgotten.
+                // Callers' own requests may show a higher count well before the quota is forgotten.
                 Err(Error::QuotaReserved {
                     host: access.host().to_owned(),
                     retry_after: DEFAULT_PAUSE,
@@ -122,7 +124,7 @@ impl Throttles {
         if is_from_registry {
             self.note_quota(access, reply);
         }
-        let asked = reply.header(header::RETRY_AFTER).and_then(retry_after);
+        let asked = retry_after(&reply.headers);
         let length = match (reply.status, asked) {
             (StatusCode::TOO_MANY_REQUESTS, asked) => asked.unwrap_or(DEFAULT_PAUSE),
             (StatusCode::SERVICE_UNAVAILABLE, Some(asked)) => asked,
@@ -167,16 +169,4 @@ impl Throttles {
             metrics::quota_remaining(host_label, remaining);
         }
     }
-}
-
-fn retry_after(value: &str) -> Option<Duration> {
-    let until_date = || {
-        Some(
-            httpdate::parse_http_date(value)
-                .ok()?
-                .duration_since(SystemTime::now())
-                .unwrap_or_default(),
-        )
-    };
-    value.trim().parse().ok().map(Duration::from_secs).or_else(until_date)
 }
