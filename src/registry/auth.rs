@@ -1,152 +1,155 @@
-//! Presents one login to a registry, and reads the verdict.
+//! Presents one login to a registry, in the way that its challenge asks for.
 
-use http::{HeaderValue, StatusCode};
-use oci_client::errors::OciEnvelope;
+use std::sync::Arc;
+
+use http::StatusCode;
 
 use super::{
-    Error, Refusal, Session,
-    call::{Call, Reply, web_page},
+    Error, authorization,
+    call::{Call, Reply},
     challenge::Challenge,
-    error::Answer,
-    token::{self, TokenRequest},
-    transport::host_of,
+    challenges::{Challenges, challenge_in},
+    exchange::Exchange,
+    token_service::TokenRequest,
+    tokens::Tokens,
 };
-use crate::{credentials::Login, support::excerpt};
+use crate::credentials::Login;
 
 /// Enough to learn the challenge, find a remembered one outdated, and replace a refused token twice.
-const MAX_ROUNDS: usize = 5;
+const MAX_TRIES: usize = 5;
 
-impl Session {
-    pub(super) async fn present(&self, login: &Login, mut call: Call) -> Result<Reply, Error> {
-        let mut challenge = self.expected_challenge(login).await?;
-        self.host.apply_scheme(&mut call.url);
-        // The token service's refusal, while it is checked that the remembered challenge still holds.
-        let mut refused: Option<(Challenge, Error)> = None;
-        // The registry's refusal of a token. It stands unless another can be had to try again with.
-        let mut standing = None;
-        let (mut is_confirmed, mut is_get_only) = (false, false);
-        let mut round = 0;
+/// Adds a login, or a token issued for it, to the requests of one access.
+pub struct Authenticator {
+    exchange: Arc<Exchange>,
+    challenges: Challenges,
+    tokens: Arc<Tokens>,
+}
+
+impl Authenticator {
+    pub fn new(exchange: Arc<Exchange>, challenges: Challenges, tokens: Arc<Tokens>) -> Self {
+        Self { exchange, challenges, tokens }
+    }
+
+    /// A successful reply to `call`, made as `login`.
+    pub async fn send(&self, login: &Login, mut call: Call) -> Result<Reply, Error> {
+        let mut challenge = self.challenges.expected(login).await?;
+        self.exchange.apply_scheme(&mut call.url);
+        // Whether the registry has just shown that it wants `challenge`, which is otherwise a memory.
+        let mut is_confirmed = false;
+        // The token service's failure, while it is checked that the remembered challenge still holds.
+        let mut service_failure: Option<(Challenge, Error)> = None;
+        // The registry's refusal of a token. It is the answer unless another token can be had.
+        let mut token_refusal = None;
+        let mut is_get_only = false;
+        let mut tries = 0;
         loop {
-            round += 1;
+            tries += 1;
             let mut token = None;
             call.authorization = match (login, &challenge) {
-                (Login::RegistryToken(token), _) => token::bearer(token.expose()),
+                (Login::RegistryToken(token), _) => authorization::bearer(token.expose()),
                 (_, None) => None,
-                (_, Some(Challenge::Basic)) => token::basic(login),
+                (_, Some(Challenge::Basic)) => authorization::basic(login),
                 (_, Some(Challenge::Bearer(realm))) => {
-                    let token_request =
-                        TokenRequest { login, realm, audience: &call.url, is_get_only };
-                    match self.token(token_request).await {
-                        Ok(issued) => Some(token.insert(issued).header.clone()),
+                    let request = TokenRequest { login, realm, audience: &call.url, is_get_only };
+                    match self.tokens.get(&self.exchange, request).await {
+                        Ok(issued) => Some(token.insert(issued).header()),
                         Err(error) if !is_confirmed && is_worth_confirming(&error) => {
-                            refused = challenge.take().map(|challenge| (challenge, error));
+                            service_failure = challenge.take().map(|tried| (tried, error));
                             None
                         }
-                        Err(error) => return Err(standing.unwrap_or(error)),
+                        Err(error) => return Err(token_refusal.unwrap_or(error)),
                     }
                 }
             };
+
             let was_tls = call.url.scheme() == "https";
-            let reply = match self.exchange_with_guests(&mut call).await {
+            let reply = match self.send_through_redirects(&mut call).await {
                 Ok(reply) => reply,
-                Err(error) => return Err(refused.map_or(error, |(_, refusal)| refusal)),
+                Err(error) => return Err(service_failure.map_or(error, |(_, failure)| failure)),
             };
-            // A plain-HTTP realm was refused only because the registry was taken to speak TLS.
-            refused.take_if(|_| was_tls && call.url.scheme() == "http");
-            if let Some(token) = token.as_ref().filter(|_| is_get_only && reply.status.is_success())
-            {
-                self.client.tokens.prefer_get(token);
+            if was_tls && call.url.scheme() == "http" {
+                // A plain-HTTP realm was refused only because the registry was taken to speak TLS.
+                service_failure = None;
             }
-            let rejected = token.filter(|_| matches!(reply.status.as_u16(), 400 | 401 | 403));
-            let named = self
-                .challenge_in(&reply)
+
+            let new_challenge = challenge_in(&reply, self.exchange.access())
                 .filter(|named| call.is_home(&reply.url) && Some(named) != challenge.as_ref());
-            match (&named, &rejected) {
-                // The token is still good for what it was issued for.
-                (Some(named), _) => self.remember(named),
-                (None, Some(token)) => self.client.tokens.forget(token),
-                (None, None) => {}
-            }
-            match (named, refused.take()) {
-                (Some(named), Some((tried, error))) if named == tried => return Err(error),
-                (None, Some((_, error))) if !reply.status.is_success() => return Err(error),
-                _ if round == MAX_ROUNDS => {}
-                (Some(named), _) if can_answer(login, &named) => {
-                    (challenge, is_confirmed) = (Some(named), true);
-                    continue;
+            let mut rejected = None;
+            match token {
+                Some(token) if matches!(reply.status.as_u16(), 400 | 401 | 403) => {
+                    rejected = Some(token);
                 }
-                _ if rejected.as_ref().is_some_and(|token| token.is_reused) => {
-                    if reply.status == StatusCode::FORBIDDEN {
-                        standing = self.judge(login, &call, reply).err();
-                    }
-                    is_confirmed = true;
-                    continue;
-                }
-                _ if rejected.is_some_and(|token| token.may_be_anonymous) => {
-                    standing = self.judge(login, &call, reply).err();
-                    (is_confirmed, is_get_only) = (true, true);
-                    continue;
+                Some(token) if is_get_only && reply.status.is_success() => {
+                    self.tokens.prefer_get(&token);
                 }
                 _ => {}
             }
-            return self.judge(login, &call, reply);
+            match (&new_challenge, &rejected) {
+                // The token is still good for what it was issued for.
+                (Some(named), _) => self.challenges.remember(named),
+                (None, Some(token)) => self.tokens.forget(token),
+                (None, None) => {}
+            }
+
+            if let Some((tried, failure)) = service_failure.take() {
+                let still_holds = match &new_challenge {
+                    Some(named) => *named == tried,
+                    None => !reply.status.is_success(),
+                };
+                if still_holds {
+                    return Err(failure);
+                }
+            }
+            let check_status = |reply| self.exchange.check_status(login, &call, reply);
+            match (new_challenge, rejected) {
+                _ if tries == MAX_TRIES => return check_status(reply),
+                (Some(named), _) if can_answer(login, &named) => challenge = Some(named),
+                (_, Some(token)) if token.is_reused() => {
+                    if reply.status == StatusCode::FORBIDDEN {
+                        token_refusal = check_status(reply).err();
+                    }
+                }
+                (_, Some(token)) if token.may_be_anonymous() => {
+                    token_refusal = check_status(reply).err();
+                    is_get_only = true;
+                }
+                _ => return check_status(reply),
+            }
+            is_confirmed = true;
         }
     }
 
     /// Answers the challenge of each host that `call` is redirected to. No login was written for
     /// such a host, so it gets an anonymous token.
-    async fn exchange_with_guests(&self, call: &mut Call) -> Result<Reply, Error> {
-        let mut reply = self.exchange_in_any_scheme(call).await?;
+    async fn send_through_redirects(&self, call: &mut Call) -> Result<Reply, Error> {
+        let mut reply = self.exchange.send_in_any_scheme(call).await?;
+        // The host that has refused a new token, and so would refuse another.
         let mut refused_at = None;
-        for _ in 0..MAX_ROUNDS {
-            let challenge = self.challenge_in(&reply).filter(|_| !call.is_home(&reply.url));
-            let Some(Challenge::Bearer(realm)) = &challenge else { break };
-            if refused_at == Some(reply.url.origin()) {
+        for _ in 0..MAX_TRIES {
+            if call.is_home(&reply.url) || refused_at == Some(reply.url.origin()) {
                 break;
             }
-            let (login, url) = (&Login::Anonymous, reply.url);
-            let token = self
-                .token(TokenRequest { login, realm, audience: &url, is_get_only: true })
-                .await?;
-            let visit = Call { url, authorization: Some(token.header.clone()), ..call.clone() };
-            reply = self.exchange(&visit).await?;
-            if reply.status == StatusCode::UNAUTHORIZED && visit.is_home(&reply.url) {
-                self.client.tokens.forget(&token);
-                refused_at = (!token.is_reused).then(|| reply.url.origin());
+            let challenge = challenge_in(&reply, self.exchange.access());
+            let Some(Challenge::Bearer(realm)) = &challenge else { break };
+            let url = reply.url;
+            let request =
+                TokenRequest { login: &Login::Anonymous, realm, audience: &url, is_get_only: true };
+            let token = self.tokens.get(&self.exchange, request).await?;
+            let redirected = Call { url, authorization: Some(token.header()), ..call.clone() };
+            reply = self.exchange.send(&redirected).await?;
+            if reply.status == StatusCode::UNAUTHORIZED && redirected.is_home(&reply.url) {
+                self.tokens.forget(&token);
+                refused_at = if token.is_reused() { None } else { Some(reply.url.origin()) };
             }
         }
         Ok(reply)
-    }
-
-    /// Passes a success through, and turns anything else into its error.
-    pub(super) fn judge(&self, login: &Login, call: &Call, reply: Reply) -> Result<Reply, Error> {
-        let is_from_registry = self.root_call()?.is_home(&reply.url);
-        self.client.throttles.observe(&self.access, &reply, is_from_registry)?;
-        let (host, status) = (host_of(&reply.url), reply.status);
-        if status.is_success() {
-            return Ok(reply);
-        }
-        // Web servers put a page on the 401 with which they guard a registry.
-        if status.is_client_error() && status != StatusCode::UNAUTHORIZED && reply.is_web_page() {
-            return Err(web_page(&reply.url, status));
-        }
-        let sent = call.authorization.iter().chain(self.access.endpoint().headers.values());
-        // A HEAD has no body, and HEAD is used where someone else has asked before. Leaving the
-        // detail out keeps a refused caller from telling the two apart.
-        let is_terse = matches!(status.as_u16(), 401 | 404);
-        let answer = Answer { status, detail: detail(&reply, login, sent).filter(|_| !is_terse) };
-        Err(match status.as_u16() {
-            _ if Refusal::is_said_by(status) => Error::Refused(Refusal::new(&host, &answer)),
-            407 | 408 | 421 | 425 | 500..=599 => Error::Server { host, answer },
-            _ => Error::Unexpected { host, answer },
-        })
     }
 }
 
 fn can_answer(login: &Login, challenge: &Challenge) -> bool {
     match (login, challenge) {
         (Login::RegistryToken(_), _) => false,
-        (_, Challenge::Basic) => token::basic(login).is_some(),
+        (_, Challenge::Basic) => authorization::basic(login).is_some(),
         (_, Challenge::Bearer(_)) => true,
     }
 }
@@ -156,28 +159,49 @@ fn is_worth_confirming(error: &Error) -> bool {
     !matches!(error, Error::RateLimited { .. } | Error::Timeout { .. } | Error::Overloaded(_))
 }
 
-/// The registry's own explanation, unless it echoes what was presented or holds a URL with a query.
-fn detail<'a>(
-    reply: &Reply,
-    login: &Login,
-    sent: impl Iterator<Item = &'a HeaderValue>,
-) -> Option<String> {
-    let envelope: OciEnvelope = serde_json::from_slice(&reply.body).ok()?;
-    let message = &envelope.errors.first()?.message;
-    let [_, username, secret] = login.parts();
-    let presented: Vec<_> = sent.cloned().chain(token::basic(login)).collect();
-    let presented =
-        presented.iter().filter_map(|value| value.as_bytes().rsplit(|&b| b == b' ').next());
-    let mut secrets = presented.chain([username, secret]).map(String::from_utf8_lossy);
-    // Word by word as well, since an echo may be quoted or URL-encoded.
-    let is_echoed = |secret: &str| {
-        let words =
-            secret.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| word.len() >= 6);
-        words
-            .chain([secret.trim().trim_end_matches('=')])
-            .any(|part| !part.is_empty() && message.contains(part))
-    };
-    let leaks = secrets.any(|secret| is_echoed(&secret))
-        || message.split_whitespace().any(|word| word.contains('?') && word.contains('='));
-    (!leaks && !message.is_empty()).then(|| excerpt(message))
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::registry::for_tests::{Fixture, authorization_of, login, respond};
+
+    const MANIFEST: &str = "GET /v2/team/app/manifests/v1";
+
+    /// A registry that takes each token for so many requests.
+    async fn taking_each_token(times: usize) -> Fixture {
+        let mut uses_left = 0;
+        Fixture::new(move |request| {
+            if request.url().path() == "/token" {
+                uses_left = times;
+                return respond(200, &[], r#"{"access_token":"issued"}"#);
+            }
+            if authorization_of(request) == "Bearer issued" && uses_left > 0 {
+                uses_left -= 1;
+                return respond(200, &[], "{}");
+            }
+            respond(401, &[("www-authenticate", r#"Bearer realm="/token""#)], "")
+        })
+        .await
+    }
+
+    #[tokio::test]
+    async fn a_token_is_reused_until_it_is_refused_and_is_then_replaced() {
+        let fixture = taking_each_token(2).await;
+        let authenticator = fixture.authenticator();
+        for expected in [
+            vec!["GET /v2/", "POST /token", MANIFEST],
+            vec![MANIFEST],
+            vec![MANIFEST, "POST /token", MANIFEST],
+        ] {
+            authenticator.send(&login(), fixture.call()).await.unwrap();
+            assert_eq!(fixture.take_requests(), expected);
+        }
+    }
+
+    #[tokio::test]
+    async fn the_refusal_of_a_new_token_is_the_answer() {
+        let fixture = taking_each_token(0).await;
+        let result = fixture.authenticator().send(&login(), fixture.call()).await;
+        assert!(matches!(result, Err(Error::Refused(_))));
+        assert_eq!(fixture.take_requests(), ["GET /v2/", "POST /token", MANIFEST]);
+    }
 }

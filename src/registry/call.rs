@@ -1,17 +1,14 @@
 //! One request, and its reply.
 
-use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use url::Url;
 
-use super::{Error, limits::BodyLimit, transport::host_of};
-use crate::{
-    support::{Secret, without_bom},
-    sync::budget::Reservation,
-};
+use super::{Error, body::Body, limits::BodyLimit, transport::host_of};
+use crate::support::{Secret, without_bom};
 
-pub const RETRIES: u32 = 2;
+pub const RETRIES: usize = 2;
 
+/// A request to make, which may be sent several times and be redirected.
 #[derive(Clone)]
 pub struct Call {
     pub method: Method,
@@ -23,8 +20,8 @@ pub struct Call {
     /// Whether that host gets the endpoint's headers even if it is not the endpoint.
     pub shares_headers: bool,
     pub limit: BodyLimit,
-    /// After a lost connection or a passing 5xx.
-    pub retries: u32,
+    /// After a lost connection or a transient 5xx.
+    pub retries: usize,
 }
 
 impl Call {
@@ -49,14 +46,13 @@ impl Call {
     }
 }
 
+/// The response to a [`Call`], of any status, with its body read.
 pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
-    pub body: Bytes,
+    pub body: Body,
     /// Where the last redirect led.
     pub url: Url,
-    /// Room for the body, and for what is built from it.
-    pub reservation: Reservation,
 }
 
 impl Reply {

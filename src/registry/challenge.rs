@@ -1,19 +1,29 @@
 //! `WWW-Authenticate`.
 
+use crate::credentials::Access;
+
 const MAX_HEADER: usize = 4096;
 
+/// How a registry asks a client to authenticate.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Challenge {
     Basic,
     Bearer(Realm),
 }
 
+/// The token service that a bearer challenge names, and what to ask it for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Realm {
     pub url: String,
     pub service: Option<String>,
     /// Scopes beyond pulling the repository, such as ECR Public's `aws`.
     pub scopes: Vec<String>,
+}
+
+/// The scope that every token request for `access` includes.
+pub fn pull_scope(access: &Access) -> String {
+    let name = access.endpoint().own_name(access.repository());
+    format!("repository:{}:pull", name.split_once('/').map_or(&*name, |(_, path)| path))
 }
 
 impl Challenge {

@@ -2,6 +2,7 @@
 
 use super::Error;
 
+/// The size, time and memory that one kind of body may take.
 #[derive(Clone, Copy, Debug)]
 pub struct BodyLimit {
     pub what: &'static str,
@@ -13,15 +14,18 @@ pub struct BodyLimit {
 }
 
 const DOCUMENT: BodyLimit = BodyLimit { what: "the reply", bytes: 4 << 20, timeouts: 1, copies: 6 };
-const BULK: BodyLimit = BodyLimit { what: "the reply", bytes: 16 << 20, timeouts: 6, copies: 1 };
+const LARGE: BodyLimit = BodyLimit { what: "the reply", bytes: 16 << 20, timeouts: 6, copies: 1 };
 
 pub const MANIFEST: BodyLimit = BodyLimit { what: "the manifest", ..DOCUMENT };
 pub const CONFIG: BodyLimit = BodyLimit { what: "the image config", ..DOCUMENT };
 pub const TOKEN: BodyLimit = BodyLimit { what: "the token reply", bytes: 256 << 10, ..DOCUMENT };
 pub const REFERRERS_PAGE: BodyLimit =
     BodyLimit { what: "a page of referrers", timeouts: 6, ..DOCUMENT };
-pub const TAG_PAGE: BodyLimit = BodyLimit { what: "a page of tags", ..BULK };
-pub const ARTIFACT: BodyLimit = BodyLimit { what: "the artifact", ..BULK };
+pub const TAG_PAGE: BodyLimit = BodyLimit { what: "a page of tags", ..LARGE };
+/// The tags of all pages so far, with space for one page more.
+pub const TAG_LINES: BodyLimit =
+    BodyLimit { what: "the tag list", bytes: TAG_BYTES as u64 + TAG_PAGE.bytes, ..LARGE };
+pub const ARTIFACT: BodyLimit = BodyLimit { what: "the artifact", ..LARGE };
 
 /// For a request whose status and headers are what matters. Its body is read as an error's is.
 pub const IGNORED: BodyLimit = BodyLimit { bytes: 0, ..DOCUMENT };
@@ -33,7 +37,7 @@ pub const TAGS: usize = 500_000;
 pub const TAG_BYTES: usize = 24 << 20;
 pub const PAGES: usize = 10_000;
 pub const REFERRERS_BYTES: usize = 3 << 20;
-pub const DOUBTFUL_REFERRERS: usize = 1024;
+pub const UNTYPED_REFERRERS: usize = 1024;
 
 impl BodyLimit {
     pub fn exceeded(self) -> Error {

@@ -6,10 +6,10 @@ use futures::{StreamExt, future::join_all, stream};
 use oci_client::manifest::{IMAGE_CONFIG_MEDIA_TYPE, IMAGE_DOCKER_CONFIG_MEDIA_TYPE};
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Refusal, Session, call::Call, limits, link::Pager, pull::Fetched};
+use super::{Error, Refusal, call::Call, limits, link::Pager, pull::Puller, request::Requester};
 use crate::{
     image::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
-    support::json::{JsonError, Object},
+    support::go_json::{self, Map, Present, Raw, Text, go_structs},
     sync::budget::Reservation,
 };
 
@@ -23,6 +23,7 @@ const VAGUE_TYPES: [&str; 4] = [
 ];
 const CONCURRENCY: usize = 4;
 
+/// The referrers of one image, as far as one credential may see them.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(untagged)]
 pub enum Referrers {
@@ -53,15 +54,177 @@ impl Deref for Referrers {
     }
 }
 
-/// What has been found so far.
-struct Search {
+/// One search for the referrers of one image, and what it has found so far.
+pub struct ReferrerSearch<'a> {
+    requester: &'a Requester,
+    puller: Puller<'a>,
+    subject: &'a Digest,
     found: Vec<Referrer>,
     seen: HashSet<Digest>,
+    /// From the first place that would not show what it holds.
     refusal: Option<Refusal>,
-    reservation: Reservation,
+    /// Counts every entry that has been listed.
+    listed: Reservation,
 }
 
-impl Search {
+go_structs! {
+    pub struct ReferrersPage<'a> {
+        "manifests" => manifests: Present<Raw<'a>>,
+    }
+
+    /// The members of a descriptor that a list of referrers keeps.
+    pub struct ListedDescriptor<'a> {
+        "mediaType" => media_type: Text<'a>,
+        "digest" => digest: Text<'a>,
+        "size" => size: i64,
+        "artifactType" => artifact_type: Text<'a>,
+        "annotations" => annotations: Map<'a, Text<'a>>,
+    }
+
+    /// The members of a manifest that say what it is, and what it refers to.
+    pub struct ReferrerManifest<'a> {
+        "artifactType" => artifact_type: Text<'a>,
+        "config" => config: DescriptorName<'a>,
+        "subject" => subject: DescriptorName<'a>,
+    }
+
+    pub struct DescriptorName<'a> {
+        "mediaType" => media_type: Text<'a>,
+        "digest" => digest: Option<Text<'a>>,
+    }
+}
+
+impl<'a> ReferrerSearch<'a> {
+    pub fn new(requester: &'a Requester, subject: &'a Digest) -> Self {
+        Self {
+            requester,
+            puller: Puller::new(requester),
+            subject,
+            found: Vec::new(),
+            seen: HashSet::from([subject.clone()]),
+            refusal: None,
+            listed: requester.exchange().account(),
+        }
+    }
+
+    pub async fn run(mut self) -> Result<Referrers, Error> {
+        // Some registries answer 404 to a stranger, which below would pass for an unsigned image.
+        let image = Selector::Digest(self.subject.clone());
+        self.puller.find(&image).await?;
+
+        self.search_api().await?;
+        self.search_fallback_tag().await?;
+        self.read_missing_types().await?;
+        self.search_cosign_tags().await?;
+
+        // Access may have ended on the way, with the same effect.
+        self.puller.find(&image).await?;
+        let found = self.found.into();
+        Ok(match self.refusal {
+            Some(refusal) => Referrers::Partial { found, refusal },
+            None => Referrers::Whole(found),
+        })
+    }
+
+    async fn search_api(&mut self) -> Result<(), Error> {
+        let requester = self.requester;
+        let url = requester.exchange().repository_url(&format!("referrers/{}", self.subject))?;
+        let mut pager = Pager::new(&url);
+        let first = match requester.send(Call::get(url, limits::REFERRERS_PAGE)).await {
+            Err(error) if matches!(error.status(), Some(400 | 405 | 406 | 501)) => None,
+            result => self.visit(result)?,
+        };
+        let Some(mut reply) = first else { return Ok(()) };
+        let mut is_first = true;
+        loop {
+            let is_json = reply.header("content-type").is_some_and(|kind| kind.contains("json"));
+            match self.descriptors(&reply.body)? {
+                Some(page) => self.add(page, Discovery::Api)?,
+                // Some registries answer any unknown path with a web page.
+                None if is_first && (!is_json || reply.is_web_page()) => return Ok(()),
+                None => {
+                    reply.unless_web_page()?;
+                    return Err(pager.fault("sent a list of referrers that is not an index"));
+                }
+            }
+            let Some(next) = pager.next(&reply)? else { return Ok(()) };
+            drop(reply);
+            reply = requester.send(Call::get(next, limits::REFERRERS_PAGE)).await?;
+            is_first = false;
+        }
+    }
+
+    /// Read beside the API too, since a registry that gains the API may not list what came before.
+    async fn search_fallback_tag(&mut self) -> Result<(), Error> {
+        let subject = self.subject;
+        let tag = format!("{}-{}", subject.algorithm(), &hex::encode(subject.hash())[..64]);
+        let result = self.puller.manifest(&Selector::Tag(tag.into())).await;
+        let Some(index) = self.visit(result)? else { return Ok(()) };
+        // Some registries take that tag for the digest itself, whose platforms are no referrers.
+        if subject.names(&index.body) {
+            return Ok(());
+        }
+        let listed = self.descriptors(&index.body)?.unwrap_or_default();
+        self.add(listed, Discovery::FallbackTag)
+    }
+
+    async fn search_cosign_tags(&mut self) -> Result<(), Error> {
+        let puller = self.puller;
+        let subject = self.subject;
+        // A longer digest would not fit in a tag.
+        if !matches!(subject, Digest::Sha256(_)) {
+            return Ok(());
+        }
+        let look = |suffix: &'static str| async move {
+            let tag = format!("sha256-{}.{suffix}", hex::encode(subject.hash()));
+            let found = puller.find(&Selector::Tag(tag.into())).await?.descriptor();
+            let artifact_type = format!("application/vnd.dev.cosign.artifact.{suffix}.v1+json");
+            Ok(Descriptor { artifact_type, ..found })
+        };
+        for result in join_all(COSIGN_SUFFIXES.map(look)).await {
+            let found = self.visit(result)?;
+            self.add(found.into_iter().collect(), Discovery::CosignTag)?;
+        }
+        Ok(())
+    }
+
+    /// Where an entry has no type of its own, as an image has none, its manifest says what it is.
+    async fn read_missing_types(&mut self) -> Result<(), Error> {
+        let puller = self.puller;
+        let subject = self.subject;
+        let listed = std::mem::take(&mut self.found);
+        let untyped = listed.iter().filter(|one| is_vague(&one.manifest.artifact_type)).count();
+        if untyped > limits::UNTYPED_REFERRERS {
+            let what = "the number of referrers without a type";
+            return Err(limits::exceeded(what, limits::UNTYPED_REFERRERS));
+        }
+        let read = |listed: Referrer| async move {
+            let kind = if is_vague(&listed.manifest.artifact_type) {
+                let own = Selector::Digest(listed.manifest.digest.clone());
+                puller.manifest(&own).await.map(|fetched| type_of_referrer(&fetched.body, subject))
+            } else {
+                Ok(Some(listed.manifest.artifact_type.clone()))
+            };
+            (listed, kind)
+        };
+        let mut entries = stream::iter(listed).map(read).buffered(CONCURRENCY);
+        while let Some((mut listed, kind)) = entries.next().await {
+            // The registry keeps the API's list itself, while a tag's may be anything.
+            let is_dangling =
+                listed.discovery != Discovery::Api && kind.as_ref().is_err_and(is_absent);
+            match self.visit(kind)? {
+                Some(Some(kind)) => listed.manifest.artifact_type = kind,
+                None if !is_dangling => {}
+                Some(None) | None => {
+                    self.seen.remove(&listed.manifest.digest);
+                    continue;
+                }
+            }
+            self.found.push(listed);
+        }
+        Ok(())
+    }
+
     /// A place that is absent holds nothing, and one that refuses is noted. An outage fails the list.
     fn visit<T>(&mut self, result: Result<T, Error>) -> Result<Option<T>, Error> {
         match result {
@@ -76,8 +239,8 @@ impl Search {
     }
 
     fn add(&mut self, listed: Vec<Descriptor>, discovery: Discovery) -> Result<(), Error> {
-        self.reservation.record(listed.iter().map(Descriptor::weight).sum());
-        if self.reservation.bytes() > limits::REFERRERS_BYTES {
+        self.listed.record(listed.iter().map(Descriptor::weight).sum());
+        if self.listed.bytes() > limits::REFERRERS_BYTES {
             let limit = bytesize::ByteSize(limits::REFERRERS_BYTES as u64);
             return Err(limits::exceeded("the list of referrers", limit));
         }
@@ -85,137 +248,39 @@ impl Search {
         self.found.extend(new.map(|manifest| Referrer { manifest, discovery }));
         Ok(())
     }
-}
-
-impl Session {
-    pub(super) async fn referrers(&self, subject: &Digest) -> Result<Referrers, Error> {
-        // Some registries answer 404 to a stranger, which below would pass for an unsigned image.
-        let image = Selector::Digest(subject.clone());
-        self.find(&image).await?;
-
-        let seen = HashSet::from([subject.clone()]);
-        let mut search =
-            Search { found: Vec::new(), seen, refusal: None, reservation: self.account() };
-        self.search_api(subject, &mut search).await?;
-        self.search_fallback_tag(subject, &mut search).await?;
-        self.settle_doubts(subject, &mut search).await?;
-        self.search_cosign_tags(subject, &mut search).await?;
-        // Access may have ended on the way, with the same effect.
-        self.find(&image).await?;
-        let found = search.found.into();
-        Ok(match search.refusal {
-            Some(refusal) => Referrers::Partial { found, refusal },
-            None => Referrers::Whole(found),
-        })
-    }
-
-    async fn search_api(&self, subject: &Digest, search: &mut Search) -> Result<(), Error> {
-        let url = self.repository_url(&format!("referrers/{subject}"))?;
-        let mut pager = Pager::new(&url);
-        let first = match self.request(Call::get(url, limits::REFERRERS_PAGE)).await {
-            Err(error) if matches!(error.status(), Some(400 | 405 | 406 | 501)) => None,
-            result => search.visit(result)?,
-        };
-        let (Some(mut reply), mut is_first) = (first, true) else { return Ok(()) };
-        loop {
-            let is_json = reply.header("content-type").is_some_and(|kind| kind.contains("json"));
-            match self.descriptors(&reply.body)? {
-                Some(page) => search.add(page, Discovery::Api)?,
-                // Some registries answer any unknown path with a web page.
-                None if is_first && (!is_json || reply.is_web_page()) => return Ok(()),
-                None => {
-                    reply.unless_web_page()?;
-                    return Err(pager.fault("sent a list of referrers that is not an index"));
-                }
-            }
-            let Some(next) = pager.next(&reply)? else { return Ok(()) };
-            drop(reply);
-            (reply, is_first) =
-                (self.request(Call::get(next, limits::REFERRERS_PAGE)).await?, false);
-        }
-    }
-
-    /// Read beside the API too, since a registry that gains the API may not list what came before.
-    async fn search_fallback_tag(
-        &self,
-        subject: &Digest,
-        search: &mut Search,
-    ) -> Result<(), Error> {
-        let tag = format!("{}-{}", subject.algorithm(), &hex::encode(subject.hash())[..64]);
-        let index = search.visit(self.get_manifest(&Selector::Tag(tag.into())).await)?;
-        // Some registries take that tag for the digest itself, whose platforms are no referrers.
-        let Some(index) = index.filter(|index| !subject.names(&index.body)) else { return Ok(()) };
-        search.add(self.descriptors(&index.body)?.unwrap_or_default(), Discovery::FallbackTag)
-    }
-
-    async fn search_cosign_tags(&self, subject: &Digest, search: &mut Search) -> Result<(), Error> {
-        // A longer digest would not fit in a tag.
-        if !matches!(subject, Digest::Sha256(_)) {
-            return Ok(());
-        }
-        let look = |suffix: &'static str| async move {
-            let tag = format!("sha256-{}.{suffix}", hex::encode(subject.hash()));
-            let found = self.find(&Selector::Tag(tag.into())).await?.descriptor();
-            let artifact_type = format!("application/vnd.dev.cosign.artifact.{suffix}.v1+json");
-            Ok(Descriptor { artifact_type, ..found })
-        };
-        for result in join_all(COSIGN_SUFFIXES.map(look)).await {
-            let found = search.visit(result)?;
-            search.add(found.into_iter().collect(), Discovery::CosignTag)?;
-        }
-        Ok(())
-    }
-
-    /// Where an entry has no type of its own, as an image has none, its manifest says what it is.
-    async fn settle_doubts(&self, subject: &Digest, search: &mut Search) -> Result<(), Error> {
-        let is_doubtful = |entry: &Descriptor| VAGUE_TYPES.contains(&&*entry.artifact_type);
-        let listed = std::mem::take(&mut search.found);
-        if listed.iter().filter(|one| is_doubtful(&one.manifest)).count()
-            > limits::DOUBTFUL_REFERRERS
-        {
-            return Err(limits::exceeded(
-                "the number of referrers without a type",
-                limits::DOUBTFUL_REFERRERS,
-            ));
-        }
-        let read = |listed: Referrer| async move {
-            let own = Selector::Digest(listed.manifest.digest.clone());
-            let type_in =
-                |fetched: Fetched| type_of_referrer(&fetched.body, subject).ok().flatten();
-            let kind = match is_doubtful(&listed.manifest) {
-                true => self.get_manifest(&own).await.map(type_in),
-                false => Ok(Some(listed.manifest.artifact_type.clone())),
-            };
-            (listed, kind)
-        };
-        let mut entries = stream::iter(listed).map(read).buffered(CONCURRENCY);
-        while let Some((mut listed, kind)) = entries.next().await {
-            // The registry keeps the API's list itself, while a tag's may be anything.
-            let is_dangling =
-                listed.discovery != Discovery::Api && kind.as_ref().is_err_and(is_absent);
-            match search.visit(kind)? {
-                Some(Some(kind)) => listed.manifest.artifact_type = kind,
-                None if !is_dangling => {}
-                Some(None) | None => {
-                    search.seen.remove(&listed.manifest.digest);
-                    continue;
-                }
-            }
-            search.found.push(listed);
-        }
-        Ok(())
-    }
 
     /// `None` if `body` is no index.
     fn descriptors(&self, body: &[u8]) -> Result<Option<Vec<Descriptor>>, Error> {
         check_density(body)?;
-        let Some(index) = Object::parse(body).ok().filter(|index| index.has("manifests")) else {
-            return Ok(None);
-        };
-        index.get("manifests").map(Some).map_err(|_| Error::Protocol {
-            host: self.access.host().to_owned(),
+        let page: ReferrersPage = go_json::from_slice(body).unwrap_or_default();
+        let Some(manifests) = page.manifests.0 else { return Ok(None) };
+        let mut descriptors = Vec::new();
+        let read = manifests.for_each(|listed: ListedDescriptor| {
+            descriptors.push(listed.to_descriptor()?);
+            Ok(())
+        });
+        read.map_err(|_| Error::Protocol {
+            host: self.requester.exchange().access().host().to_owned(),
             fault: "sent a list of referrers that cannot be read",
-        })
+        })?;
+        Ok(Some(descriptors))
+    }
+}
+
+impl ListedDescriptor<'_> {
+    fn to_descriptor(&self) -> Result<Descriptor, go_json::Error> {
+        let mut descriptor = Descriptor {
+            media_type: self.media_type.to_string(),
+            digest: self.digest.parse().map_err(|_| go_json::Error::Field("digest"))?,
+            size: self.size.try_into().map_err(|_| go_json::Error::Field("size"))?,
+            artifact_type: self.artifact_type.to_string(),
+            annotations: Default::default(),
+            platform: None,
+        };
+        for (name, value) in self.annotations.iter() {
+            descriptor.annotations.0.insert(name.to_string(), value.to_string());
+        }
+        Ok(descriptor)
     }
 }
 
@@ -224,18 +289,71 @@ fn is_absent(error: &Error) -> bool {
     error.is_missing() || error.status() == Some(404)
 }
 
-/// `None` if `manifest` refers to something other than `subject`, or is an image in its own right.
-fn type_of_referrer(manifest: &[u8], subject: &Digest) -> Result<Option<String>, JsonError> {
+fn is_vague(artifact_type: &str) -> bool {
+    VAGUE_TYPES.contains(&artifact_type)
+}
+
+/// `None` if `manifest` cannot be read, refers to something other than `subject`, or is an image in
+/// its own right.
+fn type_of_referrer(manifest: &[u8], subject: &Digest) -> Option<String> {
     /// RFC 6838's limit on a media type.
     const MAX_TYPE: usize = 255;
-    let manifest = Object::parse(manifest)?;
-    let mut kind: String = manifest.get("artifactType")?;
-    if kind.is_empty() {
-        kind = manifest.get::<Object>("config")?.get("mediaType")?;
-    }
-    let refers = match manifest.get::<Object>("subject")?.optional::<Digest>("digest")? {
-        Some(named) => named == *subject,
-        None => !VAGUE_TYPES.contains(&&*kind),
+    let manifest: ReferrerManifest = go_json::from_slice(manifest).ok()?;
+    let kind = if manifest.artifact_type.is_empty() {
+        manifest.config.media_type
+    } else {
+        manifest.artifact_type
     };
-    Ok((refers && kind.len() <= MAX_TYPE).then_some(kind))
+    let refers = match manifest.subject.digest {
+        Some(named) => named.parse::<Digest>().ok()? == *subject,
+        None => !is_vague(&kind),
+    };
+    if refers && kind.len() <= MAX_TYPE { Some(kind.into_owned()) } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::registry::{
+        RetryPolicy,
+        for_tests::{Fixture, respond},
+    };
+
+    const SBOM: &str = "application/spdx+json";
+
+    /// Searches a registry whose API lists one referrer, and which answers each tag with `status`.
+    async fn search_with_tags_answering(status: u16) -> Result<Referrers, Error> {
+        let entry = json!({"digest": Digest::sha256(b"sbom").to_string(), "artifactType": SBOM});
+        let page = json!({ "manifests": [entry, entry] }).to_string();
+        let fixture = Fixture::new(move |request| match request.url().path() {
+            path if path.contains("/referrers/") => respond(200, &[], &page),
+            path if path.contains("/manifests/sha256-") => respond(status, &[], ""),
+            _ => respond(200, &[], "{}"),
+        })
+        .await;
+        let requester = fixture.requester(RetryPolicy::Never);
+        ReferrerSearch::new(&requester, &Digest::sha256(b"{}")).run().await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_refusal_makes_the_list_partial_and_an_outage_fails_it() {
+        let whole = search_with_tags_answering(404).await.unwrap();
+        assert_eq!((whole.len(), whole.refusal()), (1, None));
+        let partial = search_with_tags_answering(403).await.unwrap();
+        assert_eq!((partial.len(), partial.refusal().unwrap().status), (1, 403));
+        assert!(search_with_tags_answering(500).await.unwrap_err().is_outage());
+    }
+
+    #[test]
+    fn a_manifest_refers_by_its_subject_or_else_by_having_a_type() {
+        let subject = Digest::sha256(b"image");
+        let kind = |manifest: Value| type_of_referrer(manifest.to_string().as_bytes(), &subject);
+        let about = |digest: &Digest| json!({"artifactType": SBOM, "subject": {"digest": digest.to_string()}});
+        assert_eq!(kind(about(&subject)).as_deref(), Some(SBOM));
+        assert_eq!(kind(about(&Digest::sha256(b"other"))), None);
+        assert_eq!(kind(json!({"config": {"mediaType": SBOM}})).as_deref(), Some(SBOM));
+        assert_eq!(kind(json!({"config": {"mediaType": IMAGE_CONFIG_MEDIA_TYPE}})), None);
+    }
 }

@@ -1,33 +1,34 @@
 //! Every tag of a repository, or an error: never a list that is silently short.
 
 use std::{
-    borrow::Cow,
     collections::HashSet,
-    fmt,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
 };
 
-use serde::{Deserializer, de};
-use serde_json::value::RawValue;
+use bytesize::ByteSize;
 use url::Url;
 
 use super::{
-    Error, Session,
+    Error,
+    body::Body,
     call::{Call, Reply},
     limits,
     link::Pager,
+    request::Requester,
 };
 use crate::{
     image::{Tags, is_tag},
-    support::{Key, json::Object},
-    sync::budget::Reservation,
+    support::{
+        Key,
+        go_json::{self, Anything, Present, Raw, Text, go_structs},
+    },
 };
 
-/// Tried in turn while the registry rejects them. ECR takes at most 1,000, and others 100.
-const PAGE_SIZES: [Option<usize>; 3] = [Some(1000), Some(100), None];
+/// Tried in order while the registry rejects them. ECR takes at most 1,000, and others 100.
+const PAGE_SIZES: [usize; 2] = [1000, 100];
 /// Registries cap pages at multiples of this, whatever was asked for.
 const ROUND_PAGE: usize = 50;
 const MAX_EMPTY_PAGES: usize = 100;
@@ -35,30 +36,55 @@ const MAX_EMPTY_PAGES: usize = 100;
 /// How many tags a listing has read so far.
 pub type Progress = Arc<AtomicUsize>;
 
-struct Listing {
-    lines: String,
-    count: usize,
-    pages: HashSet<Key>,
-    empty_pages: usize,
-    reservation: Reservation,
+/// Reads the tag list of one repository.
+pub struct TagLister<'a> {
+    requester: &'a Requester,
+    progress: Option<&'a Progress>,
 }
 
-struct Page {
+/// The tags read so far.
+struct Listing {
+    /// One tag a line, so that there is no string for each.
+    lines: Body,
+    count: usize,
+    page_hashes: HashSet<Key>,
+    /// How many pages in a row have been empty.
+    empty_pages: usize,
+}
+
+/// What one page added to a listing.
+struct Added {
     count: usize,
     /// The same tags as an earlier page.
     is_repeat: bool,
 }
 
-impl Session {
-    pub(super) async fn tags(&self, progress: Option<&Progress>) -> Result<Tags, Error> {
+go_structs! {
+    pub struct TagPage<'a> {
+        "name" => name: Present<Anything>,
+        "tags" => tags: Present<Raw<'a>>,
+    }
+}
+
+impl<'a> TagLister<'a> {
+    pub fn new(requester: &'a Requester, progress: Option<&'a Progress>) -> Self {
+        Self { requester, progress }
+    }
+
+    pub async fn list(&self) -> Result<Tags, Error> {
         let (size, mut reply) = self.first_page().await?;
-        let mut pager = Pager::new(&self.tags_url(size, None)?);
-        let mut listing = Listing::new(self.account());
-        let (mut previous_count, mut is_probe, mut has_links) = (0, false, false);
+        let mut pager = Pager::new(&self.url(size, None)?);
+        let mut listing = self.empty_listing();
+        let mut previous_count = 0;
+        let mut has_links = false;
+        // Whether this page was asked for by `last`, on the guess that the one before was cut short.
+        let mut is_guess = false;
         loop {
             let page = listing.add(&reply, &pager).await?;
-            progress.inspect(|progress| progress.store(listing.count, Ordering::Relaxed));
-            if page.is_repeat && is_probe {
+            if let Some(progress) = self.progress {
+                progress.store(listing.count, Ordering::Relaxed);
+            }
+            if page.is_repeat && is_guess {
                 break;
             }
             if page.is_repeat || listing.empty_pages > MAX_EMPTY_PAGES {
@@ -69,17 +95,16 @@ impl Session {
                 && (page.count.is_multiple_of(ROUND_PAGE) || page.count == previous_count);
             let link = pager.next(&reply)?;
             drop(reply);
-            (previous_count, is_probe) = (page.count, link.is_none());
+            previous_count = page.count;
             has_links |= link.is_some();
+            is_guess = link.is_none();
             let url = match link {
                 Some(url) => url,
-                None if looks_full => {
-                    pager.visit(self.tags_url(size, listing.lines.lines().next_back())?)?
-                }
+                None if looks_full => pager.visit(self.url(size, listing.last_tag())?)?,
                 None => return listing.sorted().await,
             };
             reply = match self.page(url).await {
-                Err(error) if is_probe && error.is_objection() => break,
+                Err(error) if is_guess && error.is_objection() => break,
                 result => result?,
             };
         }
@@ -90,114 +115,130 @@ impl Session {
         listing.sorted().await
     }
 
+    /// Also gives the page size that the registry took, if it took any.
     async fn first_page(&self) -> Result<(Option<usize>, Reply), Error> {
-        let mut sizes = PAGE_SIZES.into_iter();
-        loop {
-            let size = sizes.next().flatten();
-            match self.page(self.tags_url(size, None)?).await {
-                Err(error) if size.is_some() && error.is_objection() => {}
-                result => return Ok((size, result?)),
+        for size in PAGE_SIZES {
+            match self.page(self.url(Some(size), None)?).await {
+                Err(error) if error.is_objection() => {}
+                result => return Ok((Some(size), result?)),
             }
         }
+        Ok((None, self.page(self.url(None, None)?).await?))
     }
 
     /// Whether, asked for one tag, it gives one and no link to the rest.
     async fn cuts_silently(&self) -> Result<bool, Error> {
-        let url = self.tags_url(Some(1), None)?;
+        let url = self.url(Some(1), None)?;
         let mut pager = Pager::new(&url);
         let reply = self.page(url).await?;
-        let page = Listing::new(self.account()).add(&reply, &pager).await?;
+        let page = self.empty_listing().add(&reply, &pager).await?;
         Ok(page.count <= 1 && pager.next(&reply)?.is_none())
     }
 
     async fn page(&self, url: Url) -> Result<Reply, Error> {
-        self.request(Call::get(url, limits::TAG_PAGE)).await?.unless_web_page()
+        self.requester.send(Call::get(url, limits::TAG_PAGE)).await?.unless_web_page()
     }
 
-    fn tags_url(&self, size: Option<usize>, last: Option<&str>) -> Result<Url, Error> {
-        let mut url = self.repository_url("tags/list")?;
-        for (name, value) in
-            [("n", size.map(|size| size.to_string())), ("last", last.map(str::to_owned))]
-        {
-            value.inspect(|value| _ = url.query_pairs_mut().append_pair(name, value));
+    fn url(&self, size: Option<usize>, last: Option<&str>) -> Result<Url, Error> {
+        let mut url = self.requester.exchange().repository_url("tags/list")?;
+        if let Some(size) = size {
+            url.query_pairs_mut().append_pair("n", &size.to_string());
+        }
+        if let Some(last) = last {
+            url.query_pairs_mut().append_pair("last", last);
         }
         Ok(url)
+    }
+
+    fn empty_listing(&self) -> Listing {
+        let lines = self.requester.exchange().empty_body(limits::TAG_LINES);
+        Listing { lines, count: 0, page_hashes: HashSet::new(), empty_pages: 0 }
     }
 }
 
 impl Listing {
-    fn new(reservation: Reservation) -> Self {
-        Self { lines: String::new(), count: 0, pages: HashSet::new(), empty_pages: 0, reservation }
-    }
-
-    async fn sorted(mut self) -> Result<Tags, Error> {
-        self.reservation.shrink_to(self.lines.capacity());
-        self.reservation.grow(self.lines.len() + self.count * size_of::<&str>()).await?;
-        Ok(Tags::from_lines(&self.lines))
-    }
-
-    async fn add(&mut self, reply: &Reply, pager: &Pager) -> Result<Page, Error> {
-        let needed = self.lines.len() + reply.body.len();
-        if needed > self.lines.capacity() {
-            let capacity = needed.max(self.lines.capacity() * 3 / 2);
-            self.reservation.grow(capacity).await?;
-            self.lines.reserve_exact(capacity - self.lines.len());
-            self.reservation.shrink_to(capacity);
-        }
-        let unreadable = || pager.fault("sent a tag list that cannot be read");
-        let object =
-            Object::parse(&reply.body).ok().filter(|page| page.has("tags") || page.has("name"));
-        let tags = object
-            .ok_or_else(unreadable)?
-            .optional::<&RawValue>("tags")
-            .map_err(|_| unreadable())?;
+    async fn add(&mut self, reply: &Reply, pager: &Pager) -> Result<Added, Error> {
         let start = self.lines.len();
-        let count = match tags {
-            Some(tags) => {
-                tags.deserialize_seq(AppendTags(&mut self.lines)).map_err(|_| unreadable())?
-            }
-            None => 0,
-        };
+        let write = |lines: &mut Vec<u8>| append_tags(&reply.body, lines);
+        let count = self.lines.append_with(reply.body.len(), write).await?;
+        let count = count.ok_or_else(|| pager.fault("sent a tag list that cannot be read"))?;
         self.count += count;
         if self.count > limits::TAGS {
             return Err(limits::exceeded("the number of tags", limits::TAGS));
         }
         if self.lines.len() > limits::TAG_BYTES {
-            return Err(limits::exceeded(
-                "the tag list",
-                bytesize::ByteSize(limits::TAG_BYTES as u64),
-            ));
+            return Err(limits::exceeded("the tag list", ByteSize(limits::TAG_BYTES as u64)));
         }
         self.empty_pages = if count == 0 { self.empty_pages + 1 } else { 0 };
-        Ok(Page {
-            count,
-            is_repeat: count > 0 && !self.pages.insert(Key::of(&[&self.lines.as_bytes()[start..]])),
-        })
+        let is_repeat = count > 0 && !self.page_hashes.insert(Key::of(&[&self.lines[start..]]));
+        Ok(Added { count, is_repeat })
+    }
+
+    fn last_tag(&self) -> Option<&str> {
+        let line = self.lines.strip_suffix(b"\n")?.rsplit(|byte| *byte == b'\n').next()?;
+        str::from_utf8(line).ok()
+    }
+
+    async fn sorted(mut self) -> Result<Tags, Error> {
+        self.lines.reserve_beside(self.lines.len() + self.count * size_of::<&str>()).await?;
+        Ok(Tags::from_lines(&String::from_utf8_lossy(&self.lines)))
     }
 }
 
-/// Appends each tag as a line, without a string per tag. What no image reference could hold is no tag.
-struct AppendTags<'a>(&'a mut String);
+/// Appends each tag of `page` as a line, but for what no image reference could hold. Gives how
+/// many entries the page has, or `None` if it is no tag list.
+fn append_tags(page: &[u8], lines: &mut Vec<u8>) -> Option<usize> {
+    let page: TagPage = go_json::from_slice(page).ok()?;
+    if page.name.0.is_none() && page.tags.0.is_none() {
+        return None;
+    }
+    let mut count = 0;
+    let append = |tag: Text| {
+        count += 1;
+        if is_tag(&tag) {
+            lines.extend_from_slice(tag.as_bytes());
+            lines.push(b'\n');
+        }
+        Ok(())
+    };
+    page.tags.0.unwrap_or_default().for_each(append).ok()?;
+    Some(count)
+}
 
-impl<'de> de::Visitor<'de> for AppendTags<'_> {
-    type Value = usize;
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::registry::{
+        RetryPolicy,
+        for_tests::{Fixture, respond},
+    };
 
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list of tags")
+    #[test]
+    fn a_page_is_an_object_with_a_name_or_a_list_of_strings() {
+        let mut lines = Vec::new();
+        assert_eq!(append_tags(br#"{"Tags":["a","not a tag","\u0062"]}"#, &mut lines), Some(3));
+        assert_eq!(append_tags(br#"{"name":"app"}"#, &mut lines), Some(0));
+        assert_eq!(append_tags(br#"{"tags":null}"#, &mut lines), Some(0));
+        assert_eq!(lines, b"a\nb\n");
+        for page in ["{}", "null", r#"{"tags":"a"}"#, r#"{"tags":[1]}"#, r#"{"tags":["a""#] {
+            assert_eq!(append_tags(page.as_bytes(), &mut lines), None, "{page}");
+        }
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut tags: A) -> Result<usize, A::Error> {
-        #[derive(serde::Deserialize)]
-        struct Tag<'a>(#[serde(borrow)] Cow<'a, str>);
-
-        let mut count = 0;
-        while let Some(Tag(tag)) = tags.next_element()? {
-            count += 1;
-            if is_tag(&tag) {
-                self.0.push_str(&tag);
-                self.0.push('\n');
-            }
-        }
-        Ok(count)
+    #[tokio::test]
+    async fn a_full_page_without_a_link_is_followed_from_its_last_tag() {
+        let first: Vec<_> = (0..ROUND_PAGE).map(|number| format!("v{number}")).collect();
+        let first = serde_json::json!({ "tags": first }).to_string();
+        let fixture = Fixture::new(move |request| match request.url().query() {
+            Some("n=1000") => respond(400, &[], ""),
+            Some("n=100") => respond(200, &[], &first),
+            Some("n=100&last=v49") => respond(200, &[], r#"{"tags":["w"]}"#),
+            _ => respond(404, &[], ""),
+        })
+        .await;
+        let requester = fixture.requester(RetryPolicy::Never);
+        let progress = Progress::default();
+        TagLister::new(&requester, Some(&progress)).list().await.unwrap();
+        assert_eq!(progress.load(Ordering::Relaxed), ROUND_PAGE + 1);
     }
 }

@@ -49,6 +49,7 @@ pub trait Transport: Send + Sync + 'static {
     }
 }
 
+/// The real network.
 pub struct HttpTransport {
     roots: Roots,
     hosts: Hosts,

@@ -1,0 +1,107 @@
+//! What all requests to registries share, and how a session is built from it.
+
+use std::{sync::Arc, time::Duration};
+
+use moka::{policy::EvictionPolicy, sync::Cache};
+
+use super::{
+    Error, Hosts, RetryPolicy, Session, Transport,
+    auth::Authenticator,
+    challenges::{Challenges, HostChallenge, RepositoryChallenges},
+    exchange::{Exchange, HttpClient, Scheme},
+    health::HostHealth,
+    request::Requester,
+    throttle::Throttles,
+    tokens::Tokens,
+};
+use crate::{
+    credentials::Access,
+    sync::budget::{Budget, Reservation},
+};
+
+const MAX_KNOWN_HOSTS: u64 = 1024;
+
+/// The operator's settings for the registry client.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// For one request.
+    pub timeout: Duration,
+    /// A token outlives the password it was issued for, so it is reused no longer than a grant.
+    pub max_token_age: Duration,
+    /// Whether a loopback registry that does not speak TLS is reached without.
+    pub loopback_http: bool,
+}
+
+/// The daemon's one client for all registries.
+pub struct Client {
+    http: Arc<HttpClient>,
+    known_hosts: Cache<String, KnownHost>,
+    challenges: Arc<RepositoryChallenges>,
+    tokens: Arc<Tokens>,
+}
+
+/// What has been learnt about one registry host, whoever asked.
+#[derive(Clone, Default)]
+struct KnownHost {
+    scheme: Arc<Scheme>,
+    challenge: Arc<HostChallenge>,
+    health: Arc<HostHealth>,
+}
+
+impl Client {
+    pub fn new(
+        settings: Settings,
+        hosts: Hosts,
+        transport: impl Transport,
+        budget: Arc<Budget>,
+    ) -> Arc<Self> {
+        let http = HttpClient {
+            transport: Box::new(transport),
+            hosts,
+            budget,
+            throttles: Throttles::new(),
+            timeout: settings.timeout,
+            loopback_http: settings.loopback_http,
+        };
+        Arc::new(Self {
+            http: Arc::new(http),
+            known_hosts: Cache::builder()
+                .max_capacity(MAX_KNOWN_HOSTS)
+                .eviction_policy(EvictionPolicy::lru())
+                .build(),
+            challenges: Arc::default(),
+            tokens: Arc::new(Tokens::new(settings.max_token_age)),
+        })
+    }
+
+    pub fn session(&self, access: &Access, retry_policy: RetryPolicy) -> Session {
+        let root = access.endpoint().api_root.as_deref().unwrap_or_default();
+        let host = self.known_hosts.get_with([access.host(), root].concat(), KnownHost::default);
+        let exchange = Arc::new(Exchange::new(self.http.clone(), access.clone(), host.scheme));
+        let challenges = Challenges::new(exchange.clone(), host.challenge, self.challenges.clone());
+        let authenticator = Authenticator::new(exchange.clone(), challenges, self.tokens.clone());
+        Session::new(Requester::new(exchange, authenticator, host.health, retry_policy))
+    }
+
+    pub fn hosts(&self) -> &Hosts {
+        &self.http.hosts
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.http.timeout
+    }
+
+    /// An empty reservation, charged to whoever `access` is for.
+    pub fn account(&self, access: &Access) -> Reservation {
+        self.http.budget.account(access.tenant())
+    }
+
+    /// Fails if the pulls left to this credential should be kept for callers.
+    pub fn check_reserve(&self, access: &Access) -> Result<(), Error> {
+        self.http.throttles.check_reserve(access)
+    }
+
+    pub fn report_metrics(&self) {
+        self.http.throttles.report();
+    }
+}

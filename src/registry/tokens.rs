@@ -1,0 +1,167 @@
+//! Reusing bearer tokens.
+
+use std::{sync::Arc, time::Duration};
+
+use http::HeaderValue;
+use moka::sync::Cache;
+use tokio::time::Instant;
+
+use super::{
+    Error,
+    exchange::Exchange,
+    token_service::{IssuedToken, TokenRequest, TokenService},
+};
+use crate::{
+    support::{Key, bounded_cache},
+    sync::SingleFlight,
+};
+
+const CAPACITY: u64 = 4 << 20;
+const MAX_SERVICES: u64 = 1024;
+
+/// The bearer tokens of all credentials, each kept under its credential, repository and realm.
+pub struct Tokens {
+    cache: Cache<Key, Arc<IssuedToken>>,
+    flights: SingleFlight<(Key, bool), Result<Token, Error>>,
+    /// The services at which GET has worked where POST did not.
+    get_first: Cache<Key, ()>,
+    max_age: Duration,
+}
+
+/// A bearer token, handed out for one request.
+#[derive(Clone)]
+pub struct Token {
+    issued: Arc<IssuedToken>,
+    is_reused: bool,
+    key: Key,
+    service: Key,
+}
+
+impl Tokens {
+    pub fn new(max_age: Duration) -> Self {
+        let weight = |token: &Arc<IssuedToken>| size_of::<IssuedToken>() + token.header.len();
+        Self {
+            cache: bounded_cache(CAPACITY, weight).time_to_live(max_age).build(),
+            flights: SingleFlight::default(),
+            get_first: Cache::new(MAX_SERVICES),
+            max_age,
+        }
+    }
+
+    pub async fn get(
+        self: &Arc<Self>,
+        exchange: &Arc<Exchange>,
+        request: TokenRequest<'_>,
+    ) -> Result<Token, Error> {
+        let service = request.service_key();
+        let key = Key::of(&[
+            &exchange.access().token_key().0,
+            &service.0,
+            request.login.parts()[0],
+            request.realm.service.as_deref().unwrap_or_default().as_bytes(),
+            request.realm.scopes.join(" ").as_bytes(),
+        ]);
+        if let Some(issued) = self.unexpired(&key) {
+            return Ok(Token { issued, is_reused: true, key, service });
+        }
+        let issuer = TokenService::new(exchange.clone(), request, self.get_first.clone())?;
+        let tokens = self.clone();
+        let mut ticket = self.flights.join((key, request.is_get_only), || async move {
+            if let Some(issued) = tokens.unexpired(&key) {
+                return Ok(Token { issued, is_reused: true, key, service });
+            }
+            let issued = Arc::new(issuer.issue().await?);
+            tokens.cache.insert(key, issued.clone());
+            Ok(Token { issued, is_reused: false, key, service })
+        });
+        ticket.wait().await.unwrap_or_else(|| Err(Error::stopping()))
+    }
+
+    /// Leaves a newer token be, so that many refusals at once cause one exchange.
+    pub fn forget(&self, refused: &Token) {
+        if self.cache.get(&refused.key).is_some_and(|kept| Arc::ptr_eq(&kept, &refused.issued)) {
+            self.cache.invalidate(&refused.key);
+        }
+    }
+
+    /// Notes that the service which issued `token` is best asked by GET.
+    pub fn prefer_get(&self, token: &Token) {
+        self.get_first.insert(token.service, ());
+    }
+
+    fn unexpired(&self, key: &Key) -> Option<Arc<IssuedToken>> {
+        let token = self.cache.get(key)?;
+        // A tenth is left unused, so that the token does not lapse on its way.
+        let lifetime = (token.lifetime - token.lifetime / 10).min(self.max_age);
+        if Instant::now() < token.asked_at + lifetime { Some(token) } else { None }
+    }
+}
+
+impl Token {
+    pub fn header(&self) -> HeaderValue {
+        self.issued.header.clone()
+    }
+
+    /// Whether it was issued before the request at hand, and so may have been revoked since.
+    pub fn is_reused(&self) -> bool {
+        self.is_reused
+    }
+
+    pub fn may_be_anonymous(&self) -> bool {
+        self.issued.may_be_anonymous
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::registry::{
+        challenge::Realm,
+        for_tests::{Fixture, MAX_TOKEN_AGE, login, respond},
+    };
+
+    /// A service that numbers its tokens.
+    async fn issuing_for(seconds: u64) -> (Fixture, Arc<Tokens>) {
+        let mut count = 0;
+        let fixture = Fixture::new(move |_| {
+            count += 1;
+            respond(200, &[], &format!(r#"{{"access_token":"{count}","expires_in":{seconds}}}"#))
+        })
+        .await;
+        (fixture, Arc::new(Tokens::new(MAX_TOKEN_AGE)))
+    }
+
+    async fn get(fixture: &Fixture, tokens: &Arc<Tokens>) -> Token {
+        let request = TokenRequest {
+            login: &login(),
+            realm: &Realm { url: "/token".into(), service: None, scopes: Vec::new() },
+            audience: &fixture.call().url,
+            is_get_only: false,
+        };
+        tokens.get(&fixture.exchange, request).await.unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_token_is_reused_for_nine_tenths_of_its_life_or_the_maximum_age() {
+        for (stated, reused_for) in [(100, 90), (86_400, MAX_TOKEN_AGE.as_secs())] {
+            let (fixture, tokens) = issuing_for(stated).await;
+            assert!(!get(&fixture, &tokens).await.is_reused());
+            sleep(Duration::from_secs(reused_for - 1)).await;
+            assert!(get(&fixture, &tokens).await.is_reused());
+            sleep(Duration::from_secs(1)).await;
+            assert_eq!(get(&fixture, &tokens).await.header(), "Bearer 2");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_late_refusal_leaves_the_newer_token() {
+        let (fixture, tokens) = issuing_for(100).await;
+        let refused = get(&fixture, &tokens).await;
+        for _ in 0..2 {
+            tokens.forget(&refused);
+            assert_eq!(get(&fixture, &tokens).await.header(), "Bearer 2");
+        }
+    }
+}
