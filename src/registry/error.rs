@@ -8,7 +8,7 @@ use crate::{
     credentials::ProviderError,
     image::{Digest, Failure, InvalidContent, Reason},
     support::tls::Fault,
-    sync::budget::Exhausted,
+    sync::{Stopping, budget::Exhausted},
 };
 
 /// No variant holds a URL, which may be signed, or unescaped text from a registry.
@@ -69,6 +69,12 @@ fn remedy(fault: Fault) -> String {
 impl From<Exhausted> for Error {
     fn from(exhausted: Exhausted) -> Self {
         Self::Overloaded(exhausted.to_string())
+    }
+}
+
+impl From<Stopping> for Error {
+    fn from(_: Stopping) -> Self {
+        Self::stopping()
     }
 }
 

@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use http::HeaderValue;
 use moka::sync::Cache;
-use tokio::time::Instant;
 
 use super::{
     Error,
@@ -12,8 +11,8 @@ use super::{
     token_service::{IssuedToken, TokenRequest, TokenService},
 };
 use crate::{
-    support::{Key, bounded_cache},
-    sync::SingleFlight,
+    support::Key,
+    sync::{Lifetime, Loaded, RefreshCache, RefreshSettings, Refreshable},
 };
 
 const CAPACITY: u64 = 4 << 20;
@@ -21,8 +20,7 @@ const MAX_SERVICES: u64 = 1024;
 
 /// The bearer tokens of all credentials, each kept under its credential, repository and realm.
 pub struct Tokens {
-    cache: Cache<Key, Arc<IssuedToken>>,
-    flights: SingleFlight<(Key, bool), Result<Token, Error>>,
+    cache: Arc<RefreshCache<Key, Arc<IssuedToken>>>,
     /// The services at which GET has worked where POST did not.
     get_first: Cache<Key, ()>,
     max_age: Duration,
@@ -37,19 +35,24 @@ pub struct Token {
     service: Key,
 }
 
+impl Refreshable for Arc<IssuedToken> {
+    type Error = Error;
+
+    fn weight(&self) -> usize {
+        size_of::<IssuedToken>() + self.header.len()
+    }
+}
+
 impl Tokens {
     pub fn new(max_age: Duration) -> Self {
-        let weight = |token: &Arc<IssuedToken>| size_of::<IssuedToken>() + token.header.len();
-        Self {
-            cache: bounded_cache(CAPACITY, weight).time_to_live(max_age).build(),
-            flights: SingleFlight::default(),
-            get_first: Cache::new(MAX_SERVICES),
-            max_age,
-        }
+        let settings =
+            RefreshSettings { capacity: CAPACITY, retention: Some(max_age), ..Default::default() };
+        Self { cache: RefreshCache::new(settings), get_first: Cache::new(MAX_SERVICES), max_age }
     }
 
+    /// A token is neither refreshed ahead nor used past its time, since only a miss needs one.
     pub async fn get(
-        self: &Arc<Self>,
+        &self,
         exchange: &Arc<Exchange>,
         request: TokenRequest<'_>,
     ) -> Result<Token, Error> {
@@ -61,39 +64,43 @@ impl Tokens {
             request.realm.service.as_deref().unwrap_or_default().as_bytes(),
             request.realm.scopes.join(" ").as_bytes(),
         ]);
-        if let Some(issued) = self.unexpired(&key) {
+        if let Some(issued) = self.cache.peek(&key).and_then(|cached| cached.usable().cloned()) {
             return Ok(Token { issued, is_reused: true, key, service });
         }
+
         let issuer = TokenService::new(exchange.clone(), request, self.get_first.clone())?;
-        let tokens = self.clone();
-        let mut ticket = self.flights.join((key, request.is_get_only), || async move {
-            if let Some(issued) = tokens.unexpired(&key) {
-                return Ok(Token { issued, is_reused: true, key, service });
-            }
+        let max_age = self.max_age;
+        // Boxed, or every request would carry the size of a token exchange.
+        let load = Box::pin(async move {
             let issued = Arc::new(issuer.issue().await?);
-            tokens.cache.insert(key, issued.clone());
-            Ok(Token { issued, is_reused: false, key, service })
+            // A tenth is left unused, so that the token does not lapse on its way.
+            let lifetime = (issued.lifetime - issued.lifetime / 10).min(max_age);
+            let asked_at = issued.asked_at;
+            Ok::<_, Error>(Loaded::new(issued, asked_at, Lifetime::fixed(lifetime)))
         });
-        ticket.wait().await.unwrap_or_else(|| Err(Error::stopping()))
+        let issued = if request.is_get_only {
+            // It must not join a load that posts, so it runs under a key of its own.
+            let cache = self.cache.clone();
+            let load_and_insert = async move {
+                let loaded = load.await?;
+                cache.insert(&key, loaded.clone());
+                Ok(Loaded::uncached(loaded.value))
+            };
+            self.cache.get(&Key::of(&[b"by GET", &key.0]), |_| load_and_insert).await?
+        } else {
+            self.cache.get(&key, |_| load).await?
+        };
+        Ok(Token { issued, is_reused: false, key, service })
     }
 
     /// Leaves a newer token be, so that many refusals at once cause one exchange.
     pub fn forget(&self, refused: &Token) {
-        if self.cache.get(&refused.key).is_some_and(|kept| Arc::ptr_eq(&kept, &refused.issued)) {
-            self.cache.invalidate(&refused.key);
-        }
+        self.cache.discard(&refused.key, |kept| Arc::ptr_eq(kept, &refused.issued));
     }
 
     /// Notes that the service which issued `token` is best asked by GET.
     pub fn prefer_get(&self, token: &Token) {
         self.get_first.insert(token.service, ());
-    }
-
-    fn unexpired(&self, key: &Key) -> Option<Arc<IssuedToken>> {
-        let token = self.cache.get(key)?;
-        // A tenth is left unused, so that the token does not lapse on its way.
-        let lifetime = (token.lifetime - token.lifetime / 10).min(self.max_age);
-        if Instant::now() < token.asked_at + lifetime { Some(token) } else { None }
     }
 }
 
