@@ -166,7 +166,8 @@ async fn neither_a_registry_nor_a_tenant_can_forge_a_log_line() {
     let flags = ["--log-format=text", "--log-level=trace", "--listen", &socket];
     let builder = patient(team.account.daemon()).args(&["--plain-http", &registry.host]);
     let daemon = builder.args(&flags).spawn();
-    until("the warmer's failure", async || daemon.output().contains("403")).await;
+    until("the listener", async || daemon.output().contains("listening")).await;
+    until("the warmer's failure", async || daemon.output().contains("cannot warm an image")).await;
 
     let mut client = client(Endpoint::from_shared(socket).unwrap().connect_lazy(), None);
     let calls = [
