@@ -24,7 +24,6 @@ mod server;
 mod support;
 mod sync;
 mod warming;
-mod workloads;
 
 #[cfg(any(test, feature = "internals"))]
 #[doc(hidden)]

@@ -32,10 +32,10 @@ use crate::{
     cluster::Cluster,
     credentials::Authority,
     image::{Failure, Reason},
+    inventory::Inventory,
     resolver::Resolver,
     support::Lifecycle,
     sync::budget::Budget,
-    workloads::Warmer,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -56,10 +56,10 @@ pub struct Api {
     streams: Limit,
 }
 
-#[derive(Clone)]
+/// What the operations on workloads need, which only a daemon with a cluster has.
 pub struct Workloads {
     pub cluster: Arc<Cluster>,
-    pub warmer: Arc<Warmer>,
+    pub inventory: Arc<Inventory>,
 }
 
 impl Api {
@@ -89,7 +89,7 @@ impl Api {
         self.resolver.report_metrics();
         if let Some(workloads) = &self.workloads {
             workloads.cluster.report_metrics();
-            workloads.warmer.report_metrics();
+            workloads.inventory.report_metrics();
         }
     }
 

@@ -81,7 +81,7 @@ impl Api {
             let start = bindings.partition_point(|one| (&**namespace, one.position()) <= after);
             for chunk in bindings[start..].chunks(CHUNK) {
                 let wanted = chunk.iter().filter(|binding| filter.may_match(binding)).collect();
-                let entries = workloads.warmer.entries(wanted).await;
+                let entries = workloads.inventory.entries(wanted).await;
                 for entry in entries.into_iter().filter(|entry| filter.matches(entry)) {
                     if page.bindings.len() == size {
                         page.next_page_token = last;

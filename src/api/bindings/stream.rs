@@ -92,7 +92,7 @@ impl Watcher {
         namespace: String,
         filter: Filter,
     ) -> Result<Self, Failure> {
-        let inventory = api.workloads()?.warmer.clone();
+        let inventory = api.workloads()?.inventory.clone();
         Ok(Self {
             changes: inventory.changes(),
             memory: api.budget.account(Tenant::of(("WatchBindings", &namespace))),

@@ -95,5 +95,5 @@ pub fn workloads(
         let max_series = flags.workload_metrics_max_series as usize;
         background.spawn_on(Exporter { inventory: inventory.clone(), max_series }.run(), &thread);
     }
-    Workloads { cluster, warmer: inventory }
+    Workloads { cluster, inventory }
 }

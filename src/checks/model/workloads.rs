@@ -29,5 +29,5 @@ pub fn start(
     let inventory = Inventory::new(cluster.clone(), warmer.clone(), budget);
     tokio::spawn(killed.clone().run_until_cancelled_owned(cluster.clone().watch(keyrings)));
     tokio::spawn(killed.clone().run_until_cancelled_owned(warmer.run()));
-    Workloads { cluster, warmer: inventory }
+    Workloads { cluster, inventory }
 }
