@@ -13,7 +13,7 @@ use super::breaker::CircuitBreaker;
 use crate::{
     cluster::{connect::login_failure, list_watch::login_hint},
     credentials::StoreError,
-    support::{excerpt, root_cause, tls},
+    support::{excerpt, retry_after, root_cause, tls},
     sync::{Capacity, FairQueue, Priority, budget::Tenant},
 };
 
@@ -107,11 +107,10 @@ pub fn outcome_label<T>(answer: &Result<Option<T>, StoreError>) -> &'static str 
 
 /// As client-go, which also obeys the header on a server error.
 fn pause(head: &http::response::Parts) -> Option<Duration> {
-    let asked = head.headers.get(header::RETRY_AFTER);
-    let asked = asked.and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+    let asked = retry_after(&head.headers);
     let is_told = head.status == StatusCode::TOO_MANY_REQUESTS
         || (head.status.is_server_error() && asked.is_some());
-    is_told.then(|| Duration::from_secs(asked.unwrap_or(0)).clamp(PAUSES.0, PAUSES.1))
+    if is_told { Some(asked.unwrap_or_default().clamp(PAUSES.0, PAUSES.1)) } else { None }
 }
 
 /// Only the API server's own 403 or 404 is an answer. A proxy's page is an outage.
