@@ -10,7 +10,7 @@ use x509_cert::{
 
 use crate::{
     cluster::{Permission, Reviewer, User},
-    credentials::Principal,
+    credentials::{Authority, Principal},
     image::{Failure, Reason},
     support::Secret,
     sync::budget::Tenant,
@@ -23,6 +23,9 @@ pub struct Authentication {
     /// Empty if tokens are not accepted.
     pub token_audiences: Vec<String>,
 }
+
+/// The right to let callers in unchecked. Only the wiring has one, since it takes an [`Authority`].
+pub struct Trust(());
 
 /// How one listener tells who is calling. Its transport can use this, but not change it.
 #[derive(Clone)]
@@ -62,9 +65,15 @@ pub enum Proof {
     None,
 }
 
+impl Trust {
+    pub fn new(_: &Authority) -> Self {
+        Self(())
+    }
+}
+
 impl CallerPolicy {
     /// `authentication` is `None` for a listener that only the daemon's own pod can reach.
-    pub fn new(authentication: Option<Arc<Authentication>>) -> Self {
+    pub fn new(_: &Trust, authentication: Option<Arc<Authentication>>) -> Self {
         Self { authentication }
     }
 
@@ -92,7 +101,7 @@ impl Caller {
         Self { kind, user: None }
     }
 
-    pub fn local() -> Self {
+    pub fn local(_: &Trust) -> Self {
         Self::of(Kind::Local)
     }
 

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use aws_lc_rs::{constant_time::verify_slices_are_equal, hmac};
 use parking_lot::RwLock;
 
-use super::Caller;
+use super::{Caller, Trust};
 use crate::support::{Secret, reload, without_bom};
 
 const MIN_LENGTH: usize = 16;
@@ -28,8 +28,8 @@ impl Tokens {
     }
 
     /// Makes their holders local callers. It is for the API server, which admits every namespace's pods.
-    pub fn trusted(self) -> Self {
-        Self { holder: Caller::local(), ..self }
+    pub fn trusted(self, trust: &Trust) -> Self {
+        Self { holder: Caller::local(trust), ..self }
     }
 
     /// The caller that presents `token`, if that is one of them.

@@ -20,6 +20,7 @@ use tracing_subscriber::{
 };
 
 use crate::{
+    api::CallerPolicy,
     metrics,
     server::{
         Address, Listener, admin,
@@ -65,7 +66,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     let cannot_start = |error: &dyn std::error::Error| Error::Start(error.to_string());
     let mut signals = Signals::new().map_err(|error| cannot_start(&error))?;
     let recorder = metrics::install().map_err(|error| cannot_start(&error))?;
-    let App { api, lifecycle, authentication, tls, mut http, mut background } =
+    let App { api, lifecycle, trust, authentication, tls, mut http, mut background } =
         App::build(&config, Vec::new()).await.map_err(Error::Settings)?;
 
     let mut listeners = Vec::new();
@@ -87,10 +88,11 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     set_ready(&lifecycle, &health, true).await;
     let mut servers = JoinSet::new();
     // First, so that every port is open once a gRPC call has been answered.
-    http.serve(&api, authentication.as_ref(), &lifecycle, &mut servers).await?;
+    http.serve(&api, &trust, authentication.as_ref(), &lifecycle, &mut servers).await?;
     for (listener, address) in listeners {
         let authentication = authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
-        let router = Router::new(api.clone(), authentication, health.clone());
+        let router =
+            Router::new(api.clone(), CallerPolicy::new(&trust, authentication), health.clone());
         let handler = move |connection, draining| grpc::serve(router.clone(), connection, draining);
         servers.spawn(listener.serve(handler, tls.clone(), lifecycle.draining()));
         tracing::info!(server = "grpc", %address, "listening");

@@ -12,6 +12,7 @@ use super::{
     files::{own_docker_config, read_docker_config},
 };
 use crate::{
+    api::CallerPolicy,
     app::{
         self, App,
         config::{Config, LogFormat, Reach},
@@ -74,9 +75,9 @@ pub async fn start(
         config.cache.ttl = INVENTORY_TTL;
     }
 
-    let App { api, mut background, .. } =
+    let App { api, trust, mut background, .. } =
         App::build(&config, helpers).await.map_err(app::Error::Settings)?;
-    let router = Router::new(api, None, Default::default());
+    let router = Router::new(api, CallerPolicy::new(&trust, None), Default::default());
 
     let (client_end, server_end) = tokio::io::duplex(64 << 10);
     background.spawn(grpc::serve(router, Connection::plain(server_end), Default::default()));

@@ -95,7 +95,8 @@ impl Budget {
         Reservation { budget: self.clone(), tenant, bytes: 0 }
     }
 
-    pub async fn reserve(
+    #[cfg(test)]
+    async fn reserve(
         self: &Arc<Self>,
         tenant: Tenant,
         bytes: usize,

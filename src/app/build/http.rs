@@ -6,7 +6,7 @@ use tokio::task::JoinSet;
 
 use super::{Problems, callers};
 use crate::{
-    api::{Api, Authentication, CallerPolicy, Tokens},
+    api::{Api, Authentication, CallerPolicy, Tokens, Trust},
     app::{Error, config::Config},
     cluster::Cluster,
     server::{
@@ -72,11 +72,12 @@ impl Http {
     pub async fn serve(
         self,
         api: &Arc<Api>,
+        trust: &Trust,
         authentication: Option<&Arc<Authentication>>,
         lifecycle: &Lifecycle,
         servers: &mut JoinSet<()>,
     ) -> Result<(), Error> {
-        let admission_tokens = self.settings.admission_tokens.map(Tokens::trusted);
+        let admission_tokens = self.settings.admission_tokens.map(|tokens| tokens.trusted(trust));
         let routes = Routes::new(api.clone(), Settings { admission_tokens, ..self.settings });
         let authentication = authentication.cloned().or(self.authentication);
         for address in &self.addresses {
@@ -86,7 +87,7 @@ impl Http {
             let routes = routes.clone();
             let authentication =
                 authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
-            let callers = CallerPolicy::new(authentication);
+            let callers = CallerPolicy::new(trust, authentication);
             let handler = move |connection, draining| {
                 http::serve(routes.clone(), callers.clone(), connection, draining)
             };

@@ -17,7 +17,7 @@ use tokio::{sync::watch, task::JoinSet};
 
 use super::config::Config;
 use crate::{
-    api::{self, Api, Authentication},
+    api::{self, Api, Authentication, Trust},
     credentials::{Authorities, MadeBy, Provider},
     image::NodePlatforms,
     resolver::{self, Resolver, StaticImages},
@@ -28,6 +28,8 @@ use crate::{
 pub struct App {
     pub api: Arc<Api>,
     pub lifecycle: Lifecycle,
+    /// For the listeners that trust their callers, and for admission tokens.
+    pub trust: Trust,
     pub authentication: Option<Arc<Authentication>>,
     pub tls: Option<Tls>,
     pub http: http::Http,
@@ -91,12 +93,13 @@ impl App {
         if let Some(cluster) = &cluster {
             cluster::follow_nodes(config, cluster.clone(), platforms, &mut background).await;
         }
+        let trust = Trust::new(&authorities.callers);
         let authentication = callers::authentication(config, cluster.as_ref());
         let (calls, streams) = (config.load.max_calls as usize, config.load.max_streams as usize);
         let (limits, lifecycle) = (api::Limits { calls, streams }, Lifecycle::default());
         let api =
             Api::new(limits, budget, authorities.callers, resolver, workloads, lifecycle.clone());
-        Ok(Self { api, lifecycle, authentication, tls, http, background })
+        Ok(Self { api, lifecycle, trust, authentication, tls, http, background })
     }
 }
 

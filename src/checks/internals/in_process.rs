@@ -6,7 +6,7 @@ use http_body_util::{BodyExt, Full};
 use tokio::task::JoinSet;
 
 use crate::{
-    api::Proof,
+    api::{CallerPolicy, Proof},
     app::{App, config::Config},
     metrics,
     server::grpc::Router,
@@ -23,9 +23,9 @@ impl InProcess {
         let command = Config::augment_args(Command::new("serve")).no_binary_name(true);
         let config = Config::from_arg_matches(&command.get_matches_from(flags)).unwrap();
         let recorder = metrics::install().unwrap();
-        let App { api, mut background, .. } = App::build(&config, Vec::new()).await.unwrap();
+        let App { api, trust, mut background, .. } = App::build(&config, Vec::new()).await.unwrap();
         background.spawn(metrics::keep_up(recorder));
-        let router = Router::new(api, None, Default::default());
+        let router = Router::new(api, CallerPolicy::new(&trust, None), Default::default());
         Self { router, _background: background }
     }
 

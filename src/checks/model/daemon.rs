@@ -10,7 +10,7 @@ use super::{
     world::SharedWorld,
 };
 use crate::{
-    api::{self, Api, Authentication, push::Pushes},
+    api::{self, Api, Authentication, Trust, push::Pushes},
     cache::{self, Cache, tier::SealedTier},
     image::NodePlatforms,
     resolver::{self, Limits, Resolver},
@@ -32,6 +32,7 @@ const SMALL_CACHE: u64 = 16 << 10;
 pub struct Daemon {
     pub process: ProcessId,
     pub api: Arc<Api>,
+    pub trust: Trust,
     pub authentication: Arc<Authentication>,
     pub pushes: Pushes,
     /// Ends its background work and its calls.
@@ -98,6 +99,7 @@ pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
         &killed,
     );
     let limits = api::Limits { calls: AMPLE, streams: AMPLE };
+    let trust = Trust::new(&authorities.callers);
     let api = Api::new(
         limits,
         budget,
@@ -107,5 +109,5 @@ pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
         Default::default(),
     );
     let pushes = Pushes::new(&api);
-    Arc::new(Daemon { process, api, authentication, pushes, killed })
+    Arc::new(Daemon { process, api, trust, authentication, pushes, killed })
 }

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     api::{
-        self, Api, Authentication, Caller, CallerPolicy, Overhead, Proof, ReplyMemory,
+        self, Api, Caller, CallerPolicy, Overhead, Proof, ReplyMemory,
         push::{REPLICA_HEADER, REPLICA_PATH},
     },
     image::{Failure, Reason},
@@ -68,19 +68,10 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(
-        api: Arc<Api>,
-        authentication: Option<Arc<Authentication>>,
-        health: HealthReporter,
-    ) -> Self {
+    pub fn new(api: Arc<Api>, callers: CallerPolicy, health: HealthReporter) -> Self {
         let health = HealthServer::new(HealthService::from_health_reporter(health))
             .max_decoding_message_size(MAX_SIDE_REQUEST_BYTES);
-        Self {
-            api,
-            callers: CallerPolicy::new(authentication),
-            health,
-            side_streams: side_streams(),
-        }
+        Self { api, callers, health, side_streams: side_streams() }
     }
 
     /// The router for one connection, and that connection's memory.

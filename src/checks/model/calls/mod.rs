@@ -108,7 +108,8 @@ impl Client {
         let remote = |token| {
             api::Caller::remote(daemon.authentication.clone(), Proof::Token(Secret::new(token)))
         };
-        let (api, caller) = (&daemon.api, self.terms.token.map_or(api::Caller::local(), remote));
+        let (api, caller) =
+            (&daemon.api, self.terms.token.map_or(api::Caller::local(&daemon.trust), remote));
         let call = &api.begin(caller, self.terms.deadline).await?;
         let (identity, freshness, repository) =
             (self.identity(), self.freshness(), self.reference(None));
