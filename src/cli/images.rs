@@ -21,6 +21,7 @@ use super::{
     target::{Concern, Target},
 };
 use crate::{
+    cluster::UNKNOWN_NODES,
     image::Reason,
     proto::{
         Binding, BindingFilter, BindingStatus, ExplainRequest, Identity, ListBindingsResponse,
@@ -86,6 +87,8 @@ pub async fn run(args: args::Images) -> Result<(), Error> {
 
     output::warnings(&list.warnings);
     let printed = print(&list, &namespace, format);
+    // Only --failing rests on the nodes' platforms.
+    list.warnings.retain(|warning| failing || !warning.starts_with(UNKNOWN_NODES));
     // The verdict outranks a closed pipe.
     match (check, list.bindings.is_empty(), list.warnings.is_empty()) {
         (true, false, _) => Err(Error::Listed),

@@ -46,6 +46,11 @@ impl Binding {
         &self.template.slots[self.slot]
     }
 
+    /// The workload's containers and image volumes, with this one, in order of image.
+    pub fn all_slots(&self) -> &[Slot] {
+        &self.template.slots
+    }
+
     /// That of a new pod.
     pub fn user_rule(&self) -> UserRule {
         match self.slot().user {

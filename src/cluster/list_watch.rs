@@ -14,7 +14,7 @@ use kube::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::Kind;
+use super::{Kind, connect::login_failure};
 use crate::support::{retry_after, root_cause};
 
 pub const WATCH_SECONDS: u32 = 60;
@@ -83,7 +83,7 @@ impl WatchError {
     }
 
     fn broken(error: impl std::error::Error + 'static) -> Self {
-        Self::Broken(root_cause(&error))
+        Self::Broken(login_failure(&error).unwrap_or_else(|| root_cause(&error)))
     }
 }
 

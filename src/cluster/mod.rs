@@ -25,6 +25,7 @@ pub use index::Revision;
 use index::{Index, Item};
 pub use kind::Kind;
 use parking_lot::{Mutex, RwLock};
+pub use platforms::UNKNOWN_NODES;
 use reader::Requests;
 pub use review::{Permission, Reviewer, User};
 pub use store::ClusterStore;
@@ -124,6 +125,13 @@ impl Cluster {
             }
         };
         watches.filter_map(describe).collect()
+    }
+
+    /// Whether there is no such namespace. Each has a `default` ServiceAccount, so this takes no
+    /// right to read Namespaces.
+    pub fn lacks_namespace(&self, namespace: &str) -> bool {
+        self.is_watch_up(namespace, Kind::ServiceAccount)
+            && self.index.read().namespace(namespace).is_none()
     }
 
     pub async fn scope_of(

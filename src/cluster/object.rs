@@ -245,6 +245,7 @@ impl<S: Spec> Object<S> {
             is_volume: one.role == Role::Volume,
             name: one.name.into(),
             user: one.user,
+            overrides: one.container.map(|container| container.overrides()),
             policy: annotations::policy(annotated.iter().copied(), one.name),
         });
         let mut slots: Box<[_]> = slots.collect();

@@ -12,7 +12,7 @@ use super::{
 use crate::image::{NodePlatforms, Platform};
 
 /// How a warning that the nodes' platforms are unknown begins.
-const UNKNOWN_NODES: &str = "whether the nodes can run the images could not be checked";
+pub const UNKNOWN_NODES: &str = "whether the nodes can run the images could not be checked";
 
 impl Cluster {
     /// Completes once the first list of Nodes is in, or has failed.

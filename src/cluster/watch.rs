@@ -21,7 +21,7 @@ use super::{
     object::{ControllerSpec, Object, Watched},
 };
 use crate::{
-    credentials::{Keyrings, PULL_SECRET_TYPES},
+    credentials::{DenialGrace, Keyrings, PULL_SECRET_TYPES},
     image::pod::PodSpec,
     metrics,
     support::jittered,
@@ -39,7 +39,7 @@ const SLOWEST_RELIST: Duration = Duration::from_secs(300);
 /// A proxy that drops the request for a streaming list leaves a plain watch, which just falls silent.
 const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// An API server that has just started refuses everyone until it has read its RBAC rules.
-const DENIAL_GRACE: Duration = Duration::from_secs(20);
+const DENIAL_GRACE: DenialGrace = DenialGrace::new(Duration::from_secs(20));
 /// A watch that stayed open this long was sound, however it ended.
 const SOUND_WATCH: Duration = Duration::from_secs(10);
 
@@ -118,7 +118,7 @@ impl Cluster {
                 stamp: Stamp { watch: id as u32, list: 0 },
                 position: Position::Listing(None),
                 backoff: BACKOFF.build(),
-                denied_since: None,
+                grace: DENIAL_GRACE,
                 has_warned: false,
                 paging_time: None,
                 expired_lists: 0,
@@ -164,8 +164,8 @@ struct Reflector {
     stamp: Stamp,
     position: Position,
     backoff: ExponentialBackoff,
-    /// Set while every answer is 403.
-    denied_since: Option<Instant>,
+    /// Runs while every answer is 403.
+    grace: DenialGrace,
     has_warned: bool,
     /// What the last paged list took, until the watch that follows it has proved sound.
     paging_time: Option<Duration>,
@@ -242,7 +242,7 @@ impl Reflector {
         }
         let began = Instant::now();
         let page = self.list_watch.page::<O>(token).await?;
-        self.denied_since = None;
+        self.grace = DENIAL_GRACE;
         self.cluster.list_errors.lock().remove(&self.stamp.watch);
         page.items.iter().flatten().for_each(|object| self.apply(object));
         *self.paging_time.get_or_insert_default() += began.elapsed();
@@ -272,7 +272,7 @@ impl Reflector {
     ) -> Result<(), WatchError> {
         let began = Instant::now();
         let mut events = pin!(events);
-        self.denied_since = None;
+        self.grace = DENIAL_GRACE;
         self.set_health(Health::Up);
         let result = loop {
             let applied = match events.try_next().await {
@@ -339,9 +339,9 @@ impl Reflector {
     fn meet_denial(&mut self) -> Duration {
         let kind = self.kind.name();
         metrics::watch_error(kind, "forbidden");
-        let denied_for = self.denied_since.get_or_insert_with(Instant::now).elapsed();
+        self.grace.note_403();
         match self.health() {
-            Health::Up | Health::Down if denied_for < DENIAL_GRACE => {
+            Health::Up | Health::Down if !self.grace.is_over() => {
                 self.set_health(Health::Down);
                 return SLOWEST_RETRY;
             }
@@ -373,7 +373,7 @@ impl Reflector {
     fn meet_outage(&mut self, error: &WatchError) -> Duration {
         let (kind, status) = (self.kind.name(), error.status());
         metrics::watch_error(kind, "error");
-        self.denied_since = None;
+        self.grace = DENIAL_GRACE;
         // 410 says that the token or version has expired, and 504 may say that it lies in the future.
         let is_lost = match (&self.position, error) {
             _ if status == Some(StatusCode::GONE) => true,

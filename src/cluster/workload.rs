@@ -7,7 +7,7 @@ use crate::{
     credentials::PodScope,
     image::{
         Digest,
-        pod::{Placement, UserRule},
+        pod::{Overrides, Placement, UserRule},
     },
 };
 
@@ -38,6 +38,8 @@ pub struct Slot {
     pub name: Box<str>,
     pub policy: Option<Arc<PolicyText>>,
     pub user: UserRule,
+    /// `None` for a volume.
+    pub overrides: Option<Overrides>,
 }
 
 /// A tag policy as its annotations spell it.

@@ -61,7 +61,7 @@ impl Entry<'_> {
         self.binding.running.iter().any(|(digest, _)| self.is_drift(digest))
     }
 
-    /// The policy's choice, unless the reference names it already, or one of the images in its index.
+    /// The policy's choice, unless the reference names it already, or one of the two is an index that lists the other.
     pub fn newer(&self) -> Option<&Selected> {
         let Some(Status::Read(choice)) = &self.choice else { return None };
         let PolicyChoice { selected, own_entry } = &**choice;
@@ -74,7 +74,8 @@ impl Entry<'_> {
                 written.tag() == selected.image.tag() || self.digest().is_some_and(is_chosen)
             }
         };
-        if is_current { None } else { Some(selected) }
+        // A tag such as `1.0.0-arm64` may name one image of the very index that is in use.
+        if is_current || self.names(&selected.digest) { None } else { Some(selected) }
     }
 
     /// Why its policy, or another annotation of its workload, could not be applied.
@@ -84,7 +85,7 @@ impl Entry<'_> {
         }
         let key = excerpt(self.binding.stray_annotation()?);
         Some(Reason::InvalidRequest.because(format!(
-            "the annotation {key} is misspelt, or names no container of this workload"
+            "the annotation {key} is misspelt, names no container of this workload, or has no imgmeta/policy beside it"
         )))
     }
 }

@@ -21,17 +21,19 @@ use tokio::sync::watch;
 
 use crate::{
     cluster::{Binding, Cluster},
-    image::Reason,
+    image::{Failure, Reason},
     resolver::{Answered, parse_image},
     sync::{
         WeakMap,
         budget::{Budget, Exhausted, Tenant},
     },
-    warming::{JobKey, Outcome, PolicyChoice, Warmer},
+    warming::{JobKey, Outcome, PolicyChoice, Warmer, platform_names},
 };
 
 /// How many entries are made at once. Each may have to read a Secret.
 const CONCURRENCY: usize = 16;
+/// Each of a workload's containers is compared with this many, which bounds the work for a huge one.
+const MAX_CONTAINERS_COMPARED: usize = 32;
 
 /// Joins the cluster's bindings with the cache and with warming's jobs.
 pub struct Inventory {
@@ -114,10 +116,13 @@ impl Inventory {
         let query = reader.query(binding.placement(), binding.slot().is_volume);
         let peeked = reader.peek(binding.scope(), &image, &query, is_stale).await;
         let read = peeked.and_then(|found| {
-            found.map(|one| Runnable::of(one, &query, binding.user_rule())).transpose()
+            found.map(|one| Runnable::of(one, &query, &image, binding)).transpose()
         });
         match (read, outcome) {
-            (Ok(Some(read)), _) => Status::Read(read),
+            (Ok(Some(read)), _) => match self.check_shared_platform(binding, &read.value).await {
+                Ok(()) => Status::Read(read),
+                Err(failure) => Status::Failing(Arc::new(failure)),
+            },
             (Err(failure), _) => Status::Failing(Arc::new(failure)),
             (Ok(None), Outcome::Failing { failure, .. }) => Status::Failing(failure),
             (Ok(None), Outcome::Pending) => Status::Pending,
@@ -130,20 +135,54 @@ impl Inventory {
         }
     }
 
+    /// Fails if the workload's other containers leave this one no node to run on.
+    async fn check_shared_platform(
+        &self,
+        binding: &Binding,
+        own: &Runnable,
+    ) -> Result<(), Failure> {
+        let Some(own) = own.only_on.as_ref().filter(|_| !binding.slot().is_volume) else {
+            return Ok(());
+        };
+        let reader = self.warmer.reader();
+        let query = reader.query(binding.placement(), false);
+        let mut shared = own.clone();
+        let others = binding.all_slots().iter().filter(|slot| !slot.is_volume);
+        for other in others.take(MAX_CONTAINERS_COMPARED) {
+            let Ok(image) = parse_image(&other.image) else { continue };
+            // One that cannot be read, or runs nowhere, fails by itself.
+            if let Ok(Some(read)) = reader.peek(binding.scope(), &image, &query, false).await
+                && !read.value.runs_on.is_empty()
+            {
+                shared.retain(|node| read.value.runs_on.contains(node));
+            }
+        }
+        if !shared.is_empty() {
+            return Ok(());
+        }
+        Err(Reason::PlatformNotFound.because(format!(
+            "the workload's images share no platform; this one runs on {}",
+            platform_names(own)
+        )))
+    }
+
     /// A choice is remembered, so it is told only while the registry accepts the workload's credentials.
     fn choice_status<T>(
         &self,
         key: &JobKey,
         image: &Status<T>,
     ) -> Option<Status<Arc<PolicyChoice>>> {
-        use Reason::{ImageNotFound, PlatformNotFound, RunsAsRoot};
+        use Reason::{ImageNotFound, InvalidRequest, NotAnImage, PlatformNotFound, RunsAsRoot};
 
         let outcome = self.warmer.jobs().get(key).map(|job| job.outcome()).unwrap_or_default();
         match (outcome, image) {
             (Outcome::Failing { failure, .. }, _) => Some(Status::Failing(failure)),
             (Outcome::Selected(_), Status::Pending) => None,
             (Outcome::Selected(_), Status::Failing(failure))
-                if !matches!(failure.reason, ImageNotFound | PlatformNotFound | RunsAsRoot) =>
+                if !matches!(
+                    failure.reason,
+                    ImageNotFound | InvalidRequest | NotAnImage | PlatformNotFound | RunsAsRoot
+                ) =>
             {
                 Some(Status::Failing(failure.clone()))
             }

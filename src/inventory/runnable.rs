@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use crate::{
+    cluster::Binding,
     image::{
-        Caveat, CaveatReason, ConfigQuery, Digest, Failure, ImageView, Index, Platform, Selection,
-        pod::UserRule,
+        Caveat, CaveatReason, ConfigQuery, Digest, Failure, ImageRef, ImageView, Index, Platform,
+        Selection,
     },
     resolver::Answered,
     support::excerpt,
@@ -24,6 +25,8 @@ pub struct Runnable {
     pub user: String,
     pub created: Option<prost_types::Timestamp>,
     pub caveats: Vec<Caveat>,
+    /// The nodes that can run it, if some that its pod may land on cannot.
+    pub only_on: Option<Vec<Platform>>,
     index: Option<Arc<Index>>,
     /// The manifest and config of each image that was read.
     parts: Vec<Digest>,
@@ -33,10 +36,17 @@ impl Runnable {
     pub fn of(
         answered: Answered<Arc<ImageView>>,
         query: &ConfigQuery,
-        user: UserRule,
+        image: &ImageRef,
+        binding: &Binding,
     ) -> Result<Answered<Self>, Failure> {
         let Answered { value: view, mut provenance } = answered;
-        check_runnable(&view, query, user)?;
+        let rule = binding.user_rule();
+        check_runnable(&view, query, rule)?;
+        if let Some(overrides) = binding.slot().overrides {
+            overrides.check(rule, image, &view)?;
+        }
+        let is_restricted = view.runs_on.len() < query.platforms.len();
+        let only_on = if is_restricted { Some(view.runs_on.clone()) } else { None };
         let Selection { digest, index, chosen, all, mut platforms, caveats, .. } =
             Selection::clone(&view);
         platforms.truncate(MAX_PLATFORMS);
@@ -49,8 +59,16 @@ impl Runnable {
         let summary = chosen.image.summary();
         let user =
             if summary.user.len() > MAX_USER_BYTES { excerpt(&summary.user) } else { summary.user };
-        let value =
-            Self { digest, platforms, user, created: summary.created, caveats, index, parts };
+        let value = Self {
+            digest,
+            platforms,
+            user,
+            created: summary.created,
+            caveats,
+            only_on,
+            index,
+            parts,
+        };
         Ok(Answered { value, provenance })
     }
 

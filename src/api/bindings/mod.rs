@@ -75,6 +75,10 @@ impl Api {
         if message.namespace.is_empty() && !sees_all {
             page.warnings.push("only the namespaces that the caller may see are listed".to_owned());
         }
+        if !message.namespace.is_empty() && workloads.cluster.lacks_namespace(&message.namespace) {
+            page.warnings.push(format!("namespace {} does not exist", message.namespace));
+        }
+        page.warnings.extend(self.unknown_nodes_warning());
         let mut last = String::new();
         for namespace in namespaces.iter().filter(|namespace| ***namespace >= *after.0) {
             let bindings = workloads.cluster.bindings(namespace);

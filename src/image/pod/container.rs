@@ -1,7 +1,7 @@
 //! What a container makes of its image.
 
-use super::{SecurityContext, UserRule, lenient};
-use crate::image::{InvalidImage, Process, Words};
+use super::{Overrides, SecurityContext, UserRule, lenient};
+use crate::image::{Process, Words};
 
 lenient! {
     pub struct Container {
@@ -28,16 +28,12 @@ impl Container {
         words.clone().command(&self.args, starts_with_line)
     }
 
-    /// Why Linux could not start it. What the pod sets itself replaces the image's.
-    pub fn defect(&self, process: &Process, user: UserRule) -> Option<InvalidImage> {
-        let defects = [
-            // A command of its own may be in a volume.
-            (!process.has_layers && !self.has_command(), InvalidImage::NoLayer),
-            (process.has_bad_env, InvalidImage::Env),
-            (process.has_bad_user && !user.replaces_image_user(), InvalidImage::User),
-            (process.has_bad_working_dir && self.working_dir.is_empty(), InvalidImage::WorkingDir),
-        ];
-        defects.into_iter().find_map(|(is_there, defect)| is_there.then_some(defect))
+    pub fn overrides(&self) -> Overrides {
+        Overrides {
+            command: self.has_command(),
+            args: !self.args.is_empty(),
+            working_dir: !self.working_dir.is_empty(),
+        }
     }
 
     /// The settings, other than the command, in which it would differ between two images.

@@ -1,8 +1,8 @@
 //! How a node would start one container from its image.
 
-use super::{Container, PodImage, UserRule};
+use super::{Container, PodImage, UserRule, overrides::no_command};
 use crate::image::{
-    Caveat, CaveatReason, Failure, ImageRef, ImageView, InvalidImage, Pick, Platform, Reason, Words,
+    Caveat, CaveatReason, Failure, ImageRef, ImageView, InvalidImage, Pick, Platform, Words,
 };
 
 /// What a container will run. An image volume runs nothing.
@@ -29,18 +29,13 @@ impl Launch {
         };
         view.check_user_on(named.user, nodes)?;
         let command = container.effective_command(&view.words, starts_with_line(&view.chosen));
+        container.overrides().check(named.user, image, view)?;
+        // A Windows command line may hold no word.
         if command.is_empty() {
-            return Err(Reason::InvalidRequest.because(format!(
-                "the container has no command, and {image} has no entrypoint or cmd"
-            )));
+            return Err(no_command(image));
         }
         if command.iter().any(|word| word.contains('\0')) {
             return Err(InvalidImage::Command.into());
-        }
-        if !is_windows(&view.chosen)
-            && let Some(defect) = container.defect(&view.chosen.image.process, named.user)
-        {
-            return Err(defect.into());
         }
 
         let differences = differences(container, named.user, view, &command);

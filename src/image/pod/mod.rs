@@ -3,6 +3,7 @@
 mod container;
 mod launch;
 mod lenient;
+mod overrides;
 mod parse;
 mod placement;
 mod user;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 pub use container::Container;
 pub use launch::Launch;
 pub(crate) use lenient::lenient;
+pub use overrides::Overrides;
 use placement::Affinity;
 pub use placement::Placement;
 use user::SecurityContext;

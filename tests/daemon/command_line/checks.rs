@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{assert_mentions, home, kubeconfig, run_pod};
+use super::{PLATFORMS, assert_mentions, home, kubeconfig, run_pod};
 use crate::{
     scene::Scene,
     support::{
@@ -17,7 +17,7 @@ const UNCHECKED: &str = "could not be checked";
 async fn check(scene: &Scene, account: &Account, flags: &[&str]) -> Output {
     let home = home(scene, account);
     let cli = Cli::new(&["images", "--check", "--plain-http", &scene.registry.host]);
-    cli.args(flags).env("HOME", home.root()).run().await
+    cli.args(flags).env("HOME", home.root()).env("IMGMETA_PLATFORMS", PLATFORMS).run().await
 }
 
 #[track_caller]
@@ -170,4 +170,33 @@ async fn a_user_who_cannot_list_nodes_is_told_that_a_manifests_platforms_were_no
     expired["users"][0]["user"]["token"] = "expired".into();
     home.write(".kube/config", expired.to_string());
     assert_mentions(&pod(&[]).run().await.stderr, &["list on nodes", "has expired"]);
+}
+
+#[tokio::test]
+async fn a_namespace_that_does_not_exist_does_not_pass() {
+    let Some(scene) = Scene::new().await else { return };
+    let viewer = scene.cluster.account(&[], &rbac::default_rules()).await;
+    assert_eq!(check(&scene, &viewer, &["--failing"]).await.code, Some(0));
+    let output = check(&scene, &viewer, &["--failing", "-n", "typo"]).await;
+    assert_eq!(output.code, Some(5), "{output:?}");
+    assert_mentions(&output.stderr, &["namespace typo does not exist"]);
+}
+
+#[tokio::test]
+async fn a_check_for_failures_does_not_pass_without_the_nodes_platforms() {
+    let Some(scene) = Scene::new().await else { return };
+    let arm64 = Manifest::index([Image::new("/app").platform("linux/arm64").build()]);
+    let image = scene.registry.push("app:v1", &arm64);
+    scene.registry.make_public("app");
+    scene.deploy(&scene.team, "web", &[&image], &[]).await;
+    let home = home(&scene, &scene.account);
+    let images = |flags: &[&str]| {
+        let cli = Cli::new(&["images", "--check", "--plain-http", &scene.registry.host]);
+        cli.args(flags).env("HOME", home.root())
+    };
+
+    assert_unchecked(&images(&["--failing"]).run().await, "RBAC forbids list on nodes");
+    images(&["--failing", "--platforms", "linux/amd64"]).exits_with(6).await;
+    images(&["--failing", "--platforms", "linux/arm64"]).exits_with(0).await;
+    images(&["--drifted", "--outdated"]).exits_with(0).await;
 }

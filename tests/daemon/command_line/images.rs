@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{assert_mentions, home, kubeconfig, run_pod, wait_for_output};
+use super::{PLATFORMS, assert_mentions, home, kubeconfig, run_pod, wait_for_output};
 use crate::{
     scene::Scene,
     support::{
@@ -38,11 +38,14 @@ async fn drift_failures_and_newer_versions_are_listed_with_or_without_a_daemon()
     scene.deploy(&scene.other, "far", &[&stable], &[]).await;
     deploy_with_policy(&scene, "old", &old, "semver:~1.4").await;
     run_pod(&scene, "drifter", &stable, &last_month).await;
-    let daemon = scene.daemon(&[]).await;
+    let daemon = scene.daemon(&["--platforms", PLATFORMS]).await;
 
     for place in [["--plain-http", &scene.registry.host], ["--addr", daemon.address()]] {
         let images = |flags: &[&str]| {
-            Cli::new(&["images"]).args(&place).args(flags).env("HOME", home.root())
+            Cli::new(&["images", "--platforms", PLATFORMS])
+                .args(&place)
+                .args(flags)
+                .env("HOME", home.root())
         };
         for (flags, expected) in [
             (&[][..], &["bare", "fine", "old", "drifter"][..]),
@@ -82,7 +85,7 @@ async fn a_check_that_could_not_see_everything_does_not_pass() {
     deploy_with_policy(&scene, "web", &image, "semver:one").await;
     let check = |home: &Folder, flags: &[&str]| {
         let cli = Cli::new(&["images", "--check", "--plain-http", &scene.registry.host]);
-        cli.args(flags).env("HOME", home.root())
+        cli.args(flags).env("HOME", home.root()).env("IMGMETA_PLATFORMS", PLATFORMS)
     };
     let listing = [rbac::WATCH_CORE, rbac::WATCH_APPS, rbac::WATCH_BATCH]
         .map(|rule| rbac::Rule { verbs: &["list"], ..rule });

@@ -20,6 +20,9 @@ use crate::{
     },
 };
 
+/// The test cluster has no Nodes to learn them from.
+const PLATFORMS: &str = "linux/amd64,linux/arm64";
+
 #[track_caller]
 fn assert_mentions(text: &str, words: &[&str]) {
     for word in words {

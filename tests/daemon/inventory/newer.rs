@@ -123,3 +123,19 @@ async fn a_custom_resource_with_a_built_in_kinds_name_does_not_stand_for_its_pod
     scene.cluster.apply(&pod).await;
     assert_eq!(newer_tags(&scene, 2).await, ["1.4.2", ""]);
 }
+
+#[tokio::test]
+async fn an_image_of_the_index_in_use_is_not_newer() {
+    let Some(scene) = Scene::new().await else { return };
+    let [amd64, arm64] = [("amd64", 1), ("arm64", 2)].map(|(cpu, day)| {
+        let image = Image::new("/app").platform(&format!("linux/{cpu}"));
+        let image = image.created(&format!("2024-01-0{day}T00:00:00Z")).build();
+        scene.registry.push(&format!("app:1.0.0-{cpu}"), &image);
+        image
+    });
+    let index = scene.registry.push_for(&["alice"], "app:1.0.0", &Manifest::index([amd64, arm64]));
+    scene.login(&scene.team, "pull", "alice").await;
+    let policies = json!({"imgmeta/policy.c0": "created", "imgmeta/policy.c1": "alphabetical"});
+    scene.annotated("web", &[&index, &index], policies).await;
+    assert_eq!(newer_tags(&scene, 2).await, ["", ""]);
+}

@@ -160,3 +160,24 @@ async fn bindings_are_filtered_by_repository_or_tag() {
         daemon.client().list_bindings(request).await.fails_with(Code::InvalidArgument, reason);
     }
 }
+
+#[tokio::test]
+async fn a_workload_that_could_pull_but_not_start_is_not_ready() {
+    let Some(scene) = Scene::new().await else { return };
+    let team = &scene.team;
+    let push = |name, image: Image| scene.registry.push_for(&["alice"], name, &image.build());
+    let amd64 = push("amd64:v1", Image::new("/app").platform("linux/amd64"));
+    let arm64 = push("arm64:v1", Image::new("/app").platform("linux/arm64"));
+    let bare =
+        push("bare:v1", Image::new("/app").set("Entrypoint", json!([])).set("Cmd", json!([])));
+    scene.login(team, "pull", "alice").await;
+    scene.deploy(team, "a-mixed", &[&amd64, &arm64], &["pull"]).await;
+    scene.deploy(team, "b-alone", &[&arm64], &["pull"]).await;
+    scene.deploy(team, "c-bare", &[&bare], &["pull"]).await;
+    let daemon = scene.daemon(&["--platforms", "linux/amd64,linux/arm64"]).await;
+
+    let bindings = scene.settled(&daemon, team, 4).await;
+    let reasons = bindings.iter().map(|one| one.failure.as_ref().map_or("", |it| &*it.reason));
+    let unsuited = "PLATFORM_NOT_FOUND";
+    assert_eq!(Vec::from_iter(reasons), [unsuited, unsuited, "", "INVALID_REQUEST"]);
+}
