@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use crate::image::pod::{PodImage, Role};
 
+/// One step of a JSON Patch.
 #[derive(Debug, Serialize)]
 pub struct Operation {
     op: &'static str,

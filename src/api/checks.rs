@@ -12,6 +12,7 @@ use crate::{
     support::excerpt,
 };
 
+/// Decides whether a caller may use a scope. Only it can authorise one for a call.
 pub struct CallerChecks {
     authority: Authority,
     resolver: Arc<Resolver>,

@@ -5,6 +5,7 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use super::{Api, Call, limit::Permit, report};
 use crate::{image::Failure, metrics};
 
+/// The replies of a streaming call. An error is the last.
 pub type Replies<T> = stream::BoxStream<'static, Result<T, Failure>>;
 
 /// One stream's part of `--max-streams`.

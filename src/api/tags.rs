@@ -43,7 +43,7 @@ impl Api {
             .await
             .inspect_err(|_| call.count_error(Rpc::ListTags))?;
         let progress = request.progress.insert(Progress::default()).clone();
-        let room = call.memory.account();
+        let reservation = call.memory.account();
         let (call, resolver) = (call.detached(), self.resolver.clone());
         let listing = async move {
             call.counted(Rpc::ListTags, list_tags(&resolver, &request, &repository)).await
@@ -55,7 +55,8 @@ impl Api {
             let listed = progress.load(Ordering::Relaxed) as i64;
             Some((Ok(proto::ListTagsResponse { listed, ..Default::default() }), progress))
         };
-        let tags = listing.clone().map(move |listed| batches(listed?, room)).try_flatten_stream();
+        let tags =
+            listing.clone().map(move |listed| batches(listed?, reservation)).try_flatten_stream();
         Ok(place.serve(stream::unfold(progress, report).take_until(listing).chain(tags)))
     }
 
@@ -102,13 +103,13 @@ impl Api {
 /// The stream keeps the list for as long as its reader takes, whether or not the cache does.
 fn batches(
     listed: Answered<Tags>,
-    mut room: Reservation,
+    mut reservation: Reservation,
 ) -> Result<impl Stream<Item = Result<proto::ListTagsResponse, Failure>>, Failure> {
     let (all, provenance) = convert::parts(listed);
-    room.try_grow(all.weight())?;
+    reservation.try_grow(all.weight())?;
     let listed = all.iter().count() as i64;
     Ok(stream::iter(all.batches(TAG_BATCH_BYTES)).map(move |tags| {
-        let _room = &room;
+        let _reservation = &reservation;
         Ok(proto::ListTagsResponse { tags, provenance: provenance.clone(), listed })
     }))
 }

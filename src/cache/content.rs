@@ -10,12 +10,12 @@ use crate::{
 
 /// Which content at a repository.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Address {
+pub enum ContentAddress {
     Manifest(Digest),
     Blob(Digest),
 }
 
-impl Address {
+impl ContentAddress {
     /// A config is kept with its manifest, as one image.
     pub fn of(need: &Need) -> Self {
         match need {
@@ -37,8 +37,8 @@ impl Address {
 
 /// Content that an answer was built from.
 #[derive(Clone, Debug)]
-pub struct Piece {
-    pub address: Address,
+pub struct ContentItem {
+    pub address: ContentAddress,
     pub content: Content,
     /// Whether it has just come from the registry.
     pub is_new: bool,
@@ -54,9 +54,9 @@ impl Bundle {
     }
 
     /// Of a bundle of manifests.
-    pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> {
-        self.0.iter().cloned().map(|(digest, content)| Piece {
-            address: Address::Manifest(digest),
+    pub(super) fn items(&self) -> impl Iterator<Item = ContentItem> {
+        self.0.iter().cloned().map(|(digest, content)| ContentItem {
+            address: ContentAddress::Manifest(digest),
             content,
             is_new: false,
         })
@@ -76,6 +76,6 @@ impl Bundle {
     }
 
     pub(super) fn weight(&self) -> usize {
-        self.0.iter().map(|piece| size_of_val(piece) + piece.1.weight()).sum()
+        self.0.iter().map(|item| size_of_val(item) + item.1.weight()).sum()
     }
 }

@@ -1,5 +1,5 @@
-//! What gives way when the cache is full: bulk data first, and the heaviest tenant's own entries
-//! before anyone else's. An entry that several tenants read counts as the lightest one's.
+//! What gives way when the cache is full: lists and artifacts first, and the heaviest tenant's own
+//! entries before anyone else's. An entry that several tenants read counts as the lightest one's.
 
 use std::{
     cmp::Reverse,
@@ -11,54 +11,57 @@ use tokio::time::Instant;
 
 use crate::{support::Key, sync::budget::Tenant};
 
-/// Bulk data within one part in this many of the cache gives way only with its tenant's other entries.
-const BULK_SHARE: u64 = 8;
+/// Up to one part in this many of the cache, lists and artifacts are evicted like any other entry.
+const LIST_SHARE: u64 = 8;
 
+/// What eviction needs to know of one entry.
 #[derive(Clone)]
-pub struct Candidate {
+pub struct EntryUsage {
     pub key: Key,
     pub weight: u64,
-    pub is_bulk: bool,
+    pub is_list_or_artifact: bool,
     pub readers: SmallVec<[Tenant; 2]>,
     pub last_read: Instant,
 }
 
 /// The entries to drop, `new` perhaps among them, so that the rest weigh about `goal`.
 pub fn choose(
-    held: &mut Vec<Candidate>,
-    new: Candidate,
+    held: &mut Vec<EntryUsage>,
+    new: EntryUsage,
     capacity: u64,
     goal: u64,
-) -> Vec<Candidate> {
-    let weight_of = |some: &[Candidate]| some.iter().map(|one| one.weight).sum::<u64>();
+) -> Vec<EntryUsage> {
+    let weight_of = |some: &[EntryUsage]| some.iter().map(|one| one.weight).sum::<u64>();
     let excess = (weight_of(held) + new.weight).saturating_sub(goal);
-    let mut bulk: Vec<_> = held.extract_if(.., |one| one.is_bulk).collect();
-    let room = if new.is_bulk { capacity.saturating_sub(weight_of(held)) } else { capacity };
-    if new.weight > room {
+    let mut lists: Vec<_> = held.extract_if(.., |one| one.is_list_or_artifact).collect();
+    let available =
+        if new.is_list_or_artifact { capacity.saturating_sub(weight_of(held)) } else { capacity };
+    if new.weight > available {
         return vec![new];
     }
-    if new.is_bulk {
+    if new.is_list_or_artifact {
         // Only what must go, or a cache that is nearly full of images would keep no list at all.
-        let excess = (weight_of(&bulk) + new.weight).saturating_sub(room - (room - new.weight) / 4);
-        bulk.push(new);
-        return heaviest_first(&mut bulk, excess);
+        let excess = (weight_of(&lists) + new.weight)
+            .saturating_sub(available - (available - new.weight) / 4);
+        lists.push(new);
+        return heaviest_first(&mut lists, excess);
     }
-    let over_share = weight_of(&bulk).saturating_sub(capacity / BULK_SHARE);
-    let mut victims = heaviest_first(&mut bulk, excess.min(over_share));
-    held.extend(bulk.into_iter().chain([new]));
+    let over_share = weight_of(&lists).saturating_sub(capacity / LIST_SHARE);
+    let mut victims = heaviest_first(&mut lists, excess.min(over_share));
+    held.extend(lists.into_iter().chain([new]));
     let left = excess.saturating_sub(weight_of(&victims));
     victims.extend(heaviest_first(held, left));
     victims
 }
 
 /// Takes `bytes` out of `all`, each time from whichever tenant then holds most.
-fn heaviest_first(all: &mut Vec<Candidate>, mut bytes: u64) -> Vec<Candidate> {
+fn heaviest_first(all: &mut Vec<EntryUsage>, mut bytes: u64) -> Vec<EntryUsage> {
     let mut read: HashMap<Tenant, u64> = HashMap::new();
     for one in all.iter() {
         one.readers.iter().for_each(|reader| *read.entry(*reader).or_default() += one.weight);
     }
     // Last in this order is first to go.
-    all.sort_unstable_by_key(|one| (one.is_bulk, Reverse(one.last_read)));
+    all.sort_unstable_by_key(|one| (one.is_list_or_artifact, Reverse(one.last_read)));
     let mut owned: HashMap<_, (u64, Vec<usize>)> = HashMap::new();
     for (position, one) in all.iter().enumerate() {
         let owner = one.readers.iter().min_by_key(|reader| (read[reader], **reader));
@@ -88,17 +91,17 @@ mod tests {
     use super::*;
 
     /// Each is a name, a weight and its readers' letters. Later ones were read later, and a name
-    /// that begins with "list" is bulk. The last is the new one.
+    /// that begins with "list" is a list. The last is the new one.
     fn victims(entries: &[(&'static str, u64, &str)]) -> Vec<&'static str> {
         let (key, start) = (|name: &str| Key::of(&[name.as_bytes()]), Instant::now());
-        let candidate = |(&(name, weight, readers), age): (&(&str, u64, &str), u64)| Candidate {
+        let usage = |(&(name, weight, readers), age): (&(&str, u64, &str), u64)| EntryUsage {
             key: key(name),
             weight,
-            is_bulk: name.starts_with("list"),
+            is_list_or_artifact: name.starts_with("list"),
             readers: readers.chars().map(Tenant::of).collect(),
             last_read: start + Duration::from_secs(age),
         };
-        let mut held: Vec<_> = entries.iter().zip(0..).map(candidate).collect();
+        let mut held: Vec<_> = entries.iter().zip(0..).map(usage).collect();
         let new = held.pop().unwrap();
         let chosen = choose(&mut held, new, 100, 95);
         let names = entries.iter().map(|entry| entry.0);
@@ -118,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn bulk_data_never_displaces_an_image() {
+    fn a_list_never_displaces_an_image() {
         assert_eq!(victims(&[("image", 90, "a"), ("list", 20, "b")]), ["list"]);
         assert_eq!(
             victims(&[("image", 70, "a"), ("list 1", 20, "b"), ("list 2", 20, "b")]),

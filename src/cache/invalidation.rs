@@ -1,7 +1,7 @@
-//! Invalidation. A floor is a time before which no record of a tag or repository counts, so it also
+//! An invalidation is a time before which no record of a tag or repository counts. So it also
 //! catches a fetch that was under way, and needs no index from images to credentials.
 //!
-//! No floor is forgotten. To make room, a tag's becomes its repository's, a repository's becomes its
+//! None is forgotten. When there are too many, a tag's becomes its repository's, a repository's becomes its
 //! registry's, and a registry's becomes that of everything.
 
 use std::{collections::HashMap, iter::successors, time::Duration};
@@ -22,9 +22,10 @@ const CAPACITY: usize = 7000;
 /// How far two readings of the wall clock and the monotonic one may disagree.
 const CLOCK_TOLERANCE: Duration = Duration::from_micros(100);
 
+/// Why records stopped counting, which decides whether they still serve in an outage.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Floor {
+pub enum InvalidationKind {
     /// From a caller who proved that the registry is up. Older records are gone.
     Invalidated,
     /// From a push event, which proves nothing. Older grants still serve in an outage.
@@ -32,7 +33,7 @@ pub enum Floor {
     Hinted,
 }
 
-pub const ANY: &[Floor] = &[Floor::Invalidated, Floor::Hinted];
+pub const ANY: &[InvalidationKind] = &[InvalidationKind::Invalidated, InvalidationKind::Hinted];
 
 /// The marks that could cover one grant.
 pub type GrantMarks = [Mark; 4];
@@ -65,16 +66,16 @@ impl Extent {
     }
 }
 
-/// Names one floor, and the wider ones that can take its place. Part of the stored format, in
-/// which only `key` is required.
+/// Names one invalidation, and the wider ones that can take its place. Part of the stored format,
+/// in which only `key` is required.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Invalidation {
     key: [u8; 32],
     /// The repository's key and then the registry's, as far as they are wider.
     #[serde(default)]
     wider: Vec<[u8; 32]>,
-    #[serde(default)]
-    floor: Floor,
+    #[serde(default, rename = "floor")]
+    kind: InvalidationKind,
 }
 
 // Neither is a valid tag.
@@ -84,34 +85,38 @@ const TAG_LIST: &str = "/tags";
 impl Invalidation {
     pub const EVERYTHING: Self = Self::outermost([0; 32]);
 
-    /// The floors that a change to `extent` raises.
-    pub fn of(floor: Floor, extent: &Extent) -> Vec<Self> {
+    /// The invalidations that a change to `extent` raises.
+    pub fn of(kind: InvalidationKind, extent: &Extent) -> Vec<Self> {
         match extent {
             Extent::Tag(repository, tag) => {
-                vec![Self::part(floor, repository, tag), Self::part(floor, repository, TAG_LIST)]
+                vec![Self::part(kind, repository, tag), Self::part(kind, repository, TAG_LIST)]
             }
-            Extent::Repository(repository) => vec![Self::part(floor, repository, WHOLE)],
+            Extent::Repository(repository) => vec![Self::part(kind, repository, WHOLE)],
             Extent::Registry(host) => vec![Self::outermost(registry_key(host))],
             Extent::Everything => vec![Self::EVERYTHING],
         }
     }
 
-    /// The floors that apply to `subject`. What a digest names cannot change, so it has none.
-    pub fn over(floors: &[Floor], repository: &Repository, subject: &Subject) -> Vec<Self> {
+    /// The invalidations that apply to `subject`. What a digest names cannot change, so it has none.
+    pub fn over(
+        kinds: &[InvalidationKind],
+        repository: &Repository,
+        subject: &Subject,
+    ) -> Vec<Self> {
         let part = match subject {
             Subject::Manifest(Selector::Digest(_)) => return Vec::new(),
             Subject::Manifest(Selector::Tag(tag)) => &**tag,
             Subject::Tags => TAG_LIST,
             Subject::Referrers(_) => WHOLE,
         };
-        let of_kind = |&floor: &Floor| {
-            successors(Some(Self::part(floor, repository, part)), Self::widened)
-                .take_while(move |invalidation| invalidation.floor == floor)
+        let of_kind = |&kind: &InvalidationKind| {
+            successors(Some(Self::part(kind, repository, part)), Self::widened)
+                .take_while(move |invalidation| invalidation.kind == kind)
         };
-        floors.iter().flat_map(of_kind).collect()
+        kinds.iter().flat_map(of_kind).collect()
     }
 
-    /// Those of a tag and of its repository, for each kind of floor.
+    /// Those of a tag and of its repository, for each kind.
     pub fn marks_over(repository: &Repository, subject: &Subject) -> GrantMarks {
         let mut marks = [Mark::WIDE; 4];
         let mut applicable = Self::over(ANY, repository, subject);
@@ -131,18 +136,19 @@ impl Invalidation {
         Key(self.key)
     }
 
-    fn part(floor: Floor, repository: &Repository, part: &str) -> Self {
-        let kind: &[u8] = if floor == Floor::Hinted { b"hinted floor" } else { b"floor" };
-        let key = |part: &str| Key::of(&[kind, repository.as_str().as_bytes(), part.as_bytes()]).0;
+    fn part(kind: InvalidationKind, repository: &Repository, part: &str) -> Self {
+        let label: &[u8] =
+            if kind == InvalidationKind::Hinted { b"hinted floor" } else { b"floor" };
+        let key = |part: &str| Key::of(&[label, repository.as_str().as_bytes(), part.as_bytes()]).0;
         let registry = registry_key(repository.registry());
         let wider = if part == WHOLE { vec![registry] } else { vec![key(WHOLE), registry] };
-        Self { key: key(part), wider, floor }
+        Self { key: key(part), wider, kind }
     }
 
-    /// Past a repository a floor is only a hint, or a flood from one tenant would take away the
+    /// Past a repository it is only a hint, or a flood from one tenant would take away the
     /// stale answers of all the others.
     const fn outermost(key: [u8; 32]) -> Self {
-        Self { key, wider: Vec::new(), floor: Floor::Hinted }
+        Self { key, wider: Vec::new(), kind: InvalidationKind::Hinted }
     }
 
     fn widened(&self) -> Option<Self> {
@@ -150,13 +156,13 @@ impl Invalidation {
             [] if self.key == Self::EVERYTHING.key => None,
             [] => Some(Self::EVERYTHING),
             [registry] => Some(Self::outermost(*registry)),
-            [key, wider @ ..] => Some(Self { key: *key, wider: wider.to_vec(), floor: self.floor }),
+            [key, wider @ ..] => Some(Self { key: *key, wider: wider.to_vec(), kind: self.kind }),
         }
     }
 
-    /// The largest class makes room, so that a flood of one kind widens its own floors first.
-    fn class(&self) -> (Floor, usize) {
-        (self.floor, self.wider.len())
+    /// The largest class is widened first, so that a flood of one kind costs only that kind.
+    fn class(&self) -> (InvalidationKind, usize) {
+        (self.kind, self.wider.len())
     }
 }
 
@@ -164,11 +170,11 @@ fn registry_key(host: &str) -> [u8; 32] {
     Key::of(&[b"registry floor", host.as_bytes()]).0
 }
 
-/// A bounded set of floors, each with its time.
+/// A bounded set of invalidations, each with its time.
 #[derive(Default)]
-pub struct Floors(HashMap<Key, (Invalidation, Instant)>);
+pub struct InvalidationTimes(HashMap<Key, (Invalidation, Instant)>);
 
-impl Floors {
+impl InvalidationTimes {
     pub fn raise(&mut self, invalidation: Invalidation, to: Instant) {
         self.insert(invalidation, to);
         while self.0.len() > CAPACITY {
@@ -208,10 +214,10 @@ impl Floors {
     }
 }
 
-/// The floors that this daemon knows of, from any source.
+/// The invalidations that this daemon knows of, from any source.
 #[derive(Default)]
 pub struct Invalidations {
-    floors: RwLock<Floors>,
+    times: RwLock<InvalidationTimes>,
     marks: Marks,
     /// The highest of all, which spares most checks a look at the rest.
     highest: watch::Sender<Option<Instant>>,
@@ -220,7 +226,7 @@ pub struct Invalidations {
 impl Invalidations {
     pub fn raise(&self, invalidation: Invalidation, to: Instant) {
         self.marks.raise(invalidation.mark(), to);
-        self.floors.write().raise(invalidation, to);
+        self.times.write().raise(invalidation, to);
         self.highest.send_modify(|highest| *highest = Some(to).max(*highest));
     }
 
@@ -228,7 +234,7 @@ impl Invalidations {
     /// clock anew, so raising it again would wake its watchers again.
     pub fn recover(&self, invalidation: Invalidation, at: Instant) {
         let about_then = at.checked_sub(CLOCK_TOLERANCE).unwrap_or(at);
-        if !self.floors.read().reaches(&invalidation, about_then) {
+        if !self.times.read().reaches(&invalidation, about_then) {
             self.raise(invalidation, at);
         }
     }
@@ -241,7 +247,7 @@ impl Invalidations {
     /// Whether what was learnt of `subject` at `time` has been invalidated since.
     pub fn voids(
         &self,
-        floors: &[Floor],
+        kinds: &[InvalidationKind],
         repository: &Repository,
         subject: &Subject,
         time: Instant,
@@ -249,8 +255,8 @@ impl Invalidations {
         if self.highest.borrow().is_none_or(|highest| highest < time) {
             return false;
         }
-        let applicable = Invalidation::over(floors, repository, subject);
-        let held = self.floors.read();
+        let applicable = Invalidation::over(kinds, repository, subject);
+        let held = self.times.read();
         applicable.iter().any(|invalidation| held.reaches(invalidation, time))
     }
 
@@ -265,29 +271,32 @@ mod tests {
 
     /// Invalidates `r.test/app:v1`, and then 30,000 tags of the repositories that `name` gives.
     /// Tells whether a tag that was read before all that is void.
-    fn flooded(floor: Floor, name: fn(u64) -> String) -> impl Fn(&[Floor], &str, &str) -> bool {
+    fn flooded(
+        kind: InvalidationKind,
+        name: fn(u64) -> String,
+    ) -> impl Fn(&[InvalidationKind], &str, &str) -> bool {
         let invalidations = Invalidations::default();
         let read_at = Instant::now();
-        let raise = |floor, repository: &str, tag: &str, micros| {
+        let raise = |kind, repository: &str, tag: &str, micros| {
             let extent = Extent::of(&repository.parse().unwrap(), Some(tag));
-            for invalidation in Invalidation::of(floor, &extent) {
+            for invalidation in Invalidation::of(kind, &extent) {
                 invalidations.raise(invalidation, read_at + Duration::from_micros(micros));
             }
         };
-        raise(Floor::Invalidated, "r.test/app", "v1", 0);
-        (1..=30_000).for_each(|n| raise(floor, &name(n), &n.to_string(), n));
-        assert!(invalidations.floors.read().0.len() <= CAPACITY);
-        move |floors, repository, tag| {
+        raise(InvalidationKind::Invalidated, "r.test/app", "v1", 0);
+        (1..=30_000).for_each(|n| raise(kind, &name(n), &n.to_string(), n));
+        assert!(invalidations.times.read().0.len() <= CAPACITY);
+        move |kinds, repository, tag| {
             let subject = Subject::Manifest(Selector::Tag(tag.into()));
-            invalidations.voids(floors, &repository.parse().unwrap(), &subject, read_at)
+            invalidations.voids(kinds, &repository.parse().unwrap(), &subject, read_at)
         }
     }
 
-    const EVEN_IF_STALE: &[Floor] = &[Floor::Invalidated];
+    const EVEN_IF_STALE: &[InvalidationKind] = &[InvalidationKind::Invalidated];
 
     #[test]
     fn an_invalidation_that_is_dropped_covers_its_repository() {
-        let is_void = flooded(Floor::Invalidated, |_| "r.test/busy".into());
+        let is_void = flooded(InvalidationKind::Invalidated, |_| "r.test/busy".into());
         assert!(is_void(EVEN_IF_STALE, "r.test/app", "v1"));
         assert!(is_void(ANY, "r.test/app", "v2"));
         assert!(!is_void(ANY, "r.test/other", "v1"));
@@ -295,7 +304,7 @@ mod tests {
 
     #[test]
     fn dropped_again_it_covers_its_registry_and_leaves_stale_answers() {
-        let is_void = flooded(Floor::Invalidated, |n| format!("busy.test/r{n}"));
+        let is_void = flooded(InvalidationKind::Invalidated, |n| format!("busy.test/r{n}"));
         assert!(is_void(ANY, "r.test/app", "v1"));
         assert!(!is_void(EVEN_IF_STALE, "r.test/other", "v1"));
         assert!(!is_void(ANY, "quiet.test/app", "v1"));
@@ -303,7 +312,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_hints_is_not_forgotten_and_widens_no_invalidation() {
-        let is_void = flooded(Floor::Hinted, |n| format!("r{n}.test/app"));
+        let is_void = flooded(InvalidationKind::Hinted, |n| format!("r{n}.test/app"));
         assert!(is_void(ANY, "r1.test/app", "1"));
         assert!(is_void(EVEN_IF_STALE, "r.test/app", "v1"));
         assert!(!is_void(EVEN_IF_STALE, "r.test/app", "v2"));

@@ -13,10 +13,10 @@ mod views;
 
 use std::{sync::Arc, time::Duration};
 
-pub use content::{Address, Bundle, Piece};
+pub use content::{Bundle, ContentAddress, ContentItem};
 use futures::future::join_all;
 use invalidation::{ANY, GrantMarks, Invalidation, Invalidations};
-pub use invalidation::{Extent, Floor};
+pub use invalidation::{Extent, InvalidationKind};
 use parking_lot::Mutex;
 use record::Entry;
 pub use record::{Fallback, FreshGrant, Grant, Record, StaleGrant};
@@ -42,6 +42,7 @@ const MAX_REFUSAL_BYTES: u64 = 4 << 20;
 const VIEW_SHARE: u64 = 16;
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The size of the cache in memory, and how long its entries matter.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub size: u64,
@@ -70,7 +71,7 @@ impl Stored for Value {
         }
     }
 
-    fn is_bulk(&self) -> bool {
+    fn is_list_or_artifact(&self) -> bool {
         match self {
             Self::Grant(entry, _) => !matches!(entry.outcome, Ok(Granted::Digest(_))),
             Self::Content(bundle) => bundle.is_blob(),
@@ -86,12 +87,13 @@ pub struct GrantHandle {
     content: Option<Key>,
 }
 
+/// Grants, refusals and content. Content opens only to a grant.
 pub struct Cache {
     values: Store<Value>,
     refusals: moka::sync::Cache<Key, Entry>,
     views: Views,
     /// Held while a value is replaced by one that depends on it.
-    filing: Mutex<()>,
+    write_lock: Mutex<()>,
     invalidations: Invalidations,
     /// The nearest first.
     tiers: Vec<SealedTier>,
@@ -114,7 +116,7 @@ impl Cache {
             views: Views::new(for_views, ttl / 4),
             values: Store::new(size - for_refusals - for_views, ttl, retention, budget.clone()),
             refusals: bounded_cache(for_refusals, Entry::weight).time_to_live(retention).build(),
-            filing: Mutex::new(()),
+            write_lock: Mutex::new(()),
             invalidations: Invalidations::default(),
             tiers,
             replicas,
@@ -147,7 +149,12 @@ impl Cache {
         let (repository, subject) = (access.repository(), access.subject());
         let proved = entry.at.instant;
         if proved.elapsed() >= max_stale
-            || self.invalidations.voids(&[Floor::Invalidated], repository, subject, proved)
+            || self.invalidations.voids(
+                &[InvalidationKind::Invalidated],
+                repository,
+                subject,
+                proved,
+            )
         {
             return None;
         }
@@ -190,7 +197,7 @@ impl Cache {
     }
 
     /// Whether warming this would only push out another entry that its tenant needs.
-    pub fn lacks_room_for(&self, access: &Access) -> bool {
+    pub fn is_full_for(&self, access: &Access) -> bool {
         let is_image = matches!(access.subject(), Subject::Manifest(_));
         let lacks =
             is_image && self.values.is_full_for(access.tenant()) && !self.holds_content(access);
@@ -211,13 +218,13 @@ impl Cache {
     }
 
     /// Remembers a verdict under its own access. A refusal drops the grant.
-    pub async fn file(&self, verdict: &Verdict) -> Record {
+    pub async fn store(&self, verdict: &Verdict) -> Record {
         let (access, entry) = (verdict.access(), Entry::of(verdict));
         let record = entry.clone().open(access);
         if let Record::Grant(grant) = &record
             && let (Some(digest), Some(content)) = (grant.digest(), verdict.content())
         {
-            self.keep(grant, &Address::Manifest(digest.clone()), content.clone());
+            self.keep(grant, &ContentAddress::Manifest(digest.clone()), content.clone());
         }
         self.merge(access, entry.clone());
         let tiers = self.tiers.iter().filter(|tier| tiers::holds_records_of(tier, access));
@@ -230,12 +237,12 @@ impl Cache {
         self.bundle_at(&grant.access().content_key(grant.digest()?, false), grant)
     }
 
-    pub fn content(&self, grant: &Grant, address: &Address) -> Option<Content> {
+    pub fn content(&self, grant: &Grant, address: &ContentAddress) -> Option<Content> {
         self.bundle_at(&bundle_key(grant, address), grant)?.get(address.digest()).cloned()
     }
 
-    pub fn keep(&self, grant: &Grant, address: &Address, content: Content) {
-        let (key, _filing) = (bundle_key(grant, address), self.filing.lock());
+    pub fn keep(&self, grant: &Grant, address: &ContentAddress, content: Content) {
+        let (key, _guard) = (bundle_key(grant, address), self.write_lock.lock());
         let bundle =
             self.bundle_at(&key, grant).unwrap_or_default().with(address.digest(), content);
         self.values.insert(key, Value::Content(bundle), grant.access().tenant());
@@ -259,17 +266,19 @@ impl Cache {
     pub async fn lacks_content(&self, verdict: &Verdict) -> bool {
         let grant = Entry::of(verdict).open(verdict.access()).grant();
         let Some(grant) = grant.filter(|_| verdict.content().is_none()) else { return false };
-        let Some(address) = grant.digest().cloned().map(Address::Manifest) else { return false };
+        let Some(address) = grant.digest().cloned().map(ContentAddress::Manifest) else {
+            return false;
+        };
         self.content(&grant, &address).is_none()
             && self.recover_content(&grant, &address).await.is_none()
     }
 
     /// When `address` was found missing, though the manifest that names it exists.
-    pub fn absence(&self, grant: &Grant, address: &Address) -> Option<Record> {
+    pub fn absence(&self, grant: &Grant, address: &ContentAddress) -> Option<Record> {
         self.valid_record(grant.access(), self.refusals.get(&absence_key(grant, address)))
     }
 
-    pub fn note_absence(&self, grant: &Grant, address: &Address, refusal: Refusal) {
+    pub fn note_absence(&self, grant: &Grant, address: &ContentAddress, refusal: Refusal) {
         self.refusals.insert(absence_key(grant, address), Entry::refusal(refusal, Moment::now()));
     }
 
@@ -284,9 +293,9 @@ impl Cache {
     }
 
     /// Voids what every credential has learnt of `extent`, here and on the other replicas.
-    pub async fn invalidate(&self, floor: Floor, extent: &Extent) {
+    pub async fn invalidate(&self, kind: InvalidationKind, extent: &Extent) {
         let now = Moment::now();
-        let invalidations = Invalidation::of(floor, extent);
+        let invalidations = Invalidation::of(kind, extent);
         // The tiers first: a watcher that wakes here must not find the old grant there.
         let puts = invalidations
             .iter()
@@ -300,7 +309,7 @@ impl Cache {
         }
         // The caller's next look-up may go to any replica.
         if let Some(replicas) = &self.replicas
-            && floor == Floor::Invalidated
+            && kind == InvalidationKind::Invalidated
         {
             replicas.flush().await;
         }
@@ -333,7 +342,7 @@ impl Cache {
         self.budget.set_long_lived("refusals", self.refusals.weighted_size());
         let views = self.views.settle();
         self.budget.set_long_lived("views", views);
-        let _filing = self.filing.lock();
+        let _guard = self.write_lock.lock();
         self.values.settle() + views + self.refusals.weighted_size()
     }
 
@@ -343,7 +352,7 @@ impl Cache {
 
     /// The newer entry wins, so a slow success cannot undo a later refusal.
     fn merge(&self, access: &Access, entry: Entry) {
-        let (key, _filing) = (access.grant_key(), self.filing.lock());
+        let (key, _guard) = (access.grant_key(), self.write_lock.lock());
         if self.entry_at(&key, None).is_some_and(|held| held.at.instant > entry.at.instant) {
             return;
         }
@@ -378,13 +387,13 @@ impl Cache {
 }
 
 /// Manifests are kept with the one that was granted, and a blob by itself.
-fn bundle_key(grant: &Grant, address: &Address) -> Key {
+fn bundle_key(grant: &Grant, address: &ContentAddress) -> Key {
     match (address, grant.digest()) {
-        (Address::Manifest(_), Some(granted)) => grant.access().content_key(granted, false),
+        (ContentAddress::Manifest(_), Some(granted)) => grant.access().content_key(granted, false),
         _ => address.key(grant.access()),
     }
 }
 
-fn absence_key(grant: &Grant, address: &Address) -> Key {
+fn absence_key(grant: &Grant, address: &ContentAddress) -> Key {
     Key::of(&[b"absent", &grant.access().grant_key().0, &address.key(grant.access()).0])
 }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// One credential's proof of access to one subject. It comes only from a verdict, or from an entry
-/// that was filed under this access's own key.
+/// that was stored under this access's own key.
 #[derive(Clone, Debug)]
 pub struct Grant {
     access: Access,

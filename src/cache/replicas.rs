@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::{
-    invalidation::{Floors, Invalidation},
+    invalidation::{Invalidation, InvalidationTimes},
     tier::{Event, Seal},
 };
 use crate::support::{
@@ -55,7 +55,7 @@ pub struct Replicas {
     seal: Seal,
     /// By which this daemon knows its own messages.
     id: u64,
-    outbox: Mutex<Floors>,
+    outbox: Mutex<InvalidationTimes>,
     wake: Notify,
     /// When the last finished attempt to tell everyone began.
     attempted: watch::Sender<Option<Instant>>,

@@ -1,4 +1,4 @@
-//! The bounded store behind the cache. It knows who reads each entry, and makes room fairly.
+//! The bounded store behind the cache. It knows who reads each entry, and evicts fairly.
 
 use std::{
     collections::HashMap,
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::eviction::{self, Candidate};
+use super::eviction::{self, EntryUsage};
 use crate::{
     metrics,
     support::{ENTRY_OVERHEAD, Key, bounded_cache},
@@ -22,15 +22,16 @@ use crate::{
 
 /// An entry that so many tenants read is as safe as it will get.
 const MAX_READERS: usize = 4;
-/// Room is made for one part in this many at a time, since it takes a pass over every entry.
+/// One part in this many is evicted at a time, since that takes a pass over every entry.
 const SLACK: u64 = 16;
-/// For how many grant lifetimes a tenant that lost an entry in use is not warmed back to the brim.
-const CROWDED_FOR: u32 = 12;
+/// For how many grant lifetimes warming adds nothing to a full cache for a tenant that lost an entry in use.
+const LOSS_REMEMBERED_FOR: u32 = 12;
 
+/// A value that a [`Store`] can weigh and rank for eviction.
 pub trait Stored: Clone + Send + Sync + 'static {
     fn weight(&self) -> usize;
     /// Lists and artifacts, which no admission needs.
-    fn is_bulk(&self) -> bool;
+    fn is_list_or_artifact(&self) -> bool;
 }
 
 #[derive(Clone)]
@@ -46,18 +47,19 @@ struct Reads {
 }
 
 #[derive(Clone, Copy)]
-struct Crowded {
+struct RecentLoss {
     until: Instant,
     largest_loss: u64,
 }
 
+/// A map of bounded size that evicts from its heaviest tenant first.
 pub struct Store<V> {
     entries: moka::sync::Cache<Key, Held<V>>,
     capacity: u64,
     ttl: Duration,
     /// Never less than the true size: moka's own figure lags behind inserts.
     size: AtomicU64,
-    crowded: Mutex<HashMap<Tenant, Crowded>>,
+    losses: Mutex<HashMap<Tenant, RecentLoss>>,
     budget: Arc<Budget>,
 }
 
@@ -65,7 +67,7 @@ impl<V: Stored> Store<V> {
     pub fn new(capacity: u64, ttl: Duration, retention: Duration, budget: Arc<Budget>) -> Self {
         let weigh = |held: &Held<V>| size_of::<Mutex<Reads>>() + held.value.weight();
         let entries = bounded_cache(capacity, weigh).time_to_idle(retention).build();
-        Self { entries, capacity, ttl, size: 0.into(), crowded: Mutex::default(), budget }
+        Self { entries, capacity, ttl, size: 0.into(), losses: Mutex::default(), budget }
     }
 
     /// With no `reader`, the entry is looked at but not counted as in use.
@@ -85,7 +87,7 @@ impl<V: Stored> Store<V> {
         self.entries.invalidate(key);
     }
 
-    /// Callers take turns at this. The value is left out if it is itself what should give way.
+    /// Calls must not overlap. The value is left out if it is itself what should give way.
     pub fn insert(&self, key: Key, value: V, reader: Tenant) {
         let weight = ENTRY_OVERHEAD + size_of::<Mutex<Reads>>() + value.weight();
         let new = || Reads { readers: SmallVec::new(), last: Instant::now(), weight: 0 };
@@ -98,7 +100,7 @@ impl<V: Stored> Store<V> {
         let overflows = |size: u64| size + growth > self.capacity;
         if overflows(self.size.load(Ordering::Relaxed))
             && overflows(self.settle())
-            && !self.make_room(key, &held)
+            && !self.evict_for(key, &held)
         {
             return;
         }
@@ -110,13 +112,12 @@ impl<V: Stored> Store<V> {
     /// Whether anything more for `tenant` would only push out something else that it uses.
     pub fn is_full_for(&self, tenant: Tenant) -> bool {
         let free = self.capacity.saturating_sub(self.size.load(Ordering::Relaxed));
-        self.crowded.lock().get(&tenant).is_some_and(|crowded| {
-            Instant::now() < crowded.until
-                && free < 2 * self.capacity / SLACK + crowded.largest_loss
+        self.losses.lock().get(&tenant).is_some_and(|loss| {
+            Instant::now() < loss.until && free < 2 * self.capacity / SLACK + loss.largest_loss
         })
     }
 
-    /// Lets moka catch up, and returns the true size. Callers take turns at this too.
+    /// Lets moka catch up, and returns the true size. It must not overlap an insert.
     pub fn settle(&self) -> u64 {
         self.entries.run_pending_tasks();
         let size = self.entries.weighted_size();
@@ -130,28 +131,28 @@ impl<V: Stored> Store<V> {
     }
 
     /// False if `new` is among what must go.
-    fn make_room(&self, key: Key, new: &Held<V>) -> bool {
+    fn evict_for(&self, key: Key, new: &Held<V>) -> bool {
         let others = self.entries.iter().filter(|(other, _)| **other != key);
-        let mut all: Vec<_> = others.map(|(key, held)| held.candidate(*key)).collect();
-        let (now, new) = (Instant::now(), new.candidate(key));
+        let mut all: Vec<_> = others.map(|(key, held)| held.usage(*key)).collect();
+        let (now, new) = (Instant::now(), new.usage(key));
         let goal = self.capacity - self.capacity / SLACK;
         let victims = eviction::choose(&mut all, new, self.capacity, goal);
 
-        let mut crowded = self.crowded.lock();
-        crowded.retain(|_, crowded| now < crowded.until);
+        let mut losses = self.losses.lock();
+        losses.retain(|_, loss| now < loss.until);
         for victim in &victims {
             self.entries.invalidate(&victim.key);
-            metrics::cache_eviction(victim.is_bulk);
-            if !victim.is_bulk && now - victim.last_read < self.ttl {
+            metrics::cache_eviction(victim.is_list_or_artifact);
+            if !victim.is_list_or_artifact && now - victim.last_read < self.ttl {
                 for reader in &victim.readers {
-                    let until = now + self.ttl * CROWDED_FOR;
+                    let until = now + self.ttl * LOSS_REMEMBERED_FOR;
                     let entry =
-                        crowded.entry(*reader).or_insert(Crowded { until, largest_loss: 0 });
+                        losses.entry(*reader).or_insert(RecentLoss { until, largest_loss: 0 });
                     entry.largest_loss = entry.largest_loss.max(victim.weight);
                 }
             }
         }
-        drop(crowded);
+        drop(losses);
         self.settle();
         victims.iter().all(|victim| victim.key != key)
     }
@@ -167,12 +168,12 @@ impl Reads {
 }
 
 impl<V: Stored> Held<V> {
-    fn candidate(&self, key: Key) -> Candidate {
+    fn usage(&self, key: Key) -> EntryUsage {
         let reads = self.reads.lock();
-        Candidate {
+        EntryUsage {
             key,
             weight: reads.weight.into(),
-            is_bulk: self.value.is_bulk(),
+            is_list_or_artifact: self.value.is_list_or_artifact(),
             readers: reads.readers.clone(),
             last_read: reads.last,
         }

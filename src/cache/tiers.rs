@@ -5,9 +5,9 @@ use std::sync::Arc;
 use futures::future::{join, join_all};
 
 use super::{
-    Address, Cache, Entry, Grant, Piece,
+    Cache, ContentAddress, ContentItem, Entry, Grant,
     invalidation::{ANY, Invalidation},
-    tier::{Event, SealedTier, Turn},
+    tier::{Event, Lease, SealedTier},
 };
 use crate::{
     credentials::{Access, Candidates},
@@ -52,14 +52,18 @@ impl Cache {
         }
     }
 
-    pub async fn recover_content(&self, grant: &Grant, address: &Address) -> Option<Content> {
+    pub async fn recover_content(
+        &self,
+        grant: &Grant,
+        address: &ContentAddress,
+    ) -> Option<Content> {
         for tier in &self.tiers {
             if let Some(content) = tier.content(address.key(grant.access()), address).await {
                 self.keep(grant, address, content.clone());
                 return Some(content);
             }
         }
-        let Address::Blob(digest) = address else { return None };
+        let ContentAddress::Blob(digest) = address else { return None };
         let config = self.recover_raw_config(grant, digest).await?;
         self.keep(grant, address, config.clone());
         Some(config)
@@ -71,8 +75,8 @@ impl Cache {
             return None;
         }
         let digest = digest.to_string();
-        let owner = self.manifests(grant)?.pieces().find(|piece| {
-            matches!(&piece.content, Content::Image(image) if image.summary().config_digest == digest)
+        let owner = self.manifests(grant)?.items().find(|item| {
+            matches!(&item.content, Content::Image(image) if image.summary().config_digest == digest)
         })?;
         for tier in &self.tiers {
             let stored = tier.content(owner.address.key(grant.access()), &owner.address).await;
@@ -85,19 +89,19 @@ impl Cache {
 
     /// Stores the content behind an answer, or extends its stay. So it does for the rest of what
     /// `grant` opens in memory, whose hits never come here while other calls renew the grant.
-    pub async fn share_content(&self, grant: &Grant, mut pieces: Vec<Piece>) {
+    pub async fn share_content(&self, grant: &Grant, mut items: Vec<ContentItem>) {
         if self.tiers.is_empty() {
             return;
         }
-        for held in self.manifests(grant).unwrap_or_default().pieces() {
-            if pieces.iter().all(|piece| piece.address != held.address) {
-                pieces.push(held);
+        for held in self.manifests(grant).unwrap_or_default().items() {
+            if items.iter().all(|item| item.address != held.address) {
+                items.push(held);
             }
         }
-        let (access, is_new) = (grant.access(), pieces.iter().any(|piece| piece.is_new));
-        let tiers = self.tiers.iter().filter(|_| !pieces.is_empty());
+        let (access, is_new) = (grant.access(), items.iter().any(|item| item.is_new));
+        let tiers = self.tiers.iter().filter(|_| !items.is_empty());
         join_all(tiers.map(|tier| {
-            let all = pieces.iter().map(move |one| {
+            let all = items.iter().map(move |one| {
                 tier.put_content(one.address.key(access), &one.content, one.is_new)
             });
             join(join_all(all), tier.put_hint(access.hint_key(), is_new))
@@ -112,8 +116,8 @@ impl Cache {
     }
 
     /// Waits until no other replica is warming `image`, so that only the first pays for it.
-    pub async fn take_turn(&self, image: &str) -> Option<Turn> {
-        self.shared_tier()?.take_turn(Key::of(&[b"turn", image.as_bytes()])).await
+    pub async fn acquire_lease(&self, image: &str) -> Option<Lease> {
+        self.shared_tier()?.acquire_lease(Key::of(&[b"turn", image.as_bytes()])).await
     }
 
     /// Applies other replicas' refusals and invalidations, for as long as it is polled.
@@ -145,7 +149,7 @@ impl Cache {
     fn apply(&self, event: &Event) {
         match event {
             Event::Refusal(key, entry) => {
-                let _filing = self.filing.lock();
+                let _guard = self.write_lock.lock();
                 if self.grant_at(key, None).is_some_and(|grant| grant.at.wall <= entry.at.wall) {
                     self.withdraw(*key, entry.clone());
                 }

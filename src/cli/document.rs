@@ -9,6 +9,7 @@ use serde_saphyr::DoubleQuoted;
 use super::{Error, args::Format};
 use crate::support::is_unprintable;
 
+/// Where an answer stands in the output, which decides its separators.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {
     Alone,

@@ -4,7 +4,7 @@ mod choice;
 
 use std::time::Duration;
 
-use choice::{Choice, Verdict, could_not_be_checked};
+use choice::{Choice, Judgement, could_not_be_checked};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
@@ -76,9 +76,11 @@ pub async fn run(args: args::Images) -> Result<(), Error> {
     for binding in std::mem::take(&mut list.bindings) {
         let may_use_node_login = failing && may_use_node_login(&mut session, &binding).await?;
         match choice.judge(&binding, may_use_node_login) {
-            Verdict::Listed => list.bindings.push(binding),
-            Verdict::Unchecked(cause) => list.warnings.push(could_not_be_checked(&binding, &cause)),
-            Verdict::Passed => {}
+            Judgement::Listed => list.bindings.push(binding),
+            Judgement::Unchecked(cause) => {
+                list.warnings.push(could_not_be_checked(&binding, &cause))
+            }
+            Judgement::Passed => {}
         }
     }
     if unread > 0 {

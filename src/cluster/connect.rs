@@ -27,6 +27,7 @@ const USUAL_AUDIENCES: [&str; 3] = [
     "kubernetes.default.svc",
 ];
 
+/// Where to find the API server, and the login for it.
 #[derive(Clone, Debug)]
 pub enum Location {
     /// The daemon's.

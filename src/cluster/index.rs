@@ -23,6 +23,7 @@ const NAMESPACE_WEIGHT: usize = 4096;
 const OBJECT_WEIGHT: usize = 150;
 const SHARED_WEIGHT: usize = 270;
 
+/// The few fields that are kept of a watched object.
 #[derive(Clone)]
 pub enum Item {
     Workload(Arc<Workload>),
@@ -32,6 +33,7 @@ pub enum Item {
     Node(Option<Arc<Platform>>),
 }
 
+/// A watched object, with its version and age.
 pub struct Entry {
     pub item: Item,
     pub stamp: Stamp,
@@ -53,12 +55,14 @@ pub struct Revision {
     pub credentials: u64,
 }
 
+/// Every watched object, by namespace.
 #[derive(Default)]
 pub struct Index {
     namespaces: BTreeMap<Arc<str>, Namespace>,
     changes: u64,
 }
 
+/// One namespace's objects. Equal templates and scopes are stored once.
 #[derive(Default)]
 pub struct Namespace {
     objects: BTreeMap<Kind, BTreeMap<Arc<str>, Entry>>,

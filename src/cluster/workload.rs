@@ -11,6 +11,7 @@ use crate::{
     },
 };
 
+/// A pod or a controller: what it runs, who owns it, and what its status reports.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Workload {
     pub template: Arc<Template>,

@@ -15,6 +15,7 @@ use crate::{
     sync::budget::Tenant,
 };
 
+/// What is asked of a repository. Each subject needs a grant of its own.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
     Manifest(Selector),

@@ -11,6 +11,7 @@ use crate::support::{Key, Secret, excerpt};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Fingerprint(pub Key);
 
+/// Makes fingerprints under the daemon's key, so that none can be used to guess a password.
 #[derive(Clone)]
 pub struct Fingerprinter(Arc<hmac::Key>);
 
@@ -62,6 +63,7 @@ impl fmt::Display for Origin {
     }
 }
 
+/// One way to log in to a registry, with where it came from and its fingerprint.
 pub struct Credential {
     pub origin: Arc<Origin>,
     fingerprint: Fingerprint,
@@ -69,6 +71,7 @@ pub struct Credential {
     material: Material,
 }
 
+/// A login at hand, or the provider that issues one when it is needed.
 pub enum Material {
     Held(Login),
     Minted(Arc<Minter>),

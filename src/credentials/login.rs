@@ -2,6 +2,7 @@
 
 use crate::support::Secret;
 
+/// What is sent to a registry, or to its token service.
 #[derive(Clone, Debug)]
 pub enum Login {
     Anonymous,

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use crate::image::{DOCKER_HUB, split_port};
 
+/// A key of a Docker config or an entry of `matchImages`, matched as the kubelet does.
 #[derive(Clone, Debug)]
 pub struct Pattern {
     /// `host[:port][/path]`, by which keys are ordered.

@@ -62,6 +62,7 @@ pub trait AccountProvider: Send + Sync {
     ) -> BoxFuture<'a, Result<Minted, ProviderError>>;
 }
 
+/// How a provider uses a pod's ServiceAccount.
 pub struct AccountTerms {
     /// The annotations that it reads. They are part of the fingerprint.
     pub annotation_keys: Vec<String>,
@@ -81,6 +82,7 @@ pub enum OwnIdentity {
     WhenLent,
 }
 
+/// What one run of a provider returned.
 #[derive(Debug)]
 pub struct Minted {
     /// Each login under its Docker config key. Those whose key matches a repository are tried, in the

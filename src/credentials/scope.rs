@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 
+/// Whose credentials a look-up may use.
 #[derive(Clone)]
 pub enum Scope {
     /// No pull secrets.

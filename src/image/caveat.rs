@@ -15,6 +15,7 @@ pub enum CaveatReason {
     MirrorUnread,
 }
 
+/// A way in which what a node runs may differ from the answer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Caveat {
     pub reason: CaveatReason,

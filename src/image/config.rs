@@ -15,6 +15,7 @@ use crate::support::go_json::{self, Decoded, Empty, Map, Text};
 /// A larger config is shared between replies rather than unpacked for each.
 const MAX_PACKED_BYTES: usize = 16 << 10;
 
+/// One platform's manifest and config, decoded and ready to send.
 #[derive(Clone, Debug)]
 pub struct Image {
     pub platform: Option<Platform>,

@@ -4,6 +4,7 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 use sha2::{Digest as _, Sha256, Sha384, Sha512};
 
+/// The hash that names content in a registry.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Digest {
     Sha256([u8; 32]),
@@ -11,6 +12,7 @@ pub enum Digest {
     Sha512(Arc<[u8; 64]>),
 }
 
+/// The text is not a known algorithm followed by its hash in lower-case hex.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("a digest is sha256:, sha384: or sha512: and that many bits in lower-case hex")]
 pub struct InvalidDigest;

@@ -86,6 +86,7 @@ impl Endpoint {
     }
 }
 
+/// What a host may be asked for, as in containerd's `hosts.toml`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     /// May serve content by digest.
@@ -101,6 +102,7 @@ impl Default for Capabilities {
     }
 }
 
+/// Whom to trust at one host, and how to prove ourselves to it.
 #[derive(Clone, Debug, Default)]
 pub struct TlsSettings {
     /// PEM bundles trusted beside the system's roots.

@@ -71,6 +71,7 @@ impl Reason {
     }
 }
 
+/// An error as callers see it: a stable reason, and a message for people.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {

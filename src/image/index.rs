@@ -9,6 +9,7 @@ use super::{
     packed::Packed,
 };
 
+/// An image index or a Docker manifest list.
 #[derive(Debug)]
 pub struct Index {
     /// Without those whose platform is no node's, such as attestations.
@@ -20,6 +21,7 @@ pub struct Index {
     pub(super) raw: Packed,
 }
 
+/// One manifest or nested index that an index names.
 #[derive(Clone, Debug)]
 pub struct IndexEntry {
     /// A bad entry stops only the nodes that choose it.

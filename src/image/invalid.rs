@@ -2,6 +2,7 @@
 
 use super::{Failure, Reason};
 
+/// Why a node would refuse content that could be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum InvalidImage {
     #[error("the document is both an index and a manifest")]

@@ -38,12 +38,14 @@ impl Tags {
     }
 }
 
+/// A signature, SBOM or other artifact that refers to an image.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Referrer {
     pub manifest: Descriptor,
     pub discovery: Discovery,
 }
 
+/// How a referrer was found.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Discovery {

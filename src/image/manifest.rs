@@ -26,6 +26,7 @@ pub const MANIFEST_MEDIA_TYPES: [&str; 4] = [
 /// Parsed, a tiny value takes dozens of times its size, so a limit on bytes is not enough.
 const MAX_VALUES: usize = 100_000;
 
+/// Why a registry's bytes could not be decoded.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum InvalidContent {
     #[error("the manifest is unreadable: {0}")]
@@ -63,6 +64,7 @@ pub fn check_density(raw: &[u8]) -> Result<(), InvalidContent> {
     if count_values(raw) > MAX_VALUES { Err(InvalidContent::TooManyValues) } else { Ok(()) }
 }
 
+/// Whether a document lists other manifests, or a config and layers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Index,
@@ -95,6 +97,7 @@ impl ManifestHeader {
     }
 }
 
+/// The manifest of one image or artifact.
 #[derive(Debug)]
 pub struct Manifest {
     pub digest: Digest,
@@ -108,6 +111,7 @@ pub struct Manifest {
     pub header: ManifestHeader,
 }
 
+/// A reference from a manifest or an index to other content.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {

@@ -31,6 +31,7 @@ const DICTIONARY: &str = concat!(
     "SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt docker-entrypoint.sh linux/amd64 linux/arm64",
 );
 
+/// Bytes that are kept compressed.
 #[derive(Clone, Debug)]
 pub struct Packed(Box<[u8]>);
 

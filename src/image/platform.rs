@@ -43,6 +43,7 @@ static COMMON: LazyLock<[Spec; 11]> = LazyLock::new(|| {
     .map(|name| Spec::new(name.into(), None))
 });
 
+/// The text is not of the form `os/architecture[/variant]`.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
     "a platform is os/architecture[/variant], such as linux/amd64, linux/arm/v7 or windows(10.0.20348)/amd64"

@@ -10,6 +10,7 @@ const MAX_REFERENCE: usize = 1024;
 const MAX_PATH: usize = 255;
 const MAX_TAG: usize = 128;
 
+/// Why a node would refuse an image's name.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum InvalidReference {
     #[error("the image name is empty")]

@@ -175,8 +175,8 @@ pub fn disk_operation(result: &'static str) {
     counter!(DISK_OPERATIONS, "result" => result).increment(1);
 }
 
-pub fn cache_eviction(is_bulk: bool) {
-    counter!(EVICTIONS, "kind" => if is_bulk { "bulk" } else { "image" }).increment(1);
+pub fn cache_eviction(is_list_or_artifact: bool) {
+    counter!(EVICTIONS, "kind" => if is_list_or_artifact { "bulk" } else { "image" }).increment(1);
 }
 
 pub fn warming_skipped() {

@@ -14,10 +14,7 @@ use super::{
     throttle::Throttles,
     tokens::Tokens,
 };
-use crate::{
-    credentials::Access,
-    sync::budget::{Budget, Reservation},
-};
+use crate::{credentials::Access, sync::budget::Budget};
 
 const MAX_KNOWN_HOSTS: u64 = 1024;
 
@@ -89,11 +86,6 @@ impl Client {
 
     pub fn timeout(&self) -> Duration {
         self.http.timeout
-    }
-
-    /// An empty reservation, charged to whoever `access` is for.
-    pub fn account(&self, access: &Access) -> Reservation {
-        self.http.budget.account(access.tenant())
     }
 
     /// Fails if the pulls left to this credential should be kept for callers.

@@ -15,6 +15,7 @@ const METADATA: [IpAddr; 5] = [
     IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)),
 ];
 
+/// The address is one that a tenant's image may not make the daemon dial.
 #[derive(Debug, thiserror::Error)]
 #[error("it is a loopback, link-local or metadata address")]
 pub struct Blocked;

@@ -22,6 +22,7 @@ use crate::{
 const DEFAULT_MAX_BYTES: u64 = 3 << 20;
 const MAX_BLOBS: usize = 128;
 
+/// An artifact's manifest, with the bytes of its layers.
 pub struct Artifact {
     pub digest: Digest,
     pub artifact_type: String,

@@ -8,7 +8,7 @@ use super::{
     query::{Query, Reader},
 };
 use crate::{
-    cache::{Address, Cache, Grant, Piece, Record},
+    cache::{Cache, ContentAddress, ContentItem, Grant, Record},
     credentials::Access,
     image::{CacheStatus, Failure, Need, ReadError, Reason},
     registry::{Client, Error, Refusal, RetryPolicy, limits},
@@ -17,8 +17,8 @@ use crate::{
 
 /// Manifests, configs and blobs behind one answer.
 const MAX_PIECES: usize = 256;
-const MAX_PIECE_BYTES: usize = 24 << 20;
-/// A piece up to this size is counted but never refused, so that a stale answer needs no room.
+const MAX_CONTENT_BYTES: usize = 24 << 20;
+/// An item up to this size is counted but never refused, so that a stale answer needs no memory.
 const SMALL_PIECE_BYTES: usize = 64 << 10;
 
 /// Why a candidate gave no answer.
@@ -41,7 +41,7 @@ impl From<Error> for AttemptError {
 /// A candidate's answer.
 pub(super) struct Attempted<T> {
     pub answer: Answered<T>,
-    /// The 404 for a piece that the answer does without.
+    /// The 404 for an item that the answer does without.
     pub lacked: Option<Refusal>,
 }
 
@@ -56,7 +56,7 @@ pub(super) enum Reach {
 
 /// The content behind one answer. It counts against the budget, since the cache may not keep it.
 pub(super) struct Gathered {
-    pieces: Vec<Piece>,
+    items: Vec<ContentItem>,
     reservation: Reservation,
     lacked: Option<Refusal>,
 }
@@ -64,18 +64,18 @@ pub(super) struct Gathered {
 impl Gathered {
     pub fn new(cache: &Cache, access: &Access) -> Self {
         let reservation = cache.budget().account(access.tenant());
-        Self { pieces: Vec::new(), reservation, lacked: None }
+        Self { items: Vec::new(), reservation, lacked: None }
     }
 
-    fn add(&mut self, piece: Piece) -> Result<(), Error> {
-        match piece.content.weight() {
+    fn add(&mut self, item: ContentItem) -> Result<(), Error> {
+        match item.content.weight() {
             weight @ ..=SMALL_PIECE_BYTES => self.reservation.record(weight),
             weight => self.reservation.try_grow(weight)?,
         }
-        self.pieces.retain(|held| held.address != piece.address);
-        self.pieces.push(piece);
-        if self.pieces.iter().map(|piece| piece.content.weight()).sum::<usize>() > MAX_PIECE_BYTES {
-            let limit = bytesize::ByteSize(MAX_PIECE_BYTES as u64);
+        self.items.retain(|held| held.address != item.address);
+        self.items.push(item);
+        if self.items.iter().map(|item| item.content.weight()).sum::<usize>() > MAX_CONTENT_BYTES {
+            let limit = bytesize::ByteSize(MAX_CONTENT_BYTES as u64);
             return Err(limits::exceeded("the content behind one answer", limit));
         }
         Ok(())
@@ -114,7 +114,7 @@ impl Attempts {
         query: &Q,
         retry_policy: RetryPolicy,
     ) -> Result<Attempted<Q::Answer>, AttemptError> {
-        if request.is_warming() && self.cache.lacks_room_for(access) {
+        if request.is_warming() && self.cache.is_full_for(access) {
             let full = "this namespace's images do not all fit in the cache (--cache-size)";
             return Err(AttemptError::Final(Reason::Overloaded.because(full)));
         }
@@ -136,8 +136,8 @@ impl Attempts {
         };
         let mut gathered = Gathered::new(&self.cache, access);
         if let (Some(digest), Some(content)) = (grant.digest(), checked.content) {
-            gathered.add(Piece {
-                address: Address::Manifest(digest.clone()),
+            gathered.add(ContentItem {
+                address: ContentAddress::Manifest(digest.clone()),
                 content,
                 is_new: true,
             })?;
@@ -145,13 +145,13 @@ impl Attempts {
         let reach = Reach::Registry(retry_policy);
         let value = self.complete(request, &grant, query, &mut gathered, reach).await;
         // Even if the answer failed: memory keeps too little of a config to store it later.
-        if was_asked || gathered.pieces.iter().any(|piece| piece.is_new) {
-            self.cache.share_content(&grant, gathered.pieces.clone()).await;
+        if was_asked || gathered.items.iter().any(|item| item.is_new) {
+            self.cache.share_content(&grant, gathered.items.clone()).await;
         }
         let value = value?;
         let is_unchanged =
             matches!(before, Some(Record::Grant(before)) if before.granted() == grant.granted());
-        let status = match (was_asked, is_unchanged, gathered.pieces.iter().any(|it| it.is_new)) {
+        let status = match (was_asked, is_unchanged, gathered.items.iter().any(|it| it.is_new)) {
             (false, _, false) => CacheStatus::Hit,
             (true, true, false) => CacheStatus::Revalidated,
             _ => CacheStatus::Miss,
@@ -168,14 +168,14 @@ impl Attempts {
         gathered: &mut Gathered,
         reach: Reach,
     ) -> Result<Q::Answer, AttemptError> {
-        let mut absent: Option<(Address, Refusal)> = None;
+        let mut absent: Option<(ContentAddress, Refusal)> = None;
         let is_offline = !matches!(reach, Reach::Registry(_));
         let mut uncached = Vec::new();
         let may_do_without = reach == Reach::WhatIsCached && request.takes_partial;
         for _ in 0..MAX_PIECES {
             let answer = {
                 let reader =
-                    Reader::of_cache(&self.cache, request, grant).seeing_only(&gathered.pieces);
+                    Reader::of_cache(&self.cache, request, grant).seeing_only(&gathered.items);
                 query.answer(&if is_offline { reader.offline(&uncached) } else { reader })
             };
             let need = match answer {
@@ -183,13 +183,13 @@ impl Attempts {
                 Err(ReadError::Failed(failure)) => return Err(AttemptError::Final(failure)),
                 Err(ReadError::Missing(need)) => need,
             };
-            let address = Address::of(&need);
+            let address = ContentAddress::of(&need);
             // The query has had its chance to do without.
             if let Some((_, refusal)) = absent.take().filter(|(absent, _)| *absent == address) {
                 return Err(Error::Refused(refusal).into());
             }
             match self.gather(request, grant, need, reach).await {
-                Ok(piece) => gathered.add(piece)?,
+                Ok(item) => gathered.add(item)?,
                 Err(Error::Refused(refusal)) if refusal.is_missing() => {
                     gathered.lacked = Some(refusal.clone());
                     absent = Some((address, refusal));
@@ -207,8 +207,8 @@ impl Attempts {
         grant: &Grant,
         need: Need,
         reach: Reach,
-    ) -> Result<Piece, Error> {
-        let (access, address) = (grant.access(), Address::of(&need));
+    ) -> Result<ContentItem, Error> {
+        let (access, address) = (grant.access(), ContentAddress::of(&need));
         let mut cached =
             self.cache.content(grant, &address).filter(|content| need.is_met_by(content));
         if cached.is_none() {
@@ -219,7 +219,7 @@ impl Attempts {
                 .filter(|content| need.is_met_by(content));
         }
         if let Some(content) = cached {
-            return Ok(Piece { address, content, is_new: false });
+            return Ok(ContentItem { address, content, is_new: false });
         }
         if let Some(absence @ Record::Refusal { refusal, .. }) =
             &self.cache.absence(grant, &address)
@@ -235,6 +235,6 @@ impl Attempts {
             .flights
             .fetch(request, &self.client.session(access, retry_policy), grant, need)
             .await?;
-        Ok(Piece { address, content, is_new: true })
+        Ok(ContentItem { address, content, is_new: true })
     }
 }

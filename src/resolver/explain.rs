@@ -22,6 +22,7 @@ const MAX_NOTES: usize = 4;
 /// `None` for a candidate that was not tried.
 type Outcome = Option<Result<(), Failure>>;
 
+/// What came of each credential for one reference.
 pub struct Explanation {
     /// In the kubelet's order.
     pub attempts: Vec<(Access, Outcome)>,

@@ -12,6 +12,7 @@ use crate::{
 /// Errors travel in gRPC trailers, which clients cap at about 8 KiB.
 const MAX_MESSAGE: usize = 2000;
 
+/// The candidates of one look-up that have failed so far, in the order tried.
 #[derive(Default)]
 pub(super) struct Failures {
     tried: Vec<(Access, Error)>,

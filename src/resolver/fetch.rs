@@ -201,7 +201,7 @@ impl Fetch<'_> {
                 }
                 (Some(_), Some(_)) => {}
                 (None, Some((_, withdrawal))) => {
-                    cache.file(withdrawal).await;
+                    cache.store(withdrawal).await;
                     return Ok(Some(answer));
                 }
                 (_, None) => return Ok(Some(answer)),

@@ -9,7 +9,7 @@ use super::{
     limits::{Limiter, Limits, Pending, PullLocks},
 };
 use crate::{
-    cache::{Address, Cache, Grant, Record},
+    cache::{Cache, ContentAddress, Grant, Record},
     credentials::{Access, Subject},
     image::{Content, Failure, Need},
     registry::{Approach, Client, Error, RetryPolicy, Session, Verdict},
@@ -151,7 +151,7 @@ impl Flights {
     }
 
     async fn store(&self, verdict: &Verdict) -> Checked {
-        Checked { record: self.cache.file(verdict).await, content: verdict.content().cloned() }
+        Checked { record: self.cache.store(verdict).await, content: verdict.content().cloned() }
     }
 
     pub(super) async fn fetch(
@@ -165,7 +165,7 @@ impl Flights {
         if matches!(need, Need::Manifest(_)) {
             self.spare_quota(request, access)?;
         }
-        let object = [need.kind(), Address::of(&need).digest().hash()].concat();
+        let object = [need.kind(), ContentAddress::of(&need).digest().hash()].concat();
         loop {
             session.ready().await?;
             let (key, permit) =
@@ -191,7 +191,7 @@ impl Flights {
         need: Need,
     ) -> Result<Content, Error> {
         let access = grant.access();
-        let address = Address::of(&need);
+        let address = ContentAddress::of(&need);
         let _permit = self.ensure_permit(&request, access, permit).await?;
         let object = Key::of(&[need.kind(), &access.content_key(address.digest(), false).0]);
         let _pull_lock = self.pull_locks.lock(object, self.client.timeout()).await;
@@ -217,7 +217,7 @@ impl Flights {
                 self.cache.note_absence(&grant, &address, refusal.clone());
             }
             Err(Error::Refused(refusal)) => {
-                _ = self.cache.file(&Verdict::withdrawal(access, refusal.clone())).await
+                _ = self.cache.store(&Verdict::withdrawal(access, refusal.clone())).await
             }
             Err(_) => {}
         }

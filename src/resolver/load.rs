@@ -21,7 +21,7 @@ pub async fn load_config(
     let plan = resolver.plan_for_image(request, image, Reading::Reuse).await.ok()?;
     let cache = &resolver.cache;
     cache.recover(&plan.candidates).await;
-    if plan.candidates.iter().any(|access| cache.lacks_room_for(access)) {
+    if plan.candidates.iter().any(|access| cache.is_full_for(access)) {
         return None;
     }
     // Only for its effect: it reads the content behind a fresh grant from the tiers.

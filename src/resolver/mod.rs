@@ -38,7 +38,7 @@ use tokio::{sync::watch::Receiver, time::Instant};
 pub use watch::{Watch, Watched};
 
 use crate::{
-    cache::{Cache, Extent, Floor, GrantHandle},
+    cache::{Cache, Extent, GrantHandle, InvalidationKind},
     credentials::{
         Authorized, Keyring, Keyrings, Principal, Reading, Scope, Subject, is_namespace_name,
     },
@@ -247,13 +247,13 @@ impl Resolver {
             // A tag that is gone proves nothing, but the list that it was on does.
             Some(Err(_)) | None => list_tags(self, &request, repository).await?.map(drop),
         };
-        self.cache.invalidate(Floor::Invalidated, &Extent::of(repository, tag)).await;
+        self.cache.invalidate(InvalidationKind::Invalidated, &Extent::of(repository, tag)).await;
         Ok(proof)
     }
 
     /// Makes everyone look again at `extent`. Stale answers survive it.
     pub async fn hint_push(&self, extent: &Extent) {
-        self.cache.invalidate(Floor::Hinted, extent).await;
+        self.cache.invalidate(InvalidationKind::Hinted, extent).await;
     }
 
     /// Takes another replica's invalidations. False if no replica sealed them.

@@ -8,7 +8,7 @@ use std::{
 
 use super::Request;
 use crate::{
-    cache::{Address, Bundle, Cache, FreshGrant, Grant, Piece},
+    cache::{Bundle, Cache, ContentAddress, ContentItem, FreshGrant, Grant},
     image::{
         ConfigQuery, Content, ContentSource, Digest, ImageView, Need, ReadError, Reason, Tags,
     },
@@ -49,13 +49,13 @@ pub struct Reader<'a> {
     grant: &'a Grant,
     /// `None` reads straight from the cache. Otherwise only these are seen, so that nothing is
     /// evicted between one fetch and the next.
-    gathered: Option<&'a [Piece]>,
+    gathered: Option<&'a [ContentItem]>,
     manifests: OnceCell<Option<Bundle>>,
     /// For how long before the request a 404 still counts.
     absence_ttl: Duration,
     /// Set once an answer rests on such a 404, and so on more than the digest.
     has_met_absence: Cell<bool>,
-    out_of_reach: &'a [Address],
+    out_of_reach: &'a [ContentAddress],
 }
 
 impl<'a> Reader<'a> {
@@ -72,12 +72,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub(super) fn seeing_only(self, gathered: &'a [Piece]) -> Self {
+    pub(super) fn seeing_only(self, gathered: &'a [ContentItem]) -> Self {
         Self { gathered: Some(gathered), ..self }
     }
 
     /// No 404 expires while the registry cannot be asked.
-    pub(super) fn offline(self, out_of_reach: &'a [Address]) -> Self {
+    pub(super) fn offline(self, out_of_reach: &'a [ContentAddress]) -> Self {
         Self { absence_ttl: Duration::MAX, out_of_reach, ..self }
     }
 
@@ -92,13 +92,13 @@ impl<'a> Reader<'a> {
 
 impl ContentSource for Reader<'_> {
     fn get(&self, need: Need) -> Result<Content, ReadError> {
-        let address = Address::of(&need);
+        let address = ContentAddress::of(&need);
         let content = match (self.gathered, &address) {
-            (Some(pieces), _) => {
-                pieces.iter().find(|one| one.address == address).map(|one| one.content.clone())
+            (Some(items), _) => {
+                items.iter().find(|one| one.address == address).map(|one| one.content.clone())
             }
-            (None, Address::Blob(_)) => self.cache.content(self.grant, &address),
-            (None, Address::Manifest(digest)) => {
+            (None, ContentAddress::Blob(_)) => self.cache.content(self.grant, &address),
+            (None, ContentAddress::Manifest(digest)) => {
                 let manifests = self.manifests.get_or_init(|| self.cache.manifests(self.grant));
                 manifests.as_ref().and_then(|bundle| bundle.get(digest)).cloned()
             }
@@ -108,13 +108,13 @@ impl ContentSource for Reader<'_> {
 
     fn lacks(&self, need: &Need) -> bool {
         self.has_met_absence.set(true);
-        let absence = self.cache.absence(self.grant, &Address::of(need));
+        let absence = self.cache.absence(self.grant, &ContentAddress::of(need));
         absence
             .is_some_and(|absence| absence.at().is_within(self.absence_ttl, self.request.asked_at))
     }
 
     fn is_out_of_reach(&self, need: &Need) -> bool {
-        self.out_of_reach.contains(&Address::of(need))
+        self.out_of_reach.contains(&ContentAddress::of(need))
     }
 }
 

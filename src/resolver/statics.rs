@@ -16,9 +16,11 @@ use crate::{
 
 pub const STATIC_SOURCE: &str = "static";
 
+/// The operator's static entries, by reference.
 #[derive(Default)]
 pub struct StaticImages(HashMap<(Repository, Selector), StaticImage>);
 
+/// One static entry, with an image for each of its platforms.
 #[derive(Default)]
 pub(super) struct StaticImage {
     pub digest: Option<Digest>,

@@ -23,6 +23,7 @@ const CONFIG_CONCURRENCY: usize = 8;
 /// A list longer than this, in bytes, is matched off the runtime's threads.
 const LONG_LIST: usize = 16 << 10;
 
+/// The tag that a policy picked, and its digest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Selected {
     pub image: ImageRef,

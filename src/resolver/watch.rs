@@ -19,11 +19,13 @@ use crate::{
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 
+/// What a watch follows.
 pub enum Watched {
     Image(ImageRef),
     Policy(Repository, Arc<Policy>),
 }
 
+/// The schedule of one caller's polls.
 pub struct Watch {
     resolver: Arc<Resolver>,
     watched: Watched,

@@ -25,6 +25,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_HANDSHAKES: usize = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// Where to listen.
 #[derive(Clone, Debug)]
 pub enum Address {
     Tcp(SocketAddr),
@@ -65,10 +66,12 @@ impl fmt::Display for Address {
     }
 }
 
+/// Any kind of socket, with or without TLS.
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
+/// An accepted connection, after its handshake.
 pub struct Connection {
     /// Boxed, so that HTTP is compiled once for every kind of socket.
     pub(super) io: Box<dyn Io>,
@@ -86,6 +89,7 @@ impl Connection {
     }
 }
 
+/// A bound socket.
 pub enum Listener {
     Tcp(TcpListener),
     Unix(UnixListener, SocketFile),

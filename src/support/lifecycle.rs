@@ -7,6 +7,7 @@ use std::sync::{
 
 use tokio_util::sync::CancellationToken;
 
+/// Whether the daemon is ready, and whether it has begun to drain.
 #[derive(Clone, Default)]
 pub struct Lifecycle {
     ready: Arc<AtomicBool>,

@@ -11,6 +11,7 @@ const SOCKS_PORT: u16 = 1080;
 #[error("HTTP_PROXY is not used while REQUEST_METHOD is set, since a CGI client could have set it")]
 pub struct UnsafeProxy;
 
+/// The proxy variables, read as Go reads them.
 pub struct Proxies {
     http: Option<Url>,
     https: Option<Url>,

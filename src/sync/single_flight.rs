@@ -8,10 +8,12 @@ use tracing::Instrument;
 
 type Running<K, V> = Arc<Mutex<HashMap<K, (Instant, watch::Receiver<Option<V>>)>>>;
 
+/// Runs work once for all who ask for the same key at the same time.
 pub struct SingleFlight<K, V> {
     running: Running<K, V>,
 }
 
+/// One caller's claim on the result of a run.
 pub struct Ticket<V> {
     pub started: Instant,
     /// Whether this caller's own work is what runs.

@@ -8,6 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 
+/// A map whose values last only while someone holds them.
 pub struct WeakMap<K, V>(Mutex<HashMap<K, Weak<V>>>);
 
 impl<K, V> Default for WeakMap<K, V> {

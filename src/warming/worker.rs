@@ -16,7 +16,7 @@ use super::{
     timing::{OUTAGE_BACKOFF, REFUSAL_BACKOFF, Renewals, retry_at},
 };
 use crate::{
-    cache::tier::Turn,
+    cache::tier::Lease,
     cluster::PolicyText,
     image::{CacheStatus, ConfigQuery, Failure, ImageRef, ImageView, Reason, pod::UserRule},
     metrics,
@@ -41,7 +41,7 @@ pub struct Worker {
     scheduler: Arc<Scheduler>,
     renewals: Renewals,
     /// This replica's lease on an image, so that only the first replica pays for the pull.
-    leases: WeakMap<ImageRef, OnceCell<Option<Turn>>>,
+    leases: WeakMap<ImageRef, OnceCell<Option<Lease>>>,
 }
 
 impl Worker {
@@ -138,7 +138,7 @@ impl Worker {
                 // One lease serves every namespace that is after this image just now.
                 let lease = self.leases.get(image.clone(), Default::default);
                 if class != Class::Renewal {
-                    let take = async || self.reader.cache.take_turn(&image.to_string()).await;
+                    let take = async || self.reader.cache.acquire_lease(&image.to_string()).await;
                     lease.get_or_init(take).await;
                 }
                 let query = self.reader.query(placement, *is_volume);

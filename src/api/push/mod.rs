@@ -1,13 +1,13 @@
 //! Push events. One is only a hint to look again: each caller still asks with its own credentials.
 //!
-//! A repository's first event is acted on at once. Later ones are gathered into rounds, which
+//! A repository's first event is acted on at once. Later ones are gathered into batches, which
 //! become rare under a flood, since each round sends every watcher back to the registry.
 
-mod rounds;
+mod debounce;
 
 use std::sync::Arc;
 
-use rounds::Rounds;
+use debounce::Debouncer;
 
 use super::{Api, Call, report};
 pub use crate::cache::replicas::{HEADER as REPLICA_HEADER, PATH as REPLICA_PATH};
@@ -42,20 +42,21 @@ fn is_attachment(tag: &str) -> bool {
     tag.starts_with("sha256-") || tag.starts_with("sha512-")
 }
 
+/// Turns registries' push events into invalidations.
 pub struct Pushes {
     resolver: Arc<Resolver>,
-    rounds: Arc<Rounds>,
+    debouncer: Arc<Debouncer>,
 }
 
 impl Pushes {
     pub fn new(api: &Api) -> Self {
-        Self { resolver: api.resolver.clone(), rounds: Arc::default() }
+        Self { resolver: api.resolver.clone(), debouncer: Arc::default() }
     }
 
     /// The call only shows that the sender was checked, and has a place.
     pub fn announce(&self, _: &Call, Push(extent): Push) {
         let resolver = self.resolver.clone();
-        self.rounds.add(extent, move |extent| {
+        self.debouncer.add(extent, move |extent| {
             let resolver = resolver.clone();
             async move { resolver.hint_push(&extent).await }
         });

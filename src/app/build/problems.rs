@@ -2,6 +2,7 @@
 
 use std::{fs, path::Path};
 
+/// Every bad setting found so far, so that one start reports them all.
 #[derive(Default)]
 pub struct Problems(pub Vec<String>);
 

@@ -2,10 +2,10 @@
 //! failure is a miss.
 
 pub mod disk;
+mod memory;
 mod payload;
 #[cfg(test)]
 mod release_tests;
-mod room;
 mod seal;
 mod store;
 #[cfg(test)]
@@ -14,13 +14,13 @@ pub mod valkey;
 
 use std::{sync::Arc, time::Duration};
 
+use memory::ValueMemory;
 use payload::Notice;
-use room::Room;
 pub(super) use seal::Seal;
-pub use store::{Pending, Tier, Unavailable};
+pub use store::{Tier, TierFuture, Unavailable};
 use tokio::time::{Instant, sleep};
 
-use super::{Address, Entry, invalidation::Invalidation};
+use super::{ContentAddress, Entry, invalidation::Invalidation};
 use crate::{
     image::Content,
     metrics,
@@ -40,6 +40,7 @@ const MAX_LIST_BYTES: usize = 4 << 20;
 /// As it came, unsealed, and as a store buffers it.
 const SEALED_COPIES: usize = 4;
 
+/// What one replica tells the others.
 pub(super) enum Event {
     Refusal(Key, Entry),
     Invalidation(Invalidation, Moment),
@@ -54,6 +55,7 @@ impl Event {
     }
 }
 
+/// A tier that is not trusted: it sees only hashed names and encrypted values.
 pub struct SealedTier {
     store: Arc<dyn Tier>,
     seal: Seal,
@@ -63,7 +65,7 @@ pub struct SealedTier {
 }
 
 /// One replica's exclusive time with an image. Ends on drop.
-pub struct Turn {
+pub struct Lease {
     store: Arc<dyn Tier>,
     name: String,
 }
@@ -123,8 +125,9 @@ impl SealedTier {
         self.announce(&Notice::Invalidation(invalidation.clone()), at).await;
     }
 
-    pub(super) async fn content(&self, key: Key, address: &Address) -> Option<Content> {
-        let limit = if let Address::Blob(_) = address { limits::ARTIFACT } else { limits::CONFIG };
+    pub(super) async fn content(&self, key: Key, address: &ContentAddress) -> Option<Content> {
+        let limit =
+            if let ContentAddress::Blob(_) = address { limits::ARTIFACT } else { limits::CONFIG };
         self.get(key, limit.copies, |_, payload| payload::decode_content(payload, address))
             .await
             .ok()?
@@ -160,12 +163,12 @@ impl SealedTier {
         }
     }
 
-    /// `None` if the tier is away or the turn never comes: then this replica goes ahead anyway.
-    pub(super) async fn take_turn(&self, key: Key) -> Option<Turn> {
+    /// `None` if the tier is away or the lease never comes: then this replica goes ahead anyway.
+    pub(super) async fn acquire_lease(&self, key: Key) -> Option<Lease> {
         let (name, give_up_at) = (self.seal.name(key), Instant::now() + TURN_LENGTH);
         while Instant::now() < give_up_at {
             if self.store.claim(&name).await.ok()? {
-                return Some(Turn { store: self.store.clone(), name });
+                return Some(Lease { store: self.store.clone(), name });
             }
             sleep(TURN_POLL_INTERVAL).await;
         }
@@ -218,9 +221,11 @@ impl SealedTier {
 
     /// `weight` is about the length of what `encode` will give.
     async fn put(&self, key: Key, at: Moment, weight: usize, encode: impl FnOnce() -> Vec<u8>) {
-        let (name, mut room) = (self.seal.name(key), Room::new(&self.budget));
-        let payload = room.fits(SEALED_COPIES, weight).then(encode);
-        let Some(payload) = payload.filter(|it| room.fits(SEALED_COPIES, it.len())) else { return };
+        let (name, mut memory) = (self.seal.name(key), ValueMemory::new(&self.budget));
+        let payload = memory.fits(SEALED_COPIES, weight).then(encode);
+        let Some(payload) = payload.filter(|it| memory.fits(SEALED_COPIES, it.len())) else {
+            return;
+        };
         let value = match self.is_shared() {
             true => self.seal.close(&name, at.micros(), payload),
             false => self.seal.close_for(key, at.micros(), payload::compress(&payload)),
@@ -240,8 +245,8 @@ impl SealedTier {
         decode: impl FnOnce(Option<Moment>, Vec<u8>) -> Option<T>,
     ) -> Result<Option<T>, Unavailable> {
         let name = self.seal.name(key);
-        let (value, mut room) = (self.store.get(&name).await?, Room::new(&self.budget));
-        let Some(value) = value.filter(|value| room.fits(SEALED_COPIES, value.len())) else {
+        let (value, mut memory) = (self.store.get(&name).await?, ValueMemory::new(&self.budget));
+        let Some(value) = value.filter(|value| memory.fits(SEALED_COPIES, value.len())) else {
             self.count("miss");
             return Ok(None);
         };
@@ -258,8 +263,8 @@ impl SealedTier {
             return Ok(None);
         };
         let payload = match self.is_shared() {
-            true => room.fits(copies, payload.len()).then_some(payload),
-            false => payload::expand(payload, |length| room.fits(copies, length)),
+            true => memory.fits(copies, payload.len()).then_some(payload),
+            false => payload::expand(payload, |length| memory.fits(copies, length)),
         };
         let Some(payload) = payload else {
             self.count("miss");
@@ -283,7 +288,7 @@ fn notices_key() -> Key {
     Key::of(&[b"notices"])
 }
 
-impl Drop for Turn {
+impl Drop for Lease {
     fn drop(&mut self) {
         let (store, name) = (self.store.clone(), std::mem::take(&mut self.name));
         tokio::spawn(async move { store.remove(&name).await });

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cache::{Address, Entry, invalidation::Invalidation},
+    cache::{ContentAddress, Entry, invalidation::Invalidation},
     image::{Content, Image},
     registry::{Granted, Refusal},
     support::Moment,
@@ -59,13 +59,13 @@ pub fn encode_content(content: &Content) -> Vec<u8> {
     [&(raw.len() as u32).to_be_bytes()[..], &raw, &config].concat()
 }
 
-pub fn decode_content(payload: Vec<u8>, address: &Address) -> Option<Content> {
+pub fn decode_content(payload: Vec<u8>, address: &ContentAddress) -> Option<Content> {
     let mut payload = Bytes::from(payload);
     let length = payload.try_get_u32().ok()? as usize;
     let raw = (length <= payload.len())
         .then(|| payload.split_to(length))
         .filter(|raw| address.digest().names(raw))?;
-    let Address::Manifest(digest) = address else { return Some(Content::Blob(raw)) };
+    let ContentAddress::Manifest(digest) = address else { return Some(Content::Blob(raw)) };
     match Content::parse(digest.clone(), raw).ok()? {
         Content::Manifest(manifest)
             if manifest.config.digest.names(&payload) && !payload.is_empty() =>

@@ -11,9 +11,9 @@ use futures::{FutureExt, future::ready};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::{Event, Pending, SealedTier, Tier, disk, seal::time_of};
+use super::{Event, SealedTier, Tier, TierFuture, disk, seal::time_of};
 use crate::{
-    cache::{Address, Cache, Entry, Record, Settings},
+    cache::{Cache, ContentAddress, Entry, Record, Settings},
     checks::candidates,
     credentials::{Access, Subject},
     image::{Content, Digest, Selector},
@@ -44,11 +44,11 @@ fn decode(value: &str) -> Vec<u8> {
 }
 
 impl Tier for Dumped {
-    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+    fn get<'a>(&'a self, name: &'a str) -> TierFuture<'a, Option<Vec<u8>>> {
         ready(Ok(self.0.lock().values.get(name).map(|value| decode(value)))).boxed()
     }
 
-    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> Pending<'a, ()> {
+    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> TierFuture<'a, ()> {
         let values = &mut self.0.lock().values;
         if values.get(name).is_none_or(|held| time_of(&decode(held)) <= time_of(&value)) {
             values.insert(name.to_owned(), BASE64_STANDARD.encode(value));
@@ -56,16 +56,16 @@ impl Tier for Dumped {
         ready(Ok(())).boxed()
     }
 
-    fn extend<'a>(&'a self, name: &'a str) -> Pending<'a, bool> {
+    fn extend<'a>(&'a self, name: &'a str) -> TierFuture<'a, bool> {
         ready(Ok(self.0.lock().values.contains_key(name))).boxed()
     }
 
-    fn remove<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
+    fn remove<'a>(&'a self, name: &'a str) -> TierFuture<'a, ()> {
         self.0.lock().values.remove(name);
         ready(Ok(())).boxed()
     }
 
-    fn read_log<'a>(&'a self, log: &'a str, _: &'a str) -> Pending<'a, Vec<(String, Vec<u8>)>> {
+    fn read_log<'a>(&'a self, log: &'a str, _: &'a str) -> TierFuture<'a, Vec<(String, Vec<u8>)>> {
         let notices = self.0.lock().logs[log].clone();
         ready(Ok(notices.into_iter().map(|(id, value)| (id, decode(&value))).collect())).boxed()
     }
@@ -112,17 +112,17 @@ async fn opens_whole(tier: SealedTier) {
     let v1 = grant_for(tag("v1")).await;
     assert_eq!(v1.digest(), Some(&digest));
     assert!(cache.has_seen(v1.access()).await);
-    let Content::Index(index) = content(&v1, Address::Manifest(digest.clone())).await else {
+    let Content::Index(index) = content(&v1, ContentAddress::Manifest(digest.clone())).await else {
         panic!("not an index")
     };
     let child = index.entries[0].digest.clone().unwrap();
-    let Content::Image(image) = content(&v1, Address::Manifest(child.clone())).await else {
+    let Content::Image(image) = content(&v1, ContentAddress::Manifest(child.clone())).await else {
         panic!("not an image")
     };
     assert_eq!(image.summary().entrypoint, ["/app"]);
     assert!(child.names(&image.raw_manifest()));
     let config: Digest = image.summary().config_digest.parse().unwrap();
-    assert!(config.names(&content(&v1, Address::Blob(config.clone())).await.raw()));
+    assert!(config.names(&content(&v1, ContentAddress::Blob(config.clone())).await.raw()));
 
     let invalidated = recover(&cache, tag("v2")).await;
     assert!(cache.stale_grant(&invalidated, Duration::MAX).is_none());
@@ -143,9 +143,12 @@ async fn opens_whole(tier: SealedTier) {
     assert_eq!(referrer.annotations.0["a"], "b");
 
     let artifact = grant_for(Subject::Manifest(Selector::Digest(referrer.digest.clone()))).await;
-    let manifest = content(&artifact, Address::Manifest(referrer.digest.clone())).await;
+    let manifest = content(&artifact, ContentAddress::Manifest(referrer.digest.clone())).await;
     assert!(referrer.digest.names(&manifest.raw()));
-    assert_eq!(content(&artifact, Address::Blob(Digest::sha256(b"a note"))).await.raw(), "a note");
+    assert_eq!(
+        content(&artifact, ContentAddress::Blob(Digest::sha256(b"a note"))).await.raw(),
+        "a note"
+    );
 }
 
 #[tokio::test]

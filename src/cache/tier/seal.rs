@@ -17,6 +17,7 @@ use crate::support::{Key, Secret};
 const VERSION: &str = "1";
 const HEADER_LEN: usize = 17;
 
+/// The keys that hide a tier's names and encrypt its values.
 pub struct Seal {
     names: hmac::Key,
     values: LessSafeKey,

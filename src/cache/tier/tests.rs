@@ -7,7 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::*;
 use crate::{
-    cache::{Extent, Floor},
+    cache::{Extent, InvalidationKind},
     checks::candidates,
     credentials::{Access, Subject},
     image::{Digest, Discovery, Repository, Selector},
@@ -89,7 +89,7 @@ async fn records_of_version_1_open() {
 
 #[tokio::test]
 async fn content_floors_and_notices_of_version_1_open() {
-    let (access, address) = (tagged("v1").await, Address::Manifest(digest()));
+    let (access, address) = (tagged("v1").await, ContentAddress::Manifest(digest()));
     let content = payload::decode_content(stored(address.key(&access)).1, &address);
     let Some(Content::Image(image)) = content else { panic!("not an image") };
     assert_eq!(
@@ -97,10 +97,11 @@ async fn content_floors_and_notices_of_version_1_open() {
         (vec!["/app".to_owned()], CONFIG.into())
     );
 
-    let floor = Invalidation::of(Floor::Invalidated, &Extent::Repository(repository()))[0].key();
-    assert!(stored(floor).1.is_empty());
+    let invalidation =
+        Invalidation::of(InvalidationKind::Invalidated, &Extent::Repository(repository()))[0].key();
+    assert!(stored(invalidation).1.is_empty());
     let notice = serde_json::from_slice(&stored(notices_key()).1).unwrap();
-    assert!(matches!(notice, Notice::Invalidation(it) if it.key() == floor));
+    assert!(matches!(notice, Notice::Invalidation(it) if it.key() == invalidation));
 }
 
 #[test]
@@ -144,11 +145,12 @@ async fn a_folder_of_version_1_opens() {
     assert_eq!(outcome(tagged("v1").await).await.unwrap(), Granted::Digest(digest()));
     assert!(outcome(tagged("gone").await).await.unwrap_err().is_missing());
     assert!(matches!(outcome(access(Subject::Tags).await).await, Ok(Granted::Tags(_))));
-    let (access, address) = (tagged("v1").await, Address::Manifest(digest()));
+    let (access, address) = (tagged("v1").await, ContentAddress::Manifest(digest()));
     let content = tier.content(address.key(&access), &address).await;
     assert!(matches!(content, Some(Content::Image(image)) if image.raw_config() == CONFIG));
-    let floor = Invalidation::of(Floor::Hinted, &Extent::Repository(repository()))[0].key();
-    assert_eq!(tier.invalidation(floor).await.unwrap().unwrap().micros(), PROVED_AT);
+    let invalidation =
+        Invalidation::of(InvalidationKind::Hinted, &Extent::Repository(repository()))[0].key();
+    assert_eq!(tier.invalidation(invalidation).await.unwrap().unwrap().micros(), PROVED_AT);
     assert!(tier.has_hint(access.hint_key()).await);
 }
 
@@ -180,7 +182,7 @@ async fn a_large_value_is_a_miss_while_memory_is_short_and_a_small_one_is_not() 
     let budget = Budget::measured_by(Some(256 << 20), || None);
     let tier = disk_in(folder.path(), budget.clone(), &mut tasks).await;
     let store = async |data: Vec<u8>| {
-        let (key, address) = (Key::of(&[&data]), Address::Blob(Digest::sha256(&data)));
+        let (key, address) = (Key::of(&[&data]), ContentAddress::Blob(Digest::sha256(&data)));
         tier.put_content(key, &Content::Blob(data.into()), true).await;
         (key, address)
     };

@@ -12,7 +12,7 @@ use super::{
     store::{Place, Store},
     world::{SharedWorld, World},
 };
-use crate::cache::tier::{Pending, Tier, Unavailable};
+use crate::cache::tier::{Tier, TierFuture, Unavailable};
 
 const CLAIM_LENGTH: Duration = Duration::from_secs(15);
 const LOG_PAGE: usize = 100;
@@ -30,7 +30,7 @@ impl Connection {
     fn run<T: Send + 'static>(
         &self,
         operation: impl FnOnce(&mut World, &mut Store) -> Result<T, Unavailable>,
-    ) -> Pending<'_, T> {
+    ) -> TierFuture<'_, T> {
         let mut world = self.world.lock();
         if world.processes[self.process].killed.is_some() {
             return ready(Err(Unavailable)).boxed();
@@ -43,7 +43,7 @@ impl Connection {
 }
 
 impl Tier for Connection {
-    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+    fn get<'a>(&'a self, name: &'a str) -> TierFuture<'a, Option<Vec<u8>>> {
         self.run(|world, store| {
             let Some(own) = store.values.get(name) else { return Ok(None) };
             let mut luck = world.luck_of((self.place, name));
@@ -63,7 +63,7 @@ impl Tier for Connection {
         })
     }
 
-    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> Pending<'a, ()> {
+    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> TierFuture<'a, ()> {
         self.run(|world, store| {
             let own = store.values.entry(name.to_owned()).or_default();
             let is_later = |held: &Vec<u8>| held[..HEADER_LENGTH] > value[..HEADER_LENGTH];
@@ -74,11 +74,11 @@ impl Tier for Connection {
         })
     }
 
-    fn extend<'a>(&'a self, name: &'a str) -> Pending<'a, bool> {
+    fn extend<'a>(&'a self, name: &'a str) -> TierFuture<'a, bool> {
         self.run(|_, store| Ok(store.values.contains_key(name)))
     }
 
-    fn remove<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
+    fn remove<'a>(&'a self, name: &'a str) -> TierFuture<'a, ()> {
         self.run(|world, store| {
             store.claims.remove(name);
             if world.setup.has_hostile_tiers {
@@ -89,7 +89,7 @@ impl Tier for Connection {
         })
     }
 
-    fn claim<'a>(&'a self, name: &'a str) -> Pending<'a, bool> {
+    fn claim<'a>(&'a self, name: &'a str) -> TierFuture<'a, bool> {
         self.run(|_, store| {
             let is_free = store.claims.get(name).is_none_or(|at| at.elapsed() > CLAIM_LENGTH);
             if is_free {
@@ -99,7 +99,7 @@ impl Tier for Connection {
         })
     }
 
-    fn append<'a>(&'a self, log: &'a str, mut value: Vec<u8>) -> Pending<'a, ()> {
+    fn append<'a>(&'a self, log: &'a str, mut value: Vec<u8>) -> TierFuture<'a, ()> {
         self.run(|world, store| {
             let mut luck = world.luck_of((log, store.log.len()));
             if world.setup.has_hostile_tiers
@@ -114,7 +114,7 @@ impl Tier for Connection {
         })
     }
 
-    fn read_log<'a>(&'a self, _: &'a str, from: &'a str) -> Pending<'a, Vec<(String, Vec<u8>)>> {
+    fn read_log<'a>(&'a self, _: &'a str, from: &'a str) -> TierFuture<'a, Vec<(String, Vec<u8>)>> {
         self.run(|_, store| {
             let oldest_kept = || store.log.partition_point(|(at, _)| at.elapsed() > MAX_STALE);
             let first = from.parse().unwrap_or_else(|_| oldest_kept());

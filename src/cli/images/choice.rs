@@ -15,7 +15,7 @@ pub struct Choice {
 }
 
 /// What a `Choice` makes of one binding.
-pub enum Verdict {
+pub enum Judgement {
     Listed,
     Passed,
     /// It may belong in the list. The text says why that is unknown.
@@ -27,7 +27,7 @@ impl Choice {
         self.workload.as_ref().is_none_or(|workload| workload.owns(binding))
     }
 
-    pub fn judge(&self, binding: &Binding, may_use_node_login: bool) -> Verdict {
+    pub fn judge(&self, binding: &Binding, may_use_node_login: bool) -> Judgement {
         let is_failing = binding.failure.is_some()
             && !reason(binding).is_some_and(says_nothing_of_nodes)
             && !may_use_node_login;
@@ -36,13 +36,13 @@ impl Choice {
             || (self.failing && is_failing)
             || (self.outdated && binding.newer.is_some());
         if is_listed {
-            Verdict::Listed
+            Judgement::Listed
         } else if may_use_node_login {
             let cause =
                 "it has no pull secret for the image, and its nodes may have a login of their own";
-            Verdict::Unchecked(cause.to_owned())
+            Judgement::Unchecked(cause.to_owned())
         } else {
-            self.doubt(binding).map_or(Verdict::Passed, Verdict::Unchecked)
+            self.doubt(binding).map_or(Judgement::Passed, Judgement::Unchecked)
         }
     }
 

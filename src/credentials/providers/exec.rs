@@ -16,6 +16,7 @@ use crate::credentials::ProviderError;
 
 const MAX_OUTPUT: usize = 1 << 20;
 
+/// How a plugin or helper ended, and what it printed.
 pub struct Output {
     pub status: ExitStatus,
     stdout: Zeroizing<Vec<u8>>,

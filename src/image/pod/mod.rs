@@ -102,6 +102,7 @@ pub enum Role {
     Volume,
 }
 
+/// A container's `imagePullPolicy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PullPolicy {
     Always,

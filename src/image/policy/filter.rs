@@ -12,6 +12,7 @@ const MAX_EXTRACT_BYTES: usize = 256;
 /// Matching one tag takes time in proportion to this, at worst.
 const MAX_COMPILED_BYTES: usize = 64 * 1024;
 
+/// The pattern that tags must match, and the part of each that is compared.
 #[derive(Clone, Debug)]
 pub struct Filter {
     regex: Regex,

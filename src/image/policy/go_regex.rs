@@ -13,6 +13,7 @@ const POSIX_CLASSES: [&str; 14] = [
     "space", "upper", "word", "xdigit",
 ];
 
+/// A Go regular expression, rewritten for Rust's engine.
 pub struct Translation<'a> {
     /// Matches ASCII text, which all tags are, as the original does. Its groups have no names.
     pub pattern: String,

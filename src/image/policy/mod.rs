@@ -20,6 +20,7 @@ pub enum Order {
     Descending,
 }
 
+/// How tags are ranked.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Rule {
     Semver(String),
@@ -28,6 +29,7 @@ pub enum Rule {
     Created(Order),
 }
 
+/// What a policy makes of a list of tags.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Choice<'a> {
     Tag(&'a str),
@@ -36,6 +38,7 @@ pub enum Choice<'a> {
     ByCreation(Order, Vec<&'a str>),
 }
 
+/// Why a policy cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidPolicy {
     #[error("the {what} is longer than {limit} bytes")]
@@ -51,6 +54,7 @@ pub enum InvalidPolicy {
     NotANumber { tag: String, value: String },
 }
 
+/// Picks one tag of a repository, as a Flux `ImagePolicy` does.
 #[derive(Clone, Debug)]
 pub struct Policy {
     filter: Filter,

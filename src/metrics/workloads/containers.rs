@@ -23,6 +23,7 @@ const CAP: [(&str, &str); 3] = [
 
 static PUBLISHED: RwLock<String> = RwLock::new(String::new());
 
+/// The metrics that have a series for each container.
 #[derive(Clone, Copy)]
 pub enum ContainerFamily {
     Status,

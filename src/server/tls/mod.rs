@@ -23,6 +23,7 @@ use crate::{
 /// Whoever holds a certificate from Gatekeeper's CA, whatever name it bears.
 const GATEKEEPER_USER: &str = "imgmeta:gatekeeper";
 
+/// The listeners' TLS settings, which follow their files.
 #[derive(Clone)]
 pub struct Tls(Arc<RwLock<Settings>>);
 

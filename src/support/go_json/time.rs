@@ -5,6 +5,7 @@ use prost_types::Timestamp;
 
 use super::decoder::{Decode, Decoder, Error};
 
+/// A timestamp, decoded as Go's `time.Time` is.
 #[derive(Default)]
 pub struct Time(pub Timestamp);
 

@@ -6,6 +6,7 @@ use rustls::{AlertDescription, CertificateError};
 
 use crate::support::root_cause;
 
+/// Why a TLS handshake failed, in terms that an operator can act on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Untrusted,

@@ -12,6 +12,7 @@ use x509_cert::der::Encode;
 
 use super::{decode, provider};
 
+/// Client certificates, of which a handshake uses one that suits the server.
 #[derive(Debug, Default)]
 pub struct Identities(Vec<Arc<CertifiedKey>>);
 

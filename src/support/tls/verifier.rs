@@ -23,6 +23,7 @@ use x509_cert::{
 
 use super::{decode, provider};
 
+/// Checks a server's certificate, and accepts the forms that Go accepts.
 #[derive(Debug)]
 pub struct Verifier {
     anchors: RootCertStore,

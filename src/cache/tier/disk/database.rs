@@ -23,18 +23,21 @@ const PAGE_BYTES: u64 = 4096;
 /// Larger values give way first, so that a few of them cannot push out thousands of images.
 const LARGE_BYTES: u64 = 64 << 10;
 
-pub enum Change {
+/// One write to a key. `Touch` keeps the value, and restarts its retention.
+pub enum Write {
     Put(Vec<u8>),
     Touch,
     Remove,
 }
 
+/// How much the database may hold, and for how long.
 #[derive(Clone, Copy, Debug)]
 pub struct Bounds {
     pub size: u64,
     pub retention: Duration,
 }
 
+/// The open file of the disk cache. Its methods block.
 pub struct Database {
     inner: redb::Database,
     bounds: Bounds,
@@ -73,7 +76,7 @@ impl Database {
     }
 
     /// Commits `changes` durably. `used` is the space that all values take, before and after.
-    pub fn apply(&self, changes: Vec<(String, Change)>, mut used: u64) -> Result<u64, Error> {
+    pub fn apply(&self, changes: Vec<(String, Write)>, mut used: u64) -> Result<u64, Error> {
         let transaction = self.inner.begin_write()?;
         {
             let (mut values, mut uses) =
@@ -82,7 +85,7 @@ impl Database {
                 let name = name.as_str();
                 let before = uses.get(name)?.map_or(0, |used| used.value().1);
                 let after = match change {
-                    Change::Put(value)
+                    Write::Put(value)
                         if is_overtaken(
                             values.get(name)?.as_ref().map(|held| held.value()),
                             value,
@@ -90,12 +93,12 @@ impl Database {
                     {
                         continue;
                     }
-                    Change::Put(value) => {
+                    Write::Put(value) => {
                         values.insert(name, &**value)?;
                         space_for(name, value)
                     }
-                    Change::Touch => before,
-                    Change::Remove => {
+                    Write::Touch => before,
+                    Write::Remove => {
                         values.remove(name)?;
                         0
                     }

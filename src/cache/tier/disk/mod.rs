@@ -15,7 +15,7 @@ use std::{
 };
 
 pub use database::Bounds;
-use database::{Change, Database, FILE_NAME};
+use database::{Database, FILE_NAME, Write};
 use futures::FutureExt;
 pub use key::key_in;
 use parking_lot::Mutex;
@@ -25,7 +25,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Pending, Room, Tier, Unavailable};
+use super::{Tier, TierFuture, Unavailable, ValueMemory};
 use crate::{metrics, sync::budget::Budget};
 
 /// The longest that a look-up waits for the disk. After one such wait, none does until it answers.
@@ -39,6 +39,7 @@ const QUEUE_BYTES: usize = 4 << 20;
 /// The bounds between classes: grants and refusals, ordinary content, and the rest.
 const SIZE_CLASSES: [usize; 2] = [2 << 10, 64 << 10];
 
+/// The tier on local disk, which outlasts a restart. One writer commits its changes in batches.
 pub struct Disk {
     path: PathBuf,
     bounds: Bounds,
@@ -46,16 +47,16 @@ pub struct Disk {
     state: Mutex<State>,
     wake: Notify,
     /// How many batches the writer has finished with, or attempts to open.
-    rounds: watch::Sender<u64>,
+    commits: watch::Sender<u64>,
 }
 
 #[derive(Default)]
 struct State {
     database: Option<Arc<Database>>,
-    queue: Vec<(String, Change)>,
+    queue: Vec<(String, Write)>,
     queued_bytes: [usize; SIZE_CLASSES.len() + 1],
-    /// The round in which the queue will be written.
-    next_round: u64,
+    /// The commit in which the queue will be written.
+    next_commit: u64,
     are_reads_stalled: bool,
     are_writes_stalled: bool,
     /// Why the file can no longer be relied on.
@@ -74,13 +75,13 @@ impl Disk {
             path: folder.join(FILE_NAME),
             bounds,
             budget,
-            state: Mutex::new(State { next_round: 1, ..State::default() }),
+            state: Mutex::new(State { next_commit: 1, ..State::default() }),
             wake: Notify::new(),
-            rounds: watch::Sender::new(0),
+            commits: watch::Sender::new(0),
         });
-        let mut rounds = disk.rounds.subscribe();
+        let mut commits = disk.commits.subscribe();
         background.spawn(disk.clone().run());
-        _ = timeout(OPENING_TIMEOUT, rounds.changed()).await;
+        _ = timeout(OPENING_TIMEOUT, commits.changed()).await;
         disk
     }
 
@@ -102,7 +103,7 @@ impl Disk {
                 tracing::warn!(path = %self.path.display(), cause = fault, "going on without the disk cache (--cache-dir)");
                 last_warning = fault;
             }
-            self.rounds.send_modify(|_| {});
+            self.commits.send_modify(|_| {});
             sleep(REOPEN_INTERVAL).await;
         }
     }
@@ -131,21 +132,22 @@ impl Disk {
     async fn write(&self, database: Arc<Database>, mut used: u64) -> String {
         let mut swept = Instant::now();
         loop {
-            let (changes, round) = {
+            let (changes, commit) = {
                 let mut state = self.state.lock();
                 if let Some(fault) = state.fault.take() {
                     return fault;
                 }
-                (state.queued_bytes, state.next_round) = (Default::default(), state.next_round + 1);
-                (mem::take(&mut state.queue), state.next_round - 1)
+                (state.queued_bytes, state.next_commit) =
+                    (Default::default(), state.next_commit + 1);
+                (mem::take(&mut state.queue), state.next_commit - 1)
             };
             let is_sweep_due = swept.elapsed() >= SWEEP_INTERVAL;
             let writer = database.clone();
-            let commit = spawn_blocking(move || {
+            let writing = spawn_blocking(move || {
                 let used = if changes.is_empty() { used } else { writer.apply(changes, used)? };
                 if is_sweep_due { writer.sweep() } else { Ok(used) }
             });
-            used = match commit.await {
+            used = match writing.await {
                 Ok(Ok(used)) => used,
                 Ok(Err(error)) => return error.to_string(),
                 Err(_) => return "the file is damaged".to_owned(),
@@ -157,7 +159,7 @@ impl Disk {
                 state.database = Some(database.clone());
                 (state.are_reads_stalled, state.are_writes_stalled) = (false, false);
             }
-            self.rounds.send_replace(round);
+            self.commits.send_replace(commit);
             _ = timeout(SWEEP_INTERVAL, self.wake.notified()).await;
         }
     }
@@ -189,9 +191,9 @@ impl Disk {
     }
 
     /// Completes once the change would outlast a crash.
-    async fn change(&self, name: &str, change: Change) -> Result<(), Unavailable> {
-        let bytes = 2 * name.len() + if let Change::Put(value) = &change { value.len() } else { 0 };
-        let round = {
+    async fn change(&self, name: &str, change: Write) -> Result<(), Unavailable> {
+        let bytes = 2 * name.len() + if let Write::Put(value) = &change { value.len() } else { 0 };
+        let commit = {
             let mut state = self.state.lock();
             let class = SIZE_CLASSES.partition_point(|bound| *bound < bytes);
             if class == 0 && state.queued_bytes[class] >= QUEUE_BYTES {
@@ -204,14 +206,14 @@ impl Disk {
                 state.queued_bytes[class] += bytes;
             }
             (is_queued && state.database.is_some() && !state.are_writes_stalled)
-                .then_some(state.next_round)
+                .then_some(state.next_commit)
         };
         self.wake.notify_one();
-        let mut rounds = self.rounds.subscribe();
+        let mut commits = self.commits.subscribe();
         let written = async {
-            let round = round?;
-            let is_over = |done: &u64| *done >= round || self.state.lock().database.is_none();
-            rounds.wait_for(is_over).await.ok().filter(|done| **done >= round).map(drop)
+            let commit = commit?;
+            let is_over = |done: &u64| *done >= commit || self.state.lock().database.is_none();
+            commits.wait_for(is_over).await.ok().filter(|done| **done >= commit).map(drop)
         };
         self.patiently(written, |state| state.are_writes_stalled = true).await
     }
@@ -231,30 +233,30 @@ impl Disk {
 }
 
 impl Tier for Disk {
-    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
-        let (name, mut room) = (name.to_owned(), Room::new(&self.budget));
+    fn get<'a>(&'a self, name: &'a str) -> TierFuture<'a, Option<Vec<u8>>> {
+        let (name, mut memory) = (name.to_owned(), ValueMemory::new(&self.budget));
         // redb's page, and the copy.
-        self.read(move |database| database.get(&name, |space| room.fits(2, space))).boxed()
+        self.read(move |database| database.get(&name, |space| memory.fits(2, space))).boxed()
     }
 
-    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> Pending<'a, ()> {
-        self.change(name, Change::Put(value)).boxed()
+    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> TierFuture<'a, ()> {
+        self.change(name, Write::Put(value)).boxed()
     }
 
     /// Values stay for twice the retention, so that most of these need no write.
-    fn extend<'a>(&'a self, name: &'a str) -> Pending<'a, bool> {
+    fn extend<'a>(&'a self, name: &'a str) -> TierFuture<'a, bool> {
         Box::pin(async move {
             let owned = name.to_owned();
             let idle = self.read(move |database| database.idle_time(&owned)).await?;
             if idle.is_some_and(|idle| idle >= self.bounds.retention / 2) {
-                self.change(name, Change::Touch).await?;
+                self.change(name, Write::Touch).await?;
             }
             Ok(idle.is_some())
         })
     }
 
-    fn remove<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
-        self.change(name, Change::Remove).boxed()
+    fn remove<'a>(&'a self, name: &'a str) -> TierFuture<'a, ()> {
+        self.change(name, Write::Remove).boxed()
     }
 }
 

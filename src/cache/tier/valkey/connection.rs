@@ -39,6 +39,7 @@ enum Topology {
     Sentinel { master: String },
 }
 
+/// An open connection to one Valkey server, or to a cluster.
 #[derive(Clone)]
 pub enum Connection {
     Single(MultiplexedConnection),

@@ -17,6 +17,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// After this many timeouts in a row, callers stop waiting until a new connection is made.
 const MAX_TIMEOUTS: u32 = 8;
 
+/// The connection to Valkey, opened again after it fails.
 pub struct Link {
     target: Target,
     timeout: Duration,

@@ -10,7 +10,7 @@ use futures::{FutureExt, TryFutureExt};
 use link::Link;
 use redis::{Cmd, FromRedisValue, cmd};
 
-use super::{NOTICES_PER_READ, Pending, TURN_LENGTH, Tier};
+use super::{NOTICES_PER_READ, TURN_LENGTH, Tier, TierFuture};
 
 const NOTICES_KEPT: usize = 10_000;
 
@@ -26,6 +26,7 @@ if redis.call('TYPE', KEYS[1]).ok ~= 'stream' then redis.call('DEL', KEYS[1]) en
 redis.call('XADD', KEYS[1], 'MAXLEN', '~', ARGV[3], '*', 'v', ARGV[1])
 return redis.call('PEXPIRE', KEYS[1], ARGV[2])";
 
+/// The tier that replicas share.
 pub struct Valkey {
     link: Link,
     retention_ms: u64,
@@ -39,12 +40,12 @@ impl Valkey {
         Self { link, retention_ms: (retention.as_millis() as u64).max(1) }
     }
 
-    fn run<T: FromRedisValue>(&self, command: &mut Cmd) -> Pending<'_, T> {
+    fn run<T: FromRedisValue>(&self, command: &mut Cmd) -> TierFuture<'_, T> {
         let command = std::mem::take(command);
         async move { self.link.run(&command).await }.boxed()
     }
 
-    fn store(&self, script: &str, name: &str, value: Vec<u8>) -> Pending<'_, ()> {
+    fn store(&self, script: &str, name: &str, value: Vec<u8>) -> TierFuture<'_, ()> {
         let mut command = cmd("EVAL");
         command.arg(script).arg(1).arg(name).arg(value).arg(self.retention_ms).arg(NOTICES_KEPT);
         self.run(&mut command)
@@ -52,34 +53,38 @@ impl Valkey {
 }
 
 impl Tier for Valkey {
-    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+    fn get<'a>(&'a self, name: &'a str) -> TierFuture<'a, Option<Vec<u8>>> {
         self.run(cmd("GET").arg(name))
     }
 
-    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> Pending<'a, ()> {
+    fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> TierFuture<'a, ()> {
         self.store(SET_IF_NEWER, name, value)
     }
 
-    fn extend<'a>(&'a self, name: &'a str) -> Pending<'a, bool> {
+    fn extend<'a>(&'a self, name: &'a str) -> TierFuture<'a, bool> {
         self.run(cmd("PEXPIRE").arg(name).arg(self.retention_ms))
     }
 
-    fn remove<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
+    fn remove<'a>(&'a self, name: &'a str) -> TierFuture<'a, ()> {
         self.run(cmd("DEL").arg(name))
     }
 
-    fn claim<'a>(&'a self, name: &'a str) -> Pending<'a, bool> {
+    fn claim<'a>(&'a self, name: &'a str) -> TierFuture<'a, bool> {
         let length = TURN_LENGTH.as_millis() as u64;
         let set = self.run::<Option<String>>(cmd("SET").arg(&[name, "", "NX", "PX"]).arg(length));
         set.map_ok(|reply| reply.is_some()).boxed()
     }
 
-    fn append<'a>(&'a self, log: &'a str, value: Vec<u8>) -> Pending<'a, ()> {
+    fn append<'a>(&'a self, log: &'a str, value: Vec<u8>) -> TierFuture<'a, ()> {
         self.store(APPEND_NOTICE, log, value)
     }
 
     /// Being polled all the time, this is also what mends the connection.
-    fn read_log<'a>(&'a self, log: &'a str, from: &'a str) -> Pending<'a, Vec<(String, Vec<u8>)>> {
+    fn read_log<'a>(
+        &'a self,
+        log: &'a str,
+        from: &'a str,
+    ) -> TierFuture<'a, Vec<(String, Vec<u8>)>> {
         Box::pin(async move {
             self.link.connect_if_down().await;
             let from = if from.is_empty() { "-" } else { from };

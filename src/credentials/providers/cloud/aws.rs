@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     Cloud, Transport, checked,
-    ecr::{self, Api, Variant},
+    ecr::{self, EcrApi, Variant},
     env,
     reqsign::Attempt,
     until,
@@ -32,6 +32,7 @@ const ROLE: &str = "eks.amazonaws.com/role-arn";
 const AUDIENCE: &str = "sts.amazonaws.com";
 const MAX_SESSION_NAME: usize = 64;
 
+/// Logins for ECR.
 pub struct Aws;
 
 impl Cloud for Aws {
@@ -48,7 +49,7 @@ impl Cloud for Aws {
     }
 
     fn hosts(registry: &str) -> bool {
-        Api::of(registry).is_some()
+        EcrApi::of(registry).is_some()
     }
 
     async fn login(
@@ -99,7 +100,7 @@ fn is_role(arn: &str) -> bool {
 
 /// The endpoints for one registry's token.
 struct Session<'a> {
-    api: Api<'a>,
+    api: EcrApi<'a>,
     attempt: Attempt,
     variant: Variant,
     sts_region: String,
@@ -107,7 +108,7 @@ struct Session<'a> {
 
 impl<'a> Session<'a> {
     async fn new(transport: &Transport, registry: &'a str) -> Result<Self, ProviderError> {
-        let api = Api::of(registry).ok_or_else(|| failed("not an ECR registry"))?;
+        let api = EcrApi::of(registry).ok_or_else(|| failed("not an ECR registry"))?;
         let attempt = Attempt::new(transport, HashMap::new());
         // A malformed file is reported only where the credentials are to come from it.
         let profile = SharedConfig::new().load(&attempt.context).await.ok();

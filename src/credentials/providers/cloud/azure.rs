@@ -11,7 +11,7 @@ use url::form_urlencoded::Serializer;
 
 use super::{
     Cloud, Transport,
-    azure_identity::{Application, Directory, Identity, Proof},
+    azure_identity::{Application, ClientCredential, Directory, Identity},
     checked, env,
 };
 use crate::{
@@ -32,6 +32,7 @@ const CLIENT_ID: &str = "azure.workload.identity/client-id";
 const TENANT_ID: &str = "azure.workload.identity/tenant-id";
 const TOKEN_AUDIENCE: &str = "api://AzureADTokenExchange";
 
+/// Logins for Azure Container Registry.
 pub struct Azure {
     /// Read for each token, so that a rotated secret is picked up.
     config: Option<PathBuf>,
@@ -95,7 +96,8 @@ impl Cloud for Azure {
                 "set the annotation {TENANT_ID}, or the daemon's AZURE_TENANT_ID"
             ))
         })?;
-        let proof = Proof::Token(account.token(TOKEN_AUDIENCE).await?.text().into_owned());
+        let proof =
+            ClientCredential::Token(account.token(TOKEN_AUDIENCE).await?.text().into_owned());
         let app = Application { authority: directory.authority, tenant, client, proof };
         sign_in(transport, registry, &app).await
     }
@@ -156,10 +158,10 @@ fn metadata_request(id: Option<&str>) -> http::Result<Request<Vec<u8>>> {
         .body(Vec::new())
 }
 
-async fn proof(proof: &Proof) -> Result<String, ProviderError> {
+async fn proof(proof: &ClientCredential) -> Result<String, ProviderError> {
     match proof {
-        Proof::Secret(secret) | Proof::Token(secret) => Ok(secret.clone()),
-        Proof::TokenFile(path) => match tokio::fs::read_to_string(path).await {
+        ClientCredential::Secret(secret) | ClientCredential::Token(secret) => Ok(secret.clone()),
+        ClientCredential::TokenFile(path) => match tokio::fs::read_to_string(path).await {
             Ok(token) => Ok(token.trim().to_owned()),
             Err(error) => {
                 Err(ProviderError::Failed(format!("cannot read {}: {error}", path.display())))
@@ -173,8 +175,8 @@ fn entra_request(app: &Application, registry: &str, proof: &str) -> http::Result
     let mut form =
         vec![("grant_type", "client_credentials"), ("client_id", &app.client), ("scope", &scope)];
     match app.proof {
-        Proof::Secret(_) => form.push(("client_secret", proof)),
-        Proof::Token(_) | Proof::TokenFile(_) => form.extend([
+        ClientCredential::Secret(_) => form.push(("client_secret", proof)),
+        ClientCredential::Token(_) | ClientCredential::TokenFile(_) => form.extend([
             ("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"),
             ("client_assertion", proof),
         ]),

@@ -13,12 +13,13 @@ pub enum Identity {
     Application(Application),
 }
 
+/// An application in Microsoft Entra ID, and how it proves itself.
 pub struct Application {
     /// `None` where nothing names the cloud.
     pub authority: Option<String>,
     pub tenant: String,
     pub client: String,
-    pub proof: Proof,
+    pub proof: ClientCredential,
 }
 
 /// Where ServiceAccounts sign in.
@@ -28,7 +29,8 @@ pub struct Directory {
     pub tenant: Option<String>,
 }
 
-pub enum Proof {
+/// A federated token, or a client secret.
+pub enum ClientCredential {
     Token(String),
     TokenFile(PathBuf),
     Secret(String),
@@ -77,11 +79,11 @@ impl Identity {
 
         // AKS writes the placeholder "msi" as the secret, so the managed identity comes before it.
         let proof = if let Some(path) = setting("AZURE_FEDERATED_TOKEN_FILE", token_file) {
-            Proof::TokenFile(path.into())
+            ClientCredential::TokenFile(path.into())
         } else if file.use_managed_identity_extension && env("AZURE_CLIENT_SECRET").is_none() {
             return Ok(Self::Managed(setting("AZURE_CLIENT_ID", file.user_assigned_identity_id)));
         } else if let Some(secret) = setting("AZURE_CLIENT_SECRET", file.aad_client_secret) {
-            Proof::Secret(secret)
+            ClientCredential::Secret(secret)
         } else if setting("AZURE_CLIENT_CERTIFICATE_PATH", file.aad_client_cert_path).is_some() {
             return Err("a service principal needs a secret: certificates are not supported".into());
         } else if let Some(path) = config {
@@ -189,7 +191,7 @@ mod tests {
         let yaml =
             "\u{feff}# the node's\r\ntenantId: t\r\naadClientId: c\r\naadClientSecret: 0123\r\n";
         let Ok(Identity::Application(app)) = discover(yaml, &[]) else { panic!("{yaml}") };
-        assert!(matches!(app.proof, Proof::Secret(secret) if secret == "0123"));
+        assert!(matches!(app.proof, ClientCredential::Secret(secret) if secret == "0123"));
         let error = discover("tenantId: t\naadClientSecret: [hunter2\n", &[]).err().unwrap();
         assert!(error.contains("malformed at line") && !error.contains("hunter2"), "{error}");
     }

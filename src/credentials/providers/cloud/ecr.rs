@@ -38,6 +38,7 @@ impl Variant {
     }
 }
 
+/// The names by which AWS knows private or public ECR.
 pub struct Service {
     pub signing_name: &'static str,
     pub target: &'static str,
@@ -56,14 +57,15 @@ const PUBLIC: Service = Service {
     endpoint_variable: "AWS_ENDPOINT_URL_ECR_PUBLIC",
 };
 
-pub struct Api<'a> {
+/// ECR's API in one region.
+pub struct EcrApi<'a> {
     pub service: Service,
     pub region: &'a str,
     /// What the registry's own name implies.
     variant: Variant,
 }
 
-impl<'a> Api<'a> {
+impl<'a> EcrApi<'a> {
     /// `None` for any name but an ECR registry's. A glob alone is too loose: AWS lets customers own
     /// names such as `123456789012.dkr.ecr.s3.amazonaws.com`, which is a bucket.
     pub fn of(registry: &'a str) -> Option<Self> {
@@ -151,7 +153,7 @@ mod tests {
             ),
         ] {
             let registry = format!("123456789012.{registry}");
-            assert_eq!(Api::of(&registry).unwrap().host(Variant::default()), expected);
+            assert_eq!(EcrApi::of(&registry).unwrap().host(Variant::default()), expected);
             assert!(is_ecr_domain(&registry), "{registry}");
         }
     }
@@ -161,7 +163,7 @@ mod tests {
     fn settings_choose_the_fips_and_dual_stack_endpoints() {
         let variants = [(true, false), (false, true), (true, true)];
         let variants = variants.map(|(fips, dual_stack)| Variant { fips, dual_stack });
-        let ecr = |registry| variants.map(|variant| Api::of(registry).unwrap().host(variant));
+        let ecr = |registry| variants.map(|variant| EcrApi::of(registry).unwrap().host(variant));
         let sts = |region| variants.map(|variant| variant.sts_host(region));
         assert_eq!(
             ecr("123456789012.dkr.ecr.us-east-1.amazonaws.com"),
@@ -209,7 +211,7 @@ mod tests {
             "123456789012.dkr.ecrx.us-east-1.amazonaws.com",
             "xpublic.ecr.aws",
         ] {
-            assert!(Api::of(host).is_none(), "{host}");
+            assert!(EcrApi::of(host).is_none(), "{host}");
         }
     }
 }

@@ -25,6 +25,7 @@ use crate::{
 
 const USERNAME: &str = "oauth2accesstoken";
 
+/// Logins for Artifact Registry and Container Registry.
 pub struct Google {
     /// Read for each token, so that a rotated key is picked up. `None` means the metadata server.
     file: Option<PathBuf>,

@@ -29,6 +29,7 @@ pub fn takes_part(annotations: &Annotations) -> bool {
         || annotation(annotations, PULLS_AS_ITSELF) == Some("true")
 }
 
+/// Exchanges a ServiceAccount's token for Google's, through a workload identity pool.
 #[derive(Default)]
 pub struct Federation {
     gke: OnceCell<Pool>,

@@ -18,6 +18,7 @@ const OUTAGE_CODES: [&str; 2] = ["Throttling", "IDPCommunicationError"];
 /// STS says this of a bad token, but now and then of a good one too, so AWS's SDKs ask again.
 const RETRIED_CODE: &str = "InvalidIdentityToken";
 
+/// The HTTP clients for clouds' APIs and metadata services.
 #[derive(Clone, Debug)]
 pub struct Transport {
     /// Has the operator's CAs and proxy.

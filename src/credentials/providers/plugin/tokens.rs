@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use crate::{credentials::is_object_name, support::excerpt};
 
+/// The part of a kubelet plugin's config that asks for ServiceAccount tokens.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TokenAttributes {

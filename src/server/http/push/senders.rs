@@ -9,6 +9,7 @@ use serde_json::Value;
 /// `host/path:tag`, or `host/path` where any tag may have changed.
 type Names = Vec<String>;
 
+/// A kind of registry, and how to read its push events.
 #[derive(Clone, Copy)]
 pub struct Sender {
     pub name: &'static str,

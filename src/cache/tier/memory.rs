@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use crate::sync::budget::{Budget, Reservation, Tenant};
 
-/// A value up to this size takes no reservation, so that a stale answer needs no room.
+/// A value up to this size takes no reservation, so that a stale answer needs no memory.
 const SMALL_BYTES: usize = 64 << 10;
 
-pub struct Room(Reservation);
+/// The memory that one value needs while it is sealed or opened.
+pub struct ValueMemory(Reservation);
 
-impl Room {
+impl ValueMemory {
     pub fn new(budget: &Arc<Budget>) -> Self {
         Self(budget.account(Tenant::of("tiers")))
     }

@@ -1,4 +1,4 @@
-//! Gathers each repository's events into rounds. An event may wait, but is never lost.
+//! Gathers each repository's events into batches. An event may wait, but is never lost.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -16,7 +16,7 @@ use crate::cache::Extent;
 const MAX_REPOSITORIES: usize = 1024;
 /// And one for a further registry counts for everything.
 const MAX_REGISTRIES: usize = 64;
-/// More in one round count as the whole repository.
+/// More in one batch count as the whole repository.
 const MAX_TAGS: usize = 32;
 const SHORTEST_GAP: Duration = Duration::from_millis(250);
 /// The gap once a flood has spent the burst.
@@ -30,9 +30,9 @@ type Extents = HashSet<Extent>;
 
 /// What waits for each repository, or wider extent. Each has an entry for as long as it has a task.
 #[derive(Default)]
-pub struct Rounds(Mutex<HashMap<Extent, Extents>>);
+pub struct Debouncer(Mutex<HashMap<Extent, Extents>>);
 
-impl Rounds {
+impl Debouncer {
     /// Has `hint` called for `extent`, or for one around it.
     pub fn add<F: Future<Output = ()> + Send + 'static>(
         self: &Arc<Self>,
@@ -61,7 +61,7 @@ impl Rounds {
         group: Extent,
         hint: impl Fn(Extent) -> F,
     ) {
-        // When the rounds so far would have ended, had each taken the steady gap.
+        // When the batches so far would have ended, had each taken the steady gap.
         let mut paid_off = Instant::now();
         let mut repeats: Vec<(Instant, Extents)> = Vec::new();
         loop {
@@ -115,7 +115,7 @@ mod tests {
 
     #[derive(Default)]
     struct Sender {
-        rounds: Arc<Rounds>,
+        debouncer: Arc<Debouncer>,
         hints: Arc<Mutex<Vec<String>>>,
     }
 
@@ -136,7 +136,7 @@ mod tests {
                 async {}
             };
             let repository = format!("{registry}/{repository}").parse().unwrap();
-            self.rounds.add(Extent::Tag(repository, tag.to_string()), hint);
+            self.debouncer.add(Extent::Tag(repository, tag.to_string()), hint);
         }
 
         async fn hints_after(&self, wait: Duration) -> Vec<String> {
@@ -184,7 +184,7 @@ mod tests {
         assert!(sender.hints_after(STEADY_GAP).await.contains(&"app:last".into()));
 
         sleep(STEADY_GAP * (BURST + 2)).await;
-        assert!(sender.rounds.0.lock().is_empty());
+        assert!(sender.debouncer.0.lock().is_empty());
     }
 
     #[tokio::test(start_paused = true)]
