@@ -38,6 +38,7 @@ use crate::{
     sync::budget::Budget,
 };
 
+/// How many calls and streams may be open at once.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub calls: usize,

@@ -31,6 +31,7 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Longer than an inventory takes, so that no image is read twice.
 const INVENTORY_TTL: Duration = Duration::from_secs(3600);
 
+/// What a command will ask, so that only the parts it needs are started.
 #[derive(Clone, Copy)]
 pub enum Work<'a> {
     Image(Option<&'a Source>),

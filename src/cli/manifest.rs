@@ -23,6 +23,7 @@ const BUILT_IN_GROUPS: [&str; 3] = ["", "apps", "batch"];
 const POD_SPECS: [&str; 4] =
     ["/spec", "/spec/template/spec", "/spec/jobTemplate/spec/template/spec", "/template/spec"];
 
+/// A pod or pod template in a manifest.
 pub struct FoundPod {
     /// `Kind/name`, and the template's path where the object has several.
     pub owner: String,

@@ -24,6 +24,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 const START_POLL: Duration = Duration::from_millis(50);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
+/// A command's connection to a daemon, or to the API in its own process.
 pub struct Session {
     pub client: ImageMetadataServiceClient<Channel>,
     token_file: Option<PathBuf>,

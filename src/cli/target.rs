@@ -15,6 +15,7 @@ const DEFAULT_DAEMON: &str = "127.0.0.1:50051";
 const DEFAULT_NAMESPACE: &str = "default";
 const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
+/// What a command is about, which decides whether it needs a cluster.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Concern {
     /// An image, read with a Docker config.
@@ -29,6 +30,7 @@ pub enum Concern {
     Daemon,
 }
 
+/// The daemon or cluster that a command asks.
 pub struct Target {
     /// `None` runs the API in this process.
     pub address: Option<String>,

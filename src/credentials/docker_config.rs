@@ -23,6 +23,7 @@ use crate::{
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
 const MAX_ENTRIES: usize = 10_000;
 
+/// Whose rules a Docker config is read by.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Dialect {
     /// A `kubernetes.io/dockerconfigjson` Secret.
@@ -71,6 +72,7 @@ pub(super) fn host_of_key(key: &str) -> &str {
     address.split_once('/').map_or(address, |(host, _)| host)
 }
 
+/// Why a whole Docker config cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum MalformedConfig {
     #[error(transparent)]
@@ -83,6 +85,7 @@ pub enum MalformedConfig {
     Entry { key: String, fault: MalformedEntry },
 }
 
+/// Why one entry of a Docker config cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum MalformedEntry {
     #[error(transparent)]
@@ -93,6 +96,7 @@ pub enum MalformedEntry {
     NoColon,
 }
 
+/// The logins of one Docker config, each under its key.
 #[derive(Debug, Default)]
 pub struct DockerConfig {
     pub(super) entries: Vec<Entry>,

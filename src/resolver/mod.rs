@@ -50,6 +50,7 @@ use crate::{
     support::{Key, excerpt},
 };
 
+/// How long answers last, and whom the resolver serves.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub ttl: Duration,

@@ -7,6 +7,7 @@ use url::{Host, Url};
 
 const SOCKS_PORT: u16 = 1080;
 
+/// `HTTP_PROXY` may have come from a request's header.
 #[derive(Debug, thiserror::Error)]
 #[error("HTTP_PROXY is not used while REQUEST_METHOD is set, since a CGI client could have set it")]
 pub struct UnsafeProxy;

@@ -43,10 +43,12 @@ impl Tenant {
     }
 }
 
+/// There is no memory for this reservation now.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the daemon is short of memory (--memory-limit), and serves lighter work first")]
 pub struct Exhausted;
 
+/// The daemon's memory limit, and each tenant's part of what is in use.
 #[derive(Debug)]
 pub struct Budget {
     limit: u64,
@@ -64,6 +66,7 @@ struct Ledger {
     refusals: u64,
 }
 
+/// A reading of the budget, for metrics.
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub limit: Option<u64>,

@@ -212,7 +212,7 @@ mod tests {
             order.lock().push(letter);
             sleep(SECOND).await;
         };
-        join_all(letters.chars().map(|letter| work(letter))).await;
+        join_all(letters.chars().map(work)).await;
         order.into_inner()
     }
 

@@ -71,6 +71,7 @@ pub fn run(seed: u64, steps: u64) -> Ledger {
     })
 }
 
+#[expect(clippy::large_enum_variant, reason = "only one exists at a time")]
 enum Step {
     Changed,
     Wait(Duration),

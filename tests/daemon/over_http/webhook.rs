@@ -204,7 +204,9 @@ async fn the_manuals_policy_fails_closed_without_the_webhook() {
     }
 
     let create = async |image: &str| {
-        webhook.send(Method::POST, "?dryRun=All", &webhook.pod(image, &["pull"])).await
+        let mut pod = webhook.pod(image, &["pull"]);
+        pod["metadata"]["name"] = "new".into();
+        webhook.send(Method::POST, "?dryRun=All", &pod).await
     };
     let is_refused =
         async || create(&webhook.image).await.object.to_string().contains("must be pinned");
