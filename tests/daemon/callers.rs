@@ -374,7 +374,7 @@ async fn listening_beyond_loopback_without_authentication_is_refused_at_start() 
 
 #[tokio::test]
 async fn a_list_of_all_namespaces_says_when_it_covers_only_the_callers_own() {
-    let Some(service) = Service::start(&[]).await else { return };
+    let Some(service) = Service::start(&["--platforms", "linux/amd64"]).await else { return };
     let mut client = service.with_token(Some(&service.caller(&[rbac::READ_BINDINGS]).await.1));
     for (namespace, warnings) in [("", 1), (&*service.scene.team, 0)] {
         let request = ListBindingsRequest { namespace: namespace.into(), ..Default::default() };

@@ -40,7 +40,7 @@ type resolvedPod struct{ Containers, Volumes []resolved }
 var chartArgument = regexp.MustCompile(`(?m)^ +- "?(--[^"\n]+)"?$`)
 
 // chartFlags are the daemon's flags in the service's chart, with the values that say where things are and no others.
-// Those for its listeners and mounted files are left out, since no pod runs here.
+// Those for its listeners, replicas and mounted files are left out, since no pod runs here.
 func chartFlags(t *testing.T, hostsDir string) (flags []string) {
 	rendered, err := exec.Command("helm", "template", "imgmeta", "../../helm/imgmeta", "--show-only=templates/deployment.yaml",
 		"--set=imgmeta.image.repository=imgmeta", "--set=imgmeta.node.certsDir="+hostsDir,
@@ -48,7 +48,7 @@ func chartFlags(t *testing.T, hostsDir string) (flags []string) {
 	if err != nil {
 		t.Fatalf("helm template: %v: %s", err, rendered)
 	}
-	ofPod := regexp.MustCompile(`^--([a-z-]*listen|token-audience|peer[a-z-]*|metrics[a-z-]*|cache-dir[a-z-]*)=|=/etc/`)
+	ofPod := regexp.MustCompile(`^--([a-z-]*listen|token-audience|replicas|metrics[a-z-]*|cache-dir[a-z-]*)=|=/etc/`)
 	for _, match := range chartArgument.FindAllStringSubmatch(string(rendered), -1) {
 		if !ofPod.MatchString(match[1]) {
 			flags = append(flags, match[1])

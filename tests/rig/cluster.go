@@ -146,7 +146,8 @@ func (n Namespace) Requests(account string) map[string]bool {
 	return requests
 }
 
-// Find gives the kind of each object, in any namespace, whose name holds this text.
+// Find gives the kind of each object, in any namespace, whose name holds this text. Events are left out:
+// the API server writes those itself, as when it checks a new Service's address.
 func (c *Cluster) Find(t *testing.T, text string) (found []string) {
 	t.Helper()
 	var groups metav1.APIGroupList
@@ -159,7 +160,7 @@ func (c *Cluster) Find(t *testing.T, text string) (found []string) {
 		var resources metav1.APIResourceList
 		c.Must(t, "GET", prefix, nil, &resources)
 		for _, resource := range resources.APIResources {
-			if !strings.Contains(resource.Verbs.String(), "watch") {
+			if !strings.Contains(resource.Verbs.String(), "watch") || resource.Kind == "Event" {
 				continue
 			}
 			var list metav1.PartialObjectMetadataList
