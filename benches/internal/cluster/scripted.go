@@ -83,6 +83,9 @@ func StartScripted(dir string, templates *Templates, contents Contents) (*Script
 	routes.HandleFunc("GET /apis/{group}/v1/{resource}", s.collection)
 	routes.HandleFunc("GET /api/v1/namespaces/{namespace}/{resource}/{name}", s.object)
 	routes.HandleFunc("GET /version", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, `{"major":"1","minor":"34"}`) })
+	routes.HandleFunc("POST /apis/authentication.k8s.io/v1/tokenreviews", review("authentication", "TokenReview",
+		`{"authenticated":true,"audiences":["`+Audience+`"],"user":{"username":"system:serviceaccount:bench:webhook"}}`))
+	routes.HandleFunc("POST /apis/authorization.k8s.io/v1/subjectaccessreviews", review("authorization", "SubjectAccessReview", `{"allowed":true}`))
 	routes.HandleFunc("/", unscripted)
 	// A daemon that is killed breaks off its handshakes, which is no news.
 	s.server = &http.Server{Handler: routes, TLSConfig: &tls.Config{Certificates: []tls.Certificate{pair}}, ErrorLog: log.New(io.Discard, "", 0)}
@@ -102,6 +105,18 @@ func (s *Scripted) ReplacePod(w *Workload) {
 	defer s.mu.Unlock()
 	s.events = append(s.events, podEvent{"ADDED", w, s.oldest[w] + s.Replicas}, podEvent{"DELETED", w, s.oldest[w]})
 	s.oldest[w]++
+}
+
+// Audience is the one that every token has.
+const Audience = "imgmeta"
+
+// review gives every review of one kind the same status.
+func review(group, kind, status string) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		w.WriteHeader(http.StatusCreated)
+		fmt.Fprintf(w, `{"apiVersion":"%s.k8s.io/v1","kind":%q,"metadata":{},"spec":{},"status":%s}`, group, kind, status)
+	}
 }
 
 func unscripted(w http.ResponseWriter, request *http.Request) {

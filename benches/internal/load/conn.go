@@ -3,6 +3,7 @@ package load
 import (
 	"bufio"
 	"bytes"
+	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -44,10 +45,13 @@ type stream struct {
 	body []byte
 }
 
-func dial(address, method string) (*conn, error) {
-	socket, err := net.DialTimeout("tcp", address, 10*time.Second)
+func dial(target Target) (*conn, error) {
+	socket, err := net.DialTimeout("tcp", target.Address, 10*time.Second)
 	if err != nil {
 		return nil, err
+	}
+	if target.TLS != nil {
+		socket = tls.Client(socket, target.TLS)
 	}
 	c := &conn{
 		socket:     socket,
@@ -67,7 +71,7 @@ func dial(address, method string) (*conn, error) {
 			c.message = field.Value
 		}
 	})
-	c.headers, c.laterHeaders = encodeHeaders(address, method)
+	c.headers, c.laterHeaders = encodeHeaders(target)
 
 	_, err = c.writer.WriteString(http2.ClientPreface)
 	return c, errors.Join(err,
@@ -76,16 +80,20 @@ func dial(address, method string) (*conn, error) {
 		c.writer.Flush())
 }
 
-func encodeHeaders(address, method string) (first, later []byte) {
+func encodeHeaders(target Target) (first, later []byte) {
+	fields := [][2]string{
+		{":method", "POST"}, {":scheme", "http"}, {":path", target.Method}, {":authority", target.Address},
+		{"content-type", "application/grpc"}, {"te", "trailers"},
+	}
+	if target.Token != "" {
+		fields = append(fields, [2]string{"authorization", "Bearer " + target.Token})
+	}
 	var blocks bytes.Buffer
 	encoder := hpack.NewEncoder(&blocks)
 	var firstSize int
 	for range 2 {
 		firstSize = blocks.Len()
-		for _, field := range [][2]string{
-			{":method", "POST"}, {":scheme", "http"}, {":path", method}, {":authority", address},
-			{"content-type", "application/grpc"}, {"te", "trailers"},
-		} {
+		for _, field := range fields {
 			_ = encoder.WriteField(hpack.HeaderField{Name: field[0], Value: field[1]}) // A Buffer cannot fail.
 		}
 	}

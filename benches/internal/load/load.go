@@ -4,6 +4,7 @@ package load
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"sync/atomic"
 	"time"
@@ -18,6 +19,9 @@ type Target struct {
 	Address, Method string
 	// JSON chooses HTTP/1.1 in place of gRPC.
 	JSON bool
+	// TLS and Token are for a gRPC server that authenticates its callers.
+	TLS   *tls.Config
+	Token string
 	// Each of the Connections has Depth calls in flight.
 	Connections, Depth int
 }
@@ -67,7 +71,7 @@ func Dial(target Target) (*Generator, error) {
 		if target.JSON {
 			c, err = dialHTTP1(target.Address)
 		} else {
-			c, err = dial(target.Address, target.Method)
+			c, err = dial(target)
 		}
 		if err != nil {
 			g.Close()

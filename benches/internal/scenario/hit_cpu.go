@@ -1,6 +1,8 @@
 package scenario
 
 import (
+	"crypto/tls"
+	"encoding/base64"
 	"fmt"
 	"net/http"
 	"os"
@@ -12,9 +14,11 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"imgmeta.example/benches/internal/bench"
+	"imgmeta.example/benches/internal/cluster"
 	"imgmeta.example/benches/internal/load"
 	"imgmeta.example/benches/internal/report"
 	"imgmeta.example/rig/daemon"
+	"imgmeta.example/rig/pki"
 	"imgmeta.example/rig/registry"
 )
 
@@ -65,7 +69,8 @@ func HitCPU(r *bench.Run, table *report.Table) {
 	}
 	podFloor, configFloor := filled(r, floor(resolvePod), podFill, podHits), filled(r, floor(getImageConfig), fill, hits)
 	mirrored, pushed := l.behindMirror(r, podFill, podHits), l.afterPushEvents(r, podFill, podHits)
-	compete(r, pod, podPeer, podFloor, mirrored, pushed, config, configPeer, configFloor)
+	authenticated := l.authenticated(r, podFill, podHits)
+	compete(r, pod, podPeer, podFloor, authenticated, mirrored, pushed, config, configPeer, configFloor)
 
 	request := l.apps[0].admission(r.Templates())
 	table.Note = fmt.Sprintf("%s pods of 3 containers and %s bytes, with replies of %s bytes. Metrics on, %d connections with %d calls "+
@@ -76,6 +81,7 @@ func HitCPU(r *bench.Run, table *report.Table) {
 		report.Row{Measure: "`ResolvePod`; the peer has `GOGC=400`", Measured: pod.cost(), Peer: podPeer.cost()},
 		ratioAtLeast("The peer's cost ÷ imgmeta's", podPeer.costOver(pod), 3),
 		overFloor(pod, podFloor),
+		ratioAtMost("With TLS and a token ÷ the plain hit", authenticated.costOver(pod), 1.25),
 		ratioAtMost("Behind a mirror ÷ the plain hit", mirrored.costOver(pod), 1.25),
 		ratioAtMost("After push events ÷ the plain hit", pushed.costOver(pod), 1.25),
 		report.Row{Measure: "`GetImageConfig`, inline identity", Measured: config.cost(), Peer: configPeer.cost()},
@@ -86,6 +92,21 @@ func HitCPU(r *bench.Run, table *report.Table) {
 
 func overFloor(ours, floor *contender) report.Row {
 	return report.Row{Measure: "imgmeta's cost ÷ that of (c), the floor", Measured: report.Times(ours.costOver(floor)), Peer: floor.cost()}
+}
+
+// authenticated is ResolvePod as the service's callers make it: over TLS, with a token as long as a ServiceAccount's.
+func (l hitLoad) authenticated(r *bench.Run, fill, hits []*load.Call) *contender {
+	ca := pki.NewCA()
+	server := ca.Issue("imgmeta")
+	certFile, keyFile := filepath.Join(r.Dir, "tls.crt"), filepath.Join(r.Dir, "tls.key")
+	bench.Check(os.WriteFile(certFile, []byte(server.Cert), 0o644))
+	bench.Check(os.WriteFile(keyFile, []byte(server.Key), 0o600))
+	d := l.start(r.Binary, "--tls-cert-file="+certFile, "--tls-key-file="+keyFile, "--token-audience="+cluster.Audience)
+	target := load.Pipelined(d.Address, resolvePod)
+	target.TLS = &tls.Config{RootCAs: ca.Pool(), ServerName: "imgmeta", NextProtos: []string{"h2"}}
+	claims := fmt.Sprintf(`{"aud":[%q],"exp":%d,"sub":%q}`, cluster.Audience, time.Now().Add(time.Hour).Unix(), strings.Repeat("s", 400))
+	target.Token = "header." + base64.RawURLEncoding.EncodeToString([]byte(claims)) + "." + strings.Repeat("s", 342)
+	return filled(r, endpoint{d.Process, target}, fill, hits)
 }
 
 // behindMirror is ResolvePod on a daemon that reads the registry through a mirror, which is the same server by another name.

@@ -58,11 +58,16 @@ func (c *Certificate) Data() map[string]any {
 	return map[string]any{"tls.crt": c.Cert, "tls.key": c.Key}
 }
 
-// Client trusts this CA alone.
-func (ca *Certificate) Client() *http.Client {
+// Pool holds this CA alone.
+func (ca *Certificate) Pool() *x509.CertPool {
 	roots := x509.NewCertPool()
 	roots.AddCert(ca.parsed)
-	return &http.Client{Timeout: time.Minute, Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}}}
+	return roots
+}
+
+// Client trusts this CA alone.
+func (ca *Certificate) Client() *http.Client {
+	return &http.Client{Timeout: time.Minute, Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: ca.Pool()}}}
 }
 
 // must is for calls that fail only on a malformed template.
