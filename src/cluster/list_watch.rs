@@ -22,12 +22,15 @@ pub const WATCH_SECONDS: u32 = 60;
 const STREAMING_LIST_SECONDS: u32 = 600;
 /// A page is held whole while it is parsed, and a real Pod is some 10 KiB.
 const PAGE_SIZE: u32 = 250;
+/// Nodes are watched even by a daemon that watches no workload, and so has little memory.
+const NODE_PAGE_SIZE: u32 = 50;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 pub struct ListWatch {
     client: kube::Client,
     request: kube::core::Request,
     selector: Option<String>,
+    page_size: u32,
 }
 
 #[derive(Deserialize)]
@@ -100,7 +103,8 @@ impl ListWatch {
         selector: Option<String>,
     ) -> Self {
         let path = DynamicObject::url_path(&kind.resource(), namespace);
-        Self { client, request: kube::core::Request::new(path), selector }
+        let page_size = if kind == Kind::Node { NODE_PAGE_SIZE } else { PAGE_SIZE };
+        Self { client, request: kube::core::Request::new(path), selector, page_size }
     }
 
     /// The first page, or the one that `token` names.
@@ -108,7 +112,7 @@ impl ListWatch {
         &self,
         token: Option<String>,
     ) -> Result<Page<O>, WatchError> {
-        let mut params = ListParams::default().limit(PAGE_SIZE);
+        let mut params = ListParams::default().limit(self.page_size);
         (params.continue_token, params.field_selector) = (token, self.selector.clone());
         let body = self.send(self.request.list(&params).map_err(WatchError::broken)?).await?;
         let bytes = body.collect_bytes().await.map_err(WatchError::broken)?;

@@ -90,7 +90,7 @@ func startDaemon(t *testing.T, kubeconfig, hostsDir string, flags ...string) dae
 	return daemon{}
 }
 
-func (d daemon) resolve(t *testing.T, pod rig.Object) (answer resolvedPod) {
+func (d daemon) resolve(t *testing.T, pod rig.Object, flags ...string) (answer resolvedPod) {
 	t.Helper()
 	input, err := json.Marshal(pod)
 	if err != nil {
@@ -98,6 +98,7 @@ func (d daemon) resolve(t *testing.T, pod rig.Object) (answer resolvedPod) {
 	}
 	var complaints bytes.Buffer
 	command := exec.Command(d.program, "pod", "--addr", d.address, "-n", "default", "-o", "json", "-f", "-")
+	command.Args = append(command.Args, flags...)
 	command.Stdin, command.Stderr, command.Env = bytes.NewReader(input), &complaints, []string{}
 	// A container's failure is printed, and then sets the exit code.
 	output, exit := command.Output()
