@@ -19,6 +19,7 @@ pub mod pod;
 pub mod policy;
 mod process;
 mod reference;
+mod runtime;
 mod selection;
 mod source;
 mod status;
@@ -45,6 +46,7 @@ pub use process::{ImageUser, Process, Words};
 pub use reference::{
     DOCKER_HUB, ImageRef, InvalidReference, Name, Repository, Selector, is_tag, split_port,
 };
+pub use runtime::Runtime;
 pub use selection::{ConfigQuery, Others, Selection, platform_list};
 pub use source::{ContentSource, Need, ReadError};
 pub use view::ImageView;

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::values::positive_duration;
 use crate::{
-    image::Platform,
+    image::{Platform, Runtime},
     registry::{HostRule, MirrorCredentials},
 };
 
@@ -43,6 +43,9 @@ pub struct Reach {
     /// Platforms besides those of the cluster's Nodes, such as a pool's that is scaled to zero
     #[arg(long, env = "IMGMETA_PLATFORMS", value_name = "PLATFORM", value_delimiter = ',')]
     pub platforms: Vec<Platform>,
+    /// containerd or cri-o, for where no Node says which [default: containerd]
+    #[arg(long, env = "IMGMETA_RUNTIME", value_name = "NAME")]
+    pub runtime: Option<Runtime>,
     /// PEM roots to trust beside the system's
     #[arg(long, env = "IMGMETA_CA_FILE", value_name = "FILE", value_delimiter = ',')]
     pub ca_file: Vec<PathBuf>,
