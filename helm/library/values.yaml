@@ -49,10 +49,10 @@ node:
     configFile: ""
     configDir: ""
 
-# Pull as each workload's own ServiceAccount. The right to mint an account's tokens is the right to act as it.
+# Pull as each workload's own ServiceAccount. The right to request an account's tokens is the right to act as it.
 serviceAccountTokens:
   enabled: false
-  # Whose tokens it may mint.
+  # Whose tokens it may request.
   #   - namespace: shop   # "*" means every namespace served
   #     names: [web]      # left out, every account there
   accounts: []

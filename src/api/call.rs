@@ -9,7 +9,7 @@ use tracing::Instrument;
 use super::{
     Api, Caller,
     convert::duration,
-    limit::Permit,
+    limit::CallPermit,
     memory::{self, CallMemory, Overhead, ReplyMemory},
 };
 use crate::{
@@ -31,7 +31,7 @@ pub struct Call {
     began: Instant,
     deadline: Option<Instant>,
     /// Its part of `--max-calls`.
-    _permit: Option<Permit>,
+    _permit: Option<CallPermit>,
     pub(super) memory: CallMemory,
 }
 

@@ -39,13 +39,13 @@ pub struct CallerPolicy {
 /// A call authenticates its caller once. A copy has not been authenticated, so a stream, which
 /// keeps a copy, checks the proof again on every poll.
 pub struct Caller {
-    kind: Kind,
+    kind: CallerKind,
     /// What [`Caller::authenticate_once`] found.
     user: Option<Arc<User>>,
 }
 
 #[derive(Clone)]
-enum Kind {
+enum CallerKind {
     /// Trusted with every namespace: a container of the daemon's own pod, or the API server.
     Local,
     Remote(Arc<Authentication>, Proof),
@@ -79,7 +79,9 @@ impl CallerPolicy {
 
     /// A token in `headers` counts before what the connection proved.
     pub fn caller(&self, headers: &HeaderMap, connection: &Proof) -> Caller {
-        let Some(authentication) = &self.authentication else { return Caller::of(Kind::Local) };
+        let Some(authentication) = &self.authentication else {
+            return Caller::of(CallerKind::Local);
+        };
         let proof = match bearer_token(headers) {
             Some(token) if !authentication.token_audiences.is_empty() => {
                 Proof::Token(Secret::new(token))
@@ -97,24 +99,24 @@ impl Clone for Caller {
 }
 
 impl Caller {
-    fn of(kind: Kind) -> Self {
+    fn of(kind: CallerKind) -> Self {
         Self { kind, user: None }
     }
 
     pub fn local(_: &Trust) -> Self {
-        Self::of(Kind::Local)
+        Self::of(CallerKind::Local)
     }
 
     pub fn remote(authentication: Arc<Authentication>, proof: Proof) -> Self {
-        Self::of(Kind::Remote(authentication, proof))
+        Self::of(CallerKind::Remote(authentication, proof))
     }
 
     pub(super) fn token_holder() -> Self {
-        Self::of(Kind::TokenHolder)
+        Self::of(CallerKind::TokenHolder)
     }
 
     pub fn is_local(&self) -> bool {
-        matches!(self.kind, Kind::Local)
+        matches!(self.kind, CallerKind::Local)
     }
 
     pub fn principal(&self) -> Principal {
@@ -124,7 +126,7 @@ impl Caller {
     /// Checks the proof for the whole of one call, and gives whose share of the limits that takes.
     /// Only a remote caller has a share to keep to.
     pub(super) async fn authenticate_once(&mut self) -> Result<Option<Tenant>, Failure> {
-        let Kind::Remote(authentication, proof) = &self.kind else { return Ok(None) };
+        let CallerKind::Remote(authentication, proof) = &self.kind else { return Ok(None) };
         let user = Box::pin(authentication.user(proof)).await?;
         Ok(Some(self.user.insert(user).tenant()))
     }
@@ -137,9 +139,9 @@ impl Caller {
     /// Whose access is to be reviewed, and by what. `None` for a local caller, which needs no review.
     async fn to_review(&self) -> Result<Option<(Arc<User>, Option<&Reviewer>)>, Failure> {
         let (authentication, proof) = match &self.kind {
-            Kind::Local => return Ok(None),
-            Kind::Remote(authentication, proof) => (authentication, proof),
-            Kind::TokenHolder => {
+            CallerKind::Local => return Ok(None),
+            CallerKind::Remote(authentication, proof) => (authentication, proof),
+            CallerKind::TokenHolder => {
                 return Err(Reason::CallerUnknown.because("a shared token opens only its own path"));
             }
         };

@@ -20,7 +20,7 @@ pub(super) struct Limit {
 }
 
 /// One call's or one stream's part of a [`Limit`], given back on drop.
-pub(super) struct Permit {
+pub(super) struct CallPermit {
     _permit: OwnedSemaphorePermit,
     _holder: Option<Arc<()>>,
 }
@@ -31,7 +31,7 @@ impl Limit {
     }
 
     /// `None` is a trusted caller, which may take all that is free.
-    pub fn acquire(&self, caller: Option<Tenant>) -> Result<Permit, Failure> {
+    pub fn acquire(&self, caller: Option<Tenant>) -> Result<CallPermit, Failure> {
         let name = self.name;
         let permit = self.free.clone().try_acquire_owned();
         let permit = permit
@@ -41,7 +41,7 @@ impl Limit {
         if held_before > self.free.available_permits() {
             return Err(Reason::Overloaded.because(format!("this caller has its share of {name}")));
         }
-        Ok(Permit { _permit: permit, _holder: holder })
+        Ok(CallPermit { _permit: permit, _holder: holder })
     }
 }
 

@@ -26,7 +26,7 @@ use checks::CallerChecks;
 use limit::Limit;
 pub use memory::{Overhead, ReplyMemory};
 pub use streams::Replies;
-pub use tokens::Tokens;
+pub use tokens::TokenFile;
 
 use crate::{
     cluster::Cluster,
@@ -40,7 +40,7 @@ use crate::{
 
 /// How many calls and streams may be open at once.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct CallLimits {
     pub calls: usize,
     pub streams: usize,
 }
@@ -65,7 +65,7 @@ pub struct Workloads {
 
 impl Api {
     pub fn new(
-        limits: Limits,
+        limits: CallLimits,
         budget: Arc<Budget>,
         authority: Authority,
         resolver: Arc<Resolver>,

@@ -2,14 +2,14 @@
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
-use super::{Api, Call, limit::Permit, report};
+use super::{Api, Call, limit::CallPermit, report};
 use crate::{image::Failure, metrics};
 
 /// The replies of a streaming call. An error is the last.
 pub type Replies<T> = stream::BoxStream<'static, Result<T, Failure>>;
 
 /// One stream's part of `--max-streams`.
-pub struct StreamPermit(#[expect(dead_code, reason = "held for its drop")] Permit);
+pub struct StreamPermit(#[expect(dead_code, reason = "held for its drop")] CallPermit);
 
 impl StreamPermit {
     /// Holds the permit for the life of `replies`, and reports their failure.

@@ -18,7 +18,7 @@ use crate::{
     metrics::Rpc,
     proto,
     registry::Progress,
-    resolver::{Answered, Selected, Watch, Watched, list_tags, parse_image, select_tag},
+    resolver::{Answered, PollSchedule, Polled, Selected, list_tags, parse_image, select_tag},
     sync::budget::Reservation,
 };
 
@@ -83,14 +83,14 @@ impl Api {
             let proto::WatchImageRequest { image, identity, policy, interval } = message;
             self.admit(call, identity.clone(), None).await?;
             let watched = match policy {
-                Some(_) => Watched::Policy(convert::repository(&image)?, convert::policy(policy)?),
-                None => Watched::Image(parse_image(&image)?),
+                Some(_) => Polled::Policy(convert::repository(&image)?, convert::policy(policy)?),
+                None => Polled::Image(parse_image(&image)?),
             };
             let interval = duration("interval", interval)?.unwrap_or(DEFAULT_INTERVAL);
             if !INTERVALS.contains(&interval) {
                 return Err(invalid("interval must be between one second and seven days"));
             }
-            let watch = Watch::new(self.resolver.clone(), watched, interval);
+            let watch = PollSchedule::new(self.resolver.clone(), watched, interval);
             let (api, caller) = (self.clone(), call.caller.clone());
             let watcher =
                 ImageWatcher { api, caller, identity, watch, has_polled: false, sent: None };
@@ -118,7 +118,7 @@ struct ImageWatcher {
     api: Arc<Api>,
     caller: Caller,
     identity: Option<proto::Identity>,
-    watch: Watch,
+    watch: PollSchedule,
     has_polled: bool,
     sent: Option<Selected>,
 }

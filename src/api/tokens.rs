@@ -11,13 +11,13 @@ use crate::support::{Secret, reload, without_bom};
 const MIN_LENGTH: usize = 16;
 
 /// Any line of a file, so that a token can be rotated without a gap.
-pub struct Tokens {
+pub struct TokenFile {
     accepted: Arc<RwLock<Vec<Secret>>>,
     /// Who the holder of one is taken for.
     holder: Caller,
 }
 
-impl Tokens {
+impl TokenFile {
     /// A file that is removed later accepts nobody.
     pub fn follow(path: PathBuf) -> Result<Self, String> {
         reload::follow([path], |[content]| parse(content), || Some(Vec::new())).map(Self::new)
@@ -77,7 +77,7 @@ mod tests {
     fn a_file_as_editors_save_it_gives_its_tokens_or_names_the_line() {
         let tokens =
             parse(b"\xef\xbb\xbf0123456789abcdef \r\n\r\n# old\r\nfedcba9876543210").unwrap();
-        let tokens = Tokens::new(Arc::new(RwLock::new(tokens)));
+        let tokens = TokenFile::new(Arc::new(RwLock::new(tokens)));
         let accepts = |token: &str| tokens.holder(token).is_some();
         assert!(accepts("0123456789abcdef") && accepts("fedcba9876543210"));
         assert!(!["", "# old", "0123456789abcde"].iter().any(|other| accepts(other)));
@@ -89,7 +89,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_holder_of_a_token_that_is_not_trusted_may_read_no_image() {
-        let tokens = Tokens::new(Arc::new(RwLock::new(parse(b"0123456789abcdef").unwrap())));
+        let tokens = TokenFile::new(Arc::new(RwLock::new(parse(b"0123456789abcdef").unwrap())));
         let holder = tokens.holder("0123456789abcdef").unwrap();
         assert!(holder.authorize(Permission::GET_IMAGES, Some("team")).await.is_err());
         assert!(holder.authorize_anywhere(Permission::GET_IMAGES).await.is_err());

@@ -33,6 +33,7 @@ use crate::{
 /// The whole server's, and the API's.
 const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
 
+/// Why the daemon did not start.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}", .0.join("\nerror: "))]

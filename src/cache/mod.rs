@@ -18,7 +18,7 @@ use futures::future::join_all;
 use invalidation::{ANY, GrantMarks, Invalidation, Invalidations};
 pub use invalidation::{Extent, InvalidationKind};
 use parking_lot::Mutex;
-use record::Entry;
+use record::StoredRecord;
 pub use record::{Fallback, FreshGrant, Grant, Record, StaleGrant};
 use replicas::Replicas;
 use store::{Store, Stored};
@@ -54,7 +54,7 @@ pub struct Settings {
 
 #[derive(Clone)]
 enum Value {
-    Grant(Entry, GrantMarks),
+    Grant(StoredRecord, GrantMarks),
     Content(Bundle),
     /// The digest that a reference named last, to any credential.
     Hint(Digest),
@@ -90,7 +90,7 @@ pub struct GrantHandle {
 /// Grants, refusals and content. Content opens only to a grant.
 pub struct Cache {
     values: Store<Value>,
-    refusals: moka::sync::Cache<Key, Entry>,
+    refusals: moka::sync::Cache<Key, StoredRecord>,
     views: Views,
     /// Held while a value is replaced by one that depends on it.
     write_lock: Mutex<()>,
@@ -115,7 +115,9 @@ impl Cache {
             // Views expire well within `ttl`, so that the content behind one still counts as in use.
             views: Views::new(for_views, ttl / 4),
             values: Store::new(size - for_refusals - for_views, ttl, retention, budget.clone()),
-            refusals: bounded_cache(for_refusals, Entry::weight).time_to_live(retention).build(),
+            refusals: bounded_cache(for_refusals, StoredRecord::weight)
+                .time_to_live(retention)
+                .build(),
             write_lock: Mutex::new(()),
             invalidations: Invalidations::default(),
             tiers,
@@ -219,7 +221,7 @@ impl Cache {
 
     /// Remembers a verdict under its own access. A refusal drops the grant.
     pub async fn store(&self, verdict: &Verdict) -> Record {
-        let (access, entry) = (verdict.access(), Entry::of(verdict));
+        let (access, entry) = (verdict.access(), StoredRecord::of(verdict));
         let record = entry.clone().open(access);
         if let Record::Grant(grant) = &record
             && let (Some(digest), Some(content)) = (grant.digest(), verdict.content())
@@ -264,7 +266,7 @@ impl Cache {
 
     /// Whether `verdict` allows a manifest that is neither in it nor at hand.
     pub async fn lacks_content(&self, verdict: &Verdict) -> bool {
-        let grant = Entry::of(verdict).open(verdict.access()).grant();
+        let grant = StoredRecord::of(verdict).open(verdict.access()).grant();
         let Some(grant) = grant.filter(|_| verdict.content().is_none()) else { return false };
         let Some(address) = grant.digest().cloned().map(ContentAddress::Manifest) else {
             return false;
@@ -279,7 +281,8 @@ impl Cache {
     }
 
     pub fn note_absence(&self, grant: &Grant, address: &ContentAddress, refusal: Refusal) {
-        self.refusals.insert(absence_key(grant, address), Entry::refusal(refusal, Moment::now()));
+        self.refusals
+            .insert(absence_key(grant, address), StoredRecord::refusal(refusal, Moment::now()));
     }
 
     /// Of any age. It is kept in memory alone, so a restarted daemon asks those hosts again.
@@ -346,12 +349,12 @@ impl Cache {
         self.values.settle() + views + self.refusals.weighted_size()
     }
 
-    fn valid_record(&self, access: &Access, entry: Option<Entry>) -> Option<Record> {
+    fn valid_record(&self, access: &Access, entry: Option<StoredRecord>) -> Option<Record> {
         entry.filter(|entry| self.is_valid(access, entry.at)).map(|entry| entry.open(access))
     }
 
     /// The newer entry wins, so a slow success cannot undo a later refusal.
-    fn merge(&self, access: &Access, entry: Entry) {
+    fn merge(&self, access: &Access, entry: StoredRecord) {
         let (key, _guard) = (access.grant_key(), self.write_lock.lock());
         if self.entry_at(&key, None).is_some_and(|held| held.at.instant > entry.at.instant) {
             return;
@@ -367,16 +370,16 @@ impl Cache {
         self.refusals.invalidate(&key);
     }
 
-    fn withdraw(&self, key: Key, refusal: Entry) {
+    fn withdraw(&self, key: Key, refusal: StoredRecord) {
         self.refusals.insert(key, refusal);
         self.values.remove(&key);
     }
 
-    fn grant_at(&self, key: &Key, reader: Option<Tenant>) -> Option<Entry> {
+    fn grant_at(&self, key: &Key, reader: Option<Tenant>) -> Option<StoredRecord> {
         if let Value::Grant(entry, _) = self.values.get(key, reader)? { Some(entry) } else { None }
     }
 
-    fn entry_at(&self, key: &Key, reader: Option<Tenant>) -> Option<Entry> {
+    fn entry_at(&self, key: &Key, reader: Option<Tenant>) -> Option<StoredRecord> {
         self.grant_at(key, reader).or_else(|| self.refusals.get(key))
     }
 

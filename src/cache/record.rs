@@ -96,12 +96,12 @@ pub struct Fallback {
 
 /// A record as it is stored: without its access, which holds the credential.
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+pub(super) struct StoredRecord {
     pub outcome: Result<Granted, Arc<Refusal>>,
     pub at: Moment,
 }
 
-impl Entry {
+impl StoredRecord {
     pub fn of(verdict: &Verdict) -> Self {
         Self { outcome: verdict.outcome().clone().map_err(Arc::new), at: verdict.at() }
     }

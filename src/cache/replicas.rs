@@ -70,7 +70,7 @@ struct Message {
 
 /// How far one replica has been told.
 #[derive(Default)]
-struct Progress {
+struct Delivery {
     told_until: Option<Instant>,
     is_failing: bool,
 }
@@ -157,7 +157,7 @@ impl Replicas {
     }
 
     /// While a name fails to resolve, no known replica is dropped.
-    async fn find(&self, replicas: &mut HashMap<SocketAddr, Progress>) -> Result<(), String> {
+    async fn find(&self, replicas: &mut HashMap<SocketAddr, Delivery>) -> Result<(), String> {
         let found = join_all(self.settings.names.iter().cloned().map(resolve)).await;
         for address in found.iter().flatten().flatten() {
             replicas.entry(*address).or_default();
@@ -170,7 +170,7 @@ impl Replicas {
     async fn tell(
         &self,
         address: SocketAddr,
-        progress: &mut Progress,
+        progress: &mut Delivery,
         recent: &[(Invalidation, Instant)],
     ) {
         let delivery = self.send_untold(address, &mut progress.told_until, recent);

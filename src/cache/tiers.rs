@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::future::{join, join_all};
 
 use super::{
-    Cache, ContentAddress, ContentItem, Entry, Grant,
+    Cache, ContentAddress, ContentItem, Grant, StoredRecord,
     invalidation::{ANY, Invalidation},
     tier::{Event, Lease, SealedTier},
 };
@@ -45,7 +45,8 @@ impl Cache {
         for (access, entry) in accesses.into_iter().zip(entries) {
             // An entry's age is recomputed from the wall clock, so meeting it again must not renew it.
             let held = self.entry_at(&access.grant_key(), None);
-            let is_news = |entry: &Entry| held.is_none_or(|held| held.at.wall < entry.at.wall);
+            let is_news =
+                |entry: &StoredRecord| held.is_none_or(|held| held.at.wall < entry.at.wall);
             if let Some(entry) = entry.filter(is_news) {
                 self.merge(access, entry);
             }

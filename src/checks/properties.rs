@@ -20,7 +20,7 @@ use crate::{
         candidates,
         internals::{self, MARKER},
     },
-    credentials::{Login, Minted, Reuse, Scope, StoredSecret, Subject},
+    credentials::{Issued, Login, Reuse, Scope, StoredSecret, Subject},
     image::{
         Endpoint, ImageRef, TlsSettings,
         policy::{Choice, Order, Policy, Rule},
@@ -192,7 +192,7 @@ fn the_search_for_the_marker_finds_plain_bytes() {
 async fn debug_output_hides_credentials_on_their_way_to_a_registry() {
     let secret = Secret::new(MARKER);
     let logins = vec![("r.test".into(), Login::basic(MARKER, secret.clone()))];
-    assert_hidden(&Minted { logins, reuse: Reuse::Global, lifetime: Default::default() });
+    assert_hidden(&Issued { logins, reuse: Reuse::Global, lifetime: Default::default() });
     assert_hidden(&StoredSecret { type_name: String::new(), data: secret.clone() });
 
     let tls = TlsSettings { identity: Some(secret.clone()), ..TlsSettings::default() };

@@ -6,8 +6,8 @@ use super::{
     follow::follow,
     in_process::Work,
     output,
-    session::Session,
-    target::{Concern, Target},
+    session::ApiClient,
+    target::{Concern, Destination},
 };
 use crate::proto::{self, Binding, BindingStatus, watch_bindings_response::Event};
 
@@ -15,10 +15,10 @@ const SHORT_DIGEST: usize = "sha256:".len() + 12;
 const COLUMNS: [&str; 7] =
     ["NAMESPACE", "WORKLOAD", "CONTAINER", "IMAGE", "DIGEST", "CREDENTIAL", "STATUS"];
 
-pub async fn run(args: args::Bindings) -> Result<(), Error> {
-    let (format, target) = (args.common.output, Target::of(&args.common, Concern::Daemon));
+pub async fn run(args: args::BindingsArgs) -> Result<(), Error> {
+    let (format, target) = (args.common.output, Destination::of(&args.common, Concern::Daemon));
     let namespace = target.listed_namespace(args.namespace.as_deref(), args.all_namespaces)?;
-    let mut session = Session::open(args.common, &target, Work::Inventory(&namespace)).await?;
+    let mut session = ApiClient::open(args.common, &target, Work::Inventory(&namespace)).await?;
     if args.watch {
         return watch(&session, namespace, format).await;
     }
@@ -30,7 +30,7 @@ pub async fn run(args: args::Bindings) -> Result<(), Error> {
     output::table(&COLUMNS, all.bindings.iter().map(row))
 }
 
-async fn watch(session: &Session, namespace: String, format: args::Format) -> Result<(), Error> {
+async fn watch(session: &ApiClient, namespace: String, format: args::Format) -> Result<(), Error> {
     let message = proto::WatchBindingsRequest { namespace, filter: None };
     let mut initial = Some(Vec::new());
     let open = async || {

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use super::{
     Error,
-    args::{self, Query, Raw},
+    args::{self, ClientCommand, Raw},
     bindings,
     document::{self, Layout},
     follow, images, output, pod, render,
@@ -12,22 +12,22 @@ use super::{
 };
 use crate::proto;
 
-pub async fn run(query: Query) -> Result<(), Error> {
+pub async fn run(query: ClientCommand) -> Result<(), Error> {
     match query {
-        Query::Get(args) => get(args).await,
-        Query::Digest(args) => digest(args).await,
-        Query::Explain(args) => explain(args).await,
-        Query::Pod(args) => pod::run(args).await,
-        Query::Images(args) => images::run(args).await,
-        Query::Bindings(args) => bindings::run(args).await,
-        Query::Tags(args) => match args.policy.message() {
+        ClientCommand::Get(args) => get(args).await,
+        ClientCommand::Digest(args) => digest(args).await,
+        ClientCommand::Explain(args) => explain(args).await,
+        ClientCommand::Pod(args) => pod::run(args).await,
+        ClientCommand::Images(args) => images::run(args).await,
+        ClientCommand::Bindings(args) => bindings::run(args).await,
+        ClientCommand::Tags(args) => match args.policy.message() {
             Some(policy) => select_tag(args.lookup, policy).await,
             None => tags(args.lookup).await,
         },
-        Query::Watch(args) => follow::image(args).await,
-        Query::Referrers(args) => referrers(args).await,
-        Query::Artifact(args) => artifact(args).await,
-        Query::Invalidate(args) => invalidate(args).await,
+        ClientCommand::Watch(args) => follow::image(args).await,
+        ClientCommand::Referrers(args) => referrers(args).await,
+        ClientCommand::Artifact(args) => artifact(args).await,
+        ClientCommand::Invalidate(args) => invalidate(args).await,
     }
 }
 
@@ -46,7 +46,7 @@ macro_rules! print_answer {
     }};
 }
 
-async fn get(args: args::Get) -> Result<(), Error> {
+async fn get(args: args::GetArgs) -> Result<(), Error> {
     let freshness = args.lookup.freshness.message();
     let Asking { mut session, image, identity, format } =
         Asking::about(args.lookup.subject).await?;
@@ -74,7 +74,7 @@ async fn get(args: args::Get) -> Result<(), Error> {
     )
 }
 
-async fn digest(args: args::Lookup) -> Result<(), Error> {
+async fn digest(args: args::LookupArgs) -> Result<(), Error> {
     let freshness = args.freshness.message();
     let Asking { mut session, image, identity, format } = Asking::about(args.subject).await?;
     let request = session.request(proto::ResolveDigestRequest { image, identity, freshness })?;
@@ -82,7 +82,7 @@ async fn digest(args: args::Lookup) -> Result<(), Error> {
     print_answer!(format, ResolveDigestResponse, response, output::line(&response.digest))
 }
 
-async fn explain(args: args::Explain) -> Result<(), Error> {
+async fn explain(args: args::ExplainArgs) -> Result<(), Error> {
     let Asking { mut session, image, identity, format } = Asking::about(args.subject).await?;
     let request =
         session.request(proto::ExplainRequest { image, identity, dry_run: args.dry_run })?;
@@ -97,7 +97,7 @@ async fn explain(args: args::Explain) -> Result<(), Error> {
     last_failure.filter(|_| !is_accepted).map_or(Ok(()), |failure| Err(Error::Shown(failure)))
 }
 
-async fn tags(args: args::Lookup) -> Result<(), Error> {
+async fn tags(args: args::LookupArgs) -> Result<(), Error> {
     let (freshness, report_progress) = (args.freshness.message(), std::io::stderr().is_terminal());
     let Asking { mut session, image: repository, identity, format } =
         Asking::about(args.subject).await?;
@@ -124,7 +124,7 @@ async fn tags(args: args::Lookup) -> Result<(), Error> {
     )
 }
 
-async fn select_tag(args: args::Lookup, policy: proto::TagPolicy) -> Result<(), Error> {
+async fn select_tag(args: args::LookupArgs, policy: proto::TagPolicy) -> Result<(), Error> {
     let freshness = args.freshness.message();
     let Asking { mut session, image: repository, identity, format } =
         Asking::about(args.subject).await?;
@@ -138,7 +138,7 @@ async fn select_tag(args: args::Lookup, policy: proto::TagPolicy) -> Result<(), 
     print_answer!(format, SelectTagResponse, response, output::line(&response.tag))
 }
 
-async fn referrers(args: args::Referrers) -> Result<(), Error> {
+async fn referrers(args: args::ReferrersArgs) -> Result<(), Error> {
     let (freshness, artifact_type) =
         (args.lookup.freshness.message(), args.artifact_type.unwrap_or_default());
     let Asking { mut session, image, identity, format } =
@@ -153,7 +153,7 @@ async fn referrers(args: args::Referrers) -> Result<(), Error> {
     print_answer!(format, ListReferrersResponse, response, render::referrers(&response))
 }
 
-async fn artifact(args: args::Artifact) -> Result<(), Error> {
+async fn artifact(args: args::ArtifactArgs) -> Result<(), Error> {
     let (freshness, max_bytes) =
         (args.lookup.freshness.message(), args.max_bytes.as_u64().try_into().unwrap_or(i64::MAX));
     let Asking { mut session, image: reference, identity, format } =
@@ -175,7 +175,7 @@ async fn artifact(args: args::Artifact) -> Result<(), Error> {
     )
 }
 
-async fn invalidate(args: args::Subject) -> Result<(), Error> {
+async fn invalidate(args: args::SubjectArgs) -> Result<(), Error> {
     let Asking { mut session, image, identity, format } = Asking::a_daemon_about(args).await?;
     let request = session.request(proto::InvalidateRequest { image, identity })?;
     let response = session.client.invalidate(request).await?.into_inner();

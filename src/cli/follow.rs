@@ -8,13 +8,13 @@ use super::{
     Error, args,
     document::{self, Layout},
     output,
-    session::{Asking, Session},
+    session::{ApiClient, Asking},
 };
 use crate::proto;
 
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 
-pub async fn image(args: args::Watch) -> Result<(), Error> {
+pub async fn image(args: args::WatchArgs) -> Result<(), Error> {
     let Asking { session, image, identity, format } = Asking::about(args.subject).await?;
     let message = proto::WatchImageRequest {
         image,
@@ -46,7 +46,7 @@ pub async fn image(args: args::Watch) -> Result<(), Error> {
 }
 
 pub async fn follow<T>(
-    session: &Session,
+    session: &ApiClient,
     open: impl AsyncFn() -> Result<Streaming<T>, Error>,
     mut print: impl FnMut(T) -> Result<(), Error>,
 ) -> Result<(), Error> {

@@ -4,7 +4,7 @@ mod choice;
 
 use std::time::Duration;
 
-use choice::{Choice, Judgement, could_not_be_checked};
+use choice::{Judgement, Selector, could_not_be_checked};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
@@ -17,8 +17,8 @@ use super::{
     document::{self, Layout},
     in_process::Work,
     output, render,
-    session::Session,
-    target::{Concern, Target},
+    session::ApiClient,
+    target::{Concern, Destination},
 };
 use crate::{
     cluster::UNKNOWN_NODES,
@@ -33,10 +33,10 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
 
-pub async fn run(args: args::Images) -> Result<(), Error> {
-    let args::Images { workload, drifted, failing, outdated, common, check, .. } = args;
-    let choice = Choice { workload, drifted, failing, outdated };
-    let (format, target) = (common.output, Target::of(&common, Concern::Inventory));
+pub async fn run(args: args::ImagesArgs) -> Result<(), Error> {
+    let args::ImagesArgs { workload, drifted, failing, outdated, common, check, .. } = args;
+    let choice = Selector { workload, drifted, failing, outdated };
+    let (format, target) = (common.output, Destination::of(&common, Concern::Inventory));
     if target.address.is_none() && target.cluster()?.is_none() {
         let advice = "there is no kubeconfig: set KUBECONFIG, or pass --kubeconfig or --addr";
         return Err(Error::Usage(advice.to_owned()));
@@ -44,7 +44,7 @@ pub async fn run(args: args::Images) -> Result<(), Error> {
     let namespace = target.listed_namespace(args.namespace.as_deref(), args.all_namespaces)?;
     let waits = check || target.address.is_none();
     let patience = if waits { common.timeout.unwrap_or(TIMEOUT) } else { Duration::ZERO };
-    let mut session = Session::open(common, &target, Work::Inventory(&namespace)).await?;
+    let mut session = ApiClient::open(common, &target, Work::Inventory(&namespace)).await?;
 
     let image = args.image.unwrap_or_default();
     // Whether a binding has a digest is known only once it has been read.
@@ -101,7 +101,7 @@ pub async fn run(args: args::Images) -> Result<(), Error> {
 
 /// Whether the image was refused for want of any login at all, though its pods run. Their nodes may
 /// have one of their own, as they do for their cloud's registry.
-async fn may_use_node_login(session: &mut Session, binding: &Binding) -> Result<bool, Error> {
+async fn may_use_node_login(session: &mut ApiClient, binding: &Binding) -> Result<bool, Error> {
     if choice::reason(binding) != Some(Reason::CredentialsRejected) || binding.running.is_empty() {
         return Ok(false);
     }
@@ -123,10 +123,10 @@ async fn may_use_node_login(session: &mut Session, binding: &Binding) -> Result<
 
 /// A warning for each binding that is not among `found` only because its digest is unknown.
 async fn unknown_digests(
-    session: &mut Session,
+    session: &mut ApiClient,
     namespace: &str,
     image: String,
-    choice: &Choice,
+    choice: &Selector,
     found: &[Binding],
 ) -> Result<Vec<String>, Error> {
     let filter =
@@ -147,10 +147,10 @@ async fn unknown_digests(
 
 /// Waits until every image has been tried, or none has for `patience`. Returns how many are left.
 async fn wait_for_reads(
-    session: &mut Session,
+    session: &mut ApiClient,
     namespace: &str,
     image: &str,
-    choice: &Choice,
+    choice: &Selector,
     patience: Duration,
 ) -> Result<u64, Error> {
     let status = BindingStatus::Pending.into();

@@ -15,7 +15,7 @@ use crate::{
     api::CallerPolicy,
     app::{
         self, App,
-        config::{Config, LogFormat, Reach},
+        config::{Config, LogFormat, ReachFlags},
     },
     cluster::Location,
     credentials::{KeyRules, providers::docker_helpers},
@@ -42,7 +42,7 @@ pub enum Work<'a> {
 
 /// The API serves the channel until the tasks are dropped.
 pub async fn start(
-    reach: Reach,
+    reach: ReachFlags,
     cluster: Option<Location>,
     work: Work<'_>,
 ) -> Result<(Channel, JoinSet<()>), Error> {

@@ -9,21 +9,21 @@ use super::{
     manifest::{self, FoundPod},
     output::{self, field, line},
     render::{self, decode_config, words},
-    session::Session,
-    target::{Concern, Target},
+    session::ApiClient,
+    target::{Concern, Destination},
 };
 use crate::{image::Reason, proto};
 
-pub async fn run(args: args::Pod) -> Result<(), Error> {
+pub async fn run(args: args::PodArgs) -> Result<(), Error> {
     let pods = manifest::pods(&args.files, args.recursive)?;
-    let target = Target::of(&args.common, Concern::Manifests);
+    let target = Destination::of(&args.common, Concern::Manifests);
     let fallback = match &args.namespace {
         None if pods.iter().any(|found| found.namespace.is_none()) => target.namespace()?,
         named => named.clone().unwrap_or_default(),
     };
     let format = args.common.output;
     let layout = if pods.len() == 1 { Layout::Alone } else { Layout::Several };
-    let mut session = Session::open(args.common, &target, Work::Pods).await?;
+    let mut session = ApiClient::open(args.common, &target, Work::Pods).await?;
     let mut first_failure = None;
     let mut warned = HashSet::new();
     for FoundPod { owner, namespace, pod } in pods {

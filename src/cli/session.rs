@@ -8,10 +8,10 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
 use super::{
     Error,
-    args::{Common, Daemon, Format, Identity, Subject},
+    args::{Common, Daemon, Format, IdentityArgs, SubjectArgs},
     files::{read, read_docker_config},
     in_process::{self, Work},
-    target::{Concern, Target},
+    target::{Concern, Destination},
 };
 use crate::{
     proto::{self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient},
@@ -25,15 +25,15 @@ const START_POLL: Duration = Duration::from_millis(50);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 /// A command's connection to a daemon, or to the API in its own process.
-pub struct Session {
+pub struct ApiClient {
     pub client: ImageMetadataServiceClient<Channel>,
     token_file: Option<PathBuf>,
     timeout: Option<Duration>,
     _in_process: JoinSet<()>,
 }
 
-impl Session {
-    pub async fn open(common: Common, target: &Target, work: Work<'_>) -> Result<Self, Error> {
+impl ApiClient {
+    pub async fn open(common: Common, target: &Destination, work: Work<'_>) -> Result<Self, Error> {
         let (channel, tasks) = match &target.address {
             Some(address) => (dial(address, &common.daemon, common.timeout).await?, JoinSet::new()),
             None => in_process::start(common.reach, target.cluster()?, work).await?,
@@ -94,9 +94,9 @@ impl Session {
 /// The identity that the flags name, and where to ask.
 fn identify(
     common: &Common,
-    flags: &Identity,
+    flags: &IdentityArgs,
     concern: Option<Concern>,
-) -> Result<(Target, Option<Source>), Error> {
+) -> Result<(Destination, Option<Source>), Error> {
     let is_pod = flags.docker_config.is_none()
         && (flags.namespace.is_some()
             || flags.service_account.is_some()
@@ -104,7 +104,7 @@ fn identify(
             || flags.workload.is_some()
             || common.context.is_some());
     let own_concern = if is_pod { Concern::ImageOfPod } else { Concern::Image };
-    let target = Target::of(common, concern.unwrap_or(own_concern));
+    let target = Destination::of(common, concern.unwrap_or(own_concern));
     if !is_pod {
         let config = flags.docker_config.as_deref().map(read_docker_config).transpose()?;
         return Ok((target, config.map(|config| Source::DockerConfig(config.into()))));
@@ -180,26 +180,27 @@ fn tls_config(flags: &Daemon) -> Result<ClientTlsConfig, Error> {
 
 /// A session for one image, and how to print its answer.
 pub struct Asking {
-    pub session: Session,
+    pub session: ApiClient,
     pub image: String,
     pub identity: Option<proto::Identity>,
     pub format: Format,
 }
 
 impl Asking {
-    pub async fn about(subject: Subject) -> Result<Self, Error> {
+    pub async fn about(subject: SubjectArgs) -> Result<Self, Error> {
         Self::open(subject, None).await
     }
 
     /// For a command that means nothing without a daemon.
-    pub async fn a_daemon_about(subject: Subject) -> Result<Self, Error> {
+    pub async fn a_daemon_about(subject: SubjectArgs) -> Result<Self, Error> {
         Self::open(subject, Some(Concern::Daemon)).await
     }
 
-    async fn open(subject: Subject, concern: Option<Concern>) -> Result<Self, Error> {
+    async fn open(subject: SubjectArgs, concern: Option<Concern>) -> Result<Self, Error> {
         let format = subject.common.output;
         let (target, source) = identify(&subject.common, &subject.identity, concern)?;
-        let session = Session::open(subject.common, &target, Work::Image(source.as_ref())).await?;
+        let session =
+            ApiClient::open(subject.common, &target, Work::Image(source.as_ref())).await?;
         let identity = source.map(|source| proto::Identity { source: Some(source) });
         Ok(Self { identity, session, image: subject.image, format })
     }

@@ -31,7 +31,7 @@ pub enum Concern {
 }
 
 /// The daemon or cluster that a command asks.
-pub struct Target {
+pub struct Destination {
     /// `None` runs the API in this process.
     pub address: Option<String>,
     kubeconfig: Option<PathBuf>,
@@ -39,7 +39,7 @@ pub struct Target {
     follows_kubectl: bool,
 }
 
-impl Target {
+impl Destination {
     pub fn of(common: &Common, concern: Concern) -> Self {
         let (kubeconfig, context) = (common.kubeconfig.clone(), common.context.clone());
         let address = common.daemon.addr.clone().filter(|address| !address.is_empty());

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::{
     Kind,
-    index::{Entry, Item, Namespace},
+    index::{IndexedObject, Item, Namespace},
     workload::{Report, Slot, Template, Workload},
 };
 use crate::{
@@ -96,7 +96,7 @@ pub fn of(namespace: &Namespace) -> Vec<Binding> {
     let mut tallies: HashMap<(*const u8, usize), Tally> = HashMap::new();
     let mut owners = Vec::new();
     for (kind, name, entry) in namespace.entries() {
-        let Entry { item: Item::Workload(workload), created, .. } = entry else { continue };
+        let IndexedObject { item: Item::Workload(workload), created, .. } = entry else { continue };
         let (member, template) = (Member { kind, name, workload }, &workload.template);
         owners.clear();
         owners.extend(
@@ -160,7 +160,9 @@ impl Tally<'_> {
 
 fn owner_of<'a>(namespace: &'a Namespace, member: Member) -> Option<Member<'a>> {
     let (kind, name) = member.workload.owner.as_ref()?;
-    let (name, Entry { item: Item::Workload(workload), .. }) = namespace.get(*kind, name)? else {
+    let (name, IndexedObject { item: Item::Workload(workload), .. }) =
+        namespace.get(*kind, name)?
+    else {
         return None;
     };
     Some(Member { kind: *kind, name, workload })
@@ -169,7 +171,7 @@ fn owner_of<'a>(namespace: &'a Namespace, member: Member) -> Option<Member<'a>> 
 /// A Pod has its ServiceAccount's pull secrets copied in, where its owner's template has none.
 fn pulls_alike(namespace: &Namespace, owner: &Arc<PodScope>, owned: &Arc<PodScope>) -> bool {
     let inherited = || match namespace.get(Kind::ServiceAccount, &owner.service_account) {
-        Some((_, Entry { item: Item::ServiceAccount(account), .. })) => {
+        Some((_, IndexedObject { item: Item::ServiceAccount(account), .. })) => {
             account.pull_secrets == owned.pull_secrets
         }
         _ => false,

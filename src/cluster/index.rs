@@ -34,7 +34,7 @@ pub enum Item {
 }
 
 /// A watched object, with its version and age.
-pub struct Entry {
+pub struct IndexedObject {
     pub item: Item,
     pub stamp: Stamp,
     /// In Unix seconds.
@@ -57,7 +57,7 @@ pub struct Revision {
 
 /// Every watched object, by namespace.
 #[derive(Default)]
-pub struct Index {
+pub struct ObjectIndex {
     namespaces: BTreeMap<Arc<str>, Namespace>,
     changes: u64,
 }
@@ -65,10 +65,10 @@ pub struct Index {
 /// One namespace's objects. Equal templates and scopes are stored once.
 #[derive(Default)]
 pub struct Namespace {
-    objects: BTreeMap<Kind, BTreeMap<Arc<str>, Entry>>,
-    workloads: Pool<Workload>,
-    templates: Pool<Template>,
-    scopes: Pool<PodScope>,
+    objects: BTreeMap<Kind, BTreeMap<Arc<str>, IndexedObject>>,
+    workloads: Interner<Workload>,
+    templates: Interner<Template>,
+    scopes: Interner<PodScope>,
     pub revision: Revision,
 }
 
@@ -86,9 +86,15 @@ impl Item {
     }
 }
 
-impl Index {
+impl ObjectIndex {
     /// Whether anything changed. Most updates, being to a status, change nothing.
-    pub fn apply(&mut self, namespace: &str, kind: Kind, name: &str, mut entry: Entry) -> bool {
+    pub fn apply(
+        &mut self,
+        namespace: &str,
+        kind: Kind,
+        name: &str,
+        mut entry: IndexedObject,
+    ) -> bool {
         let namespace = self.namespaces.entry(namespace.into()).or_default();
         if let Item::Workload(workload) = &mut entry.item {
             namespace.share(workload);
@@ -143,7 +149,7 @@ impl Index {
         self.namespaces.get(name)
     }
 
-    pub fn get(&self, namespace: &str, kind: Kind, name: &str) -> Option<&Entry> {
+    pub fn get(&self, namespace: &str, kind: Kind, name: &str) -> Option<&IndexedObject> {
         Some(self.namespace(namespace)?.get(kind, name)?.1)
     }
 
@@ -164,11 +170,11 @@ impl Index {
 }
 
 impl Namespace {
-    pub fn get(&self, kind: Kind, name: &str) -> Option<(&Arc<str>, &Entry)> {
+    pub fn get(&self, kind: Kind, name: &str) -> Option<(&Arc<str>, &IndexedObject)> {
         self.objects.get(&kind)?.get_key_value(name)
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (Kind, &Arc<str>, &Entry)> {
+    pub fn entries(&self) -> impl Iterator<Item = (Kind, &Arc<str>, &IndexedObject)> {
         self.objects
             .iter()
             .flat_map(|(kind, objects)| objects.iter().map(|(name, entry)| (*kind, name, entry)))
@@ -194,15 +200,15 @@ impl Namespace {
 }
 
 /// One copy of each value that is in use.
-struct Pool<T>(HashSet<Arc<T>>);
+struct Interner<T>(HashSet<Arc<T>>);
 
-impl<T> Default for Pool<T> {
+impl<T> Default for Interner<T> {
     fn default() -> Self {
         Self(HashSet::new())
     }
 }
 
-impl<T: Eq + Hash> Pool<T> {
+impl<T: Eq + Hash> Interner<T> {
     /// Swaps `value` for the pool's copy. One that is new has its parts shared, and is kept.
     fn share(&mut self, value: &mut Arc<T>, share_parts: impl FnOnce(&mut T)) {
         if let Some(known) = self.0.get(value) {

@@ -22,7 +22,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 pub use binding::Binding;
 pub use connect::*;
 pub use index::Revision;
-use index::{Index, Item};
+use index::{Item, ObjectIndex};
 pub use kind::Kind;
 use parking_lot::{Mutex, RwLock};
 pub use platforms::UNKNOWN_NODES;
@@ -30,7 +30,7 @@ use reader::Requests;
 pub use review::{Permission, Reviewer, User};
 pub use store::ClusterStore;
 use tokio::sync::watch as channel;
-use watch::{Health, Watch};
+use watch::{Watch, WatchHealth};
 pub use workload::PolicyText;
 
 use crate::{
@@ -59,10 +59,10 @@ pub struct Cluster {
     /// Those of one kind are adjacent.
     watches: Vec<Watch>,
     /// Of each of `watches`.
-    health: channel::Sender<Vec<Health>>,
+    health: channel::Sender<Vec<WatchHealth>>,
     /// Why the last request of each of `watches` failed, until a page is listed.
     list_errors: Mutex<BTreeMap<u32, String>>,
-    index: RwLock<Index>,
+    index: RwLock<ObjectIndex>,
     changes: channel::Sender<()>,
 }
 
@@ -72,7 +72,7 @@ impl Cluster {
         Arc::new(Self {
             requests: Requests::new(client.clone()),
             client,
-            health: channel::Sender::new(vec![Health::NeverListed; watches.len()]),
+            health: channel::Sender::new(vec![WatchHealth::NeverListed; watches.len()]),
             watches,
             list_errors: Mutex::default(),
             index: RwLock::default(),
@@ -86,7 +86,11 @@ impl Cluster {
 
     /// Completes once every watch has been listed or forbidden, after which the index can be trusted.
     pub async fn listed(&self) {
-        _ = self.health.subscribe().wait_for(|health| !health.contains(&Health::NeverListed)).await;
+        _ = self
+            .health
+            .subscribe()
+            .wait_for(|health| !health.contains(&WatchHealth::NeverListed))
+            .await;
     }
 
     pub async fn check_listed(&self) -> Result<(), Failure> {
@@ -111,17 +115,17 @@ impl Cluster {
             Kind::WORKLOADS.contains(&watch.kind)
                 && watch.namespace.as_deref().is_none_or(&is_wanted)
         });
-        let describe = |(watch, health): (&Watch, &Health)| {
+        let describe = |(watch, health): (&Watch, &WatchHealth)| {
             let what = || match &watch.namespace {
                 Some(namespace) => format!("{} in {namespace}", watch.kind.resource().plural),
                 None => watch.kind.resource().plural,
             };
             match health {
-                Health::Forbidden => Some(format!("RBAC forbids list or watch on {}", what())),
-                Health::Down => {
+                WatchHealth::Forbidden => Some(format!("RBAC forbids list or watch on {}", what())),
+                WatchHealth::Down => {
                     Some(format!("the watch on {} is down, so changes are missing", what()))
                 }
-                Health::NeverListed | Health::Up => None,
+                WatchHealth::NeverListed | WatchHealth::Up => None,
             }
         };
         watches.filter_map(describe).collect()
@@ -152,11 +156,11 @@ impl Cluster {
         _ = tokio::time::timeout(WATCH_LAG_TIMEOUT, changes.wait_for(|()| find().is_some())).await;
         let workload = format!("{} {namespace}/{}", kind.name(), excerpt(name));
         find().ok_or_else(|| match self.health_of(namespace, kind) {
-            Some(Health::Forbidden) => Reason::WorkloadNotFound.because(format!(
+            Some(WatchHealth::Forbidden) => Reason::WorkloadNotFound.because(format!(
                 "{workload} cannot be seen: the daemon's RBAC needs list and watch on {}",
                 kind.resource().plural
             )),
-            Some(Health::Down) => Reason::ClusterUnavailable
+            Some(WatchHealth::Down) => Reason::ClusterUnavailable
                 .because(format!("{workload} is not known, and the API server is unavailable")),
             _ => Reason::WorkloadNotFound.because(format!("{workload} was not found")),
         })
@@ -189,14 +193,15 @@ impl Cluster {
     fn watched_item(&self, namespace: &str, kind: Kind, name: &str) -> Option<Item> {
         let index = self.index.read();
         let entry = index.get(namespace, kind, name)?;
-        (self.health.borrow()[entry.stamp.watch as usize] == Health::Up).then(|| entry.item.clone())
+        (self.health.borrow()[entry.stamp.watch as usize] == WatchHealth::Up)
+            .then(|| entry.item.clone())
     }
 
     fn is_watch_up(&self, namespace: &str, kind: Kind) -> bool {
-        self.health_of(namespace, kind) == Some(Health::Up)
+        self.health_of(namespace, kind) == Some(WatchHealth::Up)
     }
 
-    fn health_of(&self, namespace: &str, kind: Kind) -> Option<Health> {
+    fn health_of(&self, namespace: &str, kind: Kind) -> Option<WatchHealth> {
         let id =
             self.watches.iter().position(|watch| watch.kind == kind && watch.covers(namespace))?;
         Some(self.health.borrow()[id])

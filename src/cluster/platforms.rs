@@ -7,7 +7,7 @@ use tokio::sync::watch::Sender;
 use super::{
     Cluster, Kind,
     index::{CLUSTER_SCOPE, Item},
-    watch::Health,
+    watch::WatchHealth,
 };
 use crate::image::{NodePlatforms, Platform};
 
@@ -21,7 +21,7 @@ impl Cluster {
             return;
         };
         let mut health = self.health.subscribe();
-        while health.borrow_and_update()[id] == Health::NeverListed
+        while health.borrow_and_update()[id] == WatchHealth::NeverListed
             && !self.list_errors.lock().contains_key(&(id as u32))
         {
             _ = health.changed().await;
@@ -32,7 +32,7 @@ impl Cluster {
     pub fn node_platforms(&self, stated: &[Platform]) -> NodePlatforms {
         let health = self.health_of(CLUSTER_SCOPE, Kind::Node);
         let mut seen = Vec::new();
-        if matches!(health, Some(Health::Up | Health::Down)) {
+        if matches!(health, Some(WatchHealth::Up | WatchHealth::Down)) {
             let index = self.index.read();
             for (_, _, entry) in index.namespace(CLUSTER_SCOPE).iter().flat_map(|it| it.entries()) {
                 if let Item::Node(Some(platform)) = &entry.item
@@ -49,9 +49,9 @@ impl Cluster {
     pub fn unknown_nodes_warning(&self) -> String {
         let cause = match self.health_of(CLUSTER_SCOPE, Kind::Node) {
             None => "Nodes are not watched (--no-nodes)".to_owned(),
-            Some(Health::Up | Health::Down) => "the cluster has no Nodes".to_owned(),
-            Some(Health::Forbidden) => "RBAC forbids list on nodes, or their watch".to_owned(),
-            Some(Health::NeverListed) => {
+            Some(WatchHealth::Up | WatchHealth::Down) => "the cluster has no Nodes".to_owned(),
+            Some(WatchHealth::Forbidden) => "RBAC forbids list on nodes, or their watch".to_owned(),
+            Some(WatchHealth::NeverListed) => {
                 let id = self.watches.iter().position(|watch| watch.kind == Kind::Node);
                 let error = id.and_then(|id| self.list_errors.lock().get(&(id as u32)).cloned());
                 let error = error.as_deref().unwrap_or("there is no answer yet");

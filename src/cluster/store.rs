@@ -11,7 +11,7 @@ use super::{
     Cluster, Kind,
     index::Item,
     object::{ControllerSpec, Object, stored_account},
-    reader::{ObjectReader, Payload, Query, ReadQuota, outcome_label},
+    reader::{ApiRead, ObjectReader, Payload, ReadQuota, outcome_label},
 };
 use crate::{
     credentials::{
@@ -75,7 +75,7 @@ impl SecretStore for ClusterStore {
         let location = self.locate(Kind::Secret, namespace, name);
         let is_watched = location.watched().is_some();
         let fingerprinter = self.fingerprinter.clone();
-        let query = Query::new(Tenant::of(namespace), move |last| {
+        let query = ApiRead::new(Tenant::of(namespace), move |last| {
             location.clone().secret(last, fingerprinter.clone()).instrument(location.span())
         });
         Box::pin(self.secrets.get(namespace, name, purpose, is_watched, query))
@@ -99,7 +99,7 @@ impl SecretStore for ClusterStore {
         let location = self.locate(Kind::ServiceAccount, namespace, name);
         let is_watched = location.watched().is_some();
         let annotation_keys = self.annotation_keys.clone();
-        let query = Query::new(Tenant::of(namespace), move |_| {
+        let query = ApiRead::new(Tenant::of(namespace), move |_| {
             location.clone().service_account(annotation_keys.clone()).instrument(location.span())
         });
         Box::pin(self.service_accounts.get(namespace, name, purpose, is_watched, query))

@@ -15,7 +15,7 @@ use tokio::{
 pub use super::list_watch::WATCH_SECONDS;
 use super::{
     Cluster, Kind, Settings,
-    index::{Entry, Stamp},
+    index::{IndexedObject, Stamp},
     list_watch::{ListWatch, WatchError, ends_list},
     nodes::Node,
     object::{ControllerSpec, Object, Watched},
@@ -51,7 +51,7 @@ pub struct Watch {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Health {
+pub enum WatchHealth {
     NeverListed,
     Up,
     /// Listed once, and what was seen then is still used.
@@ -116,7 +116,7 @@ impl Cluster {
                 keyrings: keyrings.clone(),
                 kind: *kind,
                 stamp: Stamp { watch: id as u32, list: 0 },
-                position: Position::Listing(None),
+                position: Checkpoint::Listing(None),
                 backoff: BACKOFF.build(),
                 grace: DENIAL_GRACE,
                 has_warned: false,
@@ -139,7 +139,7 @@ impl Cluster {
         for of_kind in watches.chunk_by(|a, b| a.0.kind == b.0.kind) {
             metrics::watch_state(
                 of_kind[0].0.kind.name(),
-                of_kind.iter().all(|(_, health)| **health == Health::Up),
+                of_kind.iter().all(|(_, health)| **health == WatchHealth::Up),
             );
         }
     }
@@ -147,7 +147,7 @@ impl Cluster {
 
 /// Where to go on from, also after an error.
 #[derive(Clone)]
-enum Position {
+enum Checkpoint {
     /// With the token of the next page, after the first.
     Listing(Option<String>),
     /// With the last resource version seen.
@@ -162,7 +162,7 @@ struct Reflector {
     list_watch: ListWatch,
     kind: Kind,
     stamp: Stamp,
-    position: Position,
+    position: Checkpoint,
     backoff: ExponentialBackoff,
     /// Runs while every answer is 403.
     grace: DenialGrace,
@@ -175,15 +175,15 @@ struct Reflector {
 
 impl Reflector {
     async fn run<O: Watched>(mut self, lists_once: bool) {
-        while !lists_once || self.health() == Health::NeverListed {
+        while !lists_once || self.health() == WatchHealth::NeverListed {
             let result = match self.position.clone() {
                 // A streaming list takes the right to watch.
-                Position::Listing(None) if !lists_once => self.stream_or_list::<O>().await,
-                Position::Listing(token) => self.list::<O>(token).await,
-                Position::Watching(version) => self.watch::<O>(&version).await,
-                Position::WatchForbidden(version) => {
+                Checkpoint::Listing(None) if !lists_once => self.stream_or_list::<O>().await,
+                Checkpoint::Listing(token) => self.list::<O>(token).await,
+                Checkpoint::Watching(version) => self.watch::<O>(&version).await,
+                Checkpoint::WatchForbidden(version) => {
                     let events = self.list_watch.events::<O>(&version).await;
-                    events.map(|_| self.position = Position::Listing(None))
+                    events.map(|_| self.position = Checkpoint::Listing(None))
                 }
             };
             let Err(error) = result else { continue };
@@ -247,7 +247,7 @@ impl Reflector {
         page.items.iter().flatten().for_each(|object| self.apply(object));
         *self.paging_time.get_or_insert_default() += began.elapsed();
         if let Some(token) = page.metadata.r#continue.filter(|token| !token.is_empty()) {
-            self.position = Position::Listing(Some(token));
+            self.position = Checkpoint::Listing(Some(token));
             self.backoff = BACKOFF.build();
         } else {
             self.finish_list(page.metadata.resource_version);
@@ -256,9 +256,9 @@ impl Reflector {
     }
 
     fn finish_list(&mut self, version: String) {
-        self.position = Position::Watching(version);
+        self.position = Checkpoint::Watching(version);
         self.sweep();
-        self.set_health(Health::Up);
+        self.set_health(WatchHealth::Up);
     }
 
     async fn watch<O: Watched>(&mut self, version: &str) -> Result<(), WatchError> {
@@ -273,7 +273,7 @@ impl Reflector {
         let began = Instant::now();
         let mut events = pin!(events);
         self.grace = DENIAL_GRACE;
-        self.set_health(Health::Up);
+        self.set_health(WatchHealth::Up);
         let result = loop {
             let applied = match events.try_next().await {
                 Ok(Some(event)) => self.apply_event(event),
@@ -281,7 +281,7 @@ impl Reflector {
                 Err(error) => Err(error),
             };
             match applied {
-                Ok(Some(version)) => self.position = Position::Watching(version),
+                Ok(Some(version)) => self.position = Checkpoint::Watching(version),
                 Ok(None) => {}
                 Err(error) => break Err(error),
             }
@@ -341,12 +341,12 @@ impl Reflector {
         metrics::watch_error(kind, "forbidden");
         self.grace.note_403();
         match self.health() {
-            Health::Up | Health::Down if !self.grace.is_over() => {
-                self.set_health(Health::Down);
+            WatchHealth::Up | WatchHealth::Down if !self.grace.is_over() => {
+                self.set_health(WatchHealth::Down);
                 return SLOWEST_RETRY;
             }
-            Health::Forbidden => {}
-            Health::NeverListed | Health::Up | Health::Down => {
+            WatchHealth::Forbidden => {}
+            WatchHealth::NeverListed | WatchHealth::Up | WatchHealth::Down => {
                 let namespace = self.namespace().unwrap_or("all namespaces");
                 let needs = format!("list and watch on {}", self.kind.resource().plural);
                 tracing::warn!(
@@ -358,14 +358,14 @@ impl Reflector {
             }
         }
         self.position = match &self.position {
-            Position::Listing(_) => Position::Listing(None),
-            Position::Watching(version) | Position::WatchForbidden(version) => {
-                Position::WatchForbidden(version.clone())
+            Checkpoint::Listing(_) => Checkpoint::Listing(None),
+            Checkpoint::Watching(version) | Checkpoint::WatchForbidden(version) => {
+                Checkpoint::WatchForbidden(version.clone())
             }
         };
         self.stamp.list += 1;
         self.sweep();
-        self.set_health(Health::Forbidden);
+        self.set_health(WatchHealth::Forbidden);
         SLOWEST_FORBIDDEN_RETRY
     }
 
@@ -377,12 +377,12 @@ impl Reflector {
         // 410 says that the token or version has expired, and 504 may say that it lies in the future.
         let is_lost = match (&self.position, error) {
             _ if status == Some(StatusCode::GONE) => true,
-            (Position::Listing(_), _) => status == Some(StatusCode::BAD_REQUEST),
+            (Checkpoint::Listing(_), _) => status == Some(StatusCode::BAD_REQUEST),
             (_, WatchError::Undecodable) => true,
             _ => status == Some(StatusCode::GATEWAY_TIMEOUT),
         };
         if is_lost {
-            self.position = Position::Listing(None);
+            self.position = Checkpoint::Listing(None);
         }
         if !matches!(status, Some(StatusCode::GONE | StatusCode::TOO_MANY_REQUESTS)) {
             self.cluster.list_errors.lock().insert(self.stamp.watch, error.to_string());
@@ -393,8 +393,8 @@ impl Reflector {
                 tracing::warn!(kind, namespace, error = %error, "watch failed; retrying");
             }
         }
-        if self.health() == Health::Up {
-            self.set_health(Health::Down);
+        if self.health() == WatchHealth::Up {
+            self.set_health(WatchHealth::Down);
         }
         SLOWEST_RETRY
     }
@@ -402,7 +402,7 @@ impl Reflector {
     fn apply(&self, object: &impl Watched) {
         let (namespace, name) = object.names();
         let created = object.meta().creation_timestamp.as_ref();
-        let entry = Entry {
+        let entry = IndexedObject {
             item: object.project(self.kind, &self.keyrings),
             stamp: self.stamp,
             created: created.and_then(|time| time.0.as_second().try_into().ok()).unwrap_or(0),
@@ -432,11 +432,11 @@ impl Reflector {
         self.cluster.watches[self.stamp.watch as usize].namespace.as_deref()
     }
 
-    fn health(&self) -> Health {
+    fn health(&self) -> WatchHealth {
         self.cluster.health.borrow()[self.stamp.watch as usize]
     }
 
-    fn set_health(&self, new: Health) {
+    fn set_health(&self, new: WatchHealth) {
         self.cluster.health.send_if_modified(|health| {
             std::mem::replace(&mut health[self.stamp.watch as usize], new) != new
         });

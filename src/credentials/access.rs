@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Credential, Material, ProviderError,
-    minter::{Lease, Minter},
+    acting::{ActingProvider, IssuedLogins},
 };
 use crate::{
     image::{Digest, Endpoint, Repository, Selector},
@@ -43,8 +43,8 @@ pub struct Access {
     credential: Arc<Credential>,
     is_last_resort: bool,
     tenant: Tenant,
-    /// For a minted credential, a lease that may not be cached.
-    single_use: Option<Arc<OnceLock<Arc<Lease>>>>,
+    /// For a issued credential, a lease that may not be cached.
+    single_use: Option<Arc<OnceLock<Arc<IssuedLogins>>>>,
     /// The endpoint and repository.
     place: Key,
     grant_key: Key,
@@ -70,7 +70,7 @@ impl Access {
         let grant_key = Key::of(&[b"grant", &place.0, kind, name, &credential.fingerprint().0.0]);
         let (endpoint, repository, subject) =
             (endpoint.clone(), repository.clone(), subject.clone());
-        let single_use = matches!(credential.material(), Material::Minted(_)).then(Arc::default);
+        let single_use = matches!(credential.material(), Material::Issued(_)).then(Arc::default);
         Self {
             endpoint,
             repository,
@@ -101,11 +101,14 @@ impl Access {
     }
 
     /// A lease that may not be cached still serves a whole look-up, as on a node it serves a whole pull.
-    pub async fn lease(&self, minter: &Arc<Minter>) -> Result<Arc<Lease>, ProviderError> {
+    pub async fn lease(
+        &self,
+        acting: &Arc<ActingProvider>,
+    ) -> Result<Arc<IssuedLogins>, ProviderError> {
         if let Some(lease) = self.single_use.as_deref().and_then(OnceLock::get) {
             return Ok(lease.clone());
         }
-        let lease = minter.lease(&self.lookup_name()).await?;
+        let lease = acting.lease(&self.lookup_name()).await?;
         if let Some(single_use) = self.single_use.as_ref().filter(|_| lease.is_single_use()) {
             _ = single_use.set(lease.clone());
         }

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use aws_lc_rs::hmac;
 
-use super::{Account, Login, ProviderIdentity, minter::Minter};
+use super::{Account, Login, ProviderIdentity, acting::ActingProvider};
 use crate::support::{Key, Secret, excerpt};
 
 /// Stands for a credential in cache keys. Keyed, so that it cannot be used to guess a password.
@@ -74,7 +74,7 @@ pub struct Credential {
 /// A login at hand, or the provider that issues one when it is needed.
 pub enum Material {
     Held(Login),
-    Minted(Arc<Minter>),
+    Issued(Arc<ActingProvider>),
 }
 
 impl Credential {
@@ -85,15 +85,15 @@ impl Credential {
     }
 
     /// Fingerprinted by the identity behind its tokens, so that their rotation keeps the cache.
-    pub(super) fn minted(minter: Minter, fingerprinter: &Fingerprinter) -> Arc<Self> {
-        let provider = minter.provider();
+    pub(super) fn issued(acting: ActingProvider, fingerprinter: &Fingerprinter) -> Arc<Self> {
+        let provider = acting.provider();
         let (mut origin, name) = (Origin::of_kind(provider.name()), provider.name().as_bytes());
-        let identity = match (minter.account(), provider.for_accounts()) {
+        let identity = match (acting.account(), provider.for_accounts()) {
             (Some(_), Some(acting)) => acting.terms().identity.clone(),
             _ => provider.identity(),
         };
         let is_ambient = matches!(identity, ProviderIdentity::Ambient(_));
-        let fingerprint = match minter.account() {
+        let fingerprint = match acting.account() {
             None => fingerprinter.of([b"provider", name, identity.as_bytes()]),
             Some(account) => {
                 origin.service_account = format!("{}/{}", account.namespace, account.name);
@@ -101,7 +101,7 @@ impl Credential {
                 fingerprinter.of([b"account", name, &identity.0])
             }
         };
-        let material = Material::Minted(Arc::new(minter));
+        let material = Material::Issued(Arc::new(acting));
         Arc::new(Self { origin: Arc::new(origin), fingerprint, is_ambient, material })
     }
 
@@ -117,7 +117,7 @@ impl Credential {
     pub(super) fn account(&self) -> Option<&Account> {
         match &self.material {
             Material::Held(_) => None,
-            Material::Minted(minter) => minter.account(),
+            Material::Issued(acting) => acting.account(),
         }
     }
 

@@ -43,15 +43,15 @@ pub enum KeyRules {
     Docker,
 }
 
-type Entry = (Pattern, Arc<Credential>);
+type KeyedCredential = (Pattern, Arc<Credential>);
 
 impl KeyRules {
     /// The entries to try for `repository`, a `host/path`, in order.
     pub(super) fn matching<'a>(
         self,
-        entries: impl Iterator<Item = &'a Entry> + Clone,
+        entries: impl Iterator<Item = &'a KeyedCredential> + Clone,
         repository: &str,
-    ) -> SmallVec<[&'a Entry; 2]> {
+    ) -> SmallVec<[&'a KeyedCredential; 2]> {
         let matches = matching(entries.clone(), repository);
         if self == Self::Kubelet || !matches.is_empty() {
             return matches;
@@ -99,7 +99,7 @@ pub enum MalformedEntry {
 /// The logins of one Docker config, each under its key.
 #[derive(Debug, Default)]
 pub struct DockerConfig {
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<KeyedCredential>,
     /// Why it yields less than its author probably meant.
     pub(super) hint: Option<&'static str>,
     pub(super) weight: usize,

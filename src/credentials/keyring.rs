@@ -39,7 +39,7 @@ impl Keyring {
         self.sources.anonymous.clone()
     }
 
-    /// For `name`, a `host/path`: the scope's own, then those that the operator lends it.
+    /// For `name`, a `host/path`: the scope's own, then those that the operator allows it.
     pub(super) fn credentials(&self, name: &str) -> SmallVec<[Arc<Credential>; 2]> {
         let own = self.sources.key_rules.matching(self.entries(), name).into_iter();
         let mut credentials = own.map(|(_, credential)| credential.clone()).collect();

@@ -2,6 +2,7 @@
 
 mod access;
 mod account;
+mod acting;
 mod authorized;
 mod candidates;
 mod claims;
@@ -10,7 +11,6 @@ mod docker_config;
 mod keyring;
 mod keyrings;
 mod login;
-mod minter;
 mod pattern;
 mod provider;
 pub mod providers;
@@ -33,7 +33,7 @@ pub use keyrings::Keyrings;
 pub use login::Login;
 pub use pattern::{Pattern, host_matches};
 pub use provider::{
-    AccountProvider, AccountTerms, Minted, OwnIdentity, Provider, ProviderError, ProviderIdentity,
+    AccountProvider, AccountTerms, Issued, OwnIdentity, Provider, ProviderError, ProviderIdentity,
     Reuse,
 };
 pub use pull_secret::{PULL_SECRET_TYPES, PullSecret, StoredSecret};

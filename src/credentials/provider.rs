@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use super::{Account, Login, TokenError};
 use crate::support::Key;
 
-/// Mints logins for the daemon's own identity. Its caller adds the timeout, the token cache,
+/// Issues logins for the daemon's own identity. Its caller adds the timeout, the token cache,
 /// coalescing, renewal and the limit to namespaces.
 pub trait Provider: Send + Sync + 'static {
     /// Shown in answers, errors and metrics, and named by `--source-namespace`.
@@ -16,11 +16,11 @@ pub trait Provider: Send + Sync + 'static {
     fn identity(&self) -> ProviderIdentity;
 
     /// Whether `repository`, as `host[:port]/path`, is one of this provider's own. Runs on every
-    /// look-up, so it does no I/O. `mint` is called for nothing else.
+    /// look-up, so it does no I/O. `issue` is called for nothing else.
     fn covers(&self, repository: &str) -> bool;
 
     /// The future is dropped at the timeout.
-    fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>>;
+    fn issue<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Issued, ProviderError>>;
 
     /// `Some` if it can also act as a pod's ServiceAccount.
     fn for_accounts(&self) -> Option<&dyn AccountProvider> {
@@ -48,18 +48,18 @@ impl ProviderIdentity {
     }
 }
 
-/// Mints logins for a ServiceAccount, from its token and annotations.
+/// Issues logins for a ServiceAccount, from its token and annotations.
 pub trait AccountProvider: Send + Sync {
     fn terms(&self) -> &AccountTerms;
 
     /// Why an account with these annotations does not take part, such as "has no annotation x".
     fn objection(&self, annotations: &BTreeMap<String, String>) -> Option<String>;
 
-    fn mint_as<'a>(
+    fn issue_as<'a>(
         &'a self,
         account: &'a Account,
         repository: &'a str,
-    ) -> BoxFuture<'a, Result<Minted, ProviderError>>;
+    ) -> BoxFuture<'a, Result<Issued, ProviderError>>;
 }
 
 /// How a provider uses a pod's ServiceAccount.
@@ -79,12 +79,12 @@ pub enum OwnIdentity {
     WithoutPod,
     /// Where `--source-namespace` says so, or without a cluster.
     #[cfg_attr(not(any(feature = "aws", feature = "azure", feature = "google")), allow(dead_code))]
-    WhenLent,
+    WhenAllowed,
 }
 
 /// What one run of a provider returned.
 #[derive(Debug)]
-pub struct Minted {
+pub struct Issued {
     /// Each login under its Docker config key. Those whose key matches a repository are tried, in the
     /// kubelet's order. May be empty.
     pub logins: Vec<(String, Login)>,

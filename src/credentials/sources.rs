@@ -10,13 +10,13 @@ use super::{
     Account, AccountProvider, Authorized, Credential, Dialect, DockerConfig, Fingerprinter,
     KeyRules, Login, Origin, OwnIdentity, Provider, Scope, StoredAccount, TokenIssuer,
     account::AccountTokens,
-    minter::{Mint, Minter},
+    acting::{ActingProvider, CachedProvider},
 };
 use crate::support::{Key, bounded_cache, reload};
 
 pub const DOCKER_CONFIG_SOURCE: &str = "docker-config";
 pub const EVERY_NAMESPACE: &str = "*";
-const NOT_LENT: &str = "--source-namespace does not lend the daemon's own identity";
+const NOT_ALLOWED: &str = "--source-namespace does not allow the daemon's own identity";
 const ACCOUNTS_CAPACITY: u64 = 16 << 20;
 /// An account's names and its credential.
 const ACCOUNT_WEIGHT: usize = 1024;
@@ -26,12 +26,12 @@ pub struct Sources {
     pub(super) anonymous: Arc<Credential>,
     docker_config: Option<Arc<RwLock<DockerConfig>>>,
     /// Each with the credential that it has as the daemon.
-    providers: Vec<(Arc<Mint>, Arc<Credential>)>,
+    providers: Vec<(Arc<CachedProvider>, Arc<Credential>)>,
     /// `Some` with `--service-account-tokens`.
     accounts: Option<Accounts>,
     provider_timeout: Duration,
     fingerprinter: Fingerprinter,
-    /// Sources that are lent only to the listed namespaces.
+    /// Sources that are allowed only in the listed namespaces.
     limits: HashMap<String, Vec<String>>,
     pub(super) key_rules: KeyRules,
 }
@@ -49,11 +49,11 @@ impl Sources {
         limits: HashMap<String, Vec<String>>,
         fingerprinter: &Fingerprinter,
     ) -> Self {
-        let minted = |provider| {
-            let mint = Mint::new(provider, timeout);
-            (mint.clone(), Credential::minted(Minter::new(mint, None), fingerprinter))
+        let issued = |provider| {
+            let cached = CachedProvider::new(provider, timeout);
+            (cached.clone(), Credential::issued(ActingProvider::new(cached, None), fingerprinter))
         };
-        let providers = providers.into_iter().map(minted).collect();
+        let providers = providers.into_iter().map(issued).collect();
         let anonymous =
             Credential::held(Login::Anonymous, Origin::of_kind("anonymous"), fingerprinter);
         let fingerprinter = fingerprinter.clone();
@@ -74,13 +74,13 @@ impl Sources {
         self.key_rules = rules;
     }
 
-    /// Lends the daemon's own cloud identities only where the limits say so. No node has them, so
+    /// Allows the daemon's own cloud identities only where the limits say so. No node has them, so
     /// in a cluster they would show a tenant images that its pods cannot pull.
     pub fn restrict_cloud_identities(&mut self) {
-        for (mint, _) in &self.providers {
-            let name = mint.provider.name();
-            let own_identity = mint.provider.for_accounts().map(|one| one.terms().own_identity);
-            if own_identity != Some(OwnIdentity::WhenLent) || self.limits.contains_key(name) {
+        for (cached, _) in &self.providers {
+            let name = cached.provider.name();
+            let own_identity = cached.provider.for_accounts().map(|one| one.terms().own_identity);
+            if own_identity != Some(OwnIdentity::WhenAllowed) || self.limits.contains_key(name) {
                 continue;
             }
             self.limits.insert(name.to_owned(), Vec::new());
@@ -115,7 +115,7 @@ impl Sources {
 
     fn account_providers(&self) -> impl Iterator<Item = &dyn AccountProvider> {
         let providers = self.providers.iter().filter(|_| self.accounts.is_some());
-        providers.filter_map(|(mint, _)| mint.provider.for_accounts())
+        providers.filter_map(|(cached, _)| cached.provider.for_accounts())
     }
 
     /// Adds a Docker config file, and follows its changes. Removing the file withdraws its logins.
@@ -137,25 +137,25 @@ impl Sources {
         Ok(())
     }
 
-    pub fn allows(&self, source: &str, borrower: &Authorized<Scope>) -> bool {
+    pub fn allows(&self, source: &str, asker: &Authorized<Scope>) -> bool {
         let names_it = |allowed: &Vec<String>| {
-            allowed.iter().any(|name| {
-                name == EVERY_NAMESPACE || Some(&**name) == borrower.scope().namespace()
-            })
+            allowed
+                .iter()
+                .any(|name| name == EVERY_NAMESPACE || Some(&**name) == asker.scope().namespace())
         };
-        !borrower.is_stranger() && self.limits.get(source).is_none_or(names_it)
+        !asker.is_stranger() && self.limits.get(source).is_none_or(names_it)
     }
 
     /// Appends the credentials on offer for `repository`, in order.
     pub(super) fn offer(
         &self,
         repository: &str,
-        borrower: &Authorized<Scope>,
+        asker: &Authorized<Scope>,
         account: Option<&StoredAccount>,
         to: &mut SmallVec<[Arc<Credential>; 2]>,
     ) {
         if let Some(config) =
-            self.docker_config.as_ref().filter(|_| self.allows(DOCKER_CONFIG_SOURCE, borrower))
+            self.docker_config.as_ref().filter(|_| self.allows(DOCKER_CONFIG_SOURCE, asker))
         {
             let config = config.read();
             to.extend(
@@ -165,10 +165,10 @@ impl Sources {
                     .map(|(_, held)| held.clone()),
             );
         }
-        for (position, (mint, own)) in self.providers.iter().enumerate() {
-            if mint.provider.covers(repository) {
-                to.extend(self.as_account(position, borrower, account));
-                to.extend(self.lends_own(&*mint.provider, borrower).then(|| own.clone()));
+        for (position, (cached, own)) in self.providers.iter().enumerate() {
+            if cached.provider.covers(repository) {
+                to.extend(self.as_account(position, asker, account));
+                to.extend(self.allows_own(&*cached.provider, asker).then(|| own.clone()));
             }
         }
     }
@@ -177,21 +177,21 @@ impl Sources {
     pub(super) fn passed_over(
         &self,
         repository: &str,
-        borrower: &Authorized<Scope>,
+        asker: &Authorized<Scope>,
         account: Option<&StoredAccount>,
     ) -> Vec<String> {
-        let providers = self.providers.iter().map(|(mint, _)| &*mint.provider);
-        let unlent =
-            providers.filter(|one| one.covers(repository) && !self.lends_own(*one, borrower));
+        let providers = self.providers.iter().map(|(cached, _)| &*cached.provider);
+        let unused =
+            providers.filter(|one| one.covers(repository) && !self.allows_own(*one, asker));
         let reason = |provider: &dyn Provider| {
             let (name, acting) = (provider.name(), provider.for_accounts()?);
-            let is_cloud = acting.terms().own_identity == OwnIdentity::WhenLent;
-            let why = match (borrower.scope(), account) {
-                _ if borrower.is_stranger() || !(is_cloud || self.allows(name, borrower)) => {
+            let is_cloud = acting.terms().own_identity == OwnIdentity::WhenAllowed;
+            let why = match (asker.scope(), account) {
+                _ if asker.is_stranger() || !(is_cloud || self.allows(name, asker)) => {
                     return None;
                 }
                 _ if self.accounts.is_none() && is_cloud => {
-                    return Some(format!("{name} is not tried: {NOT_LENT}"));
+                    return Some(format!("{name} is not tried: {NOT_ALLOWED}"));
                 }
                 _ if self.accounts.is_none() => {
                     "it has tokenAttributes, and --service-account-tokens is not set".to_owned()
@@ -203,38 +203,38 @@ impl Sources {
                 (Scope::Pod(_), None) => "the pod's ServiceAccount is not to be had".to_owned(),
                 _ => "the call names no ServiceAccount".to_owned(),
             };
-            let why = if is_cloud { format!("{why}, and {NOT_LENT}") } else { why };
+            let why = if is_cloud { format!("{why}, and {NOT_ALLOWED}") } else { why };
             Some(format!("{name} is not tried: {why}"))
         };
-        unlent.filter_map(reason).collect()
+        unused.filter_map(reason).collect()
     }
 
-    fn lends_own(&self, provider: &dyn Provider, borrower: &Authorized<Scope>) -> bool {
+    fn allows_own(&self, provider: &dyn Provider, asker: &Authorized<Scope>) -> bool {
         let has_tokens = self.accounts.is_some();
-        let may_be_lent = match provider.for_accounts().map(|one| one.terms().own_identity) {
-            None | Some(OwnIdentity::WhenLent) => true,
+        let may_be_allowed = match provider.for_accounts().map(|one| one.terms().own_identity) {
+            None | Some(OwnIdentity::WhenAllowed) => true,
             Some(OwnIdentity::Never) => false,
-            Some(OwnIdentity::WithoutPod) => has_tokens && borrower.scope().namespace().is_none(),
+            Some(OwnIdentity::WithoutPod) => has_tokens && asker.scope().namespace().is_none(),
         };
-        may_be_lent && self.allows(provider.name(), borrower)
+        may_be_allowed && self.allows(provider.name(), asker)
     }
 
-    /// The credential of the provider at `position` as the borrower's own ServiceAccount.
+    /// The credential of the provider at `position` as the asker's own ServiceAccount.
     fn as_account(
         &self,
         position: usize,
-        borrower: &Authorized<Scope>,
+        asker: &Authorized<Scope>,
         stored: Option<&StoredAccount>,
     ) -> Option<Arc<Credential>> {
-        let (accounts, stored, (mint, _)) =
+        let (accounts, stored, (cached, _)) =
             (self.accounts.as_ref()?, stored?, &self.providers[position]);
-        let (Scope::Pod(pod), acting) = (borrower.scope(), mint.provider.for_accounts()?) else {
+        let (Scope::Pod(pod), acting) = (asker.scope(), cached.provider.for_accounts()?) else {
             return None;
         };
-        // For a cloud, `--source-namespace` lends the daemon's identity. For a plugin it lends the plugin.
+        // For a cloud, `--source-namespace` limits the daemon's identity. For a plugin it limits the plugin.
         let terms = acting.terms();
-        let is_open = terms.own_identity == OwnIdentity::WhenLent
-            || self.allows(mint.provider.name(), borrower);
+        let is_open = terms.own_identity == OwnIdentity::WhenAllowed
+            || self.allows(cached.provider.name(), asker);
         if !is_open || acting.objection(&stored.annotations).is_some() {
             return None;
         }
@@ -246,7 +246,10 @@ impl Sources {
             passed.map(|(key, value)| (key.clone(), value.clone())).collect(),
         );
         Some(accounts.credentials.get_with((position, account.key()), || {
-            Credential::minted(Minter::new(mint.clone(), Some(account)), &self.fingerprinter)
+            Credential::issued(
+                ActingProvider::new(cached.clone(), Some(account)),
+                &self.fingerprinter,
+            )
         }))
     }
 }

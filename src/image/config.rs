@@ -6,8 +6,8 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{
-    Digest, InvalidContent, InvalidImage, Kind, Manifest, ManifestHeader, Platform, Process,
-    check_density, image_spec::ConfigFile, packed::Packed,
+    Digest, DocumentKind, InvalidContent, InvalidImage, Manifest, ManifestHeader, Platform,
+    Process, check_density, image_spec::ConfigFile, packed::Packed,
 };
 use crate::proto;
 use crate::support::go_json::{self, Decoded, Empty, Map, Text};
@@ -86,7 +86,7 @@ impl Image {
         let file = decode(raw_config)?.value;
         let encoded = encode(&file, Some(&platform), proto::ImageConfig::default());
         let (header, process) =
-            (ManifestHeader::sound(Kind::Manifest), Process::of(&file.config, true));
+            (ManifestHeader::sound(DocumentKind::Manifest), Process::of(&file.config, true));
         Ok(Self::new(Some(platform), header, process, encoded, [&[], raw_config]))
     }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{
-    Descriptor, Digest, Image, Index, InvalidContent, InvalidImage, Kind, Manifest, ManifestHeader,
-    check_density, image_spec::Document, manifest::map_weight,
+    Descriptor, Digest, DocumentKind, Image, Index, InvalidContent, InvalidImage, Manifest,
+    ManifestHeader, check_density, image_spec::Document, manifest::map_weight,
 };
 use crate::support::go_json::{self, Decoded};
 
@@ -32,13 +32,13 @@ impl Content {
         raw: Bytes,
         media_type: &str,
     ) -> Result<Self, InvalidContent> {
-        Self::read(digest, raw, |_| Kind::of(media_type))
+        Self::read(digest, raw, |_| DocumentKind::of(media_type))
     }
 
     fn read(
         digest: Digest,
         raw: Bytes,
-        served_as: impl FnOnce(Kind) -> Option<Kind>,
+        served_as: impl FnOnce(DocumentKind) -> Option<DocumentKind>,
     ) -> Result<Self, InvalidContent> {
         check_density(&raw)?;
         let Decoded { value: document, is_ambiguous } =
@@ -49,10 +49,14 @@ impl Content {
         if document.schema_one_layers.0.is_some() {
             return Err(InvalidContent::SchemaOne);
         }
-        let kind = if document.manifests.0.is_some() { Kind::Index } else { Kind::Manifest };
+        let kind = if document.manifests.0.is_some() {
+            DocumentKind::Index
+        } else {
+            DocumentKind::Manifest
+        };
         let has_image = document.config.0.is_some() || document.layers.0.is_some();
-        let defect = match Kind::of(&document.media_type) {
-            _ if kind == Kind::Index && has_image => Some(InvalidImage::BothKinds),
+        let defect = match DocumentKind::of(&document.media_type) {
+            _ if kind == DocumentKind::Index && has_image => Some(InvalidImage::BothKinds),
             Some(stated) if stated != kind => Some(InvalidImage::OppositeMediaType),
             _ => None,
         };
@@ -60,13 +64,15 @@ impl Content {
         let header =
             ManifestHeader { kind, served_as: served_as(kind), size, defect, is_ambiguous };
         match (kind, &document.config.0) {
-            (Kind::Index, _) => Ok(Self::Index(Arc::new(Index::read(&document, &raw, header)))),
-            (Kind::Manifest, Some(config)) => {
+            (DocumentKind::Index, _) => {
+                Ok(Self::Index(Arc::new(Index::read(&document, &raw, header))))
+            }
+            (DocumentKind::Manifest, Some(config)) => {
                 Manifest::read(digest, &document, config, raw.clone(), header)
                     .map(|manifest| Self::Manifest(Arc::new(manifest)))
                     .map_err(InvalidContent::Manifest)
             }
-            (Kind::Manifest, None) => Err(InvalidContent::Unknown),
+            (DocumentKind::Manifest, None) => Err(InvalidContent::Unknown),
         }
     }
 

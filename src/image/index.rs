@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     Digest, InvalidImage, Platform,
     image_spec::{self, Document},
-    manifest::{Kind, ManifestHeader, inline_data, is_image_config},
+    manifest::{DocumentKind, ManifestHeader, inline_data, is_image_config},
     packed::Packed,
 };
 
@@ -26,7 +26,7 @@ pub struct Index {
 pub struct IndexEntry {
     /// A bad entry stops only the nodes that choose it.
     pub digest: Result<Digest, InvalidImage>,
-    pub kind: Kind,
+    pub kind: DocumentKind,
     pub size: u32,
     pub platform: Option<Platform>,
     /// The manifest's bytes, where the entry holds them. They match its digest.
@@ -54,7 +54,7 @@ impl Index {
     pub fn of(images: impl Iterator<Item = (Digest, Platform)>) -> Self {
         let entry = |(digest, platform)| IndexEntry {
             digest: Ok(digest),
-            kind: Kind::Manifest,
+            kind: DocumentKind::Manifest,
             size: 0,
             platform: Some(platform),
             data: None,
@@ -65,7 +65,7 @@ impl Index {
             length: entries.len(),
             entries,
             annotations: Box::default(),
-            header: ManifestHeader::sound(Kind::Index),
+            header: ManifestHeader::sound(DocumentKind::Index),
             raw: Packed::new(&[], &[]),
         }
     }
@@ -91,7 +91,7 @@ impl IndexEntry {
             ),
             None => None,
         };
-        let (kind, data) = (Kind::of(&descriptor.media_type), inline_data(descriptor));
+        let (kind, data) = (DocumentKind::of(&descriptor.media_type), inline_data(descriptor));
         let is_attestation = descriptor.annotations.iter().any(|(key, value)| {
             key == "vnd.docker.reference.type" && value == "attestation-manifest"
         });
@@ -99,7 +99,7 @@ impl IndexEntry {
         Some(Self {
             digest: (kind.ok_or(InvalidImage::EntryMediaType).and(data))
                 .and_then(|_| descriptor.digest.parse().map_err(|_| InvalidImage::Digest)),
-            kind: kind.unwrap_or(Kind::Manifest),
+            kind: kind.unwrap_or(DocumentKind::Manifest),
             size: descriptor.size.try_into().unwrap_or(u32::MAX),
             platform,
             data: data.ok().flatten().map(Arc::from),

@@ -66,12 +66,12 @@ pub fn check_density(raw: &[u8]) -> Result<(), InvalidContent> {
 
 /// Whether a document lists other manifests, or a config and layers.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum DocumentKind {
     Index,
     Manifest,
 }
 
-impl Kind {
+impl DocumentKind {
     pub fn of(media_type: &str) -> Option<Self> {
         let position = MANIFEST_MEDIA_TYPES.iter().position(|known| *known == media_type)?;
         Some(if position < 2 { Self::Index } else { Self::Manifest })
@@ -81,9 +81,9 @@ impl Kind {
 /// What a node checks of an index or manifest as a whole.
 #[derive(Clone, Copy, Debug)]
 pub struct ManifestHeader {
-    pub kind: Kind,
+    pub kind: DocumentKind,
     /// What its `Content-Type` made it out to be.
-    pub served_as: Option<Kind>,
+    pub served_as: Option<DocumentKind>,
     pub size: u32,
     pub defect: Option<InvalidImage>,
     /// Whether parsers other than Go's would read something else in it.
@@ -92,7 +92,7 @@ pub struct ManifestHeader {
 
 impl ManifestHeader {
     /// For what no registry served.
-    pub(super) fn sound(kind: Kind) -> Self {
+    pub(super) fn sound(kind: DocumentKind) -> Self {
         Self { kind, served_as: Some(kind), size: 0, defect: None, is_ambiguous: false }
     }
 }

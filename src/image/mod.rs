@@ -38,7 +38,8 @@ pub use index::{Index, IndexEntry};
 pub use invalid::InvalidImage;
 pub use listing::{Discovery, Referrer, Tags};
 pub use manifest::{
-    Descriptor, InvalidContent, Kind, MANIFEST_MEDIA_TYPES, Manifest, ManifestHeader, check_density,
+    Descriptor, DocumentKind, InvalidContent, MANIFEST_MEDIA_TYPES, Manifest, ManifestHeader,
+    check_density,
 };
 pub use nodes::NodePlatforms;
 pub use platform::Platform;

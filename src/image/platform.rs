@@ -13,12 +13,12 @@ pub struct Platform(Held);
 /// A common platform is never held as `Other`, so equal platforms are equal here.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Held {
-    Common(&'static Spec),
-    Other(Arc<Spec>),
+    Common(&'static PlatformParts),
+    Other(Arc<PlatformParts>),
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Spec {
+struct PlatformParts {
     cpu: Cpu,
     build: Option<Build>,
     os_length: usize,
@@ -26,7 +26,7 @@ struct Spec {
 }
 
 /// Every cached index lists some of these, and none needs its own copy.
-static COMMON: LazyLock<[Spec; 11]> = LazyLock::new(|| {
+static COMMON: LazyLock<[PlatformParts; 11]> = LazyLock::new(|| {
     [
         "linux/amd64",
         "linux/arm64",
@@ -40,7 +40,7 @@ static COMMON: LazyLock<[Spec; 11]> = LazyLock::new(|| {
         "linux/s390x",
         "windows/amd64",
     ]
-    .map(|name| Spec::new(name.into(), None))
+    .map(|name| PlatformParts::new(name.into(), None))
 });
 
 /// The text is not of the form `os/architecture[/variant]`.
@@ -87,7 +87,7 @@ impl Platform {
         };
         Some(Self(match COMMON.iter().find(|common| *common.name == name) {
             Some(common) => Held::Common(common),
-            None => Held::Other(Arc::new(Spec::new(name.into(), None))),
+            None => Held::Other(Arc::new(PlatformParts::new(name.into(), None))),
         }))
     }
 
@@ -194,15 +194,15 @@ impl Platform {
     pub fn weight(&self) -> usize {
         match &self.0 {
             Held::Common(_) => 0,
-            Held::Other(spec) => 16 + size_of::<Spec>() + spec.name.len(),
+            Held::Other(spec) => 16 + size_of::<PlatformParts>() + spec.name.len(),
         }
     }
 
     fn with_build(&self, build: Build) -> Self {
-        Self(Held::Other(Arc::new(Spec::new(self.as_str().into(), Some(build)))))
+        Self(Held::Other(Arc::new(PlatformParts::new(self.as_str().into(), Some(build)))))
     }
 
-    fn spec(&self) -> &Spec {
+    fn spec(&self) -> &PlatformParts {
         match &self.0 {
             Held::Common(spec) => spec,
             Held::Other(spec) => spec,
@@ -210,7 +210,7 @@ impl Platform {
     }
 }
 
-impl Spec {
+impl PlatformParts {
     fn new(name: Box<str>, build: Option<Build>) -> Self {
         let mut parts = name.split('/');
         let [os, architecture, variant] = [(); 3].map(|()| parts.next().unwrap_or(""));

@@ -60,7 +60,7 @@ pub struct Selection {
 
 /// What the wanted platforms came to.
 #[derive(Default)]
-struct Found {
+struct Selected {
     picks: Vec<Pick>,
     runs_on: Vec<Platform>,
     /// Those that have only an older architecture's image, which not every runtime pulls.
@@ -233,8 +233,13 @@ impl ConfigQuery {
         }
     }
 
-    fn wanted(&self, walk: &Walk, index: &Index, offered: &[Platform]) -> Result<Found, ReadError> {
-        let mut found = Found::default();
+    fn wanted(
+        &self,
+        walk: &Walk,
+        index: &Index,
+        offered: &[Platform],
+    ) -> Result<Selected, ReadError> {
+        let mut found = Selected::default();
         for wanted in self.platforms.iter() {
             let builds = wanted.at_builds_of(offered);
             let nodes = if builds.is_empty() { std::slice::from_ref(wanted) } else { &builds };

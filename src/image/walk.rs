@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{
-    Content, ContentSource, Digest, Image, Index, IndexEntry, InvalidImage, Kind,
+    Content, ContentSource, Digest, DocumentKind, Image, Index, IndexEntry, InvalidImage,
     MAX_INDEX_ENTRIES, Need, Platform, ReadError, Reason,
 };
 use crate::support::excerpt;
@@ -64,7 +64,7 @@ impl Walk<'_> {
         let content = self.source.get(Need::Manifest(digest.clone()))?;
         let Some(header) = content.header().copied() else { return Ok((content, None)) };
         match (header.defect, header.served_as) {
-            (Some(defect), _) if header.kind == Kind::Index => Err(defect.into()),
+            (Some(defect), _) if header.kind == DocumentKind::Index => Err(defect.into()),
             (_, Some(kind)) if kind != header.kind => Err(InvalidImage::OppositeMediaType.into()),
             (_, served_as) => Ok((content, served_as.is_none().then_some(MISLABELLED))),
         }
@@ -138,7 +138,7 @@ impl Walk<'_> {
         }
         for entry in &index.entries {
             let listed = entry.platform.as_ref().or(outer);
-            if entry.kind == Kind::Manifest || (listed.is_some() && !opens_all) {
+            if entry.kind == DocumentKind::Manifest || (listed.is_some() && !opens_all) {
                 visit(entry, listed)?;
             } else if depth == MAX_INDEX_DEPTH {
                 return Err(too_deep());

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// A binding, and what its own credentials can read just now.
-pub struct Entry<'a> {
+pub struct BindingState<'a> {
     pub binding: &'a Binding,
     pub image: Status<Answered<Runnable>>,
     /// What its tag policy prefers, if it has one.
@@ -27,7 +27,7 @@ pub enum Status<T> {
     Failing(Arc<Failure>),
 }
 
-impl Entry<'_> {
+impl BindingState<'_> {
     pub fn read(&self) -> Option<&Runnable> {
         if let Status::Read(read) = &self.image { Some(&read.value) } else { None }
     }

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::{
     Inventory,
-    entry::{Entry, Status},
+    entry::{BindingState, Status},
 };
 use crate::{
     image::ImageRef,
@@ -86,7 +86,7 @@ impl Exporter {
     }
 }
 
-fn series(entry: &Entry) -> ContainerSeries {
+fn series(entry: &BindingState) -> ContainerSeries {
     let binding = entry.binding;
     let slot = binding.slot();
     let container =

@@ -1,6 +1,6 @@
 //! Which bindings a caller wants.
 
-use super::entry::Entry;
+use super::entry::BindingState;
 use crate::{
     cluster::Binding,
     image::{Digest, Failure, ImageRef, Name, Reason, Selector},
@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Which bindings a caller wants. A binding must meet every part that is set.
-pub struct Filter {
+pub struct InventoryFilter {
     name: Option<Name>,
     digest: Option<Digest>,
     status: BindingStatus,
@@ -17,7 +17,7 @@ pub struct Filter {
     only_outdated: bool,
 }
 
-impl TryFrom<proto::BindingFilter> for Filter {
+impl TryFrom<proto::BindingFilter> for InventoryFilter {
     type Error = Failure;
 
     fn try_from(filter: proto::BindingFilter) -> Result<Self, Failure> {
@@ -44,7 +44,7 @@ impl TryFrom<proto::BindingFilter> for Filter {
     }
 }
 
-impl Filter {
+impl InventoryFilter {
     /// As far as can be told without a look at the cache.
     pub fn may_match(&self, binding: &Binding) -> bool {
         let is_named = |name: &Name| {
@@ -62,7 +62,7 @@ impl Filter {
     }
 
     /// The rest, for a binding that may match.
-    pub fn matches(&self, entry: &Entry) -> bool {
+    pub fn matches(&self, entry: &BindingState) -> bool {
         let has = |digest: &Digest| {
             entry.names(digest)
                 || entry.binding.running.iter().any(|(running, _)| running == digest)

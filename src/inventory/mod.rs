@@ -11,9 +11,9 @@ mod snapshot;
 use std::sync::Arc;
 
 pub use digests::{KnownDigests, ShortHash};
-pub use entry::{Entry, Status};
+pub use entry::{BindingState, Status};
 pub use export::Exporter;
-pub use filter::Filter;
+pub use filter::InventoryFilter;
 use futures::{StreamExt, stream};
 use runnable::Runnable;
 pub use snapshot::{Diff, Snapshot};
@@ -46,7 +46,7 @@ pub struct Inventory {
 
 /// Changes whenever a namespace's workloads do, or what warming has found for them.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Version {
+pub struct Generation {
     workloads: u64,
     jobs: u64,
 }
@@ -61,8 +61,8 @@ impl Inventory {
         [self.cluster.changes(), self.warmer.jobs().changes()]
     }
 
-    pub fn version(&self, namespace: &str) -> Version {
-        Version {
+    pub fn version(&self, namespace: &str) -> Generation {
+        Generation {
             workloads: self.cluster.revision(namespace).workloads,
             jobs: self.warmer.jobs().revision(namespace),
         }
@@ -72,7 +72,7 @@ impl Inventory {
     pub fn snapshot(
         &self,
         namespace: &Arc<str>,
-        version: Version,
+        version: Generation,
         tenant: Tenant,
     ) -> Result<Arc<Snapshot>, Exhausted> {
         let mut fits = Ok(());
@@ -90,17 +90,17 @@ impl Inventory {
     }
 
     /// In the same order.
-    pub async fn entries<'a>(&self, bindings: Vec<&'a Binding>) -> Vec<Entry<'a>> {
+    pub async fn entries<'a>(&self, bindings: Vec<&'a Binding>) -> Vec<BindingState<'a>> {
         let entries: Vec<_> = bindings.into_iter().map(|binding| self.entry(binding)).collect();
         stream::iter(entries).buffered(CONCURRENCY).collect().await
     }
 
-    async fn entry<'a>(&self, binding: &'a Binding) -> Entry<'a> {
+    async fn entry<'a>(&self, binding: &'a Binding) -> BindingState<'a> {
         // Hits never wait, and a whole cluster of them should not hold the thread.
         tokio::task::consume_budget().await;
         let image = Box::pin(self.image_status(binding)).await;
         let choice = JobKey::select(binding).and_then(|key| self.choice_status(&key, &image));
-        Entry { binding, image, choice }
+        BindingState { binding, image, choice }
     }
 
     /// It comes from a grant held now, never from a job's memory of one.

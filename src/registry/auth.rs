@@ -6,12 +6,12 @@ use http::StatusCode;
 
 use super::{
     Error, authorization,
-    call::{Call, Reply},
+    call::{RegistryRequest, Reply},
     challenge::Challenge,
     challenges::{Challenges, challenge_in},
     exchange::Exchange,
     token_service::TokenRequest,
-    tokens::Tokens,
+    tokens::BearerTokens,
 };
 use crate::credentials::Login;
 
@@ -22,16 +22,16 @@ const MAX_TRIES: usize = 5;
 pub struct Authenticator {
     exchange: Arc<Exchange>,
     challenges: Challenges,
-    tokens: Arc<Tokens>,
+    tokens: Arc<BearerTokens>,
 }
 
 impl Authenticator {
-    pub fn new(exchange: Arc<Exchange>, challenges: Challenges, tokens: Arc<Tokens>) -> Self {
+    pub fn new(exchange: Arc<Exchange>, challenges: Challenges, tokens: Arc<BearerTokens>) -> Self {
         Self { exchange, challenges, tokens }
     }
 
     /// A successful reply to `call`, made as `login`.
-    pub async fn send(&self, login: &Login, mut call: Call) -> Result<Reply, Error> {
+    pub async fn send(&self, login: &Login, mut call: RegistryRequest) -> Result<Reply, Error> {
         let mut challenge = self.challenges.expected(login).await?;
         self.exchange.apply_scheme(&mut call.url);
         // Whether the registry has just shown that it wants `challenge`, which is otherwise a memory.
@@ -121,7 +121,7 @@ impl Authenticator {
 
     /// Answers the challenge of each host that `call` is redirected to. No login was written for
     /// such a host, so it gets an anonymous token.
-    async fn send_through_redirects(&self, call: &mut Call) -> Result<Reply, Error> {
+    async fn send_through_redirects(&self, call: &mut RegistryRequest) -> Result<Reply, Error> {
         let mut reply = self.exchange.send_in_any_scheme(call).await?;
         // The host that has refused a new token, and so would refuse another.
         let mut refused_at = None;
@@ -135,7 +135,8 @@ impl Authenticator {
             let request =
                 TokenRequest { login: &Login::Anonymous, realm, audience: &url, is_get_only: true };
             let token = self.tokens.get(&self.exchange, request).await?;
-            let redirected = Call { url, authorization: Some(token.header()), ..call.clone() };
+            let redirected =
+                RegistryRequest { url, authorization: Some(token.header()), ..call.clone() };
             reply = self.exchange.send(&redirected).await?;
             if reply.status == StatusCode::UNAUTHORIZED && redirected.is_home(&reply.url) {
                 self.tokens.forget(&token);

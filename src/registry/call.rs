@@ -10,7 +10,7 @@ pub const RETRIES: usize = 2;
 
 /// A request to make, which may be sent several times and be redirected.
 #[derive(Clone)]
-pub struct Call {
+pub struct RegistryRequest {
     pub method: Method,
     pub url: Url,
     pub accept: Option<HeaderValue>,
@@ -24,7 +24,7 @@ pub struct Call {
     pub retries: usize,
 }
 
-impl Call {
+impl RegistryRequest {
     pub fn get(url: Url, limit: BodyLimit) -> Self {
         Self {
             method: Method::GET,
@@ -46,7 +46,7 @@ impl Call {
     }
 }
 
-/// The response to a [`Call`], of any status, with its body read.
+/// The response to a [`RegistryRequest`], of any status, with its body read.
 pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,

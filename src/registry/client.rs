@@ -12,7 +12,7 @@ use super::{
     health::HostHealth,
     request::Requester,
     throttle::Throttles,
-    tokens::Tokens,
+    tokens::BearerTokens,
 };
 use crate::{credentials::Access, sync::budget::Budget};
 
@@ -34,7 +34,7 @@ pub struct Client {
     http: Arc<HttpClient>,
     known_hosts: Cache<String, KnownHost>,
     challenges: Arc<RepositoryChallenges>,
-    tokens: Arc<Tokens>,
+    tokens: Arc<BearerTokens>,
 }
 
 /// What has been learnt about one registry host, whoever asked.
@@ -67,7 +67,7 @@ impl Client {
                 .eviction_policy(EvictionPolicy::lru())
                 .build(),
             challenges: Arc::default(),
-            tokens: Arc::new(Tokens::new(settings.max_token_age)),
+            tokens: Arc::new(BearerTokens::new(settings.max_token_age)),
         })
     }
 

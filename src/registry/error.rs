@@ -21,13 +21,13 @@ pub enum Error {
     #[error("{host} did not answer within {}", humantime::format_duration(*limit))]
     Timeout { host: String, limit: Duration },
     #[error("{host} answered {answer}")]
-    Server { host: String, answer: Answer },
+    Server { host: String, answer: StatusReply },
     #[error("{host} is rate-limiting this credential; retry in {}s", retry_after.as_secs_f64().ceil())]
     RateLimited { host: String, retry_after: Duration },
     #[error("the pulls left at {host} are kept for callers")]
     QuotaReserved { host: String, retry_after: Duration },
     #[error("{host} answered {answer}")]
-    Unexpected { host: String, answer: Answer },
+    Unexpected { host: String, answer: StatusReply },
     #[error(
         "{host} answered {status} with a web page, as a proxy or a sign-in form in its way would"
     )]
@@ -80,12 +80,12 @@ impl From<Stopping> for Error {
 
 /// A status, with the registry's own explanation if it gave one.
 #[derive(Clone, Debug)]
-pub struct Answer {
+pub struct StatusReply {
     pub status: StatusCode,
     pub detail: Option<String>,
 }
 
-impl fmt::Display for Answer {
+impl fmt::Display for StatusReply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.status.fmt(f)?;
         self.detail.iter().try_for_each(|detail| write!(f, " ({detail})"))
@@ -100,7 +100,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    pub fn new(host: &str, answer: &Answer) -> Self {
+    pub fn new(host: &str, answer: &StatusReply) -> Self {
         Self { status: answer.status.as_u16(), message: format!("{host} answered {answer}") }
     }
 

@@ -18,7 +18,7 @@ use url::Url;
 use super::{
     Error, Hosts, Transport,
     body::Body,
-    call::{Call, Reply, is_html, web_page},
+    call::{RegistryRequest, Reply, is_html, web_page},
     guard,
     limits::{self, BodyLimit},
     status,
@@ -121,10 +121,10 @@ impl Exchange {
     }
 
     /// A GET of the API root, with no credential.
-    pub fn root_call(&self) -> Result<Call, Error> {
+    pub fn root_call(&self) -> Result<RegistryRequest, Error> {
         let mut url = self.url("")?;
         self.apply_scheme(&mut url);
-        Ok(Call::get(url, limits::IGNORED))
+        Ok(RegistryRequest::get(url, limits::IGNORED))
     }
 
     /// Turns `url` to plain HTTP, if the host has been found to speak that.
@@ -153,7 +153,12 @@ impl Exchange {
     }
 
     /// Notes what `reply` says of rate limits, and turns anything but a success into its error.
-    pub fn check_status(&self, login: &Login, call: &Call, reply: Reply) -> Result<Reply, Error> {
+    pub fn check_status(
+        &self,
+        login: &Login,
+        call: &RegistryRequest,
+        reply: Reply,
+    ) -> Result<Reply, Error> {
         let is_from_registry = self.root_call()?.is_home(&reply.url);
         self.http.throttles.observe(&self.access, &reply, is_from_registry)?;
         if reply.status.is_success() {
@@ -164,7 +169,7 @@ impl Exchange {
     }
 
     /// Sends `call`, falling back to plain HTTP where Docker would: on loopback, if that is enabled.
-    pub async fn send_in_any_scheme(&self, call: &mut Call) -> Result<Reply, Error> {
+    pub async fn send_in_any_scheme(&self, call: &mut RegistryRequest) -> Result<Reply, Error> {
         let mut result = self.send(call).await;
         if !(self.http.loopback_http && guard::is_loopback(&call.url)) {
             return result;
@@ -191,7 +196,7 @@ impl Exchange {
     }
 
     /// Retries a lost connection or a transient 5xx. A timeout has used up the caller's time already.
-    pub async fn send(&self, call: &Call) -> Result<Reply, Error> {
+    pub async fn send(&self, call: &RegistryRequest) -> Result<Reply, Error> {
         for delay in BACKOFF.with_max_times(call.retries).build() {
             match self.send_once(call).await {
                 Ok(reply) if is_transient(&reply) => {}
@@ -205,7 +210,7 @@ impl Exchange {
 
     /// Follows redirects, and reads the last reply's body.
     #[tracing::instrument(name = "request", level = "debug", skip_all, fields(host = host_of(&call.url), method = %call.method, reads = call.limit.what))]
-    pub async fn send_once(&self, call: &Call) -> Result<Reply, Error> {
+    pub async fn send_once(&self, call: &RegistryRequest) -> Result<Reply, Error> {
         let limit = self.http.timeout * call.limit.timeouts;
         let too_slow = |url: &Url| Error::Timeout { host: host_of(url), limit };
         let mut deadline = Deadline { at: Instant::now() + limit, may_extend: true };
@@ -231,7 +236,7 @@ impl Exchange {
     /// connections, so there is one more try, on a new connection.
     async fn await_headers(
         &self,
-        call: &Call,
+        call: &RegistryRequest,
         url: &Url,
         deadline: &mut Deadline,
     ) -> Option<Result<Response, Error>> {
@@ -265,7 +270,7 @@ impl Exchange {
 
     async fn receive(
         &self,
-        call: &Call,
+        call: &RegistryRequest,
         url: &Url,
         mut response: Response,
     ) -> Result<Reply, Error> {
@@ -291,7 +296,7 @@ impl Exchange {
         Ok(Reply { status, headers, body, url: url.clone() })
     }
 
-    fn http_request(&self, call: &Call, url: &Url) -> Request {
+    fn http_request(&self, call: &RegistryRequest, url: &Url) -> Request {
         let mut request = Request::new(call.method.clone(), url.clone());
         let headers = request.headers_mut();
         let default_port = if url.scheme() == "https" { ":443" } else { ":80" };
@@ -354,7 +359,11 @@ mod tests {
         })
         .await;
         let authorization = Some(HeaderValue::from_static("Bearer secret"));
-        let reply = fixture.exchange.send(&Call { authorization, ..fixture.call() }).await.unwrap();
+        let reply = fixture
+            .exchange
+            .send(&RegistryRequest { authorization, ..fixture.call() })
+            .await
+            .unwrap();
         assert_eq!(&*reply.body, b"got []");
     }
 

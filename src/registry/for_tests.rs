@@ -10,13 +10,13 @@ use reqwest::{Request, Response};
 use super::{
     Error, Hosts, RetryPolicy, Transport,
     auth::Authenticator,
-    call::Call,
+    call::RegistryRequest,
     challenges::Challenges,
     exchange::{Exchange, HttpClient},
     limits,
     request::Requester,
     throttle::Throttles,
-    tokens::Tokens,
+    tokens::BearerTokens,
 };
 use crate::{
     checks::candidates,
@@ -78,13 +78,20 @@ impl Fixture {
     }
 
     /// A GET of the manifest `v1`.
-    pub fn call(&self) -> Call {
-        Call::get(self.exchange.repository_url("manifests/v1").unwrap(), limits::MANIFEST)
+    pub fn call(&self) -> RegistryRequest {
+        RegistryRequest::get(
+            self.exchange.repository_url("manifests/v1").unwrap(),
+            limits::MANIFEST,
+        )
     }
 
     pub fn authenticator(&self) -> Authenticator {
         let challenges = Challenges::new(self.exchange.clone(), Arc::default(), Arc::default());
-        Authenticator::new(self.exchange.clone(), challenges, Arc::new(Tokens::new(MAX_TOKEN_AGE)))
+        Authenticator::new(
+            self.exchange.clone(),
+            challenges,
+            Arc::new(BearerTokens::new(MAX_TOKEN_AGE)),
+        )
     }
 
     pub fn requester(&self, retry_policy: RetryPolicy) -> Requester {

@@ -11,7 +11,7 @@
 //! | `Puller` | Reads manifests and blobs, and checks their digests |
 //! | `Requester` | Waits out rate limits, and tries each login of a credential |
 //! | `Authenticator` | Presents one login, as the registry's challenge asks |
-//! | `Challenges`, `Tokens`, `HostHealth` | Remember challenges, bearer tokens and outages |
+//! | `Challenges`, `BearerTokens`, `HostHealth` | Remember challenges, bearer tokens and outages |
 //! | `Exchange` | Sends one request: redirects, retries, the timeout and the body's limit |
 
 mod auth;

@@ -7,7 +7,7 @@ use http::{HeaderValue, Method, StatusCode, header};
 use super::{
     Error,
     body::Body,
-    call::{Call, RETRIES, Reply},
+    call::{RETRIES, RegistryRequest, Reply},
     limits::{self, BodyLimit},
     request::Requester,
 };
@@ -59,7 +59,7 @@ impl<'a> Puller<'a> {
     /// manifest is missing, or why it is withheld.
     pub async fn find(self, selector: &Selector) -> Result<Found, Error> {
         let mut get = self.manifest_call(selector)?;
-        let head = Call { method: Method::HEAD, retries: RETRIES - 1, ..get.clone() };
+        let head = RegistryRequest { method: Method::HEAD, retries: RETRIES - 1, ..get.clone() };
         let mut head_refusal = None;
         match self.requester.send(head).await {
             Ok(reply) => {
@@ -117,7 +117,11 @@ impl<'a> Puller<'a> {
     }
 
     /// A tag's digest is computed from the body, since registries get the header wrong.
-    async fn fetch_manifest(self, selector: &Selector, get: Call) -> Result<Fetched, Error> {
+    async fn fetch_manifest(
+        self,
+        selector: &Selector,
+        get: RegistryRequest,
+    ) -> Result<Fetched, Error> {
         let reply = self.requester.send(get).await?.unless_web_page()?;
         let digest = match selector {
             Selector::Digest(digest) if digest.names(&reply.body) => digest.clone(),
@@ -130,10 +134,10 @@ impl<'a> Puller<'a> {
         Ok(Fetched { descriptor, body: reply.body })
     }
 
-    fn manifest_call(self, selector: &Selector) -> Result<Call, Error> {
+    fn manifest_call(self, selector: &Selector) -> Result<RegistryRequest, Error> {
         let url = self.requester.exchange().repository_url(&format!("manifests/{selector}"))?;
         let accept = HeaderValue::try_from(MANIFEST_MEDIA_TYPES.join(", ")).ok();
-        Ok(Call { accept, ..Call::get(url, limits::MANIFEST) })
+        Ok(RegistryRequest { accept, ..RegistryRequest::get(url, limits::MANIFEST) })
     }
 
     /// A descriptor's `urls` are never followed: the image's author chooses them.
@@ -142,7 +146,7 @@ impl<'a> Puller<'a> {
             return Err(limit.exceeded());
         }
         let url = self.requester.exchange().repository_url(&format!("blobs/{}", blob.digest))?;
-        let reply = self.requester.send(Call::get(url, limit)).await?;
+        let reply = self.requester.send(RegistryRequest::get(url, limit)).await?;
         if reply.body.len() as u64 != blob.size || !blob.digest.names(&reply.body) {
             reply.unless_web_page()?;
             return Err(Error::DigestMismatch(blob.digest.clone()));

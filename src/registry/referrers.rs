@@ -6,7 +6,9 @@ use futures::{StreamExt, future::join_all, stream};
 use oci_client::manifest::{IMAGE_CONFIG_MEDIA_TYPE, IMAGE_DOCKER_CONFIG_MEDIA_TYPE};
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Refusal, call::Call, limits, link::Pager, pull::Puller, request::Requester};
+use super::{
+    Error, Refusal, call::RegistryRequest, limits, link::Pager, pull::Puller, request::Requester,
+};
 use crate::{
     image::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
     support::go_json::{self, Map, Present, Raw, Text, go_structs},
@@ -130,7 +132,7 @@ impl<'a> ReferrerSearch<'a> {
         let requester = self.requester;
         let url = requester.exchange().repository_url(&format!("referrers/{}", self.subject))?;
         let mut pager = Pager::new(&url);
-        let first = match requester.send(Call::get(url, limits::REFERRERS_PAGE)).await {
+        let first = match requester.send(RegistryRequest::get(url, limits::REFERRERS_PAGE)).await {
             Err(error) if matches!(error.status(), Some(400 | 405 | 406 | 501)) => None,
             result => self.visit(result)?,
         };
@@ -149,7 +151,7 @@ impl<'a> ReferrerSearch<'a> {
             }
             let Some(next) = pager.next(&reply)? else { return Ok(()) };
             drop(reply);
-            reply = requester.send(Call::get(next, limits::REFERRERS_PAGE)).await?;
+            reply = requester.send(RegistryRequest::get(next, limits::REFERRERS_PAGE)).await?;
             is_first = false;
         }
     }

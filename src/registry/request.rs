@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     Error, Refusal, RetryPolicy,
     auth::Authenticator,
-    call::{Call, Reply},
+    call::{RegistryRequest, Reply},
     exchange::Exchange,
     health::HostHealth,
     transport::host_of,
@@ -63,7 +63,7 @@ impl Requester {
     }
 
     /// A successful reply to `call`.
-    pub async fn send(&self, call: Call) -> Result<Reply, Error> {
+    pub async fn send(&self, call: RegistryRequest) -> Result<Reply, Error> {
         let began = Instant::now();
         let mut shortest_pauses = SHORTEST_PAUSES.build();
         loop {
@@ -86,7 +86,7 @@ impl Requester {
         }
     }
 
-    async fn send_now(&self, call: &Call) -> Result<Reply, Error> {
+    async fn send_now(&self, call: &RegistryRequest) -> Result<Reply, Error> {
         self.health.status()?;
         let result = self.try_logins(call).await;
         match &result {
@@ -108,17 +108,17 @@ impl Requester {
         result
     }
 
-    async fn try_logins(&self, call: &Call) -> Result<Reply, Error> {
+    async fn try_logins(&self, call: &RegistryRequest) -> Result<Reply, Error> {
         let access = self.exchange.access();
-        let minter = match access.credential().material() {
+        let acting = match access.credential().material() {
             Material::Held(login) => return self.authenticator.send(login, call.clone()).await,
-            Material::Minted(minter) => minter,
+            Material::Issued(acting) => acting,
         };
         let name = access.lookup_name();
         let began = Instant::now();
         let mut may_renew = true;
         loop {
-            let lease = access.lease(minter).await?;
+            let lease = access.lease(acting).await?;
             let mut result = Err(Error::NoLogin);
             for login in lease.logins(&name).collect::<Vec<_>>() {
                 result = self.authenticator.send(login, call.clone()).await;
@@ -127,9 +127,9 @@ impl Requester {
                 }
             }
             let may_have_lapsed = may_renew
-                && lease.minted_at < began
+                && lease.issued_at < began
                 && result.as_ref().is_err_and(blames_the_login);
-            if !(may_have_lapsed && minter.discard(&lease)) {
+            if !(may_have_lapsed && acting.discard(&lease)) {
                 return result;
             }
             may_renew = false;

@@ -6,7 +6,7 @@ use oci_client::errors::OciEnvelope;
 use super::{
     Error, Refusal, authorization,
     call::{Reply, web_page},
-    error::Answer,
+    error::StatusReply,
     transport::host_of,
 };
 use crate::{credentials::Login, support::excerpt};
@@ -29,7 +29,7 @@ pub fn error_for<'a>(
         _ => detail(&reply.body, login, sent),
     };
     let host = host_of(&reply.url);
-    let answer = Answer { status, detail };
+    let answer = StatusReply { status, detail };
     match status.as_u16() {
         _ if Refusal::is_said_by(status) => Error::Refused(Refusal::new(&host, &answer)),
         407 | 408 | 421 | 425 | 500..=599 => Error::Server { host, answer },

@@ -14,7 +14,7 @@ use url::Url;
 use super::{
     Error,
     body::Body,
-    call::{Call, Reply},
+    call::{RegistryRequest, Reply},
     limits,
     link::Pager,
     request::Requester,
@@ -136,7 +136,7 @@ impl<'a> TagLister<'a> {
     }
 
     async fn page(&self, url: Url) -> Result<Reply, Error> {
-        self.requester.send(Call::get(url, limits::TAG_PAGE)).await?.unless_web_page()
+        self.requester.send(RegistryRequest::get(url, limits::TAG_PAGE)).await?.unless_web_page()
     }
 
     fn url(&self, size: Option<usize>, last: Option<&str>) -> Result<Url, Error> {

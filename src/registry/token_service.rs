@@ -9,7 +9,7 @@ use url::{Url, form_urlencoded};
 
 use super::{
     Error, Refusal, authorization,
-    call::Call,
+    call::RegistryRequest,
     challenge::{Realm, pull_scope},
     exchange::Exchange,
     limits,
@@ -37,7 +37,7 @@ pub struct TokenRequest<'a> {
 }
 
 /// A token, as a token service gave it.
-pub struct IssuedToken {
+pub struct FetchedToken {
     pub header: HeaderValue,
     pub asked_at: Instant,
     pub lifetime: Duration,
@@ -49,9 +49,9 @@ pub struct IssuedToken {
 pub struct TokenService {
     exchange: Arc<Exchange>,
     login: Login,
-    get: Call,
+    get: RegistryRequest,
     /// OAuth2's grant, for a login that has one.
-    post: Option<Call>,
+    post: Option<RegistryRequest>,
     key: Key,
     /// The services at which GET has worked where POST did not.
     get_first: Cache<Key, ()>,
@@ -86,9 +86,9 @@ impl TokenService {
             fault: "named a token realm that is not a URL",
         })?;
         let is_for_endpoint = exchange.url("")?.authority() == audience.authority();
-        let bare = Call {
+        let bare = RegistryRequest {
             shares_headers: is_for_endpoint && exchange.access().endpoint().shares_headers(),
-            ..Call::get(exchange.check_url(audience, url, "token realm")?, limits::TOKEN)
+            ..RegistryRequest::get(exchange.check_url(audience, url, "token realm")?, limits::TOKEN)
         };
         // What was asked for comes first, since some services read one scope only.
         let mut scopes = realm.scopes.clone();
@@ -101,7 +101,7 @@ impl TokenService {
     }
 
     /// containerd posts first and crane gets first, and a service may take only one of them.
-    pub async fn issue(&self) -> Result<IssuedToken, Error> {
+    pub async fn issue(&self) -> Result<FetchedToken, Error> {
         let Some(post) = &self.post else { return self.ask(&self.get).await };
         let is_refresh = matches!(self.login, Login::IdentityToken(_));
         if !is_refresh && self.get_first.contains_key(&self.key) {
@@ -134,7 +134,7 @@ impl TokenService {
     }
 
     #[tracing::instrument(name = "token", level = "debug", skip_all, fields(host = host_of(&call.url)))]
-    async fn ask(&self, call: &Call) -> Result<IssuedToken, Error> {
+    async fn ask(&self, call: &RegistryRequest) -> Result<FetchedToken, Error> {
         let asked_at = Instant::now();
         let reply = self.exchange.send(call).await?;
         let reply = match self.exchange.check_status(&self.login, call, reply) {
@@ -152,7 +152,7 @@ impl TokenService {
         let may_be_anonymous = call.method == Method::POST
             && matches!(self.login, Login::Basic { .. })
             && members.token.0.is_some();
-        Ok(IssuedToken { header, asked_at, lifetime: members.lifetime(), may_be_anonymous })
+        Ok(FetchedToken { header, asked_at, lifetime: members.lifetime(), may_be_anonymous })
     }
 }
 
@@ -174,7 +174,12 @@ impl TokenReply<'_> {
 }
 
 /// Docker's form, with the login in a header.
-fn get_call(mut call: Call, login: &Login, realm: &Realm, scopes: &[String]) -> Call {
+fn get_call(
+    mut call: RegistryRequest,
+    login: &Login,
+    realm: &Realm,
+    scopes: &[String],
+) -> RegistryRequest {
     call.url
         .query_pairs_mut()
         .extend_pairs(realm.service.iter().map(|service| ("service", service)))
@@ -187,7 +192,12 @@ fn get_call(mut call: Call, login: &Login, realm: &Realm, scopes: &[String]) -> 
 }
 
 /// OAuth2's form, with the login in the body. `None` if there is no login to put there.
-fn post_call(call: Call, login: &Login, realm: &Realm, scopes: &[String]) -> Option<Call> {
+fn post_call(
+    call: RegistryRequest,
+    login: &Login,
+    realm: &Realm,
+    scopes: &[String],
+) -> Option<RegistryRequest> {
     let grant: &[(&str, &[u8])] = match login {
         Login::IdentityToken(token) => {
             &[("grant_type", b"refresh_token"), ("refresh_token", token.expose())]
@@ -208,7 +218,7 @@ fn post_call(call: Call, login: &Login, realm: &Realm, scopes: &[String]) -> Opt
         form.extend(["&", name, "="]);
         form.extend(form_urlencoded::byte_serialize(value));
     }
-    Some(Call { method: Method::POST, form: Some(Secret::new(form)), ..call })
+    Some(RegistryRequest { method: Method::POST, form: Some(Secret::new(form)), ..call })
 }
 
 /// Whether the service does not take this method at all.

@@ -8,7 +8,7 @@ use moka::sync::Cache;
 use super::{
     Error,
     exchange::Exchange,
-    token_service::{IssuedToken, TokenRequest, TokenService},
+    token_service::{FetchedToken, TokenRequest, TokenService},
 };
 use crate::{
     support::Key,
@@ -19,8 +19,8 @@ const CAPACITY: u64 = 4 << 20;
 const MAX_SERVICES: u64 = 1024;
 
 /// The bearer tokens of all credentials, each kept under its credential, repository and realm.
-pub struct Tokens {
-    cache: Arc<RefreshCache<Key, Arc<IssuedToken>>>,
+pub struct BearerTokens {
+    cache: Arc<RefreshCache<Key, Arc<FetchedToken>>>,
     /// The services at which GET has worked where POST did not.
     get_first: Cache<Key, ()>,
     max_age: Duration,
@@ -28,22 +28,22 @@ pub struct Tokens {
 
 /// A bearer token, handed out for one request.
 #[derive(Clone)]
-pub struct Token {
-    issued: Arc<IssuedToken>,
+pub struct BearerToken {
+    issued: Arc<FetchedToken>,
     is_reused: bool,
     key: Key,
     service: Key,
 }
 
-impl Refreshable for Arc<IssuedToken> {
+impl Refreshable for Arc<FetchedToken> {
     type Error = Error;
 
     fn weight(&self) -> usize {
-        size_of::<IssuedToken>() + self.header.len()
+        size_of::<FetchedToken>() + self.header.len()
     }
 }
 
-impl Tokens {
+impl BearerTokens {
     pub fn new(max_age: Duration) -> Self {
         let settings =
             RefreshSettings { capacity: CAPACITY, retention: Some(max_age), ..Default::default() };
@@ -55,7 +55,7 @@ impl Tokens {
         &self,
         exchange: &Arc<Exchange>,
         request: TokenRequest<'_>,
-    ) -> Result<Token, Error> {
+    ) -> Result<BearerToken, Error> {
         let service = request.service_key();
         let key = Key::of(&[
             &exchange.access().token_key().0,
@@ -65,7 +65,7 @@ impl Tokens {
             request.realm.scopes.join(" ").as_bytes(),
         ]);
         if let Some(issued) = self.cache.peek(&key).and_then(|cached| cached.usable().cloned()) {
-            return Ok(Token { issued, is_reused: true, key, service });
+            return Ok(BearerToken { issued, is_reused: true, key, service });
         }
 
         let issuer = TokenService::new(exchange.clone(), request, self.get_first.clone())?;
@@ -90,21 +90,21 @@ impl Tokens {
         } else {
             self.cache.get(&key, |_| load).await?
         };
-        Ok(Token { issued, is_reused: false, key, service })
+        Ok(BearerToken { issued, is_reused: false, key, service })
     }
 
     /// Leaves a newer token be, so that many refusals at once cause one exchange.
-    pub fn forget(&self, refused: &Token) {
+    pub fn forget(&self, refused: &BearerToken) {
         self.cache.discard(&refused.key, |kept| Arc::ptr_eq(kept, &refused.issued));
     }
 
     /// Notes that the service which issued `token` is best asked by GET.
-    pub fn prefer_get(&self, token: &Token) {
+    pub fn prefer_get(&self, token: &BearerToken) {
         self.get_first.insert(token.service, ());
     }
 }
 
-impl Token {
+impl BearerToken {
     pub fn header(&self) -> HeaderValue {
         self.issued.header.clone()
     }
@@ -130,17 +130,17 @@ mod tests {
     };
 
     /// A service that numbers its tokens.
-    async fn issuing_for(seconds: u64) -> (Fixture, Arc<Tokens>) {
+    async fn issuing_for(seconds: u64) -> (Fixture, Arc<BearerTokens>) {
         let mut count = 0;
         let fixture = Fixture::new(move |_| {
             count += 1;
             respond(200, &[], &format!(r#"{{"access_token":"{count}","expires_in":{seconds}}}"#))
         })
         .await;
-        (fixture, Arc::new(Tokens::new(MAX_TOKEN_AGE)))
+        (fixture, Arc::new(BearerTokens::new(MAX_TOKEN_AGE)))
     }
 
-    async fn get(fixture: &Fixture, tokens: &Arc<Tokens>) -> Token {
+    async fn get(fixture: &Fixture, tokens: &Arc<BearerTokens>) -> BearerToken {
         let request = TokenRequest {
             login: &login(),
             realm: &Realm { url: "/token".into(), service: None, scopes: Vec::new() },

@@ -7,7 +7,7 @@ use futures::future::join_all;
 
 use super::{
     Answered, Request, Resolver,
-    query::{Query, Reader, wrong_kind},
+    query::{ContentReader, Query, wrong_kind},
 };
 use crate::{
     credentials::Subject,
@@ -40,7 +40,7 @@ impl Query for ArtifactQuery {
 
     const READS_CONTENT: bool = true;
 
-    fn answer(&self, reader: &Reader) -> Result<Artifact, ReadError> {
+    fn answer(&self, reader: &ContentReader) -> Result<Artifact, ReadError> {
         let digest = reader.digest()?.clone();
         let raw_manifest = reader.get(Need::Manifest(digest.clone()))?.raw();
         let Ok(Content::Manifest(manifest)) = Content::parse(digest.clone(), raw_manifest.clone())
@@ -92,7 +92,7 @@ struct ReferrersQuery;
 impl Query for ReferrersQuery {
     type Answer = Referrers;
 
-    fn answer(&self, reader: &Reader) -> Result<Referrers, ReadError> {
+    fn answer(&self, reader: &ContentReader) -> Result<Referrers, ReadError> {
         let Granted::Referrers(referrers) = reader.granted() else { return Err(wrong_kind()) };
         Ok(referrers.clone())
     }

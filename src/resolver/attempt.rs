@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     Answered, Request,
     flights::{Checked, Flights},
-    query::{Query, Reader},
+    query::{ContentReader, Query},
 };
 use crate::{
     cache::{Cache, ContentAddress, ContentItem, Grant, Record},
@@ -174,8 +174,8 @@ impl Attempts {
         let may_do_without = reach == Reach::WhatIsCached && request.takes_partial;
         for _ in 0..MAX_PIECES {
             let answer = {
-                let reader =
-                    Reader::of_cache(&self.cache, request, grant).seeing_only(&gathered.items);
+                let reader = ContentReader::of_cache(&self.cache, request, grant)
+                    .seeing_only(&gathered.items);
                 query.answer(&if is_offline { reader.offline(&uncached) } else { reader })
             };
             let need = match answer {

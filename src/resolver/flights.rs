@@ -6,7 +6,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Request,
-    limits::{Limiter, Limits, Pending, PullLocks},
+    limits::{FetchLimits, Limiter, Pending, PullLocks},
 };
 use crate::{
     cache::{Cache, ContentAddress, Grant, Record},
@@ -46,7 +46,7 @@ pub(super) struct Flights {
 }
 
 impl Flights {
-    pub fn new(client: Arc<Client>, cache: Arc<Cache>, limits: Limits) -> Arc<Self> {
+    pub fn new(client: Arc<Client>, cache: Arc<Cache>, limits: FetchLimits) -> Arc<Self> {
         Arc::new(Self {
             client,
             cache,

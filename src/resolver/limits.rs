@@ -21,13 +21,13 @@ const LOCK_ATTEMPTS: u8 = 3;
 
 /// The flags that bound the load on registries.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct FetchLimits {
     pub registry_concurrency: usize,
     pub namespace_concurrency: usize,
     pub max_pending: usize,
 }
 
-impl Limits {
+impl FetchLimits {
     /// A quarter of a registry's permits is always kept for callers.
     pub fn warming_concurrency(&self) -> usize {
         (self.registry_concurrency * 3 / 4).max(1)
@@ -49,7 +49,7 @@ pub struct Pending {
 }
 
 impl Limiter {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: FetchLimits) -> Self {
         let max_pending = limits.max_pending;
         let warming = limits.warming_concurrency();
         let fetches = Capacity::new(limits.registry_concurrency, limits.namespace_concurrency)
@@ -161,7 +161,11 @@ mod tests {
     const MINUTE: Duration = Duration::from_secs(60);
 
     fn limiter() -> Limiter {
-        Limiter::new(Limits { registry_concurrency: 1, namespace_concurrency: 1, max_pending: 2 })
+        Limiter::new(FetchLimits {
+            registry_concurrency: 1,
+            namespace_concurrency: 1,
+            max_pending: 2,
+        })
     }
 
     #[test]

@@ -26,7 +26,7 @@ pub use artifacts::{artifact, referrers};
 use attempt::Attempts;
 pub use explain::explain;
 use flights::Flights;
-pub use limits::Limits;
+pub use limits::FetchLimits;
 pub use load::load_config;
 use miss::Misses;
 use plan::{Plan, Target, read_keyring};
@@ -35,7 +35,7 @@ pub use request::{Answered, Effort, Provenance, Request};
 pub use statics::{STATIC_SOURCE, StaticImages};
 pub use tags::{Selected, digest_within, list_tags, select_tag};
 use tokio::{sync::watch::Receiver, time::Instant};
-pub use watch::{Watch, Watched};
+pub use watch::{PollSchedule, Polled};
 
 use crate::{
     cache::{Cache, Extent, GrantHandle, InvalidationKind},
@@ -59,7 +59,7 @@ pub struct Settings {
     pub nodes: Receiver<NodePlatforms>,
     /// Empty serves all.
     pub namespaces: Vec<String>,
-    pub limits: Limits,
+    pub limits: FetchLimits,
 }
 
 /// Answers a request from a static entry, from memory, or else from a registry.

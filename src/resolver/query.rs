@@ -24,7 +24,7 @@ pub trait Query: Clone + Send + Sync + 'static {
 
     const READS_CONTENT: bool = false;
 
-    fn answer(&self, reader: &Reader) -> Result<Self::Answer, ReadError>;
+    fn answer(&self, reader: &ContentReader) -> Result<Self::Answer, ReadError>;
 
     /// The answer for a hit, from what memory holds.
     fn recall(
@@ -33,7 +33,7 @@ pub trait Query: Clone + Send + Sync + 'static {
         request: &Request,
         grant: &FreshGrant,
     ) -> Result<Self::Answer, ReadError> {
-        self.answer(&Reader::of_cache(cache, request, grant))
+        self.answer(&ContentReader::of_cache(cache, request, grant))
     }
 
     /// Whether it does without content that was out of reach.
@@ -43,7 +43,7 @@ pub trait Query: Clone + Send + Sync + 'static {
 }
 
 /// The content that one grant reaches.
-pub struct Reader<'a> {
+pub struct ContentReader<'a> {
     cache: &'a Cache,
     request: &'a Request,
     grant: &'a Grant,
@@ -58,7 +58,7 @@ pub struct Reader<'a> {
     out_of_reach: &'a [ContentAddress],
 }
 
-impl<'a> Reader<'a> {
+impl<'a> ContentReader<'a> {
     pub(super) fn of_cache(cache: &'a Cache, request: &'a Request, grant: &'a Grant) -> Self {
         Self {
             cache,
@@ -90,7 +90,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl ContentSource for Reader<'_> {
+impl ContentSource for ContentReader<'_> {
     fn get(&self, need: Need) -> Result<Content, ReadError> {
         let address = ContentAddress::of(&need);
         let content = match (self.gathered, &address) {
@@ -128,7 +128,7 @@ impl Query for ConfigQuery {
 
     const READS_CONTENT: bool = true;
 
-    fn answer(&self, reader: &Reader) -> Result<Arc<ImageView>, ReadError> {
+    fn answer(&self, reader: &ContentReader) -> Result<Arc<ImageView>, ReadError> {
         Ok(Arc::new(ImageView::new(self.select(reader.digest()?, reader)?)))
     }
 
@@ -138,7 +138,7 @@ impl Query for ConfigQuery {
         request: &Request,
         grant: &FreshGrant,
     ) -> Result<Arc<ImageView>, ReadError> {
-        let reader = || Reader::of_cache(cache, request, grant);
+        let reader = || ContentReader::of_cache(cache, request, grant);
         // Warming reads every image in turn, and must notice when its content has been evicted.
         if request.is_warming() {
             return self.answer(&reader());
@@ -166,7 +166,7 @@ pub struct DigestQuery;
 impl Query for DigestQuery {
     type Answer = Digest;
 
-    fn answer(&self, reader: &Reader) -> Result<Digest, ReadError> {
+    fn answer(&self, reader: &ContentReader) -> Result<Digest, ReadError> {
         reader.digest().cloned()
     }
 }
@@ -178,7 +178,7 @@ pub struct TagsQuery;
 impl Query for TagsQuery {
     type Answer = Tags;
 
-    fn answer(&self, reader: &Reader) -> Result<Tags, ReadError> {
+    fn answer(&self, reader: &ContentReader) -> Result<Tags, ReadError> {
         let Granted::Tags(tags) = reader.granted() else { return Err(wrong_kind()) };
         Ok(tags.clone())
     }

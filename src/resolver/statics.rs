@@ -30,13 +30,13 @@ pub(super) struct StaticImage {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
-    images: Vec<Entry>,
+struct StaticFile {
+    images: Vec<StaticEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct StaticEntry {
     image: String,
     digest: Option<Digest>,
     platform: Option<String>,
@@ -46,7 +46,7 @@ struct Entry {
 impl StaticImages {
     /// YAML or JSON.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let file: File =
+        let file: StaticFile =
             serde_saphyr::from_slice(without_bom(bytes)).map_err(|error| error.to_string())?;
         let mut images = Self::default();
         for entry in file.images {
@@ -57,7 +57,7 @@ impl StaticImages {
         Ok(images)
     }
 
-    fn add(&mut self, entry: &Entry) -> Result<(), Box<dyn std::error::Error>> {
+    fn add(&mut self, entry: &StaticEntry) -> Result<(), Box<dyn std::error::Error>> {
         let name: ImageRef = entry.image.parse()?;
         let platform: Platform = entry.platform.as_deref().unwrap_or("linux/amd64").parse()?;
         let digest = match (name.selector(), &entry.digest) {

@@ -6,7 +6,7 @@ use futures::{StreamExt, stream};
 
 use super::{
     Answered, Provenance, Request, Resolver,
-    query::{Query, Reader, TagsQuery},
+    query::{ContentReader, Query, TagsQuery},
 };
 use crate::{
     credentials::Subject,
@@ -39,7 +39,7 @@ impl Query for IndexEntries {
 
     const READS_CONTENT: bool = true;
 
-    fn answer(&self, reader: &Reader) -> Result<Self::Answer, ReadError> {
+    fn answer(&self, reader: &ContentReader) -> Result<Self::Answer, ReadError> {
         let digest = reader.digest()?.clone();
         match reader.get(Need::Manifest(digest.clone()))? {
             Content::Index(index) => Ok((digest, listed(&index).cloned().collect())),

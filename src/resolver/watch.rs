@@ -20,15 +20,15 @@ const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 
 /// What a watch follows.
-pub enum Watched {
+pub enum Polled {
     Image(ImageRef),
     Policy(Repository, Arc<Policy>),
 }
 
 /// The schedule of one caller's polls.
-pub struct Watch {
+pub struct PollSchedule {
     resolver: Arc<Resolver>,
-    watched: Watched,
+    watched: Polled,
     interval: Duration,
     polled_at: Instant,
     /// The next poll needs an answer from after this.
@@ -37,8 +37,8 @@ pub struct Watch {
     failed_polls: u32,
 }
 
-impl Watch {
-    pub fn new(resolver: Arc<Resolver>, watched: Watched, interval: Duration) -> Self {
+impl PollSchedule {
+    pub fn new(resolver: Arc<Resolver>, watched: Polled, interval: Duration) -> Self {
         Self { resolver, watched, interval, polled_at: Instant::now(), tick: None, failed_polls: 1 }
     }
 
@@ -49,8 +49,8 @@ impl Watch {
             .map_or(self.interval, |tick| request.asked_at - tick + Duration::from_nanos(1));
         let recent = request.clone().with_max_age(max_age);
         let result = match &self.watched {
-            Watched::Image(image) => tags::pin(&self.resolver, &recent, image.clone()).await,
-            Watched::Policy(repository, policy) => {
+            Polled::Image(image) => tags::pin(&self.resolver, &recent, image.clone()).await,
+            Polled::Policy(repository, policy) => {
                 tags::select_tag(&self.resolver, &recent, request, repository, policy).await
             }
         };
@@ -67,10 +67,10 @@ impl Watch {
     /// Waits for the next tick, or for an invalidation.
     pub async fn wait(&mut self) {
         let (repository, subject) = match &self.watched {
-            Watched::Image(image) => {
+            Polled::Image(image) => {
                 (image.repository(), Subject::Manifest(image.selector().clone()))
             }
-            Watched::Policy(repository, _) => (repository, Subject::Tags),
+            Polled::Policy(repository, _) => (repository, Subject::Tags),
         };
         // After a blip, do not wait out an interval that may be hours long.
         let period = match self.failed_polls {

@@ -11,7 +11,7 @@ use tower::ServiceExt;
 
 use super::{Connection, Listener, http::connection};
 use crate::{
-    api::{Authentication, Caller, Proof, Tokens, bearer_token},
+    api::{Authentication, Caller, Proof, TokenFile, bearer_token},
     image::{Failure, Reason},
     metrics,
     support::{Lifecycle, Secret, printable},
@@ -22,14 +22,14 @@ pub enum Scrapers {
     /// The listener is reachable only from the daemon's own pod.
     Local,
     /// The holders of a token, and callers whose role allows it.
-    Named { tokens: Option<Tokens>, authentication: Option<Arc<Authentication>> },
+    Named { tokens: Option<TokenFile>, authentication: Option<Arc<Authentication>> },
 }
 
 impl Scrapers {
     /// As on the other listeners, loopback is trusted until some proof is configured.
     pub fn new(
         address: SocketAddr,
-        tokens: Option<Tokens>,
+        tokens: Option<TokenFile>,
         authentication: Option<Arc<Authentication>>,
     ) -> Self {
         if address.ip().is_loopback() && tokens.is_none() && authentication.is_none() {

@@ -47,7 +47,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Si
         running.insert(key.clone(), (started, result.clone()));
         drop(running);
 
-        let slot = Slot { running: self.running.clone(), key };
+        let slot = Flight { running: self.running.clone(), key };
         let work = Box::pin(work().in_current_span());
         tokio::spawn(async move {
             let value = work.await;
@@ -66,12 +66,12 @@ impl<V: Clone> Ticket<V> {
     }
 }
 
-struct Slot<K: Eq + Hash, V> {
+struct Flight<K: Eq + Hash, V> {
     running: Running<K, V>,
     key: K,
 }
 
-impl<K: Eq + Hash, V> Drop for Slot<K, V> {
+impl<K: Eq + Hash, V> Drop for Flight<K, V> {
     fn drop(&mut self) {
         self.running.lock().remove(&self.key);
     }

@@ -116,7 +116,7 @@ pub enum Outcome {
     #[default]
     Pending,
     Ready {
-        location: Location,
+        location: ImageLocation,
         digest: Option<DigestPrefix>,
     },
     Selected(Arc<PolicyChoice>),
@@ -150,7 +150,7 @@ pub struct PolicyChoice {
 
 /// Where an image that was read is to be found.
 #[derive(Clone)]
-pub enum Location {
+pub enum ImageLocation {
     Static,
     Cached {
         proved: Instant,

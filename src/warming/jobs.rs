@@ -185,7 +185,7 @@ fn is_contradicted(state: &JobState, running: &[DigestPrefix]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::warming::job::Location;
+    use crate::warming::job::ImageLocation;
 
     fn prefix(digit: &str) -> DigestPrefix {
         DigestPrefix::of(&format!("sha256:{}", digit.repeat(64)).parse().unwrap())
@@ -193,7 +193,7 @@ mod tests {
 
     #[test]
     fn only_a_pod_that_newly_differs_contradicts_a_job() {
-        let outcome = Outcome::Ready { location: Location::Static, digest: Some(prefix("2")) };
+        let outcome = Outcome::Ready { location: ImageLocation::Static, digest: Some(prefix("2")) };
         let mut state = JobState { outcome, running: [prefix("1")].into(), ..JobState::default() };
         assert!(!is_contradicted(&state, &[prefix("1"), prefix("2")]));
         assert!(is_contradicted(&state, &[prefix("3")]));

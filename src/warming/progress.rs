@@ -12,13 +12,13 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A count of jobs: images, once for each set of credentials, and tag policies.
 #[derive(Default)]
-struct Progress {
+struct JobCount {
     total: usize,
     /// Not yet tried.
     left: usize,
 }
 
-impl Progress {
+impl JobCount {
     fn of(jobs: &Jobs) -> Self {
         let mut progress = Self::default();
         for job in jobs.namespaces().iter().flat_map(|namespace| namespace.all()) {
@@ -46,7 +46,7 @@ pub fn report_metrics(jobs: &Jobs, reader: &WorkloadReader, running: usize) {
     metrics::bindings("stale", stale);
     metrics::bindings("pending", pending);
     metrics::bindings("failing", failing);
-    metrics::warming(Progress::of(jobs).left, running);
+    metrics::warming(JobCount::of(jobs).left, running);
 }
 
 /// Logs until the first warming is over.
@@ -58,7 +58,7 @@ pub async fn log(jobs: &Jobs) {
         if !jobs.is_complete() {
             continue;
         }
-        let Progress { total, left } = Progress::of(jobs);
+        let JobCount { total, left } = JobCount::of(jobs);
         if left == 0 {
             if total > 0 {
                 let seconds = began.elapsed().as_secs();

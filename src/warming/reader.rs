@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::job::{JobKey, Location};
+use super::job::{ImageLocation, JobKey};
 use crate::{
     cache::Cache,
     credentials::{Authority, PodScope, Principal, Scope},
@@ -60,15 +60,15 @@ impl WorkloadReader {
     }
 
     /// With the credentials that it was read with. Asks nobody, and leaves no trace in the cache.
-    pub(super) fn would_hit(&self, key: &JobKey, location: &Location) -> bool {
+    pub(super) fn would_hit(&self, key: &JobKey, location: &ImageLocation) -> bool {
         match location {
-            Location::Static => true,
-            Location::Cached { proved, handle } => {
+            ImageLocation::Static => true,
+            ImageLocation::Cached { proved, handle } => {
                 proved.elapsed() < self.ttl
                     && self.cache.holds(handle)
                     && !self.is_invalidated(key, *proved)
             }
-            Location::Lost => false,
+            ImageLocation::Lost => false,
         }
     }
 

@@ -179,7 +179,7 @@ mod tests {
     use crate::{
         cluster::PolicyText,
         credentials::PodScope,
-        warming::job::{JobKey, Location, Task},
+        warming::job::{ImageLocation, JobKey, Task},
     };
 
     const SECOND: Duration = Duration::from_secs(1);
@@ -204,7 +204,7 @@ mod tests {
     /// Finishes the next look-up with a hit that is due for renewal after `delay`.
     async fn warm_next(scheduler: &Scheduler, delay: Duration) -> Class {
         let (job, run) = scheduler.next().await;
-        job.state.lock().outcome = Outcome::Ready { location: Location::Static, digest: None };
+        job.state.lock().outcome = Outcome::Ready { location: ImageLocation::Static, digest: None };
         scheduler.finish(&job, &run, Feedback::default(), Next::SleepUntil(Instant::now() + delay));
         run.class
     }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::{sync::OnceCell, task::JoinSet, time::Instant};
 
 use super::{
-    job::{DigestPrefix, Job, JobKey, Location, Outcome, PolicyChoice, Task},
+    job::{DigestPrefix, ImageLocation, Job, JobKey, Outcome, PolicyChoice, Task},
     jobs::Jobs,
     policy,
     queue::{Class, Feedback, Run},
@@ -160,10 +160,10 @@ impl Worker {
     ) -> LookUpResult {
         check_runnable(&read.value, query, user)?;
         let location = match read.provenance.proved {
-            None => Location::Static,
+            None => ImageLocation::Static,
             Some(proved) => match self.reader.resolver.grant_handle(request, image).await {
-                Some(handle) => Location::Cached { proved: proved.instant, handle },
-                None => Location::Lost,
+                Some(handle) => ImageLocation::Cached { proved: proved.instant, handle },
+                None => ImageLocation::Lost,
             },
         };
         let digest = read.value.digest.as_ref().map(DigestPrefix::of);

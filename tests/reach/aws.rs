@@ -23,7 +23,7 @@ use crate::{
 
 /// Asserts that `daemon` reads the image, signing as `key` with `session`.
 async fn assert_signs_as(aws: &Cloud, daemon: DaemonBuilder, key: &str, session: &str) {
-    assert_reads(aws, aws.lend(ECR, daemon)).await;
+    assert_reads(aws, aws.allow(ECR, daemon)).await;
     let call = aws.api.as_ref().unwrap().last_call();
     assert_mentions(call.header("authorization"), &[&format!("Credential={key}/")]);
     assert_eq!(call.header("x-amz-security-token"), session);
@@ -250,7 +250,7 @@ async fn a_broken_identity_says_why_and_never_becomes_the_nodes_role() {
         (bare().env("AWS_CONTAINER_CREDENTIALS_FULL_URI", &closed), "container credentials"),
     ] {
         let daemon = daemon.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", &metadata.server.url());
-        let error = aws.lend(ECR, daemon).start().await.config(&aws.image, &anonymous()).await;
+        let error = aws.allow(ECR, daemon).start().await.config(&aws.image, &anonymous()).await;
         assert_mentions(&error.fails_with(Code::Unavailable, "PROVIDER_FAILED"), &[cause]);
     }
     assert!(metadata.calls().is_empty());
@@ -260,7 +260,7 @@ async fn a_broken_identity_says_why_and_never_becomes_the_nodes_role() {
 async fn without_credentials_the_error_says_what_to_set_up() {
     let internet = Internet::start().await;
     let aws = Cloud::aws(&internet);
-    let daemon = aws.lend(ECR, internet.daemon()).env("AWS_EC2_METADATA_DISABLED", "true");
+    let daemon = aws.allow(ECR, internet.daemon()).env("AWS_EC2_METADATA_DISABLED", "true");
     let error = daemon.start().await.config(&aws.image, &anonymous()).await;
     assert_mentions(&error.fails_with(Code::Unavailable, "PROVIDER_FAILED"), &["set up IRSA"]);
 }

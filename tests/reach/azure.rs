@@ -17,7 +17,7 @@ use crate::{
 
 fn with_config(azure: &Cloud, daemon: DaemonBuilder, config: &Value) -> DaemonBuilder {
     let file = azure.folder.write("azure.json", config.to_string());
-    azure.lend(&azure.registry.host, daemon).args(&["--azure-config", &file])
+    azure.allow(&azure.registry.host, daemon).args(&["--azure-config", &file])
 }
 
 fn principal(secret: &str) -> Value {
@@ -89,8 +89,8 @@ async fn a_managed_identity_is_asked_for_directly_by_client_or_resource_id() {
         assert_eq!([call.field("client_id"), call.field("msi_res_id")], expected);
     };
 
-    assert_asks_for(azure.lend(ACR, daemon()), ["", ""]).await;
-    assert_asks_for(azure.lend(ACR, daemon()).env("AZURE_CLIENT_ID", "own"), ["own", ""]).await;
+    assert_asks_for(azure.allow(ACR, daemon()), ["", ""]).await;
+    assert_asks_for(azure.allow(ACR, daemon()).env("AZURE_CLIENT_ID", "own"), ["own", ""]).await;
     let resource = "/subscriptions/s/resourceGroups/g/kubelet";
     for (id, expected) in [("kubelet", ["kubelet", ""]), (resource, ["", resource])] {
         // As AKS writes it, with a placeholder for the secret.
@@ -163,7 +163,7 @@ async fn the_metadata_services_404_and_410_are_retried_and_then_count_as_an_outa
         _ => Err(StatusCode::GONE),
     });
     let daemon = internet.daemon().env("AZURE_POD_IDENTITY_AUTHORITY_HOST", &metadata.server.url());
-    let daemon = azure.lend(ACR, daemon).start().await;
+    let daemon = azure.allow(ACR, daemon).start().await;
     daemon.config(&azure.image, &anonymous()).await.unwrap();
 
     let answer = daemon.fresh_config(&azure.image, &anonymous()).await.unwrap();

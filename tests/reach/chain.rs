@@ -20,8 +20,8 @@ async fn a_pods_pull_secret_comes_first_with_each_cloud_enabled() {
     for cloud in Cloud::all(&internet) {
         let namespace = cluster.namespace("reach").await;
         let daemon = cloud.enable(internet.attach(cluster.daemon(&[&namespace]).await));
-        let lend = format!("--source-namespace={}={namespace}", cloud.name);
-        let daemon = daemon.args(&[&lend]).start().await;
+        let allow = format!("--source-namespace={}={namespace}", cloud.name);
+        let daemon = daemon.args(&[&allow]).start().await;
         for (secret, registry) in [("other", &third_party), ("own", &cloud.registry)] {
             let image = registry.push_for(&["alice"], "acme/app:1", &Manifest::image("/app"));
             cluster.pull_secret(&namespace, secret, &registry.docker_config("alice")).await;
@@ -76,7 +76,7 @@ async fn a_broken_cloud_gives_way_to_the_next() {
     let google = Cloud::google_at(&internet, ECR);
     aws.identity_service.fail_with(400, "");
     azure.identity_service.fail_with(503, "");
-    let daemon = aws.enable(azure.lend(ECR, azure.inject(google.enable(internet.daemon()))));
+    let daemon = aws.enable(azure.allow(ECR, azure.inject(google.enable(internet.daemon()))));
 
     let answer = daemon.start().await.config(&google.image, &anonymous()).await.unwrap();
     assert_eq!(answer.credential().kind, "google");
@@ -137,7 +137,7 @@ async fn no_cloud_token_reaches_a_host_outside_its_patterns() {
         [&format!("{ARTIFACT_REGISTRY}.example"), "europe-docker.notpkg.dev", "a.b.pkg.dev"],
     ];
     for ((cloud, pattern), hosts) in Cloud::all(&internet).iter().zip(patterns).zip(look_alikes) {
-        let daemon = cloud.lend(pattern, cloud.inject(internet.daemon())).start().await;
+        let daemon = cloud.allow(pattern, cloud.inject(internet.daemon())).start().await;
         daemon.config(&cloud.image, &anonymous()).await.unwrap();
 
         let assert_sees_no_login = async |registry: &Registry, name| {

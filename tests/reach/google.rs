@@ -34,7 +34,7 @@ async fn the_metadata_server_is_asked_directly_and_its_refusal_is_passed_on() {
         issuer.oauth_answer()
     });
     let daemon = || {
-        google.lend("gcr.io", internet.daemon()).env("GCE_METADATA_HOST", &metadata.server.host())
+        google.allow("gcr.io", internet.daemon()).env("GCE_METADATA_HOST", &metadata.server.host())
     };
     assert_reads(&google, daemon()).await;
     assert_eq!(internet.hosts(), ["gcr.io"]);

@@ -273,8 +273,8 @@ async fn in_a_cluster_a_plugin_serves_all_as_the_node_and_acts_as_the_daemon_onl
     daemon.config(IMAGE, &tenant).await.unwrap();
     daemon.config(&daemons_image, &tenant).await.is_refused();
 
-    let lend = format!("--source-namespace=plugin={namespace}");
-    builder().await.args(&[&lend]).start().await.config(&daemons_image, &tenant).await.unwrap();
+    let allow = format!("--source-namespace=plugin={namespace}");
+    builder().await.args(&[&allow]).start().await.config(&daemons_image, &tenant).await.unwrap();
 }
 
 #[tokio::test]

@@ -58,7 +58,7 @@ async fn an_image_read_through_pod_identity_is_answered_after_a_restart_in_an_ou
         }))
     });
     let daemon = || {
-        aws.lend(&aws.registry.host, internet.daemon())
+        aws.allow(&aws.registry.host, internet.daemon())
             .env("AWS_CONTAINER_CREDENTIALS_FULL_URI", &agent.server.url())
             .env("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", &aws.token_file())
     };
@@ -78,7 +78,7 @@ async fn an_image_read_as_the_node_is_answered_after_a_restart_in_an_outage() {
     let issuer = google.issuer.clone();
     let metadata = Service::start(None, move |_| issuer.oauth_answer());
     let daemon = || {
-        let daemon = google.lend(&google.registry.host, internet.daemon());
+        let daemon = google.allow(&google.registry.host, internet.daemon());
         daemon.env("GCE_METADATA_HOST", &metadata.server.host())
     };
     let folder = Folder::new();

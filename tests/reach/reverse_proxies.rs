@@ -110,5 +110,5 @@ async fn a_metadata_service_is_read_behind_such_a_proxy_too() {
     let metadata = Service::start(None, move |_| issuer.oauth_answer());
     let address = proxy(&metadata.server.host(), FOLDED).await;
     let daemon = internet.daemon().env("GCE_METADATA_HOST", &address);
-    assert_reads(&google, google.lend(&google.registry.host, daemon)).await;
+    assert_reads(&google, google.allow(&google.registry.host, daemon)).await;
 }

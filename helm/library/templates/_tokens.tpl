@@ -1,4 +1,4 @@
-{{/* The right to mint ServiceAccount tokens, and its limits. Takes what imgmeta.resources does. */}}
+{{/* The right to request ServiceAccount tokens, and its limits. Takes what imgmeta.resources does. */}}
 {{- define "imgmeta.internal.tokens" -}}
 {{- $root := .root }}
 {{- $served := $root.Values.imgmeta.namespaces }}
@@ -18,7 +18,7 @@
   {{- with .names }}{{ $_ := set $rule "resourceNames" . }}{{ end }}
   {{- range $namespaces }}{{ $_ := set $rules . (append (get $rules . | default list) $rule) }}{{ end }}
 {{- else }}
-  {{- fail "imgmeta.serviceAccountTokens.accounts must say whose tokens the daemon may mint, such as [{namespace: shop}]" }}
+  {{- fail "imgmeta.serviceAccountTokens.accounts must say whose tokens the daemon may request, such as [{namespace: shop}]" }}
 {{- end }}
 
 {{- $name := printf "%s:tokens" (include "imgmeta.internal.globalName" $root) }}

@@ -4,7 +4,7 @@ use crate::{
     api::convert::with_caveats,
     cluster::Binding,
     image::Failure,
-    inventory::{Entry, Status},
+    inventory::{BindingState, Status},
     proto,
 };
 
@@ -23,7 +23,7 @@ pub fn bare(binding: &Binding) -> proto::Binding {
     }
 }
 
-pub fn whole(entry: Entry) -> proto::Binding {
+pub fn whole(entry: BindingState) -> proto::Binding {
     let running = entry.binding.running.iter().map(|(digest, pods)| proto::RunningImage {
         digest: digest.to_string(),
         count: (*pods).try_into().unwrap_or(i32::MAX),

@@ -12,7 +12,7 @@ use super::{Api, Call, call::observed, caller::Caller, convert::invalid, streams
 use crate::{
     cluster::{Binding, Permission},
     image::{Failure, Reason},
-    inventory::Filter,
+    inventory::InventoryFilter,
     proto,
 };
 
@@ -61,7 +61,7 @@ impl Api {
             0 => DEFAULT_PAGE,
             size => size.min(MAX_PAGE),
         };
-        let filter = Filter::try_from(message.filter.unwrap_or_default())?;
+        let filter = InventoryFilter::try_from(message.filter.unwrap_or_default())?;
         let ([first, kind, name, container], is_volume) = decode_token(&message.page_token)?;
         let after = (&*first, (&*kind, &*name, &*container, is_volume));
 

@@ -19,7 +19,10 @@ use crate::{
     api::{Api, Caller},
     cluster::{Binding, Permission},
     image::Failure,
-    inventory::{Diff, Entry, Filter, Inventory, KnownDigests, ShortHash, Snapshot, Version},
+    inventory::{
+        BindingState, Diff, Generation, Inventory, InventoryFilter, KnownDigests, ShortHash,
+        Snapshot,
+    },
     proto::{self, watch_bindings_response::Event},
     sync::budget::{Reservation, Tenant},
 };
@@ -48,7 +51,7 @@ struct Sent {
     snapshot: Arc<Snapshot>,
     /// In the snapshot's order.
     told: Vec<Told>,
-    version: Version,
+    version: Generation,
 }
 
 /// A namespace whose diff is being sent.
@@ -65,7 +68,7 @@ pub struct Watcher {
     inventory: Arc<Inventory>,
     caller: Caller,
     namespace: String,
-    filter: Filter,
+    filter: InventoryFilter,
     changes: [watch::Receiver<()>; 2],
     visible: Vec<Arc<str>>,
     checked_at: Option<Instant>,
@@ -90,7 +93,7 @@ impl Watcher {
         api: Arc<Api>,
         caller: Caller,
         namespace: String,
-        filter: Filter,
+        filter: InventoryFilter,
     ) -> Result<Self, Failure> {
         let inventory = api.workloads()?.inventory.clone();
         Ok(Self {
@@ -234,7 +237,7 @@ impl Watcher {
     }
 
     /// Queues the difference between what the reader has of one binding and what it should.
-    fn compare(&mut self, old: Option<(&Binding, Told)>, entry: Option<Entry>) -> Told {
+    fn compare(&mut self, old: Option<(&Binding, Told)>, entry: Option<BindingState>) -> Told {
         let Some(entry) = entry else {
             if let Some((binding, told)) = old {
                 self.release(binding, told);

@@ -74,7 +74,7 @@ pub fn key(config: &Config, problems: &mut Problems) -> Option<Secret> {
 pub async fn start(
     config: &Config,
     key: &Secret,
-    valkey: Option<valkey::Target>,
+    valkey: Option<valkey::ValkeyUrl>,
     replicas: Option<Arc<Replicas>>,
     budget: Arc<Budget>,
     background: &mut JoinSet<()>,
@@ -126,10 +126,10 @@ pub fn replicas(config: &Config, key: &Secret, problems: &mut Problems) -> Optio
     problems.note("--replicas", Replicas::new(settings, key))
 }
 
-pub fn valkey_target(config: &Config, problems: &mut Problems) -> Option<valkey::Target> {
+pub fn valkey_target(config: &Config, problems: &mut Problems) -> Option<valkey::ValkeyUrl> {
     let flags = &config.valkey;
     let url = String::from_utf8_lossy(flags.valkey_url.as_ref()?.expose());
-    let mut target: valkey::Target = problems.note("--valkey-url", url.parse())?;
+    let mut target: valkey::ValkeyUrl = problems.note("--valkey-url", url.parse())?;
     if let Some(path) = &flags.valkey_password_file {
         let password = Secret::new(problems.read("--valkey-password-file", path)?);
         target.password = Some(Secret::new(password.expose().trim_ascii_end()));

@@ -6,7 +6,7 @@ use tokio::task::JoinSet;
 
 use super::{Problems, callers};
 use crate::{
-    api::{Api, Authentication, CallerPolicy, Tokens, Trust},
+    api::{Api, Authentication, CallerPolicy, TokenFile, Trust},
     app::{Error, config::Config},
     cluster::Cluster,
     server::{
@@ -16,9 +16,10 @@ use crate::{
     support::Lifecycle,
 };
 
-pub struct Http {
+/// The HTTP listeners, and what they serve.
+pub struct HttpListeners {
     /// For the admin listener.
-    pub metrics_tokens: Option<Tokens>,
+    pub metrics_tokens: Option<TokenFile>,
     addresses: Vec<Address>,
     settings: Settings,
     tls: Option<Tls>,
@@ -26,7 +27,7 @@ pub struct Http {
     authentication: Option<Arc<Authentication>>,
 }
 
-impl Http {
+impl HttpListeners {
     pub(super) fn read(
         config: &Config,
         cluster: Option<&Arc<Cluster>>,
@@ -34,7 +35,7 @@ impl Http {
     ) -> Self {
         let flags = &config.http;
         let mut tokens = |flag, path: &Option<PathBuf>| {
-            path.clone().and_then(|path| problems.note(flag, Tokens::follow(path)))
+            path.clone().and_then(|path| problems.note(flag, TokenFile::follow(path)))
         };
         let settings = Settings {
             admission: flags.admission(),

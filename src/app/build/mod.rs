@@ -25,6 +25,7 @@ use crate::{
     support::Lifecycle,
 };
 
+/// A daemon, wired and not yet listening.
 pub struct App {
     pub api: Arc<Api>,
     pub lifecycle: Lifecycle,
@@ -32,7 +33,7 @@ pub struct App {
     pub trust: Trust,
     pub authentication: Option<Arc<Authentication>>,
     pub tls: Option<Tls>,
-    pub http: http::Http,
+    pub http: http::HttpListeners,
     /// Watches, warming and the like. They stop when this is dropped.
     pub background: JoinSet<()>,
 }
@@ -62,7 +63,7 @@ impl App {
             sources::keyrings(config, &roots, cluster.as_ref(), helpers, &key, &mut problems);
         let statics = static_images(config, &mut problems);
         let tls = callers::tls(config, has_cluster, &mut problems);
-        let http = http::Http::read(config, cluster.as_ref(), &mut problems);
+        let http = http::HttpListeners::read(config, cluster.as_ref(), &mut problems);
         let valkey = cache::valkey_target(config, &mut problems);
         let replicas = cache::replicas(config, &key, &mut problems);
         let (Some(client), Some(keyrings), []) = (client, keyrings, &*problems.0) else {
@@ -96,7 +97,7 @@ impl App {
         let trust = Trust::new(&authorities.callers);
         let authentication = callers::authentication(config, cluster.as_ref());
         let (calls, streams) = (config.load.max_calls as usize, config.load.max_streams as usize);
-        let (limits, lifecycle) = (api::Limits { calls, streams }, Lifecycle::default());
+        let (limits, lifecycle) = (api::CallLimits { calls, streams }, Lifecycle::default());
         let api =
             Api::new(limits, budget, authorities.callers, resolver, workloads, lifecycle.clone());
         Ok(Self { api, lifecycle, trust, authentication, tls, http, background })
@@ -110,7 +111,7 @@ fn resolver_settings(config: &Config, nodes: watch::Receiver<NodePlatforms>) -> 
         negative_ttl: config.cache.negative_ttl,
         nodes,
         namespaces: config.cluster.namespace.clone(),
-        limits: resolver::Limits {
+        limits: resolver::FetchLimits {
             registry_concurrency: config.load.registry_concurrency as usize,
             namespace_concurrency: config.load.namespace_concurrency as usize,
             max_pending: config.load.max_pending as usize,

@@ -6,8 +6,9 @@ use clap::Args;
 
 use super::values::duration;
 
+/// The flags that say how callers prove who they are.
 #[derive(Args, Debug)]
-pub struct Callers {
+pub struct CallerFlags {
     /// Certificate chain for every TCP listener
     #[arg(long, value_name = "FILE", requires = "tls_key_file")]
     pub tls_cert_file: Option<PathBuf>,

@@ -6,8 +6,9 @@ use clap::{Args, value_parser};
 
 use super::values::{COUNTS, duration, namespace};
 
+/// The flags that say which cluster is read, and what of it is watched.
 #[derive(Args, Debug)]
-pub struct Cluster {
+pub struct ClusterFlags {
     /// The cluster to use [default: the one it runs in, if any]
     #[arg(long, value_name = "FILE", conflicts_with = "no_cluster")]
     pub kubeconfig: Option<PathBuf>,

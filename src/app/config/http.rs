@@ -6,8 +6,9 @@ use clap::{Args, ValueEnum};
 
 use crate::{admission::Rules, server::Address};
 
+/// The flags that say what the HTTP listener serves.
 #[derive(Args, Debug)]
-pub struct Http {
+pub struct HttpFlags {
     /// Address, or unix:PATH, for JSON, Gatekeeper, admission and push events
     #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
     pub http_listen: Vec<Address>,
@@ -41,7 +42,7 @@ enum OnOutage {
     Deny,
 }
 
-impl Http {
+impl HttpFlags {
     /// `None` if admission is off.
     pub fn admission(&self) -> Option<Rules> {
         (!self.admit.is_empty()).then(|| Rules {

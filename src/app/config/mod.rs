@@ -11,12 +11,12 @@ mod values;
 use std::{convert::Infallible, net::SocketAddr, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
-use callers::Callers;
+use callers::CallerFlags;
 use clap::{Args, Command, FromArgMatches, ValueEnum, builder::BoolishValueParser, value_parser};
-use cluster::Cluster;
-pub use registries::Reach;
-use registries::Registries;
-use sources::Sources;
+use cluster::ClusterFlags;
+pub use registries::ReachFlags;
+use registries::RegistryFlags;
+use sources::SourceFlags;
 pub use values::duration;
 use values::{COUNTS, host_and_port, positive_duration, size_of_at_least};
 
@@ -25,31 +25,33 @@ use crate::{
     support::Secret,
 };
 
+/// Every flag of `imgmeta serve`.
 #[derive(Args, Debug)]
 #[command(mut_args = help::common_first)]
 pub struct Config {
     #[command(flatten, next_help_heading = "Listeners")]
-    pub listeners: Listeners,
+    pub listeners: ListenerFlags,
     #[command(flatten, next_help_heading = "HTTP")]
-    pub http: http::Http,
+    pub http: http::HttpFlags,
     #[command(flatten, next_help_heading = "Cluster")]
-    pub cluster: Cluster,
+    pub cluster: ClusterFlags,
     #[command(flatten, next_help_heading = "Cache")]
-    pub cache: Cache,
+    pub cache: CacheFlags,
     #[command(flatten, next_help_heading = "Registries")]
-    pub registries: Registries,
+    pub registries: RegistryFlags,
     #[command(flatten, next_help_heading = "Load")]
-    pub load: Load,
+    pub load: LoadFlags,
     #[command(flatten, next_help_heading = "The daemon's own credentials")]
-    pub sources: Sources,
+    pub sources: SourceFlags,
     #[command(flatten, next_help_heading = "Caller authentication")]
-    pub callers: Callers,
+    pub callers: CallerFlags,
     #[command(flatten, next_help_heading = "Shared tier")]
-    pub valkey: Valkey,
+    pub valkey: ValkeyFlags,
 }
 
+/// The flags that say where the daemon listens, and how it stops and logs.
 #[derive(Args, Debug)]
-pub struct Listeners {
+pub struct ListenerFlags {
     /// gRPC address, or unix:PATH
     #[arg(long, value_name = "ADDRESS", value_delimiter = ',', default_value = "127.0.0.1:50051")]
     pub listen: Vec<Address>,
@@ -70,14 +72,16 @@ pub struct Listeners {
     pub log_level: tracing::Level,
 }
 
+/// How a line of the log is written.
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum LogFormat {
     Text,
     Json,
 }
 
+/// The flags that say what is cached, and for how long.
 #[derive(Args, Debug)]
-pub struct Cache {
+pub struct CacheFlags {
     /// How long an answer is reused before the registry is asked again
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "5m")]
     pub ttl: Duration,
@@ -104,8 +108,9 @@ pub struct Cache {
     pub static_images: Option<PathBuf>,
 }
 
+/// The flags that say how much work is taken on at once.
 #[derive(Args, Debug)]
-pub struct Load {
+pub struct LoadFlags {
     /// Fetches under way per registry
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(COUNTS), default_value = "128")]
     pub registry_concurrency: u32,
@@ -123,8 +128,9 @@ pub struct Load {
     pub max_streams: u32,
 }
 
+/// The flags that say which shared tier is used.
 #[derive(Args, Debug)]
-pub struct Valkey {
+pub struct ValkeyFlags {
     /// redis[s]://HOST, redis[s]+cluster://HOST,HOST or redis[s]+sentinel://HOST,HOST/MASTER
     // Parsed later, since clap would quote a bad one with its password.
     #[arg(long, value_name = "URL", requires = "cache_key_file", value_parser = |url: &str| Ok::<_, Infallible>(Secret::new(url)))]

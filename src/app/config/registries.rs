@@ -10,10 +10,11 @@ use crate::{
     registry::{HostRule, MirrorCredentials},
 };
 
+/// The flags that say how registries are asked.
 #[derive(Args, Debug)]
-pub struct Registries {
+pub struct RegistryFlags {
     #[command(flatten)]
-    pub reach: Reach,
+    pub reach: ReachFlags,
     /// The only registries that images may name [default: all]
     #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
     pub allow_registry: Vec<HostRule>,
@@ -24,7 +25,7 @@ pub struct Registries {
 
 /// The flags that the other commands share when they run without a daemon.
 #[derive(Args, Debug)]
-pub struct Reach {
+pub struct ReachFlags {
     /// Registries reached without TLS
     #[arg(long, env = "IMGMETA_PLAIN_HTTP", value_name = "HOST[:PORT]", value_delimiter = ',')]
     pub plain_http: Vec<HostRule>,

@@ -7,12 +7,13 @@ use clap::Args;
 use super::values::{namespace, positive_duration};
 use crate::credentials::{EVERY_NAMESPACE, KeyRules, providers};
 
+/// The flags that say which credentials are the daemon's own.
 #[derive(Args, Debug)]
-pub struct Sources {
+pub struct SourceFlags {
     /// A Docker config to try after the pod's pull secrets
     #[arg(long, value_name = "FILE")]
     pub docker_config: Option<PathBuf>,
-    /// Lend a source only to the namespaces so named, or with SOURCE=* to all [default: in a cluster, a cloud to none; any other to all]
+    /// Allow a source only in the namespaces so named, or with SOURCE=* in all [default: in a cluster, a cloud in none; any other in all]
     #[arg(long, value_name = "SOURCE=NAMESPACE", value_delimiter = ',', value_parser = source_namespace)]
     pub source_namespace: Vec<(String, String)>,
     /// How long a plugin or cloud may take to give a token

@@ -20,7 +20,7 @@ pub(super) use seal::Seal;
 pub use store::{Tier, TierFuture, Unavailable};
 use tokio::time::{Instant, sleep};
 
-use super::{ContentAddress, Entry, invalidation::Invalidation};
+use super::{ContentAddress, StoredRecord, invalidation::Invalidation};
 use crate::{
     image::Content,
     metrics,
@@ -42,7 +42,7 @@ const SEALED_COPIES: usize = 4;
 
 /// What one replica tells the others.
 pub(super) enum Event {
-    Refusal(Key, Entry),
+    Refusal(Key, StoredRecord),
     Invalidation(Invalidation, Moment),
 }
 
@@ -86,7 +86,7 @@ impl SealedTier {
         self.notices.is_some()
     }
 
-    pub(super) async fn entry(&self, key: Key) -> Option<Entry> {
+    pub(super) async fn entry(&self, key: Key) -> Option<StoredRecord> {
         self.get(key, limits::REFERRERS_PAGE.copies, |at, payload| {
             payload::decode_entry(&payload, at?)
         })
@@ -94,7 +94,7 @@ impl SealedTier {
         .ok()?
     }
 
-    pub(super) async fn put_entry(&self, key: Key, entry: &Entry) {
+    pub(super) async fn put_entry(&self, key: Key, entry: &StoredRecord) {
         if entry.weight() > MAX_LIST_BYTES {
             return;
         }
@@ -204,7 +204,7 @@ impl SealedTier {
         let at = Moment::from_micros(micros).unwrap_or_else(Moment::now);
         Some(match serde_json::from_slice(&payload).ok()? {
             Notice::Refusal { key, refusal } => {
-                Event::Refusal(Key(key), Entry::refusal(refusal, at))
+                Event::Refusal(Key(key), StoredRecord::refusal(refusal, at))
             }
             Notice::Invalidation(invalidation) => Event::Invalidation(invalidation, at),
         })

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cache::{ContentAddress, Entry, invalidation::Invalidation},
+    cache::{ContentAddress, StoredRecord, invalidation::Invalidation},
     image::{Content, Image},
     registry::{Granted, Refusal},
     support::Moment,
@@ -31,17 +31,17 @@ pub enum Notice {
     Invalidation(Invalidation),
 }
 
-pub fn encode_entry(entry: &Entry) -> Vec<u8> {
+pub fn encode_entry(entry: &StoredRecord) -> Vec<u8> {
     json(&match &entry.outcome {
         Ok(granted) => Outcome::Grant(granted.clone()),
         Err(refusal) => Outcome::Refusal(Refusal::clone(refusal)),
     })
 }
 
-pub fn decode_entry(payload: &[u8], at: Moment) -> Option<Entry> {
+pub fn decode_entry(payload: &[u8], at: Moment) -> Option<StoredRecord> {
     Some(match serde_json::from_slice(payload).ok()? {
-        Outcome::Grant(granted) => Entry { outcome: Ok(granted), at },
-        Outcome::Refusal(refusal) => Entry::refusal(refusal, at),
+        Outcome::Grant(granted) => StoredRecord { outcome: Ok(granted), at },
+        Outcome::Refusal(refusal) => StoredRecord::refusal(refusal, at),
     })
 }
 

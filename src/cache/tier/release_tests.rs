@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use super::{Event, SealedTier, Tier, TierFuture, disk, seal::time_of};
 use crate::{
-    cache::{Cache, ContentAddress, Entry, Record, Settings},
+    cache::{Cache, ContentAddress, Record, Settings, StoredRecord},
     checks::candidates,
     credentials::{Access, Subject},
     image::{Content, Digest, Selector},
@@ -182,9 +182,10 @@ async fn a_grant_from_a_clock_that_runs_ahead_does_not_keep_a_refusal_out() {
     let refused = recover(&cache, tag("gone")).await.grant_key();
     let mut ahead = Moment::now();
     ahead.wall += Duration::from_secs(3600);
-    tier.put_entry(granted, &Entry { at: ahead, ..tier.entry(granted).await.unwrap() }).await;
+    tier.put_entry(granted, &StoredRecord { at: ahead, ..tier.entry(granted).await.unwrap() })
+        .await;
 
-    let refusal = Entry { at: Moment::now(), ..tier.entry(refused).await.unwrap() };
+    let refusal = StoredRecord { at: Moment::now(), ..tier.entry(refused).await.unwrap() };
     tier.put_entry(granted, &refusal).await;
     assert!(tier.entry(granted).await.unwrap().outcome.is_err());
 }

@@ -60,14 +60,14 @@ fn stored(key_of_entry: Key) -> (Moment, Vec<u8>) {
     (Moment::from_micros(micros).unwrap(), payload)
 }
 
-fn stored_record(access: &Access) -> Entry {
+fn stored_record(access: &Access) -> StoredRecord {
     let (at, payload) = stored(access.grant_key());
     payload::decode_entry(&payload, at).unwrap()
 }
 
 #[tokio::test]
 async fn records_of_version_1_open() {
-    let granted = |entry: Entry| entry.outcome.unwrap();
+    let granted = |entry: StoredRecord| entry.outcome.unwrap();
     assert_eq!(granted(stored_record(&tagged("v1").await)), Granted::Digest(digest()));
 
     let Granted::Tags(tags) = granted(stored_record(&access(Subject::Tags).await)) else {
@@ -170,7 +170,7 @@ async fn an_entry_from_a_clock_that_runs_ahead_is_a_miss_and_stays() {
     let tier = SealedTier::shared(disk.store, &key(), disk.budget).unwrap();
     let (access, mut ahead) = (tagged("v1").await, Moment::now());
     ahead.wall += Duration::from_secs(3600);
-    tier.put_entry(access.grant_key(), &Entry { at: ahead, ..stored_record(&access) }).await;
+    tier.put_entry(access.grant_key(), &StoredRecord { at: ahead, ..stored_record(&access) }).await;
 
     assert!(tier.entry(access.grant_key()).await.is_none());
     assert!(tier.store.get(&tier.seal.name(access.grant_key())).await.unwrap().is_some());

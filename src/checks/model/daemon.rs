@@ -13,17 +13,17 @@ use crate::{
     api::{self, Api, Authentication, Trust, push::Pushes},
     cache::{self, Cache, tier::SealedTier},
     image::NodePlatforms,
-    resolver::{self, Limits, Resolver},
+    resolver::{self, FetchLimits, Resolver},
     support::Secret,
     sync::budget::Budget,
 };
 
 /// A limit that no history reaches.
 const AMPLE: usize = 1 << 20;
-const AMPLE_LIMITS: Limits =
-    Limits { registry_concurrency: AMPLE, namespace_concurrency: AMPLE, max_pending: AMPLE };
-const LOW_LIMITS: Limits =
-    Limits { registry_concurrency: 2, namespace_concurrency: 1, max_pending: 2 };
+const AMPLE_LIMITS: FetchLimits =
+    FetchLimits { registry_concurrency: AMPLE, namespace_concurrency: AMPLE, max_pending: AMPLE };
+const LOW_LIMITS: FetchLimits =
+    FetchLimits { registry_concurrency: 2, namespace_concurrency: 1, max_pending: 2 };
 const AMPLE_CACHE: u64 = 64 << 20;
 /// Room for about twenty entries.
 const SMALL_CACHE: u64 = 16 << 10;
@@ -98,7 +98,7 @@ pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
         cache,
         &killed,
     );
-    let limits = api::Limits { calls: AMPLE, streams: AMPLE };
+    let limits = api::CallLimits { calls: AMPLE, streams: AMPLE };
     let trust = Trust::new(&authorities.callers);
     let api = Api::new(
         limits,

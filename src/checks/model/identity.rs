@@ -18,9 +18,9 @@ use crate::{
     api::Authentication,
     cluster::{self, Cluster, ClusterStore, Reviewer},
     credentials::{
-        Account, AccountProvider, AccountTerms, Authorities, Claims, Fingerprinter, Keyrings,
-        Login, Minted, OwnIdentity, Provider, ProviderError, ProviderIdentity, ReadSettings, Reuse,
-        Sources, TokenIssuer,
+        Account, AccountProvider, AccountTerms, Authorities, Claims, Fingerprinter, Issued,
+        Keyrings, Login, OwnIdentity, Provider, ProviderError, ProviderIdentity, ReadSettings,
+        Reuse, Sources, TokenIssuer,
     },
     support::Secret,
 };
@@ -31,7 +31,7 @@ pub fn keyrings(cluster: &Arc<Cluster>, key: &Secret) -> (Arc<Keyrings>, Authori
     let cloud = Cloud(AccountTerms {
         annotation_keys: vec![ROLE_ANNOTATION.into()],
         identity: ProviderIdentity::Named(String::new()),
-        own_identity: OwnIdentity::WhenLent,
+        own_identity: OwnIdentity::WhenAllowed,
     });
     let mut sources =
         Sources::new(vec![Arc::new(cloud)], REGISTRY_TIMEOUT, lent_to, &fingerprinter);
@@ -79,7 +79,7 @@ pub fn cluster(world: &SharedWorld) -> Arc<Cluster> {
     Cluster::new(client, &settings)
 }
 
-/// Acts as each annotated ServiceAccount, and as the daemon in the namespace that it is lent to.
+/// Acts as each annotated ServiceAccount, and as the daemon in the namespace that it is allowed in.
 struct Cloud(AccountTerms);
 
 impl Provider for Cloud {
@@ -95,8 +95,8 @@ impl Provider for Cloud {
         repository.starts_with(CLOUD.host)
     }
 
-    fn mint<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
-        Box::pin(async { Ok(minted(CLOUD)) })
+    fn issue<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Issued, ProviderError>> {
+        Box::pin(async { Ok(issued(CLOUD)) })
     }
 
     fn for_accounts(&self) -> Option<&dyn AccountProvider> {
@@ -113,21 +113,21 @@ impl AccountProvider for Cloud {
         (!annotations.contains_key(ROLE_ANNOTATION)).then(|| "has no role".into())
     }
 
-    fn mint_as<'a>(
+    fn issue_as<'a>(
         &'a self,
         account: &'a Account,
         _: &'a str,
-    ) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+    ) -> BoxFuture<'a, Result<Issued, ProviderError>> {
         Box::pin(async {
             let claims = Claims::of(account.token(CLOUD.host).await?.value.expose()).unwrap();
             let [uid, role] =
                 [claims.service_account_uid().unwrap(), &account.annotations[ROLE_ANNOTATION]];
-            Ok(minted(settings::Login::of_account(uid.parse().unwrap(), role.parse().unwrap())))
+            Ok(issued(settings::Login::of_account(uid.parse().unwrap(), role.parse().unwrap())))
         })
     }
 }
 
-fn minted(login: settings::Login) -> Minted {
+fn issued(login: settings::Login) -> Issued {
     let logins = vec![(login.host.into(), Login::basic(login.user, Secret::new(login.password())))];
-    Minted { logins, reuse: Reuse::Registry, lifetime: MAX_STALE }
+    Issued { logins, reuse: Reuse::Registry, lifetime: MAX_STALE }
 }

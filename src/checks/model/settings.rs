@@ -26,7 +26,7 @@ pub const HOSTS: [Host; 3] = [BEARER, BASIC, MIRROR];
 pub const ARCHITECTURES: [&str; 2] = ["amd64", "arm64"];
 
 pub const USERS: [&str; 3] = ["ann", "bob", "cat"];
-/// The daemon's own identity, lent to one namespace.
+/// The daemon's own identity, allowed in one namespace.
 pub const CLOUD: Login = Login { host: BEARER, user: "cloud", generation: 0 };
 pub const CLOUD_NAMESPACE: &str = "blue";
 /// What the cloud takes ServiceAccounts for.

@@ -7,10 +7,10 @@ mod workload;
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use policy::Policy;
+use policy::PolicyArgs;
 use shared::Freshness;
-pub use shared::{Common, Daemon, Format, Identity, Lookup, Subject};
-pub use workload::Workload;
+pub use shared::{Common, Daemon, Format, IdentityArgs, LookupArgs, SubjectArgs};
+pub use workload::WorkloadArgs;
 
 use crate::app::config::{Config, duration};
 
@@ -26,50 +26,51 @@ pub enum Command {
     )]
     Serve(Box<Config>),
     #[command(flatten)]
-    Ask(Box<Query>),
+    Ask(Box<ClientCommand>),
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
 }
 
+/// Every command that asks a daemon, or the API in its own process.
 #[derive(Subcommand)]
-pub enum Query {
+pub enum ClientCommand {
     /// Show an image's entrypoint, user, environment and labels
-    Get(Get),
+    Get(GetArgs),
     /// Show the digest that a reference names
-    Digest(Lookup),
+    Digest(LookupArgs),
     /// Show which credentials are tried for an image, and what comes of each
-    Explain(Explain),
+    Explain(ExplainArgs),
     /// Show what each container of a Pod or workload manifest will run
-    Pod(Pod),
+    Pod(PodArgs),
     /// Show what a cluster runs: drift, images that will not pull, newer versions
-    Images(Images),
+    Images(ImagesArgs),
     /// List the images of the workloads that a daemon watches
-    Bindings(Bindings),
+    Bindings(BindingsArgs),
     /// List a repository's tags, or pick one by a policy
-    Tags(Tags),
+    Tags(TagsArgs),
     /// Print a tag's digest, or a policy's choice, each time it changes
-    Watch(Watch),
+    Watch(WatchArgs),
     /// List the signatures, SBOMs and attestations attached to an image
-    Referrers(Referrers),
+    Referrers(ReferrersArgs),
     /// Write an artifact's content to standard output
-    Artifact(Artifact),
+    Artifact(ArtifactArgs),
     /// Tell a daemon that a tag or repository has been pushed to
-    Invalidate(Subject),
+    Invalidate(SubjectArgs),
 }
 
-impl Query {
+impl ClientCommand {
     pub fn common(&mut self) -> &mut Common {
         match self {
-            Self::Pod(Pod { common, .. })
-            | Self::Images(Images { common, .. })
-            | Self::Bindings(Bindings { common, .. }) => common,
-            Self::Explain(Explain { subject, .. })
-            | Self::Watch(Watch { subject, .. })
+            Self::Pod(PodArgs { common, .. })
+            | Self::Images(ImagesArgs { common, .. })
+            | Self::Bindings(BindingsArgs { common, .. }) => common,
+            Self::Explain(ExplainArgs { subject, .. })
+            | Self::Watch(WatchArgs { subject, .. })
             | Self::Invalidate(subject) => &mut subject.common,
-            Self::Get(Get { lookup, .. })
-            | Self::Tags(Tags { lookup, .. })
-            | Self::Referrers(Referrers { lookup, .. })
-            | Self::Artifact(Artifact { lookup, .. })
+            Self::Get(GetArgs { lookup, .. })
+            | Self::Tags(TagsArgs { lookup, .. })
+            | Self::Referrers(ReferrersArgs { lookup, .. })
+            | Self::Artifact(ArtifactArgs { lookup, .. })
             | Self::Digest(lookup) => &mut lookup.subject.common,
         }
     }
@@ -80,19 +81,19 @@ impl Query {
         common.kubeconfig.take_if(|file| file.as_os_str().is_empty());
         common.context.take_if(|name| name.is_empty());
         let identity = match self {
-            Self::Pod(Pod { namespace, .. })
-            | Self::Images(Images { namespace, .. })
-            | Self::Bindings(Bindings { namespace, .. }) => {
+            Self::Pod(PodArgs { namespace, .. })
+            | Self::Images(ImagesArgs { namespace, .. })
+            | Self::Bindings(BindingsArgs { namespace, .. }) => {
                 namespace.take_if(|name| name.is_empty());
                 return;
             }
-            Self::Explain(Explain { subject, .. })
-            | Self::Watch(Watch { subject, .. })
+            Self::Explain(ExplainArgs { subject, .. })
+            | Self::Watch(WatchArgs { subject, .. })
             | Self::Invalidate(subject) => &mut subject.identity,
-            Self::Get(Get { lookup, .. })
-            | Self::Tags(Tags { lookup, .. })
-            | Self::Referrers(Referrers { lookup, .. })
-            | Self::Artifact(Artifact { lookup, .. })
+            Self::Get(GetArgs { lookup, .. })
+            | Self::Tags(TagsArgs { lookup, .. })
+            | Self::Referrers(ReferrersArgs { lookup, .. })
+            | Self::Artifact(ArtifactArgs { lookup, .. })
             | Self::Digest(lookup) => &mut lookup.subject.identity,
         };
         // The question is still a pod's, so the user's own logins must not answer it.
@@ -102,10 +103,11 @@ impl Query {
     }
 }
 
+/// The arguments of `imgmeta get`.
 #[derive(Args)]
-pub struct Get {
+pub struct GetArgs {
     #[command(flatten)]
-    pub lookup: Lookup,
+    pub lookup: LookupArgs,
     /// os/architecture[/variant] [default: linux/amd64, else linux/arm64, else any]
     #[arg(long, help_heading = None)]
     pub platform: Option<String>,
@@ -117,23 +119,26 @@ pub struct Get {
     pub raw: Option<Raw>,
 }
 
+/// Which of the registry's documents to print as it is.
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Raw {
     Config,
     Manifest,
 }
 
+/// The arguments of `imgmeta explain`.
 #[derive(Args)]
-pub struct Explain {
+pub struct ExplainArgs {
     /// List the candidates without contacting a registry or provider
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
-    pub subject: Subject,
+    pub subject: SubjectArgs,
 }
 
+/// The arguments of `imgmeta pod`.
 #[derive(Args)]
-pub struct Pod {
+pub struct PodArgs {
     /// A YAML or JSON file, a folder of them, or - for standard input; may be repeated
     #[arg(short, long = "filename", value_name = "FILE", required = true, num_args = 1..)]
     pub files: Vec<PathBuf>,
@@ -158,14 +163,15 @@ pub struct Pod {
     pub common: Common,
 }
 
+/// The arguments of `imgmeta images`.
 #[derive(Args)]
 #[command(
     after_help = "Several of --drifted, --failing and --outdated list what meets any of them."
 )]
-pub struct Images {
+pub struct ImagesArgs {
     /// Only this workload, such as deploy/web
     #[arg(value_name = "KIND/NAME")]
-    pub workload: Option<Workload>,
+    pub workload: Option<WorkloadArgs>,
     /// The namespace to list [default: the context's]
     #[arg(short, long)]
     pub namespace: Option<String>,
@@ -194,8 +200,9 @@ pub struct Images {
     pub common: Common,
 }
 
+/// The arguments of `imgmeta bindings`.
 #[derive(Args)]
-pub struct Bindings {
+pub struct BindingsArgs {
     /// Only this namespace [default: all; as a plugin or with --context, the context's]
     #[arg(short, long)]
     pub namespace: Option<String>,
@@ -209,39 +216,43 @@ pub struct Bindings {
     pub common: Common,
 }
 
+/// The arguments of `imgmeta tags`.
 #[derive(Args)]
-pub struct Tags {
+pub struct TagsArgs {
     #[command(flatten)]
-    pub lookup: Lookup,
+    pub lookup: LookupArgs,
     #[command(flatten, next_help_heading = "Policy")]
-    pub policy: Policy,
+    pub policy: PolicyArgs,
 }
 
+/// The arguments of `imgmeta watch`.
 #[derive(Args)]
-pub struct Watch {
+pub struct WatchArgs {
     /// How often to ask the registry
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "1m")]
     pub interval: Duration,
     #[command(flatten)]
-    pub subject: Subject,
+    pub subject: SubjectArgs,
     #[command(flatten, next_help_heading = "Policy")]
-    pub policy: Policy,
+    pub policy: PolicyArgs,
 }
 
+/// The arguments of `imgmeta referrers`.
 #[derive(Args)]
-pub struct Referrers {
+pub struct ReferrersArgs {
     /// Only this artifact type
     #[arg(long, value_name = "TYPE")]
     pub artifact_type: Option<String>,
     #[command(flatten)]
-    pub lookup: Lookup,
+    pub lookup: LookupArgs,
 }
 
+/// The arguments of `imgmeta artifact`.
 #[derive(Args)]
-pub struct Artifact {
+pub struct ArtifactArgs {
     /// The most content to accept, up to 16MiB
     #[arg(long, value_name = "SIZE", default_value = "16MiB")]
     pub max_bytes: bytesize::ByteSize,
     #[command(flatten)]
-    pub lookup: Lookup,
+    pub lookup: LookupArgs,
 }

@@ -4,8 +4,9 @@ use clap::{Args, ValueEnum};
 
 use crate::proto::{self, tag_policy};
 
+/// A tag policy, as flags.
 #[derive(Args)]
-pub struct Policy {
+pub struct PolicyArgs {
     /// The highest version in a range such as '>=1.2 <2'
     #[arg(long, value_name = "RANGE", group = "rule")]
     semver: Option<String>,
@@ -34,7 +35,7 @@ enum Order {
     Desc,
 }
 
-impl Policy {
+impl PolicyArgs {
     pub fn message(&self) -> Option<proto::TagPolicy> {
         let order = |order: Option<Order>| match order? {
             Order::Asc => Some(i32::from(tag_policy::Order::Ascending)),

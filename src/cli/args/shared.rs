@@ -7,20 +7,22 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 
-use super::Workload;
+use super::WorkloadArgs;
 use crate::{
-    app::config::{Reach, duration},
+    app::config::{ReachFlags, duration},
     proto,
 };
 
+/// An image, whom to read it as, and how fresh the answer must be.
 #[derive(Args)]
-pub struct Lookup {
+pub struct LookupArgs {
     #[command(flatten)]
     pub freshness: Freshness,
     #[command(flatten)]
-    pub subject: Subject,
+    pub subject: SubjectArgs,
 }
 
+/// How old an answer may be.
 #[derive(Args)]
 pub struct Freshness {
     /// The oldest cached answer to accept; 0s asks the registry again
@@ -41,18 +43,20 @@ impl Freshness {
     }
 }
 
+/// An image, and whom to read it as.
 #[derive(Args)]
-pub struct Subject {
+pub struct SubjectArgs {
     /// As written in a pod spec; a repository where the command takes one
     pub image: String,
     #[command(flatten)]
     pub common: Common,
     #[command(flatten, next_help_heading = "Identity")]
-    pub identity: Identity,
+    pub identity: IdentityArgs,
 }
 
+/// Whose credentials to use.
 #[derive(Args)]
-pub struct Identity {
+pub struct IdentityArgs {
     /// Use this Docker config [default without --addr: your own, with its credential helpers]
     #[arg(long, value_name = "FILE", conflicts_with_all = ["namespace", "service_account", "pull_secret", "workload"])]
     pub docker_config: Option<PathBuf>,
@@ -67,9 +71,10 @@ pub struct Identity {
     pub pull_secret: Vec<String>,
     /// Act as this existing workload, such as deploy/web
     #[arg(long, value_name = "KIND/NAME", conflicts_with_all = ["service_account", "pull_secret"])]
-    pub workload: Option<Workload>,
+    pub workload: Option<WorkloadArgs>,
 }
 
+/// The flags that every such command takes.
 #[derive(Args)]
 pub struct Common {
     /// How to print the answer
@@ -81,7 +86,7 @@ pub struct Common {
     #[command(flatten, next_help_heading = "Asking a daemon")]
     pub daemon: Daemon,
     #[command(flatten, next_help_heading = "Without a daemon")]
-    pub reach: Reach,
+    pub reach: ReachFlags,
     /// The kubeconfig to use [default where a cluster is needed: KUBECONFIG, else ~/.kube/config]
     #[arg(long, value_name = "FILE", help_heading = "Cluster", value_parser = OsStringValueParser::new().map(PathBuf::from))]
     pub kubeconfig: Option<PathBuf>,
@@ -92,6 +97,7 @@ pub struct Common {
     pub is_plugin: bool,
 }
 
+/// How a result is printed.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     Text,
@@ -107,6 +113,7 @@ impl Format {
     }
 }
 
+/// How to reach a daemon.
 #[derive(Args)]
 pub struct Daemon {
     /// HOST:PORT, https://HOST:PORT or unix:PATH [default: resolve in this process]

@@ -4,13 +4,14 @@ use std::str::FromStr;
 
 use crate::{cluster::Kind, proto};
 
+/// A workload, as `KIND/NAME`.
 #[derive(Clone, Debug)]
-pub struct Workload {
+pub struct WorkloadArgs {
     kind: Kind,
     name: String,
 }
 
-impl FromStr for Workload {
+impl FromStr for WorkloadArgs {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -32,7 +33,7 @@ impl FromStr for Workload {
     }
 }
 
-impl Workload {
+impl WorkloadArgs {
     pub fn within(&self, namespace: String) -> proto::WorkloadRef {
         proto::WorkloadRef { namespace, kind: self.kind.name().to_owned(), name: self.name.clone() }
     }
@@ -43,7 +44,7 @@ impl Workload {
     }
 }
 
-impl std::fmt::Display for Workload {
+impl std::fmt::Display for WorkloadArgs {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}/{}", self.kind.name(), self.name)
     }

@@ -1,20 +1,20 @@
 //! Which bindings `imgmeta images` lists, and which it could not check.
 
 use crate::{
-    cli::{args::Workload, bindings, render},
+    cli::{args::WorkloadArgs, bindings, render},
     image::{CaveatReason, Reason},
     proto::{Binding, BindingStatus},
 };
 
 /// What the daemon's filter cannot say: one workload, or any of several states.
-pub struct Choice {
-    pub workload: Option<Workload>,
+pub struct Selector {
+    pub workload: Option<WorkloadArgs>,
     pub drifted: bool,
     pub failing: bool,
     pub outdated: bool,
 }
 
-/// What a `Choice` makes of one binding.
+/// What a `Selector` makes of one binding.
 pub enum Judgement {
     Listed,
     Passed,
@@ -22,7 +22,7 @@ pub enum Judgement {
     Unchecked(String),
 }
 
-impl Choice {
+impl Selector {
     pub fn covers(&self, binding: &Binding) -> bool {
         self.workload.as_ref().is_none_or(|workload| workload.owns(binding))
     }

@@ -60,7 +60,7 @@ pub trait Payload: Clone + Send + Sync + 'static {
 type PendingReply<T> = BoxFuture<'static, Result<Option<T>, StoreError>>;
 
 /// The way to ask the API server about one key, and when its answer was last used.
-pub struct Query<T> {
+pub struct ApiRead<T> {
     pub(super) tenant: Tenant,
     pub(super) send: Box<dyn Fn(Option<T>) -> PendingReply<T> + Send + Sync>,
     last_use: Mutex<LastUse>,
@@ -73,7 +73,7 @@ pub struct LastUse {
     pub by_anyone: Instant,
 }
 
-impl<T> Query<T> {
+impl<T> ApiRead<T> {
     /// `send` is given the last payload.
     pub fn new<F>(tenant: Tenant, send: impl Fn(Option<T>) -> F + Send + Sync + 'static) -> Self
     where
@@ -99,7 +99,7 @@ impl<T> Query<T> {
 /// A definite answer. Only a yes keeps its query, since a review's holds the caller's token.
 #[derive(Clone)]
 pub enum Answer<T> {
-    Present(T, Arc<Query<T>>),
+    Present(T, Arc<ApiRead<T>>),
     /// There is no such object, or the review says no.
     Absent(Tenant),
     /// The daemon itself may not ask.
@@ -114,7 +114,7 @@ impl<T> Answer<T> {
         }
     }
 
-    pub fn query(&self) -> Option<&Arc<Query<T>>> {
+    pub fn query(&self) -> Option<&Arc<ApiRead<T>>> {
         match self {
             Self::Present(_, query) => Some(query),
             Self::Absent(_) | Self::Forbidden(_) => None,

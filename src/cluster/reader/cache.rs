@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::{
     answer::{
-        Answer, Payload, Query, READ_TIMEOUT, ReadOutage, is_valid_yes, read_of, read_of_answer,
+        Answer, ApiRead, Payload, READ_TIMEOUT, ReadOutage, is_valid_yes, read_of, read_of_answer,
         unanswered,
     },
     breaker::CircuitBreaker,
@@ -68,7 +68,7 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
         &self,
         key: &K,
         purpose: ReadPurpose,
-        query: impl FnOnce() -> Query<T>,
+        query: impl FnOnce() -> ApiRead<T>,
     ) -> Read<T> {
         let seen = self.answers.peek(key);
         if let Some(read) = seen.as_ref().and_then(|seen| self.reuse(key, seen, purpose)) {
@@ -140,7 +140,7 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
         key: &K,
         seen: Option<Outcome<T>>,
         reading: Reading,
-        query: Arc<Query<T>>,
+        query: Arc<ApiRead<T>>,
     ) -> Read<T> {
         let has_valid_yes = |outcome: &Outcome<T>| outcome.loaded().is_some_and(is_valid_yes);
         let mut ticket = self.refresh(key, seen.as_deref(), &query);
@@ -231,7 +231,7 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
         &self,
         key: &K,
         seen: Option<&Cached<Answer<T>>>,
-        query: &Arc<Query<T>>,
+        query: &Arc<ApiRead<T>>,
     ) -> Ticket<Outcome<T>> {
         self.answers.refresh(key, seen, |previous| {
             let last = previous.and_then(Cached::loaded).cloned();
@@ -244,7 +244,7 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
 
 /// Sends `query`, and tells an answer from an outage.
 async fn ask<T: Payload>(
-    query: Arc<Query<T>>,
+    query: Arc<ApiRead<T>>,
     last: Option<Loaded<Answer<T>>>,
     mut grace: DenialGrace,
     settings: ReadSettings,

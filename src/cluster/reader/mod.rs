@@ -10,7 +10,7 @@ mod renewal;
 mod requests;
 mod tokens;
 
-pub use answer::{Payload, Query};
+pub use answer::{ApiRead, Payload};
 pub use cache::Reader;
 pub use objects::ObjectReader;
 pub use quota::ReadQuota;

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use tokio::time::{timeout, timeout_at};
 
 use super::{
-    answer::{Payload, Query, READ_TIMEOUT, read_of, unanswered},
+    answer::{ApiRead, Payload, READ_TIMEOUT, read_of, unanswered},
     breaker::CircuitBreaker,
     cache::Reader,
     quota::ReadQuota,
@@ -59,7 +59,7 @@ impl<T: Payload> ObjectReader<T> {
         name: &str,
         purpose: ReadPurpose,
         is_watched: bool,
-        query: Query<T>,
+        query: ApiRead<T>,
     ) -> Read<T> {
         if let Some(read) = self.cached(namespace, name, purpose) {
             return read;
@@ -80,7 +80,7 @@ impl<T: Payload> ObjectReader<T> {
     }
 
     /// For a name that was never read, or never answered.
-    async fn first_read(&self, key: ObjectKey, purpose: ReadPurpose, query: Query<T>) -> Read<T> {
+    async fn first_read(&self, key: ObjectKey, purpose: ReadPurpose, query: ApiRead<T>) -> Read<T> {
         let queue_timeout = match (purpose.reading, purpose.priority) {
             // What may be a hit goes on without the object.
             (Reading::Reuse, Priority::Foreground) => Duration::from_millis(500),
@@ -104,7 +104,7 @@ impl<T: Payload> ObjectReader<T> {
         &self,
         key: ObjectKey,
         purpose: ReadPurpose,
-        query: Query<T>,
+        query: ApiRead<T>,
         absent: Read<T>,
     ) -> Read<T> {
         let priority = match purpose.reading {

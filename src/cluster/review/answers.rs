@@ -7,7 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
 
 use crate::{
-    cluster::reader::{Payload, Query, Reader, Requests},
+    cluster::reader::{ApiRead, Payload, Reader, Requests},
     credentials::{ReadPurpose, ReadSettings, Reading, StoreError},
     image::{Failure, Reason},
     support::Key,
@@ -67,7 +67,7 @@ impl<T: Payload> Reviews<T> {
         let query = || {
             let asker = self.asker.clone();
             let question = Arc::new(question());
-            Query::new(question.tenant(), move |last| {
+            ApiRead::new(question.tenant(), move |last| {
                 asker.clone().ask(question.clone(), last.is_some())
             })
         };

@@ -14,7 +14,7 @@ use tokio::process::Command;
 use super::{environment::ambient_identity, exec, registry_of};
 use crate::{
     credentials::{
-        Login, Minted, Provider, ProviderError, ProviderIdentity, Reuse, docker_config::host_of_key,
+        Issued, Login, Provider, ProviderError, ProviderIdentity, Reuse, docker_config::host_of_key,
     },
     image::DOCKER_HUB,
     support::{
@@ -79,7 +79,7 @@ struct Helper {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Answer {
+struct HelperOutput {
     #[serde(default, alias = "username")]
     username: Secret,
     #[serde(alias = "secret")]
@@ -94,7 +94,7 @@ impl Helper {
         if output.stdout().trim_ascii() == NOT_FOUND {
             return Ok(None);
         }
-        let Answer { username, secret } = output.succeeded()?.json("a helper's answer")?;
+        let HelperOutput { username, secret } = output.succeeded()?.json("a helper's answer")?;
         Ok(match (username.expose(), secret.expose()) {
             (_, b"") => None,
             (b"<token>", _) => Some(Login::IdentityToken(secret)),
@@ -117,12 +117,12 @@ impl Provider for Helper {
         by_registry.get(registry_of(repository)).or(store.as_ref()) == Some(&self.suffix)
     }
 
-    fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+    fn issue<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Issued, ProviderError>> {
         Box::pin(async move {
             let registry = registry_of(repository);
             let login = self.get(registry).await?;
             let logins = login.map(|login| (registry.to_owned(), login)).into_iter().collect();
-            Ok(Minted { logins, reuse: Reuse::Registry, lifetime: LIFETIME })
+            Ok(Issued { logins, reuse: Reuse::Registry, lifetime: LIFETIME })
         })
     }
 }

@@ -1,4 +1,4 @@
-//! What mints logins: kubelet plugins and clouds, and the command line's helpers.
+//! What issues logins: kubelet plugins and clouds, and the command line's helpers.
 
 #[cfg(any(feature = "aws", feature = "azure", feature = "google"))]
 mod cloud;
@@ -13,6 +13,7 @@ pub use docker_helper::docker_helpers;
 
 use super::Provider;
 
+/// Which providers the operator turned on.
 #[derive(clap::Args, Debug, Default)]
 #[group(id = "providers")]
 pub struct Settings {

@@ -14,7 +14,7 @@ const MAX_COMPILED_BYTES: usize = 64 * 1024;
 
 /// The pattern that tags must match, and the part of each that is compared.
 #[derive(Clone, Debug)]
-pub struct Filter {
+pub struct TagFilter {
     regex: Regex,
     /// Empty when the whole tag is compared.
     template: Vec<Piece>,
@@ -27,7 +27,7 @@ enum Piece {
     Group(Vec<usize>),
 }
 
-impl Filter {
+impl TagFilter {
     pub fn new(pattern: &str, extract: &str) -> Result<Self, InvalidPolicy> {
         check_length("pattern", pattern, MAX_PATTERN_BYTES)?;
         check_length("extract template", extract, MAX_EXTRACT_BYTES)?;

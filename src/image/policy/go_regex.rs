@@ -23,7 +23,7 @@ pub struct Translation<'a> {
 
 /// The error says what is wrong. Unbalanced groups and misplaced repeats are left to the crate.
 pub fn translate(pattern: &str) -> Result<Translation<'_>, String> {
-    let mut reader = Reader { rest: pattern, group_names: Vec::new() };
+    let mut reader = PatternReader { rest: pattern, group_names: Vec::new() };
     let mut pattern = String::new();
     while let Some(c) = reader.next() {
         pattern += &match c {
@@ -43,12 +43,12 @@ fn literal(c: char) -> String {
     format!(r"\x{:02x}", u32::from(c).min(0xff))
 }
 
-struct Reader<'a> {
+struct PatternReader<'a> {
     rest: &'a str,
     group_names: Vec<Option<&'a str>>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> PatternReader<'a> {
     fn next(&mut self) -> Option<char> {
         self.next_if(|_| true)
     }

@@ -9,7 +9,7 @@ mod version;
 
 use std::{borrow::Cow, cmp::Ordering};
 
-use self::{filter::Filter, range::Range, version::Version};
+use self::{filter::TagFilter, range::Range, version::Version};
 use super::ImageRef;
 use crate::support::excerpt;
 
@@ -57,7 +57,7 @@ pub enum InvalidPolicy {
 /// Picks one tag of a repository, as a Flux `ImagePolicy` does.
 #[derive(Clone, Debug)]
 pub struct Policy {
-    filter: Filter,
+    filter: TagFilter,
     ranking: Ranking,
     /// The image in use, where there is one. It wins a tie between build times.
     pub running: Option<ImageRef>,
@@ -81,7 +81,7 @@ struct Candidate<'a> {
 impl Policy {
     /// An empty `pattern` passes every tag, and an empty `extract` compares the whole tag.
     pub fn new(pattern: &str, extract: &str, rule: Rule) -> Result<Self, InvalidPolicy> {
-        let filter = Filter::new(pattern, extract)?;
+        let filter = TagFilter::new(pattern, extract)?;
         let ranking = match rule {
             Rule::Semver(range) => Ranking::Semver(Range::parse(&range)?),
             Rule::Alphabetical(order) => Ranking::Alphabetical(order),

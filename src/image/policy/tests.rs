@@ -137,7 +137,7 @@ fn patterns_and_templates_are_read_as_go_reads_them() {
         (r"(a)(b)", "$1x.${1}x.$2.$3.$01", "ab", ".ax.b.."),
         (r"(a)", "$$1 $ ${1 ${a-b} $18446744073709551615", "a", "$1 $ ${1 ${a-b} "),
     ] {
-        let filter = Filter::new(pattern, extract).unwrap();
+        let filter = TagFilter::new(pattern, extract).unwrap();
         assert_eq!(filter.value_of(tag).as_deref(), Some(value), "{pattern} {extract}");
     }
 }
@@ -164,7 +164,7 @@ fn a_refusal_says_what_is_wrong() {
 
 #[test]
 fn the_size_limit_admits_patterns_as_long_as_a_tag() {
-    assert!(Filter::new(r"^(?P<branch>.{1,128})-(\w{7,64})-(\pL{1,32})$", "$branch").is_ok());
+    assert!(TagFilter::new(r"^(?P<branch>.{1,128})-(\w{7,64})-(\pL{1,32})$", "$branch").is_ok());
 }
 
 #[test]

@@ -21,17 +21,17 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// Some hundreds of the smallest requests.
 const BYTES_AT_A_TIME: usize = 16 << 10;
 
-/// A connection that is read only within its [`ReadQuota`], and while its peer takes replies.
+/// A connection that is read only within its [`ReadAllowance`], and while its peer takes replies.
 pub struct BackPressure<T> {
     io: T,
-    quota: ReadQuota,
+    allowance: ReadAllowance,
     /// What has been read since the peer stopped taking replies.
     unanswered: Option<usize>,
 }
 
 /// What may still be read. It is renewed once every request that was read has been started.
 #[derive(Clone, Default)]
-pub struct ReadQuota(Arc<Counts>);
+pub struct ReadAllowance(Arc<Counts>);
 
 #[derive(Default)]
 struct Counts {
@@ -42,12 +42,12 @@ struct Counts {
 
 struct Unstarted(Arc<Counts>);
 
-impl ReadQuota {
+impl ReadAllowance {
     pub fn limit<T>(&self, io: T) -> BackPressure<T> {
-        BackPressure { io, quota: self.clone(), unanswered: None }
+        BackPressure { io, allowance: self.clone(), unanswered: None }
     }
 
-    /// The quota is not renewed until `call` is first polled.
+    /// The allowance is not renewed until `call` is first polled.
     pub fn including<F: Future>(&self, call: F) -> impl Future<Output = F::Output> + use<F> {
         self.0.unstarted.fetch_add(1, Ordering::SeqCst);
         let unstarted = Unstarted(self.0.clone());
@@ -57,7 +57,7 @@ impl ReadQuota {
         }
     }
 
-    /// Polls the connection that reads from `limit`, and renews its quota.
+    /// Polls the connection that reads from `limit`, and renews its allowance.
     pub async fn drive<F: Future>(&self, connection: F) -> F::Output {
         let mut connection = pin!(connection);
         let is_over = || self.0.unstarted.load(Ordering::SeqCst) == 0;
@@ -97,13 +97,13 @@ impl<T: AsyncRead + Unpin> AsyncRead for BackPressure<T> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         // `drive` wakes the task from the first, and the write that goes through from the second.
-        if self.quota.is_used_up() || self.unanswered >= Some(BYTES_AT_A_TIME) {
+        if self.allowance.is_used_up() || self.unanswered >= Some(BYTES_AT_A_TIME) {
             return Poll::Pending;
         }
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
         let count = buffer.filled().len() - before;
-        self.quota.0.bytes.fetch_add(count, Ordering::Relaxed);
+        self.allowance.0.bytes.fetch_add(count, Ordering::Relaxed);
         self.unanswered = self.unanswered.map(|bytes| bytes + count);
         Poll::Ready(Ok(()))
     }
@@ -155,14 +155,14 @@ mod tests {
     const SOCKET_BYTES: usize = 4 * BYTES_AT_A_TIME;
 
     /// With all that the socket holds waiting to be read.
-    async fn flooded() -> (ReadQuota, BackPressure<DuplexStream>, DuplexStream) {
-        let ((near, mut peer), quota) = (duplex(SOCKET_BYTES), ReadQuota::default());
+    async fn flooded() -> (ReadAllowance, BackPressure<DuplexStream>, DuplexStream) {
+        let ((near, mut peer), allowance) = (duplex(SOCKET_BYTES), ReadAllowance::default());
         peer.write_all(&[0; SOCKET_BYTES]).await.unwrap();
-        (quota.clone(), quota.limit(near), peer)
+        (allowance.clone(), allowance.limit(near), peer)
     }
 
     fn read_in_one_poll(
-        quota: &ReadQuota,
+        allowance: &ReadAllowance,
         back_pressure: &mut BackPressure<DuplexStream>,
     ) -> usize {
         let mut total = 0;
@@ -171,41 +171,41 @@ mod tests {
                 total += back_pressure.read(&mut [0; 4096]).await.unwrap();
             }
         };
-        quota.drive(read).now_or_never();
+        allowance.drive(read).now_or_never();
         total
     }
 
     #[tokio::test]
-    async fn a_flood_is_read_a_quota_at_a_time() {
-        let (quota, mut back_pressure, _peer) = flooded().await;
+    async fn a_flood_is_read_an_allowance_at_a_time() {
+        let (allowance, mut back_pressure, _peer) = flooded().await;
         let reads =
-            [(); 5].map(|()| read_in_one_poll(&quota, &mut back_pressure) / BYTES_AT_A_TIME);
+            [(); 5].map(|()| read_in_one_poll(&allowance, &mut back_pressure) / BYTES_AT_A_TIME);
         assert_eq!(reads, [1, 1, 1, 1, 0]);
     }
 
     #[tokio::test]
     async fn no_more_is_read_until_every_request_has_been_started() {
-        let (quota, mut back_pressure, _peer) = flooded().await;
-        let call = quota.including(async {});
+        let (allowance, mut back_pressure, _peer) = flooded().await;
+        let call = allowance.including(async {});
         assert_eq!(
-            [(); 2].map(|()| read_in_one_poll(&quota, &mut back_pressure)),
+            [(); 2].map(|()| read_in_one_poll(&allowance, &mut back_pressure)),
             [BYTES_AT_A_TIME, 0]
         );
         call.await;
-        assert_eq!(read_in_one_poll(&quota, &mut back_pressure), BYTES_AT_A_TIME);
+        assert_eq!(read_in_one_poll(&allowance, &mut back_pressure), BYTES_AT_A_TIME);
     }
 
     #[tokio::test]
     async fn a_peer_that_takes_no_replies_is_not_read_until_it_does() {
-        let (quota, mut back_pressure, mut peer) = flooded().await;
+        let (allowance, mut back_pressure, mut peer) = flooded().await;
         assert!(back_pressure.write_all(&[0; SOCKET_BYTES + 1]).now_or_never().is_none());
         assert_eq!(
-            [(); 2].map(|()| read_in_one_poll(&quota, &mut back_pressure)),
+            [(); 2].map(|()| read_in_one_poll(&allowance, &mut back_pressure)),
             [BYTES_AT_A_TIME, 0]
         );
 
         peer.read_u8().await.unwrap();
         back_pressure.write_u8(0).await.unwrap();
-        assert_eq!(read_in_one_poll(&quota, &mut back_pressure), BYTES_AT_A_TIME);
+        assert_eq!(read_in_one_poll(&allowance, &mut back_pressure), BYTES_AT_A_TIME);
     }
 }

@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use back_pressure::ReadQuota;
+use back_pressure::ReadAllowance;
 use futures::FutureExt;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -42,10 +42,10 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
     let Connection { io, proof } = connection;
     let Ok((router, _memory)) = router.connect() else { return };
     let has_called = AtomicBool::new(false);
-    let quota = ReadQuota::default();
+    let allowance = ReadAllowance::default();
     let calls = service_fn(|request: http::Request<Incoming>| {
         has_called.store(true, Ordering::Relaxed);
-        quota.including(router.call(request, &proof)).map(Ok::<_, Infallible>)
+        allowance.including(router.call(request, &proof)).map(Ok::<_, Infallible>)
     });
     let mut connection = pin!(
         http2::Builder::new(TokioExecutor::new())
@@ -58,7 +58,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_send_buf_size(SEND_BUFFER)
             .auto_date_header(false)
-            .serve_connection(TokioIo::new(quota.limit(io)), calls)
+            .serve_connection(TokioIo::new(allowance.limit(io)), calls)
     );
     let silent_for = async |timeout| {
         sleep(timeout).await;
@@ -67,7 +67,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
         }
     };
     let ended = tokio::select! {
-        result = quota.drive(connection.as_mut()) => Some(result),
+        result = allowance.drive(connection.as_mut()) => Some(result),
         () = draining.cancelled() => None,
         () = silent_for(FIRST_CALL_TIMEOUT) => None,
     };
@@ -76,7 +76,7 @@ pub async fn serve(router: Router, connection: Connection, draining: Cancellatio
         None => {
             connection.as_mut().graceful_shutdown();
             tokio::select! {
-                result = quota.drive(connection) => result,
+                result = allowance.drive(connection) => result,
                 () = silent_for(GOODBYE_TIMEOUT) => Ok(()),
             }
         }

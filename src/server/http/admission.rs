@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     admission::{Change, Decision, Rules},
-    api::{Api, Call, Caller, Tokens},
+    api::{Api, Call, Caller, TokenFile},
     image::Reason,
     support::excerpt,
 };
@@ -32,7 +32,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 struct Webhook {
     api: Arc<Api>,
     rules: Rules,
-    tokens: Option<Tokens>,
+    tokens: Option<TokenFile>,
 }
 
 #[derive(Deserialize)]
@@ -73,7 +73,7 @@ struct User {
 }
 
 /// Without `rules`, the paths only say how to turn them on.
-pub fn routes(api: Arc<Api>, rules: Option<Rules>, tokens: Option<Tokens>) -> Router {
+pub fn routes(api: Arc<Api>, rules: Option<Rules>, tokens: Option<TokenFile>) -> Router {
     let handler = match rules {
         Some(rules) => post(admit).with_state(Arc::new(Webhook { api, rules, tokens })),
         None => post(async || HttpError::not_found("admission is off: set --admit")),

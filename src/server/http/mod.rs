@@ -31,15 +31,15 @@ use tower::ServiceExt;
 use super::{Connection, grpc::SERVICE_NAME};
 use crate::{
     admission::Rules,
-    api::{Api, Caller, CallerPolicy, Tokens},
+    api::{Api, Caller, CallerPolicy, TokenFile},
     metrics,
 };
 
 /// Turns on the paths that are off by default.
 pub struct Settings {
     pub admission: Option<Rules>,
-    pub admission_tokens: Option<Tokens>,
-    pub push_tokens: Option<Tokens>,
+    pub admission_tokens: Option<TokenFile>,
+    pub push_tokens: Option<TokenFile>,
 }
 
 /// Every path of `--http-listen`. All its listeners share one.

@@ -25,7 +25,7 @@ async fn a_workload_is_warmed_as_its_own_account_and_admission_then_makes_no_req
     let mut daemon = scene.daemon().args(&["--secret-ttl=1h"]);
     for Federation { cloud, annotation, trusting, .. } in &clouds {
         annotations[annotation] = trusting.clone().into();
-        daemon = cloud.lend(&cloud.registry.host, daemon);
+        daemon = cloud.allow(&cloud.registry.host, daemon);
     }
     let uid = scene.annotate(team, "app", annotations).await;
     let mut spec = objects::pod_spec(&clouds.each_ref().map(|one| &*one.cloud.image), &[]);
@@ -92,8 +92,8 @@ async fn the_daemons_own_identity_serves_only_where_it_is_lent() {
         );
 
         for (lent_to, serves_team) in [(&**other, false), ("*", true)] {
-            let lend = format!("--source-namespace={}={lent_to}", cloud.name);
-            let daemon = cloud.enable(scene.daemon().args(&[&lend])).start().await;
+            let allow = format!("--source-namespace={}={lent_to}", cloud.name);
+            let daemon = cloud.enable(scene.daemon().args(&[&allow])).start().await;
             let lent = daemon.config(image, &as_account(other, "app")).await.unwrap();
             assert_eq!(
                 (&*lent.credential().kind, &*lent.credential().service_account),
@@ -211,7 +211,7 @@ async fn on_gke_the_pool_is_the_clusters_and_a_google_account_can_be_impersonate
     scene.annotate(team, "app", json!({"iam.gke.io/gcp-service-account": EMAIL})).await;
 
     let daemon = scene.daemon().env("GCE_METADATA_HOST", &metadata.server.host());
-    let daemon = google.lend(&google.registry.host, daemon).start().await;
+    let daemon = google.allow(&google.registry.host, daemon).start().await;
     for name in ["direct", "app", "app"] {
         daemon.fresh_config(&google.image, &as_account(team, name)).await.unwrap();
     }

@@ -218,12 +218,12 @@ impl Cloud {
     }
 
     /// Turns the cloud on for `pattern`, without giving an identity.
-    pub fn lend(&self, pattern: &str, daemon: DaemonBuilder) -> DaemonBuilder {
+    pub fn allow(&self, pattern: &str, daemon: DaemonBuilder) -> DaemonBuilder {
         daemon.args(&[&format!("--{}-registry", self.name), pattern])
     }
 
     pub fn enable(&self, daemon: DaemonBuilder) -> DaemonBuilder {
-        self.lend(&self.registry.host, self.inject(daemon))
+        self.allow(&self.registry.host, self.inject(daemon))
     }
 }
 

@@ -23,7 +23,7 @@ use crate::{
 
 /// A parsed `--valkey-url`.
 #[derive(Clone)]
-pub struct Target {
+pub struct ValkeyUrl {
     topology: Topology,
     nodes: Vec<(String, u16)>,
     tls: bool,
@@ -41,13 +41,13 @@ enum Topology {
 
 /// An open connection to one Valkey server, or to a cluster.
 #[derive(Clone)]
-pub enum Connection {
+pub enum ValkeyConnection {
     Single(MultiplexedConnection),
     Cluster(ClusterConnection),
 }
 
 /// No error quotes the URL, which may hold a password.
-impl FromStr for Target {
+impl FromStr for ValkeyUrl {
     type Err = &'static str;
 
     fn from_str(url: &str) -> Result<Self, Self::Err> {
@@ -106,14 +106,14 @@ impl FromStr for Target {
     }
 }
 
-impl fmt::Debug for Target {
+impl fmt::Debug for ValkeyUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} at {:?}", self.topology, self.nodes)
     }
 }
 
-impl Target {
-    pub async fn connect(&self) -> RedisResult<Connection> {
+impl ValkeyUrl {
+    pub async fn connect(&self) -> RedisResult<ValkeyConnection> {
         let certificates =
             self.tls.then(|| TlsCertificates { client_tls: None, root_cert: self.roots.clone() });
         let client = match &self.topology {
@@ -127,7 +127,11 @@ impl Target {
                 if let Some(certificates) = certificates {
                     builder = builder.certs(certificates);
                 }
-                return builder.build()?.get_async_connection().await.map(Connection::Cluster);
+                return builder
+                    .build()?
+                    .get_async_connection()
+                    .await
+                    .map(ValkeyConnection::Cluster);
             }
             // Sentinels either share the servers' password or have none, and refuse the wrong guess.
             Topology::Sentinel { master } => {
@@ -143,14 +147,14 @@ impl Target {
         let info = client.get_connection_info();
         let ConnectionAddr::TcpTls { host, port, .. } = info.addr() else {
             let plain = client.get_multiplexed_async_connection_with_config(&unhurried);
-            return plain.await.map(Connection::Single);
+            return plain.await.map(ValkeyConnection::Single);
         };
         let stream = self.secure(host, *port).await?;
         let (connection, driver) =
             MultiplexedConnection::new_with_config(info.redis_settings(), stream, unhurried)
                 .await?;
         tokio::spawn(driver);
-        Ok(Connection::Single(connection))
+        Ok(ValkeyConnection::Single(connection))
     }
 
     /// The redis crate takes no verifier, and its own refuses certificates that Go accepts.
@@ -224,7 +228,7 @@ impl Target {
     }
 }
 
-impl Connection {
+impl ValkeyConnection {
     pub async fn run(mut self, command: &Cmd) -> RedisResult<Value> {
         match &mut self {
             Self::Single(connection) => command.query_async(connection).await,
@@ -239,14 +243,14 @@ mod tests {
 
     #[test]
     fn urls_give_their_topology_and_hide_their_password() {
-        let target: Target = "rediss+sentinel://app:p%40ss@a,[::1]:7/main".parse().unwrap();
+        let target: ValkeyUrl = "rediss+sentinel://app:p%40ss@a,[::1]:7/main".parse().unwrap();
         assert_eq!(
             format!("{target:?}"),
             r#"Sentinel { master: "main" } at [("a", 26379), ("::1", 7)]"#
         );
         assert_eq!((target.tls, target.password().unwrap().as_ref()), (true, "p@ss"));
         for url in ["http://a", "redis://", "redis://a,b", "redis+sentinel://a", "redis://a:port"] {
-            assert!(url.parse::<Target>().is_err(), "{url}");
+            assert!(url.parse::<ValkeyUrl>().is_err(), "{url}");
         }
     }
 }

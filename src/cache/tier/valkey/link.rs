@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use redis::{Cmd, FromRedisValue};
 use tokio::time::{Instant, timeout};
 
-use super::connection::{Connection, Target};
+use super::connection::{ValkeyConnection, ValkeyUrl};
 use crate::{cache::tier::Unavailable, metrics, support::excerpt};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -19,7 +19,7 @@ const MAX_TIMEOUTS: u32 = 8;
 
 /// The connection to Valkey, opened again after it fails.
 pub struct Link {
-    target: Target,
+    target: ValkeyUrl,
     timeout: Duration,
     state: Mutex<State>,
     timeouts: AtomicU32,
@@ -28,12 +28,12 @@ pub struct Link {
 
 enum State {
     New,
-    Up(Connection),
+    Up(ValkeyConnection),
     Down,
 }
 
 impl Link {
-    pub fn new(target: Target, timeout: Duration) -> Self {
+    pub fn new(target: ValkeyUrl, timeout: Duration) -> Self {
         Self {
             target,
             timeout,

@@ -5,7 +5,7 @@ mod link;
 
 use std::time::Duration;
 
-pub use connection::Target;
+pub use connection::ValkeyUrl;
 use futures::{FutureExt, TryFutureExt};
 use link::Link;
 use redis::{Cmd, FromRedisValue, cmd};
@@ -34,7 +34,7 @@ pub struct Valkey {
 
 impl Valkey {
     /// Tries to connect once, so that the first look-up can use it. Failing that is no error.
-    pub async fn start(target: Target, timeout: Duration, retention: Duration) -> Self {
+    pub async fn start(target: ValkeyUrl, timeout: Duration, retention: Duration) -> Self {
         let link = Link::new(target, timeout);
         link.connect_if_down().await;
         Self { link, retention_ms: (retention.as_millis() as u64).max(1) }

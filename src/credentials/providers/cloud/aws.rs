@@ -13,7 +13,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Cloud, Transport, checked,
+    Cloud, CloudClients, checked,
     ecr::{self, EcrApi, Variant},
     env,
     reqsign::Attempt,
@@ -54,10 +54,10 @@ impl Cloud for Aws {
 
     async fn login(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         registry: &str,
     ) -> Result<(Login, Duration), ProviderError> {
-        let session = Session::new(transport, registry).await?;
+        let session = AwsEndpoints::new(transport, registry).await?;
         let credential = credential(&session).await?.ok_or_else(|| {
             failed("no AWS credentials: set up IRSA, Pod Identity or an instance role")
         })?;
@@ -66,12 +66,12 @@ impl Cloud for Aws {
 
     async fn login_as(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         registry: &str,
         account: &Account,
     ) -> Result<(Login, Duration), ProviderError> {
         let role = checked(account, ROLE, "the ARN of an IAM role", is_role)?.unwrap_or_default();
-        let session = Session::new(transport, registry).await?;
+        let session = AwsEndpoints::new(transport, registry).await?;
         let token = account.token(AUDIENCE).await?;
         let mut name = format!("imgmeta.{}.{}", account.namespace, account.name);
         name.truncate(MAX_SESSION_NAME);
@@ -99,15 +99,15 @@ fn is_role(arn: &str) -> bool {
 }
 
 /// The endpoints for one registry's token.
-struct Session<'a> {
+struct AwsEndpoints<'a> {
     api: EcrApi<'a>,
     attempt: Attempt,
     variant: Variant,
     sts_region: String,
 }
 
-impl<'a> Session<'a> {
-    async fn new(transport: &Transport, registry: &'a str) -> Result<Self, ProviderError> {
+impl<'a> AwsEndpoints<'a> {
+    async fn new(transport: &CloudClients, registry: &'a str) -> Result<Self, ProviderError> {
         let api = EcrApi::of(registry).ok_or_else(|| failed("not an ECR registry"))?;
         let attempt = Attempt::new(transport, HashMap::new());
         // A malformed file is reported only where the credentials are to come from it.
@@ -153,7 +153,7 @@ impl<'a> Session<'a> {
 
     async fn login(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         credential: &Credential,
     ) -> Result<(Login, Duration), ProviderError> {
         let body = transport.send(Ok(token_request(self, credential).await?)).await?;
@@ -163,7 +163,7 @@ impl<'a> Session<'a> {
 
 /// The first source that is configured decides. reqsign's own chain moves on after a failure, which
 /// would hide the cause and put the node's role in place of the pod's.
-async fn credential(session: &Session<'_>) -> Result<Option<Credential>, ProviderError> {
+async fn credential(session: &AwsEndpoints<'_>) -> Result<Option<Credential>, ProviderError> {
     let attempt = &session.attempt;
     macro_rules! offer {
         ($label:literal, $source:expr) => {
@@ -201,7 +201,7 @@ async fn credential(session: &Session<'_>) -> Result<Option<Credential>, Provide
 }
 
 async fn token_request(
-    Session { api, attempt, variant, .. }: &Session<'_>,
+    AwsEndpoints { api, attempt, variant, .. }: &AwsEndpoints<'_>,
     credential: &Credential,
 ) -> Result<http::Request<Vec<u8>>, ProviderError> {
     let body = b"{}";

@@ -10,8 +10,8 @@ use serde_json::Value;
 use url::form_urlencoded::Serializer;
 
 use super::{
-    Cloud, Transport,
-    azure_identity::{Application, ClientCredential, Directory, Identity},
+    Cloud, CloudClients,
+    azure_identity::{Application, AzureIdentity, ClientCredential, Directory},
     checked, env,
 };
 use crate::{
@@ -41,9 +41,9 @@ pub struct Azure {
 
 impl Azure {
     pub fn new(config: Option<PathBuf>) -> Result<Self, String> {
-        let principal = match Identity::discover(config.as_deref(), env)? {
-            Identity::Managed(id) => id,
-            Identity::Application(app) => Some(format!("{}/{}", app.tenant, app.client)),
+        let principal = match AzureIdentity::discover(config.as_deref(), env)? {
+            AzureIdentity::Managed(id) => id,
+            AzureIdentity::Application(app) => Some(format!("{}/{}", app.tenant, app.client)),
         };
         Ok(Self { config, principal })
     }
@@ -68,21 +68,21 @@ impl Cloud for Azure {
 
     async fn login(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         registry: &str,
     ) -> Result<(Login, Duration), ProviderError> {
-        match self.read(|config| Identity::discover(config, env)).await? {
-            Identity::Managed(id) => {
+        match self.read(|config| AzureIdentity::discover(config, env)).await? {
+            AzureIdentity::Managed(id) => {
                 exchange(transport, registry, None, &ask_metadata(transport, id.as_deref()).await?)
                     .await
             }
-            Identity::Application(app) => sign_in(transport, registry, &app).await,
+            AzureIdentity::Application(app) => sign_in(transport, registry, &app).await,
         }
     }
 
     async fn login_as(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         registry: &str,
         account: &Account,
     ) -> Result<(Login, Duration), ProviderError> {
@@ -104,7 +104,7 @@ impl Cloud for Azure {
 }
 
 async fn sign_in(
-    transport: &Transport,
+    transport: &CloudClients,
     registry: &str,
     app: &Application,
 ) -> Result<(Login, Duration), ProviderError> {
@@ -114,7 +114,7 @@ async fn sign_in(
 
 /// Trades the Entra token in `answer` for the registry's own.
 async fn exchange(
-    transport: &Transport,
+    transport: &CloudClients,
     registry: &str,
     tenant: Option<&str>,
     answer: &[u8],
@@ -132,7 +132,10 @@ async fn exchange(
     Ok((Login::basic(USERNAME, Secret::new(refresh_token)), lifetime.unwrap_or(ASSUMED_LIFETIME)))
 }
 
-async fn ask_metadata(transport: &Transport, id: Option<&str>) -> Result<Vec<u8>, ProviderError> {
+async fn ask_metadata(
+    transport: &CloudClients,
+    id: Option<&str>,
+) -> Result<Vec<u8>, ProviderError> {
     let mut pauses = METADATA_PAUSES.into_iter().map(Duration::from_millis);
     loop {
         let cause = match transport.exchange(metadata_request(id)).await? {

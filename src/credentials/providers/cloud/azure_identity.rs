@@ -7,7 +7,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use crate::support::without_bom;
 
 /// Not `Debug`: it may hold a client secret.
-pub enum Identity {
+pub enum AzureIdentity {
     /// A managed identity: the one so named, by client or resource ID, or else the machine's own.
     Managed(Option<String>),
     Application(Application),
@@ -38,7 +38,7 @@ pub enum ClientCredential {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct File {
+struct IdentityFile {
     cloud: Option<String>,
     #[serde(alias = "tenantID")]
     tenant_id: Option<String>,
@@ -58,7 +58,7 @@ impl Directory {
         config: Option<&Path>,
         env: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, String> {
-        let file: File = config.map(read).transpose()?.unwrap_or_default();
+        let file: IdentityFile = config.map(read).transpose()?.unwrap_or_default();
         Ok(Self {
             authority: authority(file.cloud.as_deref().unwrap_or_default(), &env)?,
             tenant: env("AZURE_TENANT_ID").or(file.tenant_id.filter(|id| !id.is_empty())),
@@ -66,12 +66,12 @@ impl Directory {
     }
 }
 
-impl Identity {
+impl AzureIdentity {
     pub fn discover(
         config: Option<&Path>,
         env: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, String> {
-        let file: File = config.map(read).transpose()?.unwrap_or_default();
+        let file: IdentityFile = config.map(read).transpose()?.unwrap_or_default();
         let setting = |name, value: Option<String>| env(name).or(value.filter(|v| !v.is_empty()));
         let token_file = file
             .aad_federated_token_file
@@ -158,11 +158,11 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
 mod tests {
     use super::*;
 
-    fn discover(json: &str, env: &[(&str, &str)]) -> Result<Identity, String> {
+    fn discover(json: &str, env: &[(&str, &str)]) -> Result<AzureIdentity, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, json).unwrap();
         let env = |name: &str| env.iter().find(|(n, _)| *n == name).map(|(_, v)| v.to_string());
-        Identity::discover(Some(file.path()), env)
+        AzureIdentity::discover(Some(file.path()), env)
     }
 
     #[test]
@@ -179,7 +179,7 @@ mod tests {
                 r#"{{"cloud": "{cloud}", "tenantId": "t", "aadClientId": "c", "aadClientSecret": "s"}}"#
             );
             let env = host.map(|host| ("AZURE_AUTHORITY_HOST", host));
-            let Ok(Identity::Application(app)) = discover(&json, env.as_slice()) else {
+            let Ok(AzureIdentity::Application(app)) = discover(&json, env.as_slice()) else {
                 panic!("{json}")
             };
             assert_eq!(app.token_url(registry), format!("{expected}/t/oauth2/v2.0/token"));
@@ -190,7 +190,7 @@ mod tests {
     fn the_file_may_be_yaml() {
         let yaml =
             "\u{feff}# the node's\r\ntenantId: t\r\naadClientId: c\r\naadClientSecret: 0123\r\n";
-        let Ok(Identity::Application(app)) = discover(yaml, &[]) else { panic!("{yaml}") };
+        let Ok(AzureIdentity::Application(app)) = discover(yaml, &[]) else { panic!("{yaml}") };
         assert!(matches!(app.proof, ClientCredential::Secret(secret) if secret == "0123"));
         let error = discover("tenantId: t\naadClientSecret: [hunter2\n", &[]).err().unwrap();
         assert!(error.contains("malformed at line") && !error.contains("hunter2"), "{error}");

@@ -13,7 +13,7 @@ use reqsign_google::{
 use serde::Deserialize;
 
 use super::{
-    Annotations, Cloud, Transport, env,
+    AnnotationMap, Cloud, CloudClients, env,
     google_accounts::{self, Federation},
     reqsign::Attempt,
     until,
@@ -90,7 +90,7 @@ impl Cloud for Google {
     const NAME: &str = "google";
     const ANNOTATIONS: &[&str] = &google_accounts::ANNOTATIONS;
 
-    fn knows(annotations: &Annotations) -> bool {
+    fn knows(annotations: &AnnotationMap) -> bool {
         google_accounts::takes_part(annotations)
     }
 
@@ -100,7 +100,7 @@ impl Cloud for Google {
 
     async fn login(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         _registry: &str,
     ) -> Result<(Login, Duration), ProviderError> {
         let credential = self.credential(&Attempt::new(transport, Default::default())).await?;
@@ -114,7 +114,7 @@ impl Cloud for Google {
 
     async fn login_as(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         _registry: &str,
         account: &Account,
     ) -> Result<(Login, Duration), ProviderError> {

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::sync::OnceCell;
 use url::form_urlencoded::Serializer;
 
-use super::{Annotations, Transport, annotation, checked, env, until};
+use super::{AnnotationMap, CloudClients, annotation, checked, env, until};
 use crate::{
     credentials::{Account, ProviderError, is_object_name},
     support::Secret,
@@ -24,7 +24,7 @@ const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 const TOKEN_SERVICE: &str = "https://sts.googleapis.com/v1/token";
 const ACCOUNTS: &str = "https://iamcredentials.googleapis.com/v1/projects/-/serviceAccounts";
 
-pub fn takes_part(annotations: &Annotations) -> bool {
+pub fn takes_part(annotations: &AnnotationMap) -> bool {
     annotation(annotations, IMPERSONATED).or(annotation(annotations, POOL_PROVIDER)).is_some()
         || annotation(annotations, PULLS_AS_ITSELF) == Some("true")
 }
@@ -32,11 +32,11 @@ pub fn takes_part(annotations: &Annotations) -> bool {
 /// Exchanges a ServiceAccount's token for Google's, through a workload identity pool.
 #[derive(Default)]
 pub struct Federation {
-    gke: OnceCell<Pool>,
+    gke: OnceCell<IdentityPool>,
 }
 
 #[derive(Clone)]
-struct Pool {
+struct IdentityPool {
     token_audience: String,
     /// How the token service is told of it.
     name: String,
@@ -45,7 +45,7 @@ struct Pool {
 impl Federation {
     pub async fn access_token(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         account: &Account,
     ) -> Result<(Secret, Duration), ProviderError> {
         let email = checked(account, IMPERSONATED, "a Google service account's email", is_email)?;
@@ -53,7 +53,7 @@ impl Federation {
         let pool = match checked(account, POOL_PROVIDER, form, is_pool_provider)? {
             Some(provider) => {
                 let name = format!("//iam.googleapis.com/{provider}");
-                Pool { token_audience: name.clone(), name }
+                IdentityPool { token_audience: name.clone(), name }
             }
             None => self.gke.get_or_try_init(|| gke_pool(transport)).await?.clone(),
         };
@@ -81,7 +81,7 @@ fn is_pool_provider(name: &str) -> bool {
 }
 
 /// The pool that GKE gives the cluster in which the daemon runs.
-async fn gke_pool(transport: &Transport) -> Result<Pool, ProviderError> {
+async fn gke_pool(transport: &CloudClients) -> Result<IdentityPool, ProviderError> {
     let host = env("GCE_METADATA_HOST").unwrap_or_else(|| "metadata.google.internal".to_owned());
     let ask = |path| {
         let request = Request::get(format!("http://{host}/computeMetadata/v1/{path}"));
@@ -101,12 +101,12 @@ async fn gke_pool(transport: &Transport) -> Result<Pool, ProviderError> {
         "identitynamespace:{token_audience}:https://container.googleapis.com/v1/projects/{project}\
          /locations/{location}/clusters/{cluster}"
     );
-    Ok(Pool { token_audience, name })
+    Ok(IdentityPool { token_audience, name })
 }
 
 async fn exchange(
-    transport: &Transport,
-    pool: &Pool,
+    transport: &CloudClients,
+    pool: &IdentityPool,
     token: &str,
 ) -> Result<(Secret, Duration), ProviderError> {
     #[derive(Deserialize)]
@@ -131,7 +131,7 @@ async fn exchange(
 }
 
 async fn impersonate(
-    transport: &Transport,
+    transport: &CloudClients,
     email: &str,
     federated: &Secret,
 ) -> Result<(Secret, Duration), ProviderError> {

@@ -19,11 +19,11 @@ mod transport;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use transport::Transport;
+use transport::CloudClients;
 
 use super::{Settings, environment::ambient_identity, registry_of};
 use crate::credentials::{
-    Account, AccountProvider, AccountTerms, Login, Minted, OwnIdentity, Pattern, Provider,
+    Account, AccountProvider, AccountTerms, Issued, Login, OwnIdentity, Pattern, Provider,
     ProviderError, ProviderIdentity, Reuse,
 };
 
@@ -32,7 +32,7 @@ const MAX_LIFETIME: Duration = Duration::from_secs(12 * 3600);
 /// So that a change to a role's trust policy takes effect, however long its token would last.
 const MAX_ACCOUNT_LIFETIME: Duration = Duration::from_secs(3600);
 
-type Annotations = BTreeMap<String, String>;
+type AnnotationMap = BTreeMap<String, String>;
 
 trait Cloud: Send + Sync + 'static {
     const NAME: &str;
@@ -40,7 +40,7 @@ trait Cloud: Send + Sync + 'static {
     const ANNOTATIONS: &[&str];
 
     /// Whether a ServiceAccount has an identity in this cloud. The first annotation is the usual sign.
-    fn knows(annotations: &Annotations) -> bool {
+    fn knows(annotations: &AnnotationMap) -> bool {
         annotation(annotations, Self::ANNOTATIONS[0]).is_some()
     }
 
@@ -59,14 +59,14 @@ trait Cloud: Send + Sync + 'static {
     /// A login for `registry`, and how long it lasts.
     fn login(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         registry: &str,
     ) -> impl Future<Output = Result<(Login, Duration), ProviderError>> + Send;
 
     /// The same as `account`, with nothing of the daemon's own identity.
     fn login_as(
         &self,
-        transport: &Transport,
+        transport: &CloudClients,
         registry: &str,
         account: &Account,
     ) -> impl Future<Output = Result<(Login, Duration), ProviderError>> + Send;
@@ -103,13 +103,13 @@ fn enable<C: Cloud>(
     let patterns = patterns.iter().filter_map(|text| pattern::<C>(text).map_err(&mut report).ok());
     let patterns = patterns.collect();
     let cloud = cloud().map_err(&mut report).ok()?;
-    let transport = Transport::new(http.clone()).map_err(&mut report).ok()?;
+    let transport = CloudClients::new(http.clone()).map_err(&mut report).ok()?;
     let identity = cloud.principal().map_or_else(|| ambient_identity(b""), ProviderIdentity::Named);
     let terms = AccountTerms {
         annotation_keys: C::ANNOTATIONS.iter().map(|key| (*key).to_owned()).collect(),
         // The account and its annotations say it all.
         identity: ProviderIdentity::Named(String::new()),
-        own_identity: OwnIdentity::WhenLent,
+        own_identity: OwnIdentity::WhenAllowed,
     };
     Some(Arc::new(Scoped { cloud, patterns, identity, terms, transport }))
 }
@@ -133,7 +133,7 @@ struct Scoped<C> {
     patterns: Vec<Pattern>,
     identity: ProviderIdentity,
     terms: AccountTerms,
-    transport: Transport,
+    transport: CloudClients,
 }
 
 impl<C: Cloud> Provider for Scoped<C> {
@@ -150,11 +150,11 @@ impl<C: Cloud> Provider for Scoped<C> {
             && C::hosts(registry_of(repository))
     }
 
-    fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+    fn issue<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Issued, ProviderError>> {
         Box::pin(async move {
             let registry = registry_of(repository);
             let (login, lifetime) = self.cloud.login(&self.transport, registry).await?;
-            Ok(minted(registry, login, lifetime.min(MAX_LIFETIME)))
+            Ok(issued(registry, login, lifetime.min(MAX_LIFETIME)))
         })
     }
 
@@ -168,29 +168,29 @@ impl<C: Cloud> AccountProvider for Scoped<C> {
         &self.terms
     }
 
-    fn objection(&self, annotations: &Annotations) -> Option<String> {
+    fn objection(&self, annotations: &AnnotationMap) -> Option<String> {
         (!C::knows(annotations)).then(|| format!("has no annotation {}", C::ANNOTATIONS[0]))
     }
 
-    fn mint_as<'a>(
+    fn issue_as<'a>(
         &'a self,
         account: &'a Account,
         repository: &'a str,
-    ) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+    ) -> BoxFuture<'a, Result<Issued, ProviderError>> {
         Box::pin(async move {
             let registry = registry_of(repository);
             let (login, lifetime) = self.cloud.login_as(&self.transport, registry, account).await?;
-            Ok(minted(registry, login, lifetime.min(MAX_ACCOUNT_LIFETIME)))
+            Ok(issued(registry, login, lifetime.min(MAX_ACCOUNT_LIFETIME)))
         })
     }
 }
 
-fn minted(registry: &str, login: Login, lifetime: Duration) -> Minted {
-    Minted { logins: vec![(registry.to_owned(), login)], reuse: Reuse::Registry, lifetime }
+fn issued(registry: &str, login: Login, lifetime: Duration) -> Issued {
+    Issued { logins: vec![(registry.to_owned(), login)], reuse: Reuse::Registry, lifetime }
 }
 
 /// An empty value counts as unset, since charts often render one.
-fn annotation<'a>(annotations: &'a Annotations, key: &str) -> Option<&'a str> {
+fn annotation<'a>(annotations: &'a AnnotationMap, key: &str) -> Option<&'a str> {
     annotations.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
 }
 

@@ -12,7 +12,7 @@ use reqsign_core::{
 use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
 use tokio::process::Command;
 
-use super::{Transport, env};
+use super::{CloudClients, env};
 use crate::{
     credentials::{ProviderError, providers::exec},
     support::excerpt,
@@ -26,7 +26,7 @@ pub struct Attempt {
 
 impl Attempt {
     /// reqsign sees `variables` in place of the environment's.
-    pub fn new(transport: &Transport, variables: HashMap<String, String>) -> Self {
+    pub fn new(transport: &CloudClients, variables: HashMap<String, String>) -> Self {
         let io = Io { transport: transport.clone(), variables, failure: Arc::default() };
         let context = Context::new()
             .with_env(io.clone())
@@ -66,7 +66,7 @@ fn describe(error: &Error) -> String {
 
 #[derive(Clone, Debug)]
 struct Io {
-    transport: Transport,
+    transport: CloudClients,
     variables: HashMap<String, String>,
     /// Why the last request or program failed. reqsign rewords or drops such errors.
     failure: Arc<Mutex<Option<ProviderError>>>,

@@ -20,7 +20,7 @@ const RETRIED_CODE: &str = "InvalidIdentityToken";
 
 /// The HTTP clients for clouds' APIs and metadata services.
 #[derive(Clone, Debug)]
-pub struct Transport {
+pub struct CloudClients {
     /// Has the operator's CAs and proxy.
     tls: Client,
     /// Metadata services and Pod Identity speak plain HTTP. Through a proxy they would answer for
@@ -28,7 +28,7 @@ pub struct Transport {
     plain: Client,
 }
 
-impl Transport {
+impl CloudClients {
     pub fn new(tls: Client) -> Result<Self, String> {
         let plain = Roots::default()
             .client()

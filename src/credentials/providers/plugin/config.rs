@@ -25,15 +25,15 @@ const RESERVED_NAMES: [&str; 5] = ["docker-config", "static", "aws", "azure", "g
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct File {
+struct PluginFile {
     api_version: String,
     kind: String,
-    providers: Vec<Entry>,
+    providers: Vec<PluginEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Entry {
+struct PluginEntry {
     name: String,
     api_version: String,
     match_images: Vec<String>,
@@ -99,11 +99,11 @@ fn files(config: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn read(path: &Path) -> Result<Vec<Entry>, String> {
+fn read(path: &Path) -> Result<Vec<PluginEntry>, String> {
     let bytes = fs::read(path).map_err(|error| error.to_string())?;
     // A snippet could show a secret from `env`.
     let options = serde_saphyr::options! { with_snippet: false };
-    let file: File = serde_saphyr::from_slice_with_options(without_bom(&bytes), options)
+    let file: PluginFile = serde_saphyr::from_slice_with_options(without_bom(&bytes), options)
         .map_err(|error| excerpt(&error.to_string()))?;
     if file.kind != "CredentialProviderConfig"
         || !is_version_of("kubelet.config.k8s.io/", &file.api_version)
@@ -120,7 +120,7 @@ fn is_version_of(group: &str, api_version: &str) -> bool {
     matches!(api_version.strip_prefix(group), Some("v1" | "v1beta1" | "v1alpha1"))
 }
 
-impl Entry {
+impl PluginEntry {
     fn into_plugin(
         self,
         bin_dir: &Path,

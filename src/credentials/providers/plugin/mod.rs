@@ -15,7 +15,7 @@ use zeroize::Zeroizing;
 use super::{environment::IDENTITY_VARIABLES, exec};
 use crate::{
     credentials::{
-        Account, AccountProvider, AccountTerms, Login, Minted, Pattern, Provider, ProviderError,
+        Account, AccountProvider, AccountTerms, Issued, Login, Pattern, Provider, ProviderError,
         ProviderIdentity, Reuse,
     },
     support::Secret,
@@ -101,7 +101,7 @@ impl Plugin {
         self.runs.acquire(namespace.map(Tenant::of), Priority::Foreground).await
     }
 
-    async fn run(&self, request: Request<'_>) -> Result<Minted, ProviderError> {
+    async fn run(&self, request: Request<'_>) -> Result<Issued, ProviderError> {
         let input = serde_json::to_vec(&request)
             .map_err(|error| ProviderError::Failed(error.to_string()))?;
         let mut input = Zeroizing::new(input);
@@ -118,7 +118,7 @@ impl Plugin {
         self.accept(response).map_err(ProviderError::Failed)
     }
 
-    fn accept(&self, response: Response) -> Result<Minted, String> {
+    fn accept(&self, response: Response) -> Result<Issued, String> {
         if response.kind != "CredentialProviderResponse" || response.api_version != self.api_version
         {
             let version = &self.api_version;
@@ -137,7 +137,7 @@ impl Plugin {
             Some(text) => cache_duration(text).ok_or("cacheDuration is not a duration")?,
         };
         let auth = response.auth.into_iter().flatten();
-        Ok(Minted {
+        Ok(Issued {
             logins: auth.map(|(key, auth)| (key, auth.login())).collect(),
             reuse,
             lifetime,
@@ -168,7 +168,7 @@ impl Provider for Plugin {
         self.match_images.iter().any(|pattern| pattern.matches(repository))
     }
 
-    fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+    fn issue<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Issued, ProviderError>> {
         Box::pin(async move {
             let _permit = self.queue_for_run(None).await;
             self.run(self.request(repository)).await
@@ -189,8 +189,8 @@ impl Provider for TokenPlugin {
         self.plugin.covers(repository)
     }
 
-    fn mint<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Minted, ProviderError>> {
-        self.plugin.mint(repository)
+    fn issue<'a>(&'a self, repository: &'a str) -> BoxFuture<'a, Result<Issued, ProviderError>> {
+        self.plugin.issue(repository)
     }
 
     fn for_accounts(&self) -> Option<&dyn AccountProvider> {
@@ -208,11 +208,11 @@ impl AccountProvider for TokenPlugin {
         Some(format!("has no annotation {absent}"))
     }
 
-    fn mint_as<'a>(
+    fn issue_as<'a>(
         &'a self,
         account: &'a Account,
         repository: &'a str,
-    ) -> BoxFuture<'a, Result<Minted, ProviderError>> {
+    ) -> BoxFuture<'a, Result<Issued, ProviderError>> {
         Box::pin(async move {
             let _permit = self.plugin.queue_for_run(Some(&account.namespace)).await;
             let token = account.token(&self.attributes.audience).await?;
@@ -223,10 +223,10 @@ impl AccountProvider for TokenPlugin {
                     .filter(|all| !all.is_empty()),
                 ..self.plugin.request(repository)
             };
-            let mut minted = self.plugin.run(request).await?;
+            let mut issued = self.plugin.run(request).await?;
             if self.attributes.is_cached_by_token() {
-                minted.lifetime = minted.lifetime.min(token.time_left());
-            } else if minted
+                issued.lifetime = issued.lifetime.min(token.time_left());
+            } else if issued
                 .logins
                 .iter()
                 .any(|(_, login)| login.parts()[2] == token.value.expose())
@@ -234,7 +234,7 @@ impl AccountProvider for TokenPlugin {
                 let problem = "it gave the token as a password, which needs cacheType: Token";
                 return Err(ProviderError::Failed(problem.to_owned()));
             }
-            Ok(minted)
+            Ok(issued)
         })
     }
 }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     api::{
-        Api, Call, Tokens,
+        Api, Call, TokenFile,
         push::{Push, Pushes},
     },
     image::Reason,
@@ -31,14 +31,14 @@ const MAX_UNVERIFIED: usize = 8;
 /// The state of the push paths.
 struct Receiver {
     api: Arc<Api>,
-    tokens: Tokens,
+    tokens: TokenFile,
     pushes: Pushes,
     /// A signature can be checked only once its body is read, so strangers get a little memory.
     unverified: Semaphore,
 }
 
 /// Without `tokens`, the paths only say how to turn them on.
-pub fn routes(api: Arc<Api>, tokens: Option<Tokens>) -> Router {
+pub fn routes(api: Arc<Api>, tokens: Option<TokenFile>) -> Router {
     let handler = match tokens {
         Some(tokens) => {
             let pushes = Pushes::new(&api);

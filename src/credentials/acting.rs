@@ -1,4 +1,4 @@
-//! Runs a provider under a timeout, and reuses and renews what it mints.
+//! Runs a provider under a timeout, and reuses and renews what it issues.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
-use super::{Account, Login, Minted, Pattern, Provider, ProviderError, Reuse, pattern::matching};
+use super::{Account, Issued, Login, Pattern, Provider, ProviderError, Reuse, pattern::matching};
 use crate::{
     metrics,
     support::Key,
@@ -29,34 +29,34 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_max_delay(Duration::from_secs(30));
 
 /// One provider, and the leases of all whom it acts for.
-pub struct Mint {
+pub struct CachedProvider {
     pub provider: Arc<dyn Provider>,
     timeout: Duration,
-    leases: Arc<RefreshCache<LeaseKey, Arc<Lease>>>,
+    leases: Arc<RefreshCache<LoginsKey, Arc<IssuedLogins>>>,
 }
 
 /// The account, if any, and the scope.
-type LeaseKey = (Option<Key>, String);
+type LoginsKey = (Option<Key>, String);
 
 /// A provider as one identity: an account's, or the daemon's own.
-pub struct Minter {
-    mint: Arc<Mint>,
+pub struct ActingProvider {
+    cached: Arc<CachedProvider>,
     account: Option<Account>,
     last_forced: Mutex<Option<Instant>>,
 }
 
 /// The logins that one run of a provider gave.
 #[derive(Debug)]
-pub struct Lease {
+pub struct IssuedLogins {
     logins: Vec<(Pattern, Login)>,
     reuse: Reuse,
     /// The repository, registry or nothing, by `reuse`.
     scope: String,
-    pub minted_at: Instant,
+    pub issued_at: Instant,
     lifetime: Duration,
 }
 
-impl Lease {
+impl IssuedLogins {
     pub fn logins(&self, repository: &str) -> impl Iterator<Item = &Login> {
         matching(self.logins.iter(), repository).into_iter().map(|(_, login)| login)
     }
@@ -69,11 +69,11 @@ impl Lease {
         let refresh_after = self.lifetime.mul_f64(RENEW_AT);
         let lifetime =
             Lifetime { refresh_after, ..Lifetime::fixed(self.lifetime.mul_f64(RETIRE_AT)) };
-        Loaded::new(self.clone(), self.minted_at, lifetime)
+        Loaded::new(self.clone(), self.issued_at, lifetime)
     }
 }
 
-impl Refreshable for Arc<Lease> {
+impl Refreshable for Arc<IssuedLogins> {
     type Error = ProviderError;
 
     fn weight(&self) -> usize {
@@ -87,7 +87,7 @@ impl From<Stopping> for ProviderError {
     }
 }
 
-impl Mint {
+impl CachedProvider {
     pub fn new(provider: Arc<dyn Provider>, timeout: Duration) -> Arc<Self> {
         let settings =
             RefreshSettings { capacity: CAPACITY, backoff: BACKOFF, ..Default::default() };
@@ -95,23 +95,26 @@ impl Mint {
     }
 }
 
-impl Minter {
-    pub fn new(mint: Arc<Mint>, account: Option<Account>) -> Self {
-        Self { mint, account, last_forced: Mutex::default() }
+impl ActingProvider {
+    pub fn new(cached: Arc<CachedProvider>, account: Option<Account>) -> Self {
+        Self { cached, account, last_forced: Mutex::default() }
     }
 
     pub fn provider(&self) -> &dyn Provider {
-        &*self.mint.provider
+        &*self.cached.provider
     }
 
     pub fn account(&self) -> Option<&Account> {
         self.account.as_ref()
     }
 
-    pub async fn lease(self: &Arc<Self>, repository: &str) -> Result<Arc<Lease>, ProviderError> {
+    pub async fn lease(
+        self: &Arc<Self>,
+        repository: &str,
+    ) -> Result<Arc<IssuedLogins>, ProviderError> {
         for reuse in [Reuse::Repository, Reuse::Registry, Reuse::Global] {
             let key = self.key(scope(reuse, repository));
-            if let Some(cached) = self.mint.leases.peek(&key)
+            if let Some(cached) = self.cached.leases.peek(&key)
                 && let Some(lease) = cached.usable()
             {
                 if cached.is_due() {
@@ -132,12 +135,12 @@ impl Minter {
     }
 
     /// Gives up a lease that the registry refused. False if a newer one is not to be had yet.
-    pub fn discard(&self, lease: &Arc<Lease>) -> bool {
+    pub fn discard(&self, lease: &Arc<IssuedLogins>) -> bool {
         if lease.is_single_use() {
             return false;
         }
         let mut is_too_soon = false;
-        self.mint.leases.discard(&self.key(&lease.scope), |current| {
+        self.cached.leases.discard(&self.key(&lease.scope), |current| {
             if !Arc::ptr_eq(current, lease) {
                 return false;
             }
@@ -151,7 +154,7 @@ impl Minter {
         !is_too_soon
     }
 
-    fn key(&self, scope: &str) -> LeaseKey {
+    fn key(&self, scope: &str) -> LoginsKey {
         (self.account().map(Account::key), scope.to_owned())
     }
 
@@ -159,10 +162,10 @@ impl Minter {
     fn refresh(
         self: &Arc<Self>,
         expected_scope: &str,
-        seen: Option<&Cached<Arc<Lease>>>,
+        seen: Option<&Cached<Arc<IssuedLogins>>>,
         repository: &str,
-    ) -> Ticket<Arc<Cached<Arc<Lease>>>> {
-        self.mint.leases.refresh(&self.key(expected_scope), seen, |_| {
+    ) -> Ticket<Arc<Cached<Arc<IssuedLogins>>>> {
+        self.cached.leases.refresh(&self.key(expected_scope), seen, |_| {
             self.clone().load(expected_scope.to_owned(), repository.to_owned())
         })
     }
@@ -171,7 +174,7 @@ impl Minter {
         self: Arc<Self>,
         expected_scope: String,
         repository: String,
-    ) -> Result<Loaded<Arc<Lease>>, ProviderError> {
+    ) -> Result<Loaded<Arc<IssuedLogins>>, ProviderError> {
         let lease = self.new_lease(&repository).await?;
         if lease.is_single_use() {
             return Ok(Loaded::uncached(lease));
@@ -179,49 +182,49 @@ impl Minter {
         if lease.scope == expected_scope {
             return Ok(lease.loaded());
         }
-        self.mint.leases.insert(&self.key(&lease.scope), lease.loaded());
+        self.cached.leases.insert(&self.key(&lease.scope), lease.loaded());
         Ok(Loaded::uncached(lease))
     }
 
-    async fn run(&self, repository: &str) -> Result<Minted, ProviderError> {
+    async fn run(&self, repository: &str) -> Result<Issued, ProviderError> {
         match (self.account(), self.provider().for_accounts()) {
-            (None, _) => self.provider().mint(repository).await,
-            (Some(account), Some(provider)) => provider.mint_as(account, repository).await,
+            (None, _) => self.provider().issue(repository).await,
+            (Some(account), Some(provider)) => provider.issue_as(account, repository).await,
             (Some(account), None) => {
                 Err(ProviderError::Failed(format!("it cannot act as {account}")))
             }
         }
     }
 
-    async fn new_lease(&self, repository: &str) -> Result<Arc<Lease>, ProviderError> {
-        let minted_at = Instant::now();
+    async fn new_lease(&self, repository: &str) -> Result<Arc<IssuedLogins>, ProviderError> {
+        let issued_at = Instant::now();
         let provider = self.provider().name();
         let timed_out = |_| {
             Err(ProviderError::Unavailable(format!(
                 "timed out after {:?} (--provider-timeout)",
-                self.mint.timeout
+                self.cached.timeout
             )))
         };
         let span = tracing::debug_span!("provider", name = provider);
-        let minted = timeout(self.mint.timeout, self.run(repository))
+        let issued = timeout(self.cached.timeout, self.run(repository))
             .instrument(span)
             .await
             .unwrap_or_else(timed_out);
-        metrics::provider_request(provider, minted.is_ok());
-        let minted = minted.inspect_err(|error| {
+        metrics::provider_request(provider, issued.is_ok());
+        let issued = issued.inspect_err(|error| {
             let account = self.account().map(tracing::field::display);
             tracing::warn!(provider, account, %error, "credential provider failed");
         })?;
-        let logins = minted
+        let logins = issued
             .logins
             .into_iter()
             .filter_map(|(key, login)| Some((Pattern::from_key(&key)?, login)));
-        Ok(Arc::new(Lease {
+        Ok(Arc::new(IssuedLogins {
             logins: logins.collect(),
-            reuse: minted.reuse,
-            scope: scope(minted.reuse, repository).to_owned(),
-            minted_at,
-            lifetime: minted.lifetime,
+            reuse: issued.reuse,
+            scope: scope(issued.reuse, repository).to_owned(),
+            issued_at,
+            lifetime: issued.lifetime,
         }))
     }
 }
