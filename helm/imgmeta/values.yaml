@@ -54,6 +54,8 @@ admission:
   caBundle: ""
   # The API server proves itself by this secret in the webhook's path. Empty generates one, once.
   token: ""
+  # While `token` changes, the old one. Only Argo CD and `helm template` need it; Helm looks it up.
+  previousToken: ""
   # Or by a credential from its own AdmissionConfiguration, as this user.
   user: ""
   # While no replica answers, Ignore admits pods unchanged. Fail blocks them, and needs `user`.

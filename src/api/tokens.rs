@@ -9,6 +9,7 @@ use super::{Caller, Trust};
 use crate::support::{Secret, reload, without_bom};
 
 const MIN_LENGTH: usize = 16;
+const MAX_PRESENTED: usize = 8;
 
 /// Any line of a file, so that a token can be rotated without a gap.
 pub struct TokenFile {
@@ -32,9 +33,13 @@ impl TokenFile {
         Self { holder: Caller::local(trust), ..self }
     }
 
-    /// The caller that presents `token`, if that is one of them.
+    /// The caller that presents `token`, if that is one of them. While a token changes, a caller
+    /// cannot know which one a replica has read, so it may present both as `NEW/OLD`.
     pub fn holder(&self, token: &str) -> Option<Caller> {
-        self.holder_if(|known| verify_slices_are_equal(known, token.as_bytes()).is_ok())
+        let presented = || token.split('/').take(MAX_PRESENTED).chain([token]);
+        self.holder_if(|known| {
+            presented().any(|token| verify_slices_are_equal(known, token.as_bytes()).is_ok())
+        })
     }
 
     /// The caller that signed `message`, if `signature` is its HMAC-SHA256 under one of them.
@@ -80,7 +85,8 @@ mod tests {
         let tokens = TokenFile::new(Arc::new(RwLock::new(tokens)));
         let accepts = |token: &str| tokens.holder(token).is_some();
         assert!(accepts("0123456789abcdef") && accepts("fedcba9876543210"));
-        assert!(!["", "# old", "0123456789abcde"].iter().any(|other| accepts(other)));
+        assert!(accepts("unknown/0123456789abcdef") && accepts("0123456789abcdef/unknown"));
+        assert!(!["", "/", "# old", "0123456789abcde"].iter().any(|other| accepts(other)));
 
         let error = parse(b"0123456789abcdef\nhunter2\n").unwrap_err();
         assert!(error.starts_with("line 2") && !error.contains("hunter2"), "{error}");

@@ -75,6 +75,15 @@ func (r *Release) Schedule() *Pod {
 	return p
 }
 
+// Sync brings the pod's files up to date, as the kubelet does a minute or two after a Secret changes.
+func (p *Pod) Sync() {
+	for _, volume := range p.Spec.Volumes {
+		for path, content := range p.files(volume) {
+			Write(filepath.Join(p.root, volume.Name), "..data/"+path, content)
+		}
+	}
+}
+
 func (p *Pod) files(volume corev1.Volume) map[string]string {
 	n, files := p.namespace, map[string]string{}
 	secret := func(name string) map[string]string {

@@ -6,6 +6,11 @@
 {{- $name := include "imgmeta.internal.fullname" $root }}
 {{- if $admission.enabled }}
 
+{{- $live := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" (include "imgmeta.internal.globalName" $root) }}
+{{- $liveClient := $live.webhooks | default (list dict) | first | dig "clientConfig" dict }}
+{{- /* AKS would add to the namespaceSelector, and each later upgrade would conflict with that edit. */}}
+{{- $annotations := merge ($admission.annotations | default dict) (dict "admissions.enforcer/disabled" "true") }}
+
 {{- $path := "/admission" }}
 {{- if and $admission.user $admission.token }}
   {{- fail "set only one of admission.user and admission.token" }}
@@ -14,25 +19,35 @@
     {{- fail "admission.failurePolicy Fail needs admission.user: a failed call would show the pod's author the webhook's path, and the token in it" }}
   {{- end }}
   {{- $secret := printf "%s-admission" $name }}
-  {{- $kept := lookup "v1" "Secret" $root.Release.Namespace $secret | dig "data" "token" "" | b64dec }}
+  {{- $kept := lookup "v1" "Secret" $root.Release.Namespace $secret | dig "data" "token" "" | b64dec | splitList "\n" | first }}
   {{- $token := $admission.token | default $kept | default (randAlphaNum 48 | lower) }}
-  {{- $path = printf "/admission/%s" $token }}
+  {{- /* While the token changes, the path holds both, and each pod accepts the one that it knows. */}}
+  {{- $tokens := list $token $admission.previousToken | compact | uniq }}
+  {{- $published := dig "service" "path" "" $liveClient | trimPrefix "/admission" | splitList "/" | compact }}
+  {{- $overlap := include "imgmeta.service.overlap" (dict "wanted" $tokens "published" $published "object" $live "key" "imgmeta/old-token-until") | fromJson }}
+  {{- $tokens = concat $tokens $overlap.retired }}
+  {{- $annotations = merge $annotations $overlap.annotations }}
+  {{- $path = printf "/admission/%s" (join "/" $tokens) }}
 ---
 apiVersion: v1
 kind: Secret
 {{ include "imgmeta.internal.metadata" (dict "root" $root "name" $secret) }}
 data:
-  token: {{ b64enc $token }}
+  token: {{ join "\n" $tokens | b64enc }}
 {{- end }}
 
-{{- /* AKS would add to the namespaceSelector, and each later upgrade would conflict with that edit. */}}
-{{- $annotations := merge ($admission.annotations | default dict) (dict "admissions.enforcer/disabled" "true") }}
 {{- if and $root.Values.tls.secret (not $admission.caBundle) }}
   {{- fail "with tls.secret, set admission.caBundle to the PEM roots that vouch for it" }}
 {{- else if and .generatedCA $admission.caBundle }}
   {{- fail "admission.caBundle is for a certificate from tls.secret or tls.issuer" }}
 {{- else if and $root.Values.tls.issuer (not $admission.caBundle) }}
   {{- $_ := set $annotations "cert-manager.io/inject-ca-from" (printf "%s/%s" $root.Release.Namespace $name) }}
+{{- end }}
+{{- $caBundle := $admission.caBundle | default .generatedCA }}
+{{- if $caBundle }}
+  {{- $cas := include "imgmeta.service.caOverlap" (dict "wanted" $caBundle "published" ($liveClient.caBundle | default "" | b64dec) "object" $live) | fromJson }}
+  {{- $caBundle = $cas.bundle }}
+  {{- $annotations = merge $annotations $cas.annotations }}
 {{- end }}
 
 {{- $selector := $admission.namespaceSelector | default (dict "matchLabels" (dict "imgmeta/admit" "enabled")) }}
@@ -56,7 +71,7 @@ webhooks:
         namespace: {{ quote $root.Release.Namespace }}
         port: {{ int $values.http.port }}
         path: {{ $path }}
-      {{- with $admission.caBundle | default .generatedCA }}
+      {{- with $caBundle }}
       caBundle: {{ b64enc . }}
       {{- end }}
     # Pods only. Pinning a template would set its controller against the webhook.

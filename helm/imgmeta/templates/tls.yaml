@@ -16,19 +16,31 @@ spec:
   issuerRef: {{ toJson .Values.tls.issuer }}
 
 {{- else if not .Values.tls.secret }}
-{{- $data := lookup "v1" "Secret" .Release.Namespace $secret | dig "data" dict }}
-{{- if not $data }}
-  {{- /* The CA's key is thrown away, so it can never sign anything else. */}}
-  {{- $ca := genCAWithKey "imgmeta CA" 3650 (genPrivateKey "ecdsa") }}
-  {{- $cert := genSignedCertWithKey "imgmeta" nil $names 3650 $ca (genPrivateKey "ecdsa") }}
-  {{- $data = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
+{{- /* Callers trust the next certificate long before it is served, so changing to it loses no call. */}}
+{{- $nextSecret := printf "%s-next" $secret }}
+{{- $next := lookup "v1" "Secret" .Release.Namespace $nextSecret | dig "data" dict }}
+{{- $current := lookup "v1" "Secret" .Release.Namespace $secret | dig "data" dict | default $next }}
+{{- if not $current }}
+  {{- $current = include "imgmeta.service.newCertificate" (dict "names" $names "days" 3650) | fromJson }}
 {{- end }}
-{{- $generatedCA = get $data "ca.crt" | b64dec }}
+{{- if or (not $next) (deepEqual $next $current) }}
+  {{- /* It may wait ten years for its turn. */}}
+  {{- $next = include "imgmeta.service.newCertificate" (dict "names" $names "days" 7300) | fromJson }}
+{{- end }}
+{{- range list (list $secret $current) (list $nextSecret $next) }}
+---
 apiVersion: v1
 kind: Secret
-{{ include "imgmeta.internal.metadata" (dict "root" . "name" $secret) }}
+{{ include "imgmeta.internal.metadata" (dict "root" $ "name" (first .)) }}
 type: kubernetes.io/tls
-data: {{ toJson $data }}
+data: {{ toJson (last .) }}
+{{- end }}
+
+{{- $configMap := printf "%s.ca" (include "imgmeta.internal.globalName" .) }}
+{{- $live := lookup "v1" "ConfigMap" .Release.Namespace $configMap }}
+{{- $cas := include "imgmeta.service.caOverlap" (dict "object" $live "published" (dig "data" "ca.crt" "" $live)
+  "wanted" (print (get $current "ca.crt" | b64dec) (get $next "ca.crt" | b64dec))) | fromJson }}
+{{- $generatedCA = $cas.bundle }}
 
 {{- /* A pod can mount only what is in its own namespace. */}}
 {{- $namespaces := list .Release.Namespace }}
@@ -37,7 +49,7 @@ data: {{ toJson $data }}
 ---
 apiVersion: v1
 kind: ConfigMap
-{{ include "imgmeta.internal.metadata" (dict "root" $ "name" (printf "%s.ca" (include "imgmeta.internal.globalName" $)) "namespace" .) }}
+{{ include "imgmeta.internal.metadata" (dict "root" $ "name" $configMap "namespace" . "annotations" $cas.annotations) }}
 data:
   ca.crt: {{ quote $generatedCA }}
 {{- end }}
