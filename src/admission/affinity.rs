@@ -9,6 +9,8 @@ use crate::image::Platform;
 
 const OS: &str = "kubernetes.io/os";
 const ARCH: &str = "kubernetes.io/arch";
+/// Every term is compared with every other.
+const MAX_RESTORED_TERMS: usize = 128;
 const PATH: [&str; 4] = [
     "affinity",
     "nodeAffinity",
@@ -24,11 +26,7 @@ pub fn narrow(
     node_selector: &Value,
     platforms: &[Platform],
 ) -> Option<Operation> {
-    let (mut depth, mut present) = (0, affinity);
-    while !present.is_null() && depth + 1 < PATH.len() {
-        depth += 1;
-        present = &present[PATH[depth]];
-    }
+    let (depth, present) = terms_of(affinity);
     let groups = groups(platforms);
     let narrowed = |term: &Value| narrow_term(term, node_selector, &groups);
     let terms = match present {
@@ -42,9 +40,46 @@ pub fn narrow(
         // The API server refuses it, with a better message.
         _ => return None,
     };
+    Some(set_terms(depth, terms))
+}
+
+/// Puts `old`'s terms back, if they are `new`'s as [`narrow`] would leave them.
+pub fn restore(old: &Value, new: &Value) -> Option<Operation> {
+    let narrowed = terms_of(old).1.as_array()?;
+    let (depth, present) = terms_of(new);
+    let unconstrained = [json!({})];
+    let own = if present.is_null() { &unconstrained } else { present.as_array()?.as_slice() };
+    let is_narrowing = narrowed != own
+        && own.len().max(narrowed.len()) <= MAX_RESTORED_TERMS
+        && narrowed.iter().all(|one| own.iter().any(|term| is_narrowed_from(one, term)))
+        && own.iter().all(|term| narrowed.iter().any(|one| is_narrowed_from(one, term)));
+    if is_narrowing { Some(set_terms(depth, narrowed.clone())) } else { None }
+}
+
+/// Whether `narrowed` is `term` with only platforms added.
+fn is_narrowed_from(narrowed: &Value, term: &Value) -> bool {
+    let is_platform =
+        |added: &Value| (added["key"] == OS || added["key"] == ARCH) && added["operator"] == "In";
+    let added = items(&narrowed["matchExpressions"]).strip_prefix(items(&term["matchExpressions"]));
+    items(&narrowed["matchFields"]) == items(&term["matchFields"])
+        && added.is_some_and(|added| added.iter().all(is_platform))
+}
+
+/// The required terms, or else the first missing level, with its position in `PATH`.
+fn terms_of(affinity: &Value) -> (usize, &Value) {
+    let (mut depth, mut present) = (0, affinity);
+    while !present.is_null() && depth + 1 < PATH.len() {
+        depth += 1;
+        present = &present[PATH[depth]];
+    }
+    (depth, present)
+}
+
+/// Makes the levels from `depth` down.
+fn set_terms(depth: usize, terms: Vec<Value>) -> Operation {
     let value =
         PATH[depth + 1..].iter().rev().fold(terms.into(), |inner: Value, key| json!({*key: inner}));
-    Some(Operation::add(format!("/spec/{}", PATH[..=depth].join("/")), value))
+    Operation::add(format!("/spec/{}", PATH[..=depth].join("/")), value)
 }
 
 /// Sets of architectures, each with the systems that have just those.
@@ -162,6 +197,22 @@ mod tests {
             own,
         ]);
         assert_eq!(narrowed(requiring(terms), "linux/arm64 linux/amd64"), requiring(expected));
+    }
+
+    #[test]
+    fn only_a_narrowing_is_restored() {
+        let zone = |name| json!({"matchExpressions": [within("zone", &[name])]});
+        let own = requiring(json!([zone("a"), zone("b")]));
+        let live = narrowed(own.clone(), "linux/amd64 linux/arm64 windows/amd64");
+        let is_restored = |new: &Value| restore(&live["affinity"], &new["affinity"]).is_some();
+        assert!(is_restored(&own));
+        let fewer = requiring(json!([zone("a")]));
+        let more = requiring(json!([zone("a"), zone("b"), zone("c")]));
+        for other in [&live, &fewer, &more, &json!({})] {
+            assert!(!is_restored(other), "{other}");
+        }
+        let live = narrowed(json!({}), "linux/amd64");
+        assert!(restore(&live["affinity"], &Value::Null).is_some());
     }
 
     #[test]

@@ -1,16 +1,28 @@
 //! The request that admission is asked about.
 
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
 
+use super::owner::ObjectHead;
 use crate::image::{Failure, Reason, pod::Pod};
 
-/// A pod that is being created or, with `old`, updated. Both are JSON.
+/// An object that is being created or, with `old`, updated. Both are JSON.
 pub struct Change<'a> {
     pub namespace: &'a str,
     pub user: &'a str,
-    pub pod: &'a [u8],
+    pub kind: ObjectKind,
+    pub is_dry_run: bool,
+    pub object: &'a [u8],
     pub old: Option<&'a [u8]>,
+}
+
+/// What kind of object a review is of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ObjectKind {
+    Pod,
+    /// A workload, whose template is never patched or refused. A pinned ReplicaSet would no longer
+    /// match its Deployment, which would then make new ones for ever.
+    Template,
 }
 
 /// The part of a spec that is written back, so none of it may be dropped in reading.
@@ -22,36 +34,58 @@ pub struct Scheduling {
     pub node_name: Option<String>,
 }
 
+#[derive(Deserialize)]
+struct WithSpec<S> {
+    spec: S,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Templates<'a> {
+    #[serde(borrow)]
+    template: Option<&'a RawValue>,
+    #[serde(borrow)]
+    job_template: Option<&'a RawValue>,
+}
+
 impl Change<'_> {
-    /// Tenants can copy the annotation, but not the user.
-    pub(super) fn is_mirror_pod(&self) -> Result<bool, Failure> {
-        let pointer = "/metadata/annotations/kubernetes.io~1config.mirror";
-        Ok(self.user.starts_with("system:node:")
-            && self.read::<Value>()?.pointer(pointer).is_some())
+    /// `Kind/name` of what the author wrote, for logs.
+    pub fn workload(&self) -> String {
+        self.head().map(|head| head.workload()).unwrap_or_default()
+    }
+
+    pub(super) fn head(&self) -> Result<ObjectHead, Failure> {
+        read(self.object)
     }
 
     /// Whether this is an update that touches no image. It is never refused, even for a pod that is
     /// past a limit, or nobody could take a finalizer off that pod.
     pub(super) fn keeps_images(&self) -> Result<bool, Failure> {
         let Some(old) = self.old else { return Ok(false) };
-        let (old, new): (Pod, Pod) = (read(old)?, self.read()?);
+        let (old, new): (Pod, Pod) = (read(old)?, read(self.object)?);
         Ok(old.spec.images().map(|it| it.image).eq(new.spec.images().map(|it| it.image)))
     }
 
-    pub(super) fn scheduling(&self) -> Result<Scheduling, Failure> {
-        #[derive(Deserialize)]
-        struct Placed {
-            spec: Scheduling,
-        }
-        self.read().map(|pod: Placed| pod.spec)
-    }
-
-    pub(super) fn read<T: DeserializeOwned>(&self) -> Result<T, Failure> {
-        read(self.pod)
+    /// Whether this is an update that starts no rollout, such as a change of replicas.
+    pub(super) fn keeps_template(&self) -> Result<bool, Failure> {
+        let Some(old) = self.old else { return Ok(false) };
+        Ok(template(old)? == template(self.object)?)
     }
 }
 
-fn read<T: DeserializeOwned>(pod: &[u8]) -> Result<T, Failure> {
-    serde_json::from_slice(pod)
+impl Scheduling {
+    pub(super) fn of(pod: &[u8]) -> Result<Self, Failure> {
+        read(pod).map(|pod: WithSpec<Self>| pod.spec)
+    }
+}
+
+/// As text, which the API server writes in one way only.
+fn template(workload: &[u8]) -> Result<Option<&str>, Failure> {
+    let WithSpec::<Templates> { spec } = read(workload)?;
+    Ok(spec.template.or(spec.job_template).map(RawValue::get))
+}
+
+fn read<'a, T: Deserialize<'a>>(object: &'a [u8]) -> Result<T, Failure> {
+    serde_json::from_slice(object)
         .map_err(|_| Reason::InvalidRequest.because("the pod's spec is malformed"))
 }

@@ -2,13 +2,16 @@
 
 use super::{Api, Call, pod::PodCall, report};
 use crate::{
-    admission::{Change, Decision, MAX_REFUSALS, Review, Rules},
+    admission::{
+        Change, Decision, MAX_REFUSALS, ObjectKind, PodPart, Review, Rules, Webhook, lost_affinity,
+    },
     image::{Failure, Reason},
     metrics::{self, Rpc},
     resolver::{
         self, Request, parse_image,
         pod::{PodOptions, PodResolution},
     },
+    support::{excerpt, printable},
 };
 
 impl Api {
@@ -16,36 +19,61 @@ impl Api {
     pub async fn admit_pod(
         &self,
         call: &Call,
-        rules: Rules,
+        rules: &Rules,
+        webhook: Webhook,
         change: Change<'_>,
     ) -> Result<Decision, Failure> {
-        let failure = match self.decide(call, rules, &change).await {
-            Ok(decision) => {
-                metrics::http::admission(decision.outcome());
-                return Ok(decision);
+        let mut decision = match Review::of(rules, webhook, &change) {
+            Ok(Some(review)) => match self.decide(call, rules, webhook, &change, &review).await {
+                Ok(decision) => decision,
+                Err(failure) if self.is_callers_fault(&failure, &change) => return Err(failure),
+                Err(failure) => review.decide_unread(&failure),
+            },
+            Ok(None) => Decision::new(webhook, change.kind),
+            Err(failure) if failure.reason != Reason::InvalidRequest => {
+                Decision::for_unread(rules, webhook, change.kind, &failure)
             }
-            Err(failure) => failure,
+            // A later webhook may yet complete the pod, and a workload may be of any shape.
+            Err(_) if !webhook.judges() || change.kind == ObjectKind::Template => {
+                return Ok(Decision::new(webhook, change.kind));
+            }
+            Err(failure) => return Err(failure),
         };
-        let is_served = self.resolver.check_namespace(change.namespace).is_ok();
-        match failure.reason {
-            Reason::InvalidRequest | Reason::CallerUnknown => Err(failure),
-            Reason::NamespaceNotAllowed if is_served => Err(failure),
-            _ => Ok(Decision::for_unread_pod(rules, &failure)),
+        if webhook.patches() && rules.platforms {
+            decision.patch.extend(lost_affinity(&change)?);
         }
+        record(webhook, &change, &decision);
+        Ok(decision)
+    }
+
+    /// The decision on a review that was too large to read, of which nothing is known.
+    pub fn admit_unread(&self, rules: &Rules, webhook: Webhook, failure: &Failure) -> Decision {
+        let change = Change {
+            namespace: "",
+            user: "",
+            kind: ObjectKind::Pod,
+            is_dry_run: false,
+            object: &[],
+            old: None,
+        };
+        let decision = Decision::for_unread(rules, webhook, change.kind, failure);
+        record(webhook, &change, &decision);
+        decision
     }
 
     async fn decide(
         &self,
         call: &Call,
-        rules: Rules,
+        rules: &Rules,
+        webhook: Webhook,
         change: &Change<'_>,
+        review: &Review<'_>,
     ) -> Result<Decision, Failure> {
-        let Some(review) = Review::of(rules, change)? else { return Ok(Decision::new(rules)) };
         let question = PodCall {
             call,
             rpc: Rpc::Admission,
             namespace: change.namespace,
-            is_update: change.old.is_some(),
+            is_update: review.is_update(),
             freshness: None,
             options: PodOptions {
                 digests_only: false,
@@ -58,10 +86,28 @@ impl Api {
         let resolve = self.resolve_images(&question, review.pod(), |image| review.is_judged(image));
         let (request, mut resolution) = resolve.await?;
         resolution.failures_mut().for_each(|(_, failure)| report(failure));
-        if rules.pullable {
+        if webhook.judges() && rules.pullable {
             self.add_hints(&request, &mut resolution).await;
         }
-        Ok(review.decide(&resolution))
+        let mut decision = review.decide(&resolution);
+        // A refusal has named them already.
+        if webhook.judges()
+            && decision.refusals.is_empty()
+            && resolution.images().any(|(_, lookup)| lookup.is_some())
+        {
+            for fault in self.resolver.pull_secret_faults(&request).await {
+                decision.warn(&PodPart::of_pod([]), &fault);
+            }
+        }
+        Ok(decision)
+    }
+
+    fn is_callers_fault(&self, failure: &Failure, change: &Change) -> bool {
+        match failure.reason {
+            Reason::InvalidRequest | Reason::CallerUnknown => true,
+            Reason::NamespaceNotAllowed => self.resolver.check_namespace(change.namespace).is_ok(),
+            _ => false,
+        }
     }
 
     /// Adds what `Explain` would say of each refusal, such as a Secret whose key nearly matches.
@@ -82,6 +128,42 @@ impl Api {
                     failure.message = format!("{failure}; {hint}");
                 }
             }
+        }
+    }
+}
+
+/// Counts the pod, and logs and counts each refusal, real or would-be.
+fn record(webhook: Webhook, change: &Change, decision: &Decision) {
+    if change.kind == ObjectKind::Pod {
+        metrics::http::admission(webhook.name(), decision.outcome());
+    }
+    for note in &decision.notes {
+        tracing::debug!(namespace = excerpt(change.namespace), note = %printable(note), "admission");
+    }
+    if !webhook.judges() || decision.refusals.is_empty() {
+        return;
+    }
+    let workload = change.workload();
+    for refusal in &decision.refusals {
+        let object = match change.kind {
+            ObjectKind::Template => "template",
+            ObjectKind::Pod if refusal.is_waived => "replacement",
+            ObjectKind::Pod => "pod",
+        };
+        let verb = if decision.is_enforced(refusal) { "refused" } else { "would refuse" };
+        tracing::warn!(
+            mode = webhook.mode(),
+            object,
+            namespace = excerpt(change.namespace),
+            workload,
+            image = refusal.subject.image,
+            reason = refusal.failure.reason.as_str(),
+            error = %printable(&refusal.failure.message),
+            dry_run = change.is_dry_run,
+            "admission {verb} a pod",
+        );
+        if !change.is_dry_run {
+            metrics::http::admission_refusal(webhook.mode(), object, refusal.failure.reason);
         }
     }
 }

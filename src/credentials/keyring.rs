@@ -20,6 +20,8 @@ pub struct Keyring {
     pub(super) account: Option<Arc<StoredAccount>>,
     /// What was passed over.
     pub warnings: Vec<String>,
+    /// Those of `warnings` that the pod's author can mend, such as a Secret that does not exist.
+    pub faults: Vec<String>,
     /// A Secret or ServiceAccount that the kubelet could read and the daemon could not.
     pub unreadable: Option<Failure>,
 }
@@ -27,8 +29,13 @@ pub struct Keyring {
 impl Keyring {
     pub(super) fn new(owner: &Authorized<Scope>, sources: &Arc<Sources>) -> Self {
         let (owner, sources) = (owner.clone(), sources.clone());
-        let (configs, warnings) = Default::default();
-        Self { owner, sources, configs, account: None, warnings, unreadable: None }
+        let (configs, warnings, faults) = Default::default();
+        Self { owner, sources, configs, account: None, warnings, faults, unreadable: None }
+    }
+
+    pub(super) fn note_fault(&mut self, fault: String) {
+        self.warnings.push(fault.clone());
+        self.faults.push(fault);
     }
 
     pub(super) fn owner(&self) -> &Authorized<Scope> {

@@ -161,11 +161,13 @@ impl Keyrings {
             let Some(secret) = object.accept(read, &mut keyring) else { continue };
             match &secret.content {
                 SecretContent::Config(config) => {
-                    keyring.warnings.extend(config.hint.map(|hint| format!("{object} {hint}")));
+                    if let Some(hint) = config.hint {
+                        keyring.note_fault(format!("{object} {hint}"));
+                    }
                     keyring.configs.push(config.clone());
                 }
                 SecretContent::Ignored(why) => {
-                    keyring.warnings.push(format!("{object} is skipped: {why}"))
+                    keyring.note_fault(format!("{object} is skipped: {why}"))
                 }
                 // On a node, too, one malformed Secret fails the pull.
                 SecretContent::Malformed(error) => {
@@ -271,7 +273,7 @@ impl ObjectName<'_> {
     /// The object, if there is one to use. Whatever stands in the way is noted on `keyring`.
     fn accept<T>(&self, read: Option<Read<T>>, keyring: &mut Keyring) -> Option<T> {
         let Some(read) = read else {
-            keyring.warnings.push(format!("{self} was not found: that is not a valid name"));
+            keyring.note_fault(format!("{self} was not found: that is not a valid name"));
             return None;
         };
         let unreadable = match read.value {
@@ -283,7 +285,7 @@ impl ObjectName<'_> {
                     ));
                 }
                 if value.is_none() {
-                    keyring.warnings.push(format!("{self} was not found"));
+                    keyring.note_fault(format!("{self} was not found"));
                 }
                 return value;
             }

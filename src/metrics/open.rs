@@ -3,7 +3,8 @@
 /// Totals that name nothing of a tenant's, and that a refused look-up moves alike whether or not
 /// another tenant has read the image. The counts of registry requests, of cache entries and of the
 /// tiers' operations fail that test: a cached image is checked by HEAD, and an unknown one by GET.
-const OPEN: [&str; 17] = [
+const OPEN: [&str; 18] = [
+    "imgmeta_admission_refusals_total",
     "imgmeta_admissions_total",
     "imgmeta_bindings",
     "imgmeta_build_info",

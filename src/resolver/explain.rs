@@ -31,6 +31,14 @@ pub struct Explanation {
     pub mirror_notes: Vec<String>,
 }
 
+impl Resolver {
+    /// What is wrong with a pod's pull secrets that its author can mend. Asks no registry.
+    pub async fn pull_secret_faults(&self, request: &Request) -> Vec<String> {
+        let keyring = read_keyring(&self.keyrings, request, Reading::Reuse).await;
+        keyring.map(|keyring| keyring.faults).unwrap_or_default()
+    }
+}
+
 /// Asks the registry anew with each candidate until one is accepted. No pull is spent.
 pub async fn explain(
     resolver: &Resolver,

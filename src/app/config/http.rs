@@ -4,7 +4,14 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
-use crate::{admission::Rules, server::Address};
+use crate::{
+    admission::{GroupKind, Rules},
+    server::Address,
+};
+
+/// CloudNativePG, and EDB's edition of it.
+const UNPINNED_OWNERS: [&str; 2] =
+    ["Cluster.postgresql.cnpg.io", "Cluster.postgresql.k8s.enterprisedb.io"];
 
 /// The flags that say what the HTTP listener serves.
 #[derive(Args, Debug)]
@@ -12,13 +19,16 @@ pub struct HttpFlags {
     /// Address, or unix:PATH, for JSON, Gatekeeper, admission and push events
     #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
     pub http_listen: Vec<Address>,
-    /// What /admission does to a pod
+    /// What admission does to a pod
     #[arg(long, value_name = "STEP", value_delimiter = ',', requires = "http_listen")]
     admit: Vec<Step>,
-    /// What /admission does with an image that it cannot judge
+    /// What admission does with an image that it cannot judge
     #[arg(long, value_name = "ACTION", default_value = "allow")]
     admit_on_outage: OnOutage,
-    /// Tokens, one a line, with which the API server may call /admission/TOKEN
+    /// Kinds of operator whose pods are not pinned, since it compares their images as text
+    #[arg(long, value_name = "KIND.GROUP", value_delimiter = ',', default_values = UNPINNED_OWNERS)]
+    admit_unpinned_owner: Vec<GroupKind>,
+    /// Tokens, one a line, with which the API server may call the webhooks as PATH/TOKEN
     #[arg(long, value_name = "FILE", requires = "admit")]
     pub admit_token_file: Option<PathBuf>,
     /// Accept certificates from this CA as the user imgmeta:gatekeeper
@@ -50,6 +60,7 @@ impl HttpFlags {
             platforms: self.admit.contains(&Step::Platforms),
             pullable: self.admit.contains(&Step::Pullable),
             deny_on_outage: self.admit_on_outage == OnOutage::Deny,
+            unpinned_owners: self.admit_unpinned_owner.clone(),
         })
     }
 }

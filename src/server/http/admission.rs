@@ -17,10 +17,9 @@ use super::{
     reply::{HttpError, json_reply, parse},
 };
 use crate::{
-    admission::{Change, Decision, Rules},
+    admission::{AdmissionResponse, Change, ObjectKind, Rules, Webhook},
     api::{Api, Call, Caller, TokenFile},
     image::Reason,
-    support::excerpt,
 };
 
 const API_VERSION: &str = "admission.k8s.io/v1";
@@ -29,7 +28,7 @@ const MAX_REQUEST_MIB: usize = 7;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The state of the admission paths.
-struct Webhook {
+struct Admission {
     api: Arc<Api>,
     rules: Rules,
     tokens: Option<TokenFile>,
@@ -53,6 +52,8 @@ struct Request<'a> {
     namespace: String,
     #[serde(default)]
     user_info: User,
+    #[serde(default)]
+    dry_run: bool,
     #[serde(borrow)]
     object: Option<&'a RawValue>,
     #[serde(borrow)]
@@ -74,21 +75,25 @@ struct User {
 
 /// Without `rules`, the paths only say how to turn them on.
 pub fn routes(api: Arc<Api>, rules: Option<Rules>, tokens: Option<TokenFile>) -> Router {
-    let handler = match rules {
-        Some(rules) => post(admit).with_state(Arc::new(Webhook { api, rules, tokens })),
-        None => post(async || HttpError::not_found("admission is off: set --admit")),
-    };
-    Router::new().route("/admission", handler.clone()).route("/admission/{*token}", handler)
+    let admission = rules.map(|rules| Arc::new(Admission { api, rules, tokens }));
+    Webhook::ALL.into_iter().fold(Router::new(), |router, webhook| {
+        let handler = match &admission {
+            Some(admission) => post(admit).with_state((admission.clone(), webhook)),
+            None => post(async || HttpError::not_found("admission is off: set --admit")),
+        };
+        let path = format!("/{}", webhook.name());
+        router.route(&path, handler.clone()).route(&format!("{path}/{{*token}}"), handler)
+    })
 }
 
 async fn admit(
-    State(webhook): State<Arc<Webhook>>,
+    State((admission, webhook)): State<(Arc<Admission>, Webhook)>,
     Wildcard(token): Wildcard,
     parameters: Parameters,
     caller: Caller,
     mut body: Body,
 ) -> Result<Response, HttpError> {
-    let Webhook { api, rules, tokens } = &*webhook;
+    let Admission { api, rules, tokens } = &*admission;
     let caller = if token.is_empty() {
         caller
     } else {
@@ -100,8 +105,8 @@ async fn admit(
         // An HTTP error would admit the pod under `failurePolicy: Ignore`.
         Err(error) if error.failure.reason == Reason::TooLarge => {
             let Some(uid) = uid_of_unread(&mut body).await else { return Err(error) };
-            let decision = Decision::for_unread_pod(*rules, &error.failure);
-            return reply(&call, uid, response(decision)).await;
+            let decision = api.admit_unread(rules, webhook, &error.failure);
+            return reply(&call, uid, response(decision.into_response())).await;
         }
         body => body?,
     };
@@ -109,16 +114,11 @@ async fn admit(
     if api_version != API_VERSION {
         return Err(HttpError::invalid(&format!("apiVersion must be {API_VERSION}")));
     }
-    let response = match change(&request)? {
-        Some(change) => response(api.admit_pod(&call, *rules, change).await?),
-        None if is_pod(&request) => json!({"allowed": true}),
-        // A pinned ReplicaSet no longer matches its Deployment, which then makes new ones for ever.
-        None => json!({"allowed": true, "warnings": [format!(
-            "imgmeta: only pods are admitted; take {} out of the webhook's rules",
-            excerpt(&request.kind.kind)
-        )]}),
+    let answer = match change(&request)? {
+        Some(change) => api.admit_pod(&call, rules, webhook, change).await?.into_response(),
+        None => AdmissionResponse::default(),
     };
-    reply(&call, request.uid, response).await
+    reply(&call, request.uid, response(answer)).await
 }
 
 async fn reply(call: &Call, uid: String, mut response: Value) -> Result<Response, HttpError> {
@@ -139,10 +139,6 @@ async fn uid_of_unread(body: &mut Body) -> Option<String> {
     String::from_utf8(UID.captures(&start)?[1].to_vec()).ok()
 }
 
-fn is_pod(request: &Request) -> bool {
-    request.kind.group.is_empty() && request.kind.kind == "Pod"
-}
-
 /// `None` for what admission has no say in.
 fn change<'a>(request: &'a Request) -> Result<Option<Change<'a>>, HttpError> {
     let json = |name: &str, object: Option<&'a RawValue>| {
@@ -150,26 +146,28 @@ fn change<'a>(request: &'a Request) -> Result<Option<Change<'a>>, HttpError> {
         object.map(|object| object.get().as_bytes()).ok_or_else(missing)
     };
     let old = match request.operation.as_str() {
-        "CREATE" if is_pod(request) => None,
-        "UPDATE" if is_pod(request) => Some(json("oldObject", request.old_object)?),
+        "CREATE" => None,
+        "UPDATE" => Some(json("oldObject", request.old_object)?),
         _ => return Ok(None),
     };
+    let is_pod = request.kind.group.is_empty() && request.kind.kind == "Pod";
     Ok(Some(Change {
         namespace: &request.namespace,
         user: &request.user_info.username,
-        pod: json("object", request.object)?,
+        kind: if is_pod { ObjectKind::Pod } else { ObjectKind::Template },
+        is_dry_run: request.dry_run,
+        object: json("object", request.object)?,
         old,
     }))
 }
 
-fn response(decision: Decision) -> Value {
-    let refusal = decision.refusal();
-    let mut response = json!({"allowed": refusal.is_none(), "warnings": decision.warnings});
-    if let Some(message) = refusal {
+fn response(answer: AdmissionResponse) -> Value {
+    let mut response = json!({"allowed": answer.refusal.is_none(), "warnings": answer.warnings});
+    if let Some(message) = answer.refusal {
         response["status"] = json!({"code": 403, "reason": "Forbidden", "message": message});
-    } else if !decision.patch.is_empty() {
+    } else if !answer.patch.is_empty() {
         response["patchType"] = "JSONPatch".into();
-        response["patch"] = STANDARD.encode(json!(decision.patch).to_string()).into();
+        response["patch"] = STANDARD.encode(json!(answer.patch).to_string()).into();
     }
     response
 }

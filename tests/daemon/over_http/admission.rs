@@ -44,10 +44,7 @@ async fn every_kind_of_image_is_pinned_as_spelled_and_a_second_pass_changes_noth
     assert_eq!(spec["initContainers"][0]["image"], format!("{untagged}:latest@{}", app.digest()));
     assert_eq!(spec["volumes"][1]["image"]["reference"], format!("{volume}@{}", data.digest()));
     assert_eq!(image_of(&first.pod, 1), image_of(&pod, 1));
-    assert!(
-        first.warnings.contains("c1: NEVER_PULLED") && !first.warnings.contains("OLDER"),
-        "{first:?}"
-    );
+    assert_eq!(first.warnings, "[]");
     assert_eq!(registry.count(|request| request.repository == "preloaded"), 0);
 
     assert_eq!(http.admit(&first.pod, None).await.pod, first.pod);
@@ -97,10 +94,7 @@ async fn platforms_narrows_to_what_is_shared_and_refuses_a_pod_with_nothing() {
 
     let wide = http.admit(&pod_of(&[&both]), None).await;
     assert_eq!((architectures(&wide), image_of(&wide.pod, 0)), (json!(["amd64", "arm64"]), &*both));
-    assert!(
-        wide.warnings.contains("PLATFORMS_DIFFER") && wide.warnings.contains("NODE_MAY_HOLD_OLDER"),
-        "{wide:?}"
-    );
+    assert_eq!(wide.warnings, "[]", "its author can do nothing about these caveats");
     assert_eq!(architectures(&http.admit(&pod_of(&[&both, &arm]), None).await), json!(["arm64"]));
 
     let mut selected = pod_of(&[&amd]);
@@ -151,7 +145,7 @@ async fn an_outage_is_the_flags_to_decide_for_an_unknown_image_alone() {
         for pod in [&known, &pinned] {
             let stale = http.admit(pod, None).await;
             assert!(stale.pod == pinned && stale.refusal.is_none(), "{stale:?}");
-            assert!(stale.warnings.contains("last answer"), "{stale:?}");
+            assert_eq!(stale.warnings.contains("last answer"), *pod == known, "{stale:?}");
         }
         let other_pin = format!("{}@{}", image_of(&known, 0), sha256("other"));
         for unknown in [pod_of(&[&registry.reference("app:2")]), pod_of(&[&other_pin])] {
@@ -168,7 +162,7 @@ async fn templates_and_mirror_pods_are_left_alone() {
     let image = publish(&registry, "app:1", &Manifest::image("/app"));
     let set = objects::workload("ReplicaSet", "team", "web", objects::pod_spec(&[&image], &[]));
     let admitted = http.admit(&set, None).await;
-    assert!(admitted.pod == set && admitted.warnings.contains("only pods"), "{admitted:?}");
+    assert!(admitted.pod == set && admitted.warnings == "[]", "{admitted:?}");
 
     let mut pod = pod_of(&[&image]);
     pod["metadata"]["annotations"] = json!({"kubernetes.io/config.mirror": "x"});
@@ -204,7 +198,7 @@ async fn a_tag_is_revalidated_by_head_so_that_a_moved_one_is_not_pinned() {
     let _hung = registry.hold(|_| true);
     let stale = http.admit(&pod, None).await;
     assert_eq!(image_of(&stale.pod, 0), pinned);
-    assert!(stale.warnings.contains("slow to answer"), "{stale:?}");
+    assert!(stale.warnings.contains("a recent push may be missing"), "{stale:?}");
 }
 
 #[tokio::test]

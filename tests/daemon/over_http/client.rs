@@ -61,9 +61,13 @@ impl Http {
     }
 
     pub async fn admit(&self, pod: &Value, old: Option<&Value>) -> Admitted {
-        let (status, reply) = self.post("/admission", &review(pod, old)).await;
+        self.review("/admission", &review(pod, old)).await
+    }
+
+    pub async fn review(&self, path: &str, review: &Value) -> Admitted {
+        let (status, reply) = self.post(path, review).await;
         assert_eq!((status, &reply["response"]["uid"]), (200, &json!("uid")), "{reply}");
-        let (response, mut pod) = (&reply["response"], pod.clone());
+        let (response, mut pod) = (&reply["response"], review["request"]["object"].clone());
         if let Some(patch) = response["patch"].as_str() {
             let patch: json_patch::Patch =
                 serde_json::from_slice(&STANDARD.decode(patch).unwrap()).unwrap();

@@ -5,13 +5,13 @@ use serde_json::json;
 
 use super::{Answer, Call, Claim, Client, Subject, digest_of, resolves, with_content};
 use crate::{
-    admission::{Change, Rules},
+    admission::{Change, ObjectKind, Rules, Webhook},
     api::{
         self,
         gatekeeper::{Data, KeyKinds},
         push::Push,
     },
-    image::{Failure, Reason},
+    image::Failure,
     proto::{CacheStatus, ImageConfig, Provenance},
 };
 
@@ -35,20 +35,27 @@ impl Client {
         secrets: &[String],
     ) -> Result<Option<Answer>, Failure> {
         let pod = self.pod(namespace, &[(self.terms.repository, name.into())], secrets).to_string();
-        let rules = Rules { pin: true, platforms: false, pullable: true, deny_on_outage: true };
-        let change = Change { namespace, user: "", pod: pod.as_bytes(), old: None };
-        let decision = self.daemon.api.admit_pod(call, rules, change).await?;
-        if let Some(refusal) = decision.refusal() {
-            return Err(Reason::named(refusal.split(": ").nth(1).unwrap()).unwrap().because(""));
+        let rules = Rules { pin: true, pullable: true, deny_on_outage: true, ..Rules::default() };
+        let change = Change {
+            namespace,
+            user: "",
+            kind: ObjectKind::Pod,
+            is_dry_run: false,
+            object: pod.as_bytes(),
+            old: None,
+        };
+        let decision = self.daemon.api.admit_pod(call, &rules, Webhook::Combined, change).await?;
+        if let Some(refusal) = decision.refusals.first() {
+            return Err(refusal.failure.reason.because(""));
         }
         let claim = match json!(decision.patch)[0]["value"].as_str() {
             Some(pinned) => resolves(name, digest_of(pinned)),
             None => Claim::Readable(vec![Subject::manifest(name)]),
         };
-        let is_stale = decision.warnings.iter().any(|warning| warning.contains("last answer was"));
+        let is_stale = decision.notes.iter().any(|note| note.contains("last answer was"));
         let cache = if is_stale { CacheStatus::Stale } else { CacheStatus::Unspecified };
         let provenance =
-            Provenance { cache: cache.into(), warnings: decision.warnings, ..Default::default() };
+            Provenance { cache: cache.into(), warnings: decision.notes, ..Default::default() };
         Ok(Some(Answer { claims: vec![claim], provenance: Some(provenance) }))
     }
 

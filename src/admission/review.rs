@@ -1,0 +1,221 @@
+//! From a change and its images' look-ups to a decision.
+
+use super::{
+    Change, Decision, MAX_REFUSALS, ObjectKind, PodPart, Rules, Webhook, affinity,
+    change::Scheduling,
+    patch::{Operation, path},
+    update::OldPod,
+};
+use crate::{
+    image::{
+        CacheStatus, CaveatReason, Failure, Platform, Reason, platform_list,
+        pod::{Pod, PodImage, PullPolicy},
+    },
+    resolver::pod::{Lookup, PodResolution},
+};
+
+/// What a template has where Istio's injector will put the proxy's image.
+const ISTIO_PLACEHOLDER: &str = "auto";
+
+/// A change that admission has a say in.
+pub struct Review<'r> {
+    rules: &'r Rules,
+    webhook: Webhook,
+    kind: ObjectKind,
+    pod: Pod,
+    old: Option<OldPod>,
+    /// Whether this review pins the pod's images.
+    pins: bool,
+    /// `None` unless the affinity is to be narrowed, which it cannot be once the pod exists.
+    scheduling: Option<Scheduling>,
+}
+
+impl<'r> Review<'r> {
+    /// `None` for a change with no image to look up.
+    pub fn of(
+        rules: &'r Rules,
+        webhook: Webhook,
+        change: &Change,
+    ) -> Result<Option<Self>, Failure> {
+        let head = change.head()?;
+        let is_exempt = match change.kind {
+            // A patch would never reach the static pod behind a mirror pod.
+            ObjectKind::Pod => change.keeps_images()? || head.is_mirror_pod(change.user),
+            // An owned workload is a copy, and its author has heard of the original.
+            ObjectKind::Template => {
+                !webhook.judges() || head.controller().is_some() || change.keeps_template()?
+            }
+        };
+        if is_exempt {
+            return Ok(None);
+        }
+        let pod = Pod::parse(change.object)?;
+        let is_pod = change.kind == ObjectKind::Pod;
+        // Each of a new template's images is pulled anew, whether it has changed or not.
+        let old = if is_pod { change.old.map(OldPod::parse).transpose()? } else { None };
+        let patches = is_pod && webhook.patches();
+        let compares_images = head.is_from_controller(change.user)
+            && head
+                .controller()
+                .is_some_and(|owner| rules.unpinned_owners.iter().any(|kind| owner.is(kind)));
+        let narrows = patches && rules.platforms && old.is_none();
+        Ok(Some(Self {
+            rules,
+            webhook,
+            kind: change.kind,
+            pod,
+            old,
+            pins: patches && rules.pin && !compares_images,
+            scheduling: if narrows { Some(Scheduling::of(change.object)?) } else { None },
+        }))
+    }
+
+    pub fn pod(&self) -> &Pod {
+        &self.pod
+    }
+
+    pub fn is_update(&self) -> bool {
+        self.old.is_some()
+    }
+
+    /// Whether `image` must be looked up. Under `Never` the node's copy runs, whatever the registry has.
+    pub fn is_judged(&self, image: &PodImage) -> bool {
+        let is_placeholder = self.kind == ObjectKind::Template
+            && matches!(image.image.trim(), "" | ISTIO_PLACEHOLDER);
+        let is_kept = self.old.as_ref().is_some_and(|old| old.image_of(image) == Some(image.image));
+        image.policy != PullPolicy::Never
+            && !is_placeholder
+            && !is_kept
+            && self.lost_pin(image).is_none()
+    }
+
+    /// `resolution` has a look-up for each image that [`Self::is_judged`].
+    pub fn decide(&self, resolution: &PodResolution) -> Decision {
+        let mut decision = Decision::new(self.webhook, self.kind);
+        let common = resolution.common_platforms();
+        for (image, lookup) in resolution.images() {
+            if let Some(lookup) = lookup {
+                self.pin(image, lookup, &mut decision);
+                self.judge(image, lookup, &common, &mut decision);
+            } else if let Some(pinned) = self.lost_pin(image) {
+                decision.patch.push(Operation::add(path(image), pinned));
+            }
+        }
+        if common.is_empty() {
+            self.judge_platforms(resolution, &mut decision);
+        } else if let Some(scheduling) = &self.scheduling {
+            decision.patch.extend(narrow(scheduling, resolution, &common));
+        }
+        decision
+    }
+
+    /// The decision where no image could be looked up at all.
+    pub fn decide_unread(&self, failure: &Failure) -> Decision {
+        let mut decision = Decision::new(self.webhook, self.kind);
+        decision.judge(self.rules, self.whole_pod(), failure, false);
+        decision
+    }
+
+    fn pin(&self, image: &PodImage, lookup: &Lookup, decision: &mut Decision) {
+        let Some(read) = &lookup.read else { return };
+        let status = read.provenance.status;
+        // A preloaded image may be on the node under its tag alone.
+        if !self.pins || image.image.contains('@') || status == CacheStatus::Static {
+            return;
+        }
+        let Some(digest) = read.value.digest() else { return };
+        decision.patch.push(Operation::add(path(image), format!("{}@{digest}", image.image)));
+        if status == CacheStatus::Stale {
+            let text = "pinned to the registry's last answer, so a recent push may be missing";
+            decision.warn_of_patch(&PodPart::of(image), text);
+        }
+    }
+
+    fn judge(
+        &self,
+        image: &PodImage,
+        lookup: &Lookup,
+        nodes: &[Platform],
+        decision: &mut Decision,
+    ) {
+        let subject = PodPart::of(image);
+        if let Some(read) = &lookup.read {
+            if read.provenance.status == CacheStatus::Stale {
+                decision.notes.push("the registry's last answer was used".to_owned());
+            }
+            decision.notes.extend_from_slice(&read.provenance.warnings);
+            // The other caveats are about the daemon's knowledge, or hold for most pods.
+            let caveats = read.value.view().into_iter().flat_map(|view| &view.caveats);
+            for caveat in caveats.filter(|caveat| caveat.reason == CaveatReason::AmbiguousImage) {
+                decision.warn(&subject, &format!("{}: {}", caveat.reason.as_str(), caveat.message));
+            }
+        }
+        let Err(failure) = lookup.launch(image, nodes) else { return };
+        match failure.reason {
+            // Said once, of the whole pod.
+            Reason::PlatformNotFound if self.rules.platforms => {}
+            // It has no command, which a later webhook may yet give it.
+            Reason::InvalidRequest if self.webhook.patches() || !self.rules.pullable => {
+                decision.warn(&subject, &failure.message);
+            }
+            _ => decision.judge(self.rules, subject, &failure, false),
+        }
+    }
+
+    /// For a pod whose images share no platform with its nodes.
+    fn judge_platforms(&self, resolution: &PodResolution, decision: &mut Decision) {
+        let lookups = || resolution.images().filter_map(|(_, lookup)| lookup);
+        if lookups().next().is_none() {
+            return;
+        }
+        let failure = no_common_platform(resolution);
+        if self.rules.platforms {
+            decision.refuse(self.whole_pod(), failure, false);
+        } else if lookups().all(|lookup| lookup.failure.is_none()) {
+            decision.warn(&self.whole_pod(), &format!("{}: {failure}", failure.reason.as_str()));
+        }
+    }
+
+    fn whole_pod(&self) -> PodPart {
+        PodPart::of_pod(self.pod.spec.images().filter(|image| self.is_judged(image)))
+    }
+
+    fn lost_pin(&self, image: &PodImage) -> Option<&str> {
+        if self.pins { self.old.as_ref()?.lost_pin(image) } else { None }
+    }
+}
+
+/// Keeps the pod to the platforms that its images share.
+fn narrow(
+    scheduling: &Scheduling,
+    resolution: &PodResolution,
+    common: &[Platform],
+) -> Option<Operation> {
+    let mut views =
+        resolution.images().filter_map(|(_, lookup)| lookup?.read.as_ref()?.value.view());
+    let is_known = views.any(|view| !view.chosen.is_artifact);
+    // The kubelet would fail such a pod, and its controller make another at once.
+    let is_scheduled = scheduling.node_name.as_ref().is_some_and(|name| !name.is_empty());
+    if !is_known || is_scheduled {
+        return None;
+    }
+    affinity::narrow(&scheduling.affinity, &scheduling.node_selector, common)
+}
+
+fn no_common_platform(resolution: &PodResolution) -> Failure {
+    let nodes = platform_list(resolution.node_platforms.iter());
+    let mut message = format!("it may land on {nodes}, and its images share none of those");
+    let offers = resolution.images().filter_map(|(image, lookup)| {
+        let lookup = lookup?;
+        let offer = match &lookup.failure {
+            Some(failure) if failure.reason == Reason::PlatformNotFound => failure.message.clone(),
+            _ => format!(
+                "it offers {}",
+                platform_list(lookup.read.as_ref()?.value.view()?.platforms.iter())
+            ),
+        };
+        Some(format!("; {}: {offer}", PodPart::of(image).label))
+    });
+    message.extend(offers.take(MAX_REFUSALS));
+    Reason::PlatformNotFound.because(message)
+}
