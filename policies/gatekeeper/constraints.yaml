@@ -40,8 +40,9 @@ spec:
       matchLabels:
         imgmeta/policies: enabled
     kinds:
-      - {apiGroups: [""], kinds: [Pod]}
-      - {apiGroups: [apps], kinds: [Deployment, StatefulSet, DaemonSet]}
+      # Every kind that makes pods, since the rule passes over a controller's own pods.
+      - {apiGroups: [""], kinds: [Pod, ReplicationController]}
+      - {apiGroups: [apps], kinds: [Deployment, StatefulSet, DaemonSet, ReplicaSet]}
       - {apiGroups: [batch], kinds: [Job, CronJob]}
   parameters:
     maxAgeDays: 90

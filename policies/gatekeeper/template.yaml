@@ -127,8 +127,40 @@ spec:
           some image in images
           some config in image.allConfigs
           not is_recent(config, days)
+          not is_age_exempt(image.image)
         }
 
         is_recent(config, days) if {
           time.parse_rfc3339_ns(config.created) > time.add_date(time.now_ns(), 0, 0, 0 - days)
+        }
+
+        # An image's age counts when someone chooses it. Otherwise a workload would lose its pods one by one
+        # from the day that its image grew too old.
+        is_age_exempt(image) if {
+          old := pod_spec(input.review.oldObject)
+          some list in ["initContainers", "containers", "ephemeralContainers"]
+          old[list][_].image == image
+        }
+
+        is_age_exempt(image) if {
+          old := pod_spec(input.review.oldObject)
+          old.volumes[_].image.reference == image
+        }
+
+        is_age_exempt(_) if {
+          some owner in input.review.object.metadata.ownerReferences
+          owner.controller
+          is_controller(input.review.userInfo.username, owner)
+        }
+
+        # Anyone can claim an owner, but not these users.
+        is_controller(user, _) if user == "system:kube-controller-manager"
+
+        is_controller(user, _) if startswith(user, "system:serviceaccount:kube-system:")
+
+        # An operator, whose resource's group has a dot, in another namespace than the tenant's.
+        is_controller(user, owner) if {
+          contains(owner.apiVersion, ".")
+          startswith(user, "system:serviceaccount:")
+          not startswith(user, sprintf("system:serviceaccount:%s:", [input.review.namespace]))
         }

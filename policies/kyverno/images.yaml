@@ -15,7 +15,7 @@ spec:
       match:
         any:
           - resources:
-              kinds: [Pod, Deployment, StatefulSet, DaemonSet, Job, CronJob]
+              kinds: [Pod, Deployment, StatefulSet, DaemonSet, ReplicaSet, ReplicationController, Job, CronJob]
               operations: [CREATE, UPDATE]
               namespaceSelector:
                 matchLabels:
@@ -103,11 +103,36 @@ spec:
           variable:
             jmesPath: >-
               resolved[?allConfigs[?!(labels."org.opencontainers.image.source")]].image
+        # An image's age counts when someone chooses it. Otherwise a workload would lose its pods one by
+        # one from the day that its image grew too old. The pattern makes these safe to substitute.
+        - name: kept
+          variable:
+            jmesPath: >-
+              request.oldObject.spec | jobTemplate.spec.template.spec || template.spec || @
+              | [initContainers[].image, containers[].image, ephemeralContainers[].image, volumes[].image.reference][]
+              | [?@ && regex_match('^[A-Za-z0-9_.:/@-]+$', @)]
+            default: []
+        - name: creator
+          variable:
+            jmesPath: request.userInfo.username || 'unknown'
+        - name: controllers
+          variable:
+            jmesPath: request.object.metadata.ownerReferences[?controller].apiVersion
+            default: []
+        # Anyone can claim an owner, but not these users. An operator's resource has a dot in its group.
+        - name: isFromController
+          variable:
+            jmesPath: >-
+              length(controllers) > `0` && (creator == 'system:kube-controller-manager'
+              || starts_with(creator, 'system:serviceaccount:kube-system:')
+              || (contains(controllers[0], '.') && starts_with(creator, 'system:serviceaccount:')
+              && !starts_with(creator, join('', ['system:serviceaccount:', request.namespace, ':']))))
         # 2160h is 90 days.
         - name: outdated
           variable:
             jmesPath: >-
-              resolved[?allConfigs[?!created || time_before(created, time_add(time_now_utc(), '-2160h'))]].image
+              resolved[?`{{ isFromController }}` == `false` && !contains(`{{ kept }}`, image)
+              && allConfigs[?!created || time_before(created, time_add(time_now_utc(), '-2160h'))]].image
       validate:
         failureAction: Enforce
         allowExistingViolations: false

@@ -56,6 +56,7 @@ impl Table<'_> {
             self.users(&fine, &root),
             self.platforms(),
             self.labels_and_ages(),
+            self.day_91(&fine),
             self.workloads_and_updates(&fine, &root),
             self.volumes(&fine, &root),
             self.doubts_and_failures(&fine),
@@ -128,6 +129,33 @@ impl Table<'_> {
             (pod("age:none", undated), OLD),
             // A static entry has no date. Passed over, it would be IMAGE_NOT_FOUND.
             (self.pod(&self.0.registry.reference(PRELOADED)), OLD),
+        ]
+    }
+
+    /// An image that has grown old stops no workload, but cannot be chosen anew.
+    fn day_91(&self, fine: &str) -> Vec<Case> {
+        let old = self.push("age:91", image_of("1").created("2020-01-01T00:00:00Z"));
+        let owned = |kind, api_version: &str, user: &str| {
+            let owner = json!({"apiVersion": api_version, "kind": "K", "metadata": {"name": "n", "uid": "u"}});
+            let object = objects::owned_by(&owner, self.workload(kind, &[&old]));
+            let mut request = request(&object, None);
+            request["userInfo"] = json!({"username": user});
+            request
+        };
+        let system = "system:serviceaccount:kube-system:replicaset-controller";
+        let operator = "system:serviceaccount:operators:manager";
+        let tenant = format!("system:serviceaccount:{}:default", self.0.team);
+        let running = self.workload("Deployment", &[&old]);
+        vec![
+            (owned("Pod", "apps/v1", system), ALLOWED),
+            (owned("Job", "batch/v1", "system:kube-controller-manager"), ALLOWED),
+            (owned("Pod", "example.com/v1", operator), ALLOWED),
+            (owned("Pod", "apps/v1", operator), OLD),
+            (owned("Pod", "example.com/v1", &tenant), OLD),
+            (owned("Pod", "apps/v1", "alice"), OLD),
+            (request(&self.workload("ReplicaSet", &[&old]), None), OLD),
+            (request(&self.workload("Deployment", &[&old, fine]), Some(&running)), ALLOWED),
+            (request(&running, Some(&self.workload("Deployment", &[fine]))), OLD),
         ]
     }
 
