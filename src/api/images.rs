@@ -23,13 +23,12 @@ impl Api {
             let request = self.admit(call, message.identity, message.freshness).await?;
             let image = parse_image(&message.image)?;
             let others = if message.all_platforms { Others::All } else { Others::None };
+            let nodes = self.resolver.nodes();
             let query = match message.platform.as_str() {
-                "" => ConfigQuery { others, ..self.resolver.for_preferred_node() },
-                named => {
-                    ConfigQuery::for_platform(named.parse::<Platform>().map_err(invalid)?, others)
-                }
+                "" => nodes.query_for_any(),
+                named => nodes.query_for_platform(named.parse::<Platform>().map_err(invalid)?),
             };
-            let query = ConfigQuery { includes_raw: message.include_raw, ..query };
+            let query = ConfigQuery { others, includes_raw: message.include_raw, ..query };
             let configs = self.resolver.config(&request, &image, &query).await?;
             Ok(configs.map(|configs| (image, configs)))
         };

@@ -14,7 +14,7 @@ use crate::{
     credentials::PodScope,
     image::{
         CacheStatus, Failure, Pick, Platform, Reason,
-        pod::{Container, Pod, PodImage, Role},
+        pod::{Container, Pod, PodImage, Role, RunsAs},
     },
     metrics::Rpc,
     proto,
@@ -82,7 +82,7 @@ impl Api {
     /// `None` without a cluster, and where the nodes' platforms are known.
     pub(super) fn unknown_nodes_warning(&self) -> Option<String> {
         let cluster = &self.workloads.as_ref()?.cluster;
-        let are_known = self.resolver.node_platforms().borrow().are_known;
+        let are_known = self.resolver.nodes().are_known();
         if are_known { None } else { Some(cluster.unknown_nodes_warning()) }
     }
 
@@ -168,6 +168,8 @@ pub(super) fn container_reply(
     let mut resolved = proto::ResolvedContainer {
         command: launch.command,
         platforms_agree: launch.platforms_agree,
+        uid: launch.runs_as.and_then(RunsAs::uid),
+        uid_in_passwd: launch.runs_as == Some(RunsAs::Named),
         ..Default::default()
     };
     let Some(read) = &lookup.read else { return Ok(resolved) };
@@ -193,13 +195,8 @@ pub(super) fn container_reply(
 
 fn failed_container(named: &PodImage, failure: Failure) -> proto::ResolvedContainer {
     report(&failure);
-    let mut provenance = None;
-    // A node that holds the image may run it all the same.
-    if let Some(caveat) = named.pull_caveat(false)
-        && failure.reason != Reason::InvalidReference
-    {
-        provenance = Some(with_caveats(proto::Provenance::default(), [caveat]));
-    }
+    let caveat = named.caveat_of_failure(&failure);
+    let provenance = caveat.map(|caveat| with_caveats(proto::Provenance::default(), [caveat]));
     proto::ResolvedContainer { failure: Some(failure.into()), provenance, ..Default::default() }
 }
 

@@ -90,6 +90,7 @@ fn details(resolved: &proto::ResolvedContainer) -> Result<(), Error> {
     field("  Image", [&resolved.pinned_reference])?;
     field("  Command", [words(&resolved.command)])?;
     field("  User", [&config.user])?;
+    field("  UID", uid(resolved))?;
     field("  Platform", [&config.platform])?;
     let mut others: Vec<_> =
         resolved.all_configs.iter().map(decode_config).collect::<Result<_, _>>()?;
@@ -98,6 +99,13 @@ fn details(resolved: &proto::ResolvedContainer) -> Result<(), Error> {
     field("  Caveats", render::caveats(resolved.provenance.as_ref()))?;
     render::provenance_warnings(resolved.provenance.as_ref());
     Ok(())
+}
+
+fn uid(resolved: &proto::ResolvedContainer) -> Option<String> {
+    if resolved.uid_in_passwd {
+        return Some("only the image's /etc/passwd knows".to_owned());
+    }
+    resolved.uid.map(|uid| uid.to_string())
 }
 
 fn summary(config: &proto::ImageConfig) -> String {

@@ -1,15 +1,18 @@
-//! The platforms of the cluster's Nodes, kept current for the resolver.
+//! The cluster's Nodes and RuntimeClasses, kept current for the resolver.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use tokio::sync::watch::Sender;
+use tokio::{sync::watch::Sender, time::sleep};
 
 use super::{
     Cluster, Kind,
     index::{CLUSTER_SCOPE, Item},
     watch::WatchHealth,
 };
-use crate::image::{NodePlatforms, Platform};
+use crate::image::{Node, Nodes, SeenNodes, StatedNodes, platform_list};
+
+/// The many changes of a pool that scales are taken together.
+const DEBOUNCE: Duration = Duration::from_millis(100);
 
 /// How a warning that the nodes' platforms are unknown begins.
 pub const UNKNOWN_NODES: &str = "whether the nodes can run the images could not be checked";
@@ -28,21 +31,45 @@ impl Cluster {
         }
     }
 
-    /// Those that the operator `stated`, with those of the Nodes if their list is complete.
-    pub fn node_platforms(&self, stated: &[Platform]) -> NodePlatforms {
-        let health = self.health_of(CLUSTER_SCOPE, Kind::Node);
-        let mut seen = Vec::new();
-        if matches!(health, Some(WatchHealth::Up | WatchHealth::Down)) {
-            let index = self.index.read();
-            for (_, _, entry) in index.namespace(CLUSTER_SCOPE).iter().flat_map(|it| it.entries()) {
-                if let Item::Node(Some(platform)) = &entry.item
-                    && !seen.contains(&**platform)
-                {
-                    seen.push(Platform::clone(platform));
+    /// Sends the nodes as they are now, if they have changed.
+    pub fn publish_nodes(&self, stated: &StatedNodes, nodes: &Sender<Arc<Nodes>>) {
+        let seen = self.seen_nodes();
+        if seen == *nodes.borrow().seen() {
+            return;
+        }
+        let now = Nodes::new(stated.clone(), seen);
+        let before = nodes.send_replace(now.clone());
+        if now.are_known() && (!before.are_known() || before.query_for_any() != now.query_for_any())
+        {
+            let platforms = platform_list(now.platforms().iter());
+            let runtimes = Vec::from_iter(now.runtimes().iter().map(ToString::to_string));
+            tracing::info!(
+                platforms,
+                runtimes = runtimes.join(", "),
+                "the nodes' platforms changed"
+            );
+        }
+    }
+
+    /// Nothing of a list that is not yet complete.
+    fn seen_nodes(&self) -> SeenNodes {
+        let is_listed =
+            |kind| matches!(self.health_of(CLUSTER_SCOPE, kind), Some(WatchHealth::Up | WatchHealth::Down));
+        let has_nodes = is_listed(Kind::Node);
+        let mut seen = SeenNodes::default();
+        let index = self.index.read();
+        for (_, name, entry) in index.namespace(CLUSTER_SCOPE).iter().flat_map(|it| it.entries()) {
+            match &entry.item {
+                Item::Node(Some(platform)) if has_nodes => {
+                    let platform = (**platform).clone();
+                    let node =
+                        Node { platform, runtime: None, labels: [].into(), taints: [].into() };
+                    seen.nodes.push((name.clone(), Arc::new(node)));
                 }
+                _ => {}
             }
         }
-        NodePlatforms::new(stated, seen)
+        seen
     }
 
     /// Why the nodes' platforms are unknown, and what to do about it.
@@ -61,26 +88,16 @@ impl Cluster {
         format!("{UNKNOWN_NODES}: {cause}, and --platforms is not set")
     }
 
-    /// Keeps `platforms` current, for as long as it is polled.
-    pub async fn follow_nodes(
-        self: Arc<Self>,
-        stated: Vec<Platform>,
-        platforms: Sender<NodePlatforms>,
-    ) {
+    /// Keeps `nodes` current, for as long as it is polled.
+    pub async fn follow_nodes(self: Arc<Self>, stated: StatedNodes, nodes: Sender<Arc<Nodes>>) {
         let mut changes = self.changes();
         let mut health = self.health.subscribe();
         let mut last = None;
         loop {
             let version = (self.revision(CLUSTER_SCOPE), self.health_of(CLUSTER_SCOPE, Kind::Node));
             if last.replace(version) != Some(version) {
-                let now = self.node_platforms(&stated);
-                if *platforms.borrow() != now {
-                    if now.are_known {
-                        let names = Vec::from_iter(now.platforms.iter().map(Platform::to_string));
-                        tracing::info!(platforms = names.join(","), "the nodes' platforms changed");
-                    }
-                    platforms.send_replace(now);
-                }
+                self.publish_nodes(&stated, &nodes);
+                sleep(DEBOUNCE).await;
             }
             tokio::select! {
                 _ = changes.changed() => {}

@@ -13,6 +13,7 @@ pub enum CaveatReason {
     PlatformUnread,
     AmbiguousImage,
     MirrorUnread,
+    LayersEncrypted,
 }
 
 /// A way in which what a node runs may differ from the answer.
@@ -31,6 +32,7 @@ impl CaveatReason {
             Self::PlatformUnread => "PLATFORM_UNREAD",
             Self::AmbiguousImage => "AMBIGUOUS_IMAGE",
             Self::MirrorUnread => "MIRROR_UNREAD",
+            Self::LayersEncrypted => "LAYERS_ENCRYPTED",
         }
     }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{
-    Digest, DocumentKind, InvalidContent, InvalidImage, Manifest, ManifestHeader, Platform,
+    Descriptor, Digest, DocumentKind, InvalidContent, InvalidImage, Manifest, ManifestHeader, Platform,
     Process, check_density, image_spec::ConfigFile, packed::Packed,
 };
 use crate::proto;
@@ -76,7 +76,10 @@ impl Image {
             ..Default::default()
         };
         let encoded = encode(&file, platform.as_ref(), from_manifest);
-        let process = Process::of(&file.config, layer_count > 0);
+        let process = Process {
+            has_encrypted_layer: manifest.layers.iter().any(Descriptor::is_encrypted_layer),
+            ..Process::of(&file.config, layer_count > 0)
+        };
         drop(file);
         Ok(Self::new(platform, header, process, encoded, [&manifest.raw, raw_config]))
     }

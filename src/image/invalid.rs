@@ -25,6 +25,8 @@ pub enum InvalidImage {
     NoLayer,
     #[error("its command holds a NUL")]
     Command,
+    #[error("its command begins with an empty word")]
+    Program,
     #[error("its Env has a variable with no name, or a NUL")]
     Env,
     #[error("its User is neither a name nor an id, with or without a group")]

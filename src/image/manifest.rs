@@ -214,6 +214,11 @@ impl Descriptor {
             )
     }
 
+    /// Whether a node needs a key to unpack it.
+    pub(super) fn is_encrypted_layer(&self) -> bool {
+        self.is_layer() && self.media_type.split('+').any(|suffix| suffix == "encrypted")
+    }
+
     pub fn weight(&self) -> usize {
         size_of::<Self>()
             + self.media_type.len()

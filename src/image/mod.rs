@@ -12,6 +12,7 @@ mod index;
 mod invalid;
 mod listing;
 mod manifest;
+mod node;
 mod nodes;
 mod packed;
 mod platform;
@@ -41,7 +42,8 @@ pub use manifest::{
     Descriptor, DocumentKind, InvalidContent, MANIFEST_MEDIA_TYPES, Manifest, ManifestHeader,
     check_density,
 };
-pub use nodes::NodePlatforms;
+pub use node::{Node, NodeLabel, NodeType, Taint, TaintEffect};
+pub use nodes::{Nodes, SeenNodes, StatedNodes};
 pub use platform::Platform;
 pub use process::{ImageUser, Process, Words};
 pub use reference::{

@@ -18,9 +18,9 @@ pub struct Process {
     pub working_dir: Setting,
     pub runs_as: ImageUser,
     pub has_layers: bool,
+    pub has_encrypted_layer: bool,
     pub is_args_escaped: bool,
     pub has_bad_env: bool,
-    pub has_bad_user: bool,
     pub has_bad_working_dir: bool,
 }
 
@@ -29,22 +29,24 @@ pub struct Process {
 pub struct Setting(u64);
 
 /// What the kubelet can tell of an image's user without reading its `/etc/passwd`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 pub enum ImageUser {
     /// The id 0, or no user at all.
     #[default]
     Root,
     /// Any name may stand for the id 0.
     Named,
-    NonRoot,
+    NonRoot(u32),
+    /// A number that no runtime takes for an id.
+    OutOfRange,
 }
 
 impl ImageUser {
-    fn of(user_and_group: &str) -> Self {
-        let user = user_and_group.split(':').next().unwrap_or_default();
+    fn of(user: &str) -> Self {
         match user.parse::<i64>() {
             Ok(0) => Self::Root,
-            Ok(_) => Self::NonRoot,
+            Ok(id @ 1..=0x7fff_ffff) => Self::NonRoot(id as u32),
+            Ok(_) => Self::OutOfRange,
             Err(_) if user.is_empty() => Self::Root,
             Err(_) => Self::Named,
         }
@@ -56,25 +58,31 @@ static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 impl Process {
     pub(super) fn of(runtime: &Runtime, has_layers: bool) -> Self {
         let Runtime { entrypoint, cmd, env, user, working_dir, args_escaped, .. } = runtime;
-        let is_bad_id =
-            |id: &str| id.parse::<i64>().is_ok_and(|id| !(0..=i32::MAX.into()).contains(&id));
+        // The kubelet drops the group.
+        let user = user.split(':').next().unwrap_or_default();
+        let runs_as = ImageUser::of(user);
+        let name = if runs_as == ImageUser::Named { user } else { "" };
         Self {
             words: Setting(HASHER.hash_one((&**entrypoint, &**cmd, args_escaped))),
             env: Setting(HASHER.hash_one(&**env)),
-            user: Setting(HASHER.hash_one(user)),
+            user: Setting(HASHER.hash_one((runs_as, name))),
             working_dir: Setting(HASHER.hash_one(working_dir)),
-            runs_as: ImageUser::of(user),
+            runs_as,
             has_layers,
+            has_encrypted_layer: false,
             is_args_escaped: *args_escaped,
             // containerd drops an entry with no `=`.
             has_bad_env: env.iter().any(|variable| {
                 variable.starts_with('=') || (variable.contains('=') && variable.contains('\0'))
             }),
-            has_bad_user: user.split(':').next().is_some_and(is_bad_id),
-            has_bad_working_dir: !working_dir.is_empty()
-                && (!working_dir.starts_with('/') || working_dir.contains('\0')),
+            has_bad_working_dir: is_bad_working_dir(working_dir),
         }
     }
+}
+
+/// Whether Linux could not start a process there. An empty one is left to the next default.
+pub(super) fn is_bad_working_dir(path: &str) -> bool {
+    !path.is_empty() && (!path.starts_with('/') || path.contains('\0'))
 }
 
 /// The fields of `proto::ImageConfig` that make up a command.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Caveat, CaveatReason, Content, ContentSource, Digest, Failure, Index, IndexEntry, Pick,
-    Platform, ReadError, Reason,
+    Caveat, CaveatReason, Content, ContentSource, Digest, Failure, Index, IndexEntry, NodeType,
+    Pick, Platform, ReadError, Reason, Runtime,
     pod::{Placement, UserRule},
     walk::Walk,
 };
@@ -16,14 +16,19 @@ const OTHER_SYSTEM: &str =
 const OUT_OF_REACH: &str = "the registry did not deliver it, and it is not cached";
 
 /// Which images of a reference to read.
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct ConfigQuery {
     /// By preference.
+    pub node_types: Arc<[NodeType]>,
+    /// Those of `node_types`, each once.
     pub platforms: Arc<[Platform]>,
     /// Whether to fail, rather than take any runnable image, when none of them is on offer.
     pub is_required: bool,
     /// Set where `platforms` is only a guess: a node may then have any platform that this admits.
     pub unknown_nodes: Option<Placement>,
+    /// No Node suits the pod, so its pool may be scaled to zero. `unknown_nodes` then counts only
+    /// for an image that has none of `platforms`.
+    pub is_for_empty_pool: bool,
     pub others: Others,
     pub includes_raw: bool,
     /// It is mounted and not run, so an artifact or another platform's lone image will do.
@@ -96,20 +101,27 @@ impl Selection {
 }
 
 impl ConfigQuery {
-    /// The first of `platforms` on offer, or else any image.
-    pub fn any_of(platforms: Arc<[Platform]>) -> Self {
+    /// The image for the first of `node_types` that has one, or else any image.
+    pub fn any_of(node_types: Vec<NodeType>) -> Self {
+        let mut platforms = Vec::new();
+        node_types.iter().for_each(|node| add(&mut platforms, Some(&node.platform)));
         Self {
-            platforms,
+            node_types: node_types.into(),
+            platforms: platforms.into(),
             is_required: false,
             unknown_nodes: None,
+            is_for_empty_pool: false,
             others: Others::None,
             includes_raw: false,
             is_volume: false,
         }
     }
 
-    pub fn for_platform(platform: Platform, others: Others) -> Self {
-        Self { is_required: true, others, ..Self::any_of([platform].into()) }
+    pub fn runtimes_of(&self, platform: &Platform) -> impl Iterator<Item = Runtime> {
+        self.node_types
+            .iter()
+            .filter(move |node| node.platform == *platform)
+            .map(|node| node.runtime)
     }
 
     pub fn for_volume(&self) -> Self {
@@ -197,7 +209,7 @@ impl ConfigQuery {
         };
         [&chosen].into_iter().chain(&all).for_each(|pick| add(&mut platforms, pick.platform()));
         caveats.extend(unread_caveat(&found.unread));
-        if self.unknown_nodes.is_some() {
+        if self.unknown_nodes.is_some() && (!self.is_for_empty_pool || found.runs_on.is_empty()) {
             let read = || [&chosen].into_iter().chain(&all).filter_map(Pick::platform);
             let reported = || found.unread.iter().map(|(platform, _)| platform);
             let unread = platforms.iter().filter(|offered| {
@@ -375,7 +387,7 @@ fn unknown_nodes_caveat<'a>(unread: impl Iterator<Item = &'a Platform>) -> Optio
         return None;
     }
     Some(CaveatReason::PlatformUnread.because(format!(
-        "the image for {unread} was not read, and the nodes' platforms are unknown (no Nodes were listed, and --platforms is not set)"
+        "the image for {unread} was not read, and the nodes' platforms are unknown (no Node that suits was listed, and --platforms does not name it)"
     )))
 }
 

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
-use super::{Digest, Selection, Words};
+use super::{CaveatReason, Digest, Selection, Words};
 
 /// A [`Selection`], with what every reply takes from it worked out once. A digest never changes,
 /// so a view needs no invalidation.
@@ -20,7 +20,12 @@ pub struct ImageView {
 }
 
 impl ImageView {
-    pub fn new(selection: Selection) -> Self {
+    pub fn new(mut selection: Selection) -> Self {
+        let mut picks = [&selection.chosen].into_iter().chain(&selection.all);
+        if picks.any(|pick| pick.image.process.has_encrypted_layer) {
+            let message = "a layer is encrypted, so only a node that holds its key can pull it";
+            selection.caveats.push(CaveatReason::LayersEncrypted.because(message));
+        }
         let config = selection.chosen.encode();
         Self {
             digest_text: selection.digest.as_ref().map(Digest::to_string).unwrap_or_default(),

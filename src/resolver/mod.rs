@@ -43,8 +43,8 @@ use crate::{
         Authorized, Keyring, Keyrings, Principal, Reading, Scope, Subject, is_namespace_name,
     },
     image::{
-        ConfigQuery, Digest, Failure, ImageRef, ImageView, InvalidReference, Name, NodePlatforms,
-        Others, Reason, Repository, Selector, platform_list, pod::Placement,
+        ConfigQuery, Digest, Failure, ImageRef, ImageView, InvalidReference, Name, Nodes, Reason,
+        Repository, Selector, platform_list, pod::Placement,
     },
     registry::Client,
     support::{Key, excerpt},
@@ -56,7 +56,7 @@ pub struct Settings {
     pub ttl: Duration,
     pub max_stale: Duration,
     pub negative_ttl: Duration,
-    pub nodes: Receiver<NodePlatforms>,
+    pub nodes: Receiver<Arc<Nodes>>,
     /// Empty serves all.
     pub namespaces: Vec<String>,
     pub limits: FetchLimits,
@@ -117,26 +117,17 @@ impl Resolver {
         }
     }
 
-    /// The images to compare for a pod: one for each platform that it may land on.
+    /// The images to compare for a pod: one for each type of node that it may land on.
     pub fn query_for(&self, placement: &Placement) -> ConfigQuery {
-        let any = self.for_preferred_node();
-        ConfigQuery {
-            platforms: placement.platforms(&any.platforms),
-            is_required: true,
-            unknown_nodes: any.unknown_nodes.map(|_| placement.clone()),
-            others: Others::Wanted,
-            ..any
-        }
+        self.nodes().query_for(placement)
     }
 
-    pub fn for_preferred_node(&self) -> ConfigQuery {
-        let nodes = self.settings.nodes.borrow().clone();
-        let unknown_nodes = if nodes.are_known { None } else { Some(Default::default()) };
-        ConfigQuery { unknown_nodes, ..ConfigQuery::any_of(nodes.platforms) }
+    pub fn nodes(&self) -> Arc<Nodes> {
+        self.settings.nodes.borrow().clone()
     }
 
-    /// Changes whenever the cluster gains or loses a platform.
-    pub fn node_platforms(&self) -> Receiver<NodePlatforms> {
+    /// Changes whenever a Node comes or goes, or is labelled or tainted anew.
+    pub fn node_changes(&self) -> Receiver<Arc<Nodes>> {
         self.settings.nodes.clone()
     }
 

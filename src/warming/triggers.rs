@@ -24,6 +24,8 @@ use crate::{
 const DEBOUNCE: Duration = Duration::from_millis(100);
 /// A sweep over a large cluster is followed by a rest this many times as long.
 const REST_FACTOR: u32 = 3;
+/// The same after a change of Nodes. An autoscaler makes many, and few of them concern any job.
+const NODES_REST_FACTOR: u32 = 20;
 /// While an image fails, its Secrets are reread so that one which appears is noticed: often at first.
 const MIN_CREDENTIAL_POLL: Duration = Duration::from_secs(1);
 const MAX_CREDENTIAL_POLL: Duration = Duration::from_secs(10);
@@ -52,7 +54,7 @@ impl Triggers {
         tokio::join!(
             triggers.follow_bindings(first_class),
             triggers.follow_invalidations(),
-            triggers.follow_platforms(),
+            triggers.follow_nodes(),
         );
     }
 
@@ -152,15 +154,25 @@ impl Triggers {
         }
     }
 
-    /// A new platform has images of its own to read, and may mend a binding or break it.
-    async fn follow_platforms(&self) {
-        let mut platforms = self.reader.resolver.node_platforms();
-        platforms.mark_unchanged();
-        while platforms.changed().await.is_ok() {
+    /// Another type of node has images of its own to read, and may mend a binding or break it.
+    async fn follow_nodes(&self) {
+        let mut changes = self.reader.resolver.node_changes();
+        let mut before = changes.borrow_and_update().clone();
+        while changes.changed().await.is_ok() {
+            let began = Instant::now();
+            let now = changes.borrow_and_update().clone();
             for jobs in self.jobs.namespaces() {
-                jobs.all().iter().for_each(|job| self.scheduler.requeue(job));
-                consume_budget().await;
+                for job in jobs.all() {
+                    if let Task::Pull { placement, .. } = &job.key.task
+                        && before.query_for(placement) != now.query_for(placement)
+                    {
+                        self.scheduler.requeue(&job);
+                    }
+                    consume_budget().await;
+                }
             }
+            before = now;
+            sleep(DEBOUNCE.max(began.elapsed() * NODES_REST_FACTOR)).await;
         }
     }
 

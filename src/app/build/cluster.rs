@@ -11,7 +11,7 @@ use crate::{
     cache::Cache,
     cluster::{self, Cluster, Location},
     credentials::{Authority, Keyrings, ReadSettings},
-    image::NodePlatforms,
+    image::{Nodes, StatedNodes},
     inventory::{Exporter, Inventory},
     resolver::Resolver,
     warming::{self, Warmer},
@@ -49,17 +49,22 @@ pub async fn connect(
     Some(Cluster::new(client, &settings))
 }
 
-/// Waits for the first list of Nodes, and then keeps `platforms` current.
+pub fn stated_nodes(config: &Config) -> StatedNodes {
+    let reach = &config.registries.reach;
+    StatedNodes { platforms: reach.platforms.clone(), runtime: reach.runtime }
+}
+
+/// Waits for the first list of Nodes, and then keeps `nodes` current.
 pub async fn follow_nodes(
     config: &Config,
     cluster: Arc<Cluster>,
-    platforms: Sender<NodePlatforms>,
+    nodes: Sender<Arc<Nodes>>,
     background: &mut JoinSet<()>,
 ) {
-    let stated = config.registries.reach.platforms.clone();
+    let stated = stated_nodes(config);
     _ = timeout(FIRST_NODES_TIMEOUT, cluster.nodes_listed()).await;
-    platforms.send_replace(cluster.node_platforms(&stated));
-    background.spawn(cluster.follow_nodes(stated, platforms));
+    cluster.publish_nodes(&stated, &nodes);
+    background.spawn(cluster.follow_nodes(stated, nodes));
 }
 
 /// Starts the watches and warming.

@@ -19,7 +19,7 @@ use super::config::Config;
 use crate::{
     api::{self, Api, Authentication, Trust},
     credentials::{Authorities, MadeBy, Provider},
-    image::NodePlatforms,
+    image::{Nodes, SeenNodes},
     resolver::{self, Resolver, StaticImages},
     server::Tls,
     support::Lifecycle,
@@ -73,9 +73,9 @@ impl App {
         let mut background = JoinSet::new();
         let cache =
             cache::start(config, &key, valkey, replicas, budget.clone(), &mut background).await;
-        let stated = NodePlatforms::new(&config.registries.reach.platforms, Vec::new());
-        let platforms = watch::Sender::new(stated);
-        let settings = resolver_settings(config, platforms.subscribe());
+        let nodes =
+            watch::Sender::new(Nodes::new(cluster::stated_nodes(config), SeenNodes::default()));
+        let settings = resolver_settings(config, nodes.subscribe());
         let resolver = Resolver::new(settings, keyrings.clone(), client, cache.clone(), statics);
 
         let authorities = Authorities::new(Wiring(()));
@@ -92,7 +92,7 @@ impl App {
             )
         });
         if let Some(cluster) = &cluster {
-            cluster::follow_nodes(config, cluster.clone(), platforms, &mut background).await;
+            cluster::follow_nodes(config, cluster.clone(), nodes, &mut background).await;
         }
         let trust = Trust::new(&authorities.callers);
         let authentication = callers::authentication(config, cluster.as_ref());
@@ -104,7 +104,7 @@ impl App {
     }
 }
 
-fn resolver_settings(config: &Config, nodes: watch::Receiver<NodePlatforms>) -> resolver::Settings {
+fn resolver_settings(config: &Config, nodes: watch::Receiver<Arc<Nodes>>) -> resolver::Settings {
     resolver::Settings {
         ttl: config.cache.ttl,
         max_stale: config.cache.max_stale,

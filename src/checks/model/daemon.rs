@@ -12,7 +12,7 @@ use super::{
 use crate::{
     api::{self, Api, Authentication, Trust, push::Pushes},
     cache::{self, Cache, tier::SealedTier},
-    image::NodePlatforms,
+    image::{Nodes, SeenNodes, StatedNodes},
     resolver::{self, FetchLimits, Resolver},
     support::Secret,
     sync::budget::Budget,
@@ -82,7 +82,11 @@ pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
         ttl: TTL,
         max_stale: MAX_STALE,
         negative_ttl: NEGATIVE_TTL,
-        nodes: watch::channel(NodePlatforms::new(&platforms, Vec::new())).1,
+        nodes: watch::channel(Nodes::new(
+            StatedNodes { platforms: platforms.to_vec(), runtime: None },
+            SeenNodes::default(),
+        ))
+        .1,
         namespaces: Vec::new(),
         limits: if setup.has_low_limits { LOW_LIMITS } else { AMPLE_LIMITS },
     };

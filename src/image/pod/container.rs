@@ -1,7 +1,14 @@
 //! What a container makes of its image.
 
-use super::{Overrides, SecurityContext, UserRule, lenient};
-use crate::image::{Process, Words};
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, de::Visitor};
+
+use super::{
+    Overrides, SecurityContext, UserRule, lenient,
+    overrides::{FirstWord, InvalidContainer},
+};
+use crate::image::{Process, Words, process::is_bad_working_dir};
 
 lenient! {
     pub struct Container {
@@ -11,7 +18,53 @@ lenient! {
         command: Vec<String>,
         args: Vec<String>,
         working_dir: String,
+        env: Vec<Variable>,
         security_context: SecurityContext,
+    }
+
+    struct Variable {
+        value: VariableValue,
+    }
+}
+
+/// All that is kept of a variable's value, which may be a password.
+#[derive(Clone, Copy, Default)]
+struct VariableValue {
+    has_nul: bool,
+}
+
+impl<'de> Deserialize<'de> for VariableValue {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+/// A manifest's unquoted number or boolean is the API server's to refuse.
+impl Visitor<'_> for VariableValue {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self, E> {
+        Ok(Self { has_nul: text.contains('\0') })
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
+        Ok(self)
     }
 }
 
@@ -30,9 +83,22 @@ impl Container {
 
     pub fn overrides(&self) -> Overrides {
         Overrides {
-            command: self.has_command(),
-            args: !self.args.is_empty(),
+            command: FirstWord::of(&self.command),
+            args: FirstWord::of(&self.args),
             working_dir: !self.working_dir.is_empty(),
+            defect: self.defect(),
+        }
+    }
+
+    fn defect(&self) -> Option<InvalidContainer> {
+        if self.command.iter().chain(&self.args).any(|word| word.contains('\0')) {
+            Some(InvalidContainer::Nul)
+        } else if self.env.iter().any(|variable| variable.value.has_nul) {
+            Some(InvalidContainer::Env)
+        } else if is_bad_working_dir(&self.working_dir) {
+            Some(InvalidContainer::WorkingDir)
+        } else {
+            None
         }
     }
 
@@ -51,6 +117,10 @@ impl Container {
             ),
         ];
         settings.into_iter().filter_map(|(differs, name)| differs.then_some(name))
+    }
+
+    pub(super) fn run_as_user(&self, pod: &SecurityContext) -> Option<u32> {
+        self.security_context.run_as_user(pod)
     }
 
     pub(super) fn user_rule(&self, pod: &SecurityContext) -> UserRule {

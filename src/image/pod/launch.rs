@@ -1,9 +1,7 @@
 //! How a node would start one container from its image.
 
-use super::{Container, PodImage, UserRule, overrides::no_command};
-use crate::image::{
-    Caveat, CaveatReason, Failure, ImageRef, ImageView, InvalidImage, Pick, Platform, Words,
-};
+use super::{Container, PodImage, RunsAs, UserRule, overrides::no_command};
+use crate::image::{Caveat, CaveatReason, Failure, ImageRef, ImageView, Pick, Platform, Words};
 
 /// What a container will run. An image volume runs nothing.
 #[derive(Default)]
@@ -12,6 +10,8 @@ pub struct Launch {
     pub command: Vec<String>,
     /// Whether that is the command on every platform that the pod may land on.
     pub platforms_agree: bool,
+    /// `None` on Windows, and unless it is the same on every one of those platforms.
+    pub runs_as: Option<RunsAs>,
     /// Set if those platforms differ in a setting that the pod leaves to the image.
     pub caveat: Option<Caveat>,
 }
@@ -34,9 +34,6 @@ impl Launch {
         if command.is_empty() {
             return Err(no_command(image));
         }
-        if command.iter().any(|word| word.contains('\0')) {
-            return Err(InvalidImage::Command.into());
-        }
 
         let differences = differences(container, named.user, view, &command);
         let is_command_unknown = view.is_partial && !container.has_command();
@@ -47,8 +44,22 @@ impl Launch {
             let message = format!("the platforms that the pod may land on differ in {settings}");
             caveat = Some(CaveatReason::PlatformsDiffer.because(message));
         }
-        Ok(Self { command, platforms_agree, caveat })
+        Ok(Self { command, platforms_agree, runs_as: runs_as(named, view), caveat })
     }
+}
+
+fn runs_as(named: &PodImage, view: &ImageView) -> Option<RunsAs> {
+    let chosen = view.chosen.image.process.runs_as;
+    if is_windows(&view.chosen) || view.others().any(is_windows) {
+        return None;
+    }
+    if named.user.replaces_image_user() {
+        return named.run_as_user.map(RunsAs::Uid);
+    }
+    if view.is_partial || view.others().any(|other| other.image.process.runs_as != chosen) {
+        return None;
+    }
+    RunsAs::of_image(chosen)
 }
 
 /// The settings in which the container would differ on another platform than the chosen one.

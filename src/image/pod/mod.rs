@@ -6,6 +6,8 @@ mod lenient;
 mod overrides;
 mod parse;
 mod placement;
+mod requirement;
+mod toleration;
 mod user;
 
 use std::collections::BTreeMap;
@@ -14,12 +16,13 @@ pub use container::Container;
 pub use launch::Launch;
 pub(crate) use lenient::lenient;
 pub use overrides::Overrides;
-use placement::Affinity;
-pub use placement::Placement;
+use placement::{Affinity, PlacementFields};
+pub use placement::{Alternative, MAX_NAMED_PLATFORMS, Placement};
+pub use toleration::Toleration;
 use user::SecurityContext;
-pub use user::UserRule;
+pub use user::{RunsAs, UserRule};
 
-use super::{Caveat, CaveatReason};
+use super::{Caveat, CaveatReason, Failure, Reason};
 
 lenient! {
     pub struct Pod {
@@ -44,6 +47,9 @@ lenient! {
         security_context: SecurityContext,
         node_selector: BTreeMap<String, String>,
         affinity: Affinity,
+        tolerations: Vec<Toleration>,
+        node_name: String,
+        runtime_class_name: String,
         os: Named,
     }
 
@@ -72,6 +78,8 @@ pub struct PodImage<'a> {
     pub image: &'a str,
     pub policy: PullPolicy,
     pub user: UserRule,
+    /// The container's `runAsUser`, or else the pod's.
+    pub run_as_user: Option<u32>,
     /// `None` for a volume.
     pub container: Option<&'a Container>,
 }
@@ -89,6 +97,22 @@ impl PodImage<'_> {
                 ))
             }
             _ => None,
+        }
+    }
+
+    /// The same for an image that failed. A node that holds it may run it all the same.
+    pub fn caveat_of_failure(&self, failure: &Failure) -> Option<Caveat> {
+        use Reason::{InvalidReference, InvalidRequest, NotAnImage, PlatformNotFound, RunsAsRoot};
+        match failure.reason {
+            InvalidReference => None,
+            // Any copy of a digest has the same faults.
+            InvalidRequest | NotAnImage | PlatformNotFound | RunsAsRoot => self.pull_caveat(false),
+            _ if self.policy == PullPolicy::IfNotPresent && self.image.contains('@') => {
+                Some(CaveatReason::NodeMayHoldOlder.because(
+                    "a node that has this digest runs its own copy, without asking the registry",
+                ))
+            }
+            _ => self.pull_caveat(false),
         }
     }
 }
@@ -151,6 +175,7 @@ impl PodSpec {
                 image,
                 policy: PullPolicy::of(pull_policy, image),
                 user: UserRule::default(),
+                run_as_user: None,
                 container: None,
             })
         }
@@ -172,6 +197,7 @@ impl PodSpec {
             image: &container.image,
             policy: PullPolicy::of(&container.image_pull_policy, &container.image),
             user: container.user_rule(&self.security_context),
+            run_as_user: container.run_as_user(&self.security_context),
             container: Some(container),
         })
     }
@@ -190,7 +216,24 @@ impl PodSpec {
     }
 
     pub fn placement(&self) -> Placement {
-        Placement::new(&self.os.name, &self.node_selector, &self.affinity)
+        Placement::new(&self.placement_fields())
+    }
+
+    /// That of the pod which its owner would make in its place.
+    pub fn placement_of_successor(&self) -> Placement {
+        Placement::new(&PlacementFields { node_name: "", ..self.placement_fields() })
+            .without_node_names()
+    }
+
+    fn placement_fields(&self) -> PlacementFields<'_> {
+        PlacementFields {
+            os: &self.os.name,
+            node_name: &self.node_name,
+            runtime_class: &self.runtime_class_name,
+            selector: Some(&self.node_selector),
+            affinity: Some(&self.affinity),
+            tolerations: &self.tolerations,
+        }
     }
 }
 

@@ -1,46 +1,104 @@
 //! Whether a container can start from its image, given what it sets itself.
 
 use super::UserRule;
-use crate::image::{Failure, ImageRef, ImageView, InvalidImage, Platform, Process, Reason, Words};
+use crate::image::{
+    Failure, ImageRef, ImageUser, ImageView, InvalidImage, Platform, Process, Reason, Words,
+};
 
-/// Which of its image's settings a container replaces.
+/// Which of its image's settings a container replaces, and whether its own are sound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Overrides {
-    pub(super) command: bool,
-    pub(super) args: bool,
+    pub(super) command: FirstWord,
+    pub(super) args: FirstWord,
     pub(super) working_dir: bool,
+    pub(super) defect: Option<InvalidContainer>,
+}
+
+/// How a list of words begins. The first word of all names the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum FirstWord {
+    Absent,
+    Empty,
+    Given,
+}
+
+/// What the API server accepts in a container, but Linux can start no process with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error)]
+pub(super) enum InvalidContainer {
+    #[error("its command or args hold a NUL")]
+    Nul,
+    #[error("a value in its env holds a NUL")]
+    Env,
+    #[error("its workingDir is not an absolute path")]
+    WorkingDir,
+    #[error("its command, or else its args, begin with an empty word")]
+    Program,
+}
+
+impl FirstWord {
+    pub(super) fn of(words: &[String]) -> Self {
+        match words.first() {
+            None => Self::Absent,
+            Some(word) if word.is_empty() => Self::Empty,
+            Some(_) => Self::Given,
+        }
+    }
+}
+
+impl From<InvalidContainer> for Failure {
+    fn from(defect: InvalidContainer) -> Self {
+        Reason::InvalidRequest.because(format!("a node cannot start the container: {defect}"))
+    }
 }
 
 impl Overrides {
-    /// Fails if what the container leaves to its image keeps a node from starting it.
+    /// Fails if the container's own settings, or those that it leaves to its image, keep a node
+    /// from starting it.
     pub fn check(self, user: UserRule, image: &ImageRef, view: &ImageView) -> Result<(), Failure> {
-        if !self.command {
-            let Words { entrypoint, cmd } = &view.words;
-            let entrypoint = if *entrypoint == [""] { &[][..] } else { &entrypoint[..] };
-            let cmd = if self.args { &[][..] } else { &cmd[..] };
-            if entrypoint.is_empty() && cmd.is_empty() && !self.args {
-                return Err(no_command(image));
-            }
-            if entrypoint.iter().chain(cmd).any(|word| word.contains('\0')) {
-                return Err(InvalidImage::Command.into());
-            }
+        self.check_command(image, &view.words)?;
+        let is_windows = view.chosen.platform().is_some_and(Platform::is_windows);
+        match self.defect {
+            None | Some(InvalidContainer::WorkingDir) if is_windows => Ok(()),
+            Some(defect) => Err(defect.into()),
+            None => self.check_process(&view.chosen.image.process, user).map_err(Failure::from),
         }
-        if view.chosen.platform().is_some_and(Platform::is_windows) {
-            return Ok(());
-        }
-        self.defect(&view.chosen.image.process, user).map_or(Ok(()), |defect| Err(defect.into()))
     }
 
-    /// Why Linux could not start it.
-    fn defect(self, process: &Process, user: UserRule) -> Option<InvalidImage> {
+    fn check_command(self, image: &ImageRef, words: &Words) -> Result<(), Failure> {
+        use FirstWord::{Absent, Empty, Given};
+
+        match self.command {
+            Given => return Ok(()),
+            Empty => return Err(InvalidContainer::Program.into()),
+            Absent => {}
+        }
+        let entrypoint = if words.entrypoint == [""] { &[][..] } else { &words.entrypoint[..] };
+        let cmd = if self.args == Absent { &words.cmd[..] } else { &[][..] };
+        if entrypoint.iter().chain(cmd).any(|word| word.contains('\0')) {
+            return Err(InvalidImage::Command.into());
+        }
+        match (FirstWord::of(entrypoint), FirstWord::of(cmd), self.args) {
+            (Empty, ..) | (Absent, Empty, _) => Err(InvalidImage::Program.into()),
+            (Absent, Absent, Absent) => Err(no_command(image)),
+            (Absent, Absent, Empty) => Err(InvalidContainer::Program.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if Linux could not start it.
+    fn check_process(self, process: &Process, user: UserRule) -> Result<(), InvalidImage> {
+        let has_bad_user = process.runs_as == ImageUser::OutOfRange;
         let defects = [
             // A command of its own may be in a volume.
-            (!process.has_layers && !self.command, InvalidImage::NoLayer),
+            (!process.has_layers && self.command == FirstWord::Absent, InvalidImage::NoLayer),
             (process.has_bad_env, InvalidImage::Env),
-            (process.has_bad_user && !user.replaces_image_user(), InvalidImage::User),
+            (has_bad_user && !user.replaces_image_user(), InvalidImage::User),
             (process.has_bad_working_dir && !self.working_dir, InvalidImage::WorkingDir),
         ];
-        defects.into_iter().find_map(|(is_there, defect)| is_there.then_some(defect))
+        defects
+            .into_iter()
+            .find(|(is_there, _)| *is_there)
+            .map_or(Ok(()), |(_, defect)| Err(defect))
     }
 }
 

@@ -1,12 +1,19 @@
-//! The platforms that a pod may land on, by its `os`, selector and required affinity.
+//! What a pod demands of its node: by its `os`, selector, required affinity, tolerations,
+//! `nodeName` and RuntimeClass.
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::lenient;
-use crate::image::Platform;
+use super::{
+    lenient,
+    requirement::{NodeKey, Requirement, Term},
+    toleration::Toleration,
+};
+use crate::image::{Node, Platform};
 
-/// Bounds the work that an affinity with thousands of values can cause.
-const MAX_NAMED: usize = 8;
+/// Bounds the images that an affinity with thousands of values can have read.
+pub const MAX_NAMED_PLATFORMS: usize = 8;
+/// Bounds the work for each Node. With more requirements or tolerations, only platforms count.
+const MAX_CONDITIONS: usize = 64;
 
 lenient! {
     pub(super) struct Affinity {
@@ -20,198 +27,230 @@ lenient! {
     struct NodeSelector {
         node_selector_terms: Vec<Term>,
     }
-
-    struct Term {
-        match_expressions: Vec<Requirement>,
-    }
-
-    struct Requirement {
-        key: String,
-        operator: String,
-        values: Vec<String>,
-    }
 }
 
-/// What a pod demands of a node's platform, if anything. Other labels are taken to match.
+/// The fields of a pod, or of a RuntimeClass, that say where pods go.
+#[derive(Default)]
+pub(super) struct PlacementFields<'a> {
+    pub os: &'a str,
+    pub node_name: &'a str,
+    pub runtime_class: &'a str,
+    pub selector: Option<&'a BTreeMap<String, String>>,
+    pub affinity: Option<&'a Affinity>,
+    pub tolerations: &'a [Toleration],
+}
+
+/// What a pod demands of its node, if anything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Placement(Option<Arc<Rules>>);
+pub struct Placement(Option<Arc<Demands>>);
 
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Rules {
-    all: Vec<Rule>,
-    /// If there are any, all rules of one of them must hold too.
-    terms: Vec<Vec<Rule>>,
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+struct Demands {
+    all: Vec<Requirement>,
+    /// If there are any, all requirements of one of them must hold too.
+    terms: Vec<Vec<Requirement>>,
+    tolerations: Vec<Toleration>,
+    runtime_class: String,
 }
 
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Rule {
-    label: Label,
-    is_in: bool,
-    values: Vec<String>,
-}
+static NO_DEMANDS: Demands = Demands {
+    all: Vec::new(),
+    terms: Vec::new(),
+    tolerations: Vec::new(),
+    runtime_class: String::new(),
+};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Label {
-    Os,
-    Architecture,
-    WindowsBuild,
-}
-
-impl Label {
-    fn named(key: &str) -> Option<Self> {
-        match key {
-            "kubernetes.io/os" | "beta.kubernetes.io/os" => Some(Self::Os),
-            "kubernetes.io/arch" | "beta.kubernetes.io/arch" => Some(Self::Architecture),
-            "node.kubernetes.io/windows-build" => Some(Self::WindowsBuild),
-            _ => None,
-        }
-    }
-}
-
-impl Rule {
-    fn equals(label: Label, value: &str) -> Self {
-        Self { label, is_in: true, values: vec![value.to_owned()] }
-    }
-
-    fn of(requirement: &Requirement) -> Option<Self> {
-        let label = Label::named(&requirement.key)?;
-        let is_in = match requirement.operator.as_str() {
-            "In" => true,
-            "NotIn" => false,
-            _ => return None,
-        };
-        Some(Self { label, is_in, values: requirement.values.clone() })
-    }
-
-    fn holds(&self, node: &Platform) -> bool {
-        let lists = |value: &str| self.values.iter().any(|listed| listed == value);
-        self.is_in
-            == match self.label {
-                Label::Os => lists(node.os()),
-                Label::Architecture => lists(node.architecture()),
-                Label::WindowsBuild => node.windows_build().is_some_and(|build| lists(&build)),
-            }
-    }
+/// One way to meet a placement: one term of its affinity, with all else that it demands.
+#[derive(Clone, Copy)]
+pub struct Alternative<'a> {
+    demands: &'a Demands,
+    term: &'a [Requirement],
 }
 
 impl Placement {
-    pub(super) fn new(os: &str, selector: &BTreeMap<String, String>, affinity: &Affinity) -> Self {
-        let selected = selector
-            .iter()
-            .filter_map(|(key, value)| Some(Rule::equals(Label::named(key)?, value)));
-        let all: Vec<_> =
-            selected.chain((!os.is_empty()).then(|| Rule::equals(Label::Os, os))).collect();
-        let required = &affinity.node_affinity.required_during_scheduling_ignored_during_execution;
-        let rules = |term: &Term| term.match_expressions.iter().filter_map(Rule::of).collect();
-        let mut terms: Vec<Vec<_>> = required.node_selector_terms.iter().map(rules).collect();
-        if terms.iter().any(Vec::is_empty) {
-            terms.clear();
+    pub(super) fn new(fields: &PlacementFields) -> Self {
+        let mut demands = Demands {
+            all: fields.selector.into_iter().flatten().map(Requirement::of_selector).collect(),
+            terms: Vec::new(),
+            tolerations: fields.tolerations.iter().filter(|one| one.matters()).cloned().collect(),
+            runtime_class: fields.runtime_class.to_owned(),
+        };
+        if let Some(Affinity { node_affinity }) = fields.affinity {
+            let required = &node_affinity.required_during_scheduling_ignored_during_execution;
+            let terms = required.node_selector_terms.iter().map(Term::requirements);
+            // An empty term matches no node.
+            demands.terms = terms.filter(|term| !term.is_empty()).collect();
         }
-        Self((!all.is_empty() || !terms.is_empty()).then(|| Arc::new(Rules { all, terms })))
+        if !fields.os.is_empty() {
+            demands.all.push(Requirement::equals(NodeKey::Os, fields.os));
+        }
+        if !fields.node_name.is_empty() {
+            // The scheduler never sees such a pod, and its node's labels may have changed since.
+            demands.retain(Requirement::is_on_platform);
+            demands.all.push(Requirement::equals(NodeKey::Name, fields.node_name));
+            demands.tolerations = vec![Toleration::of_everything()];
+        }
+        demands.into()
     }
 
-    pub fn admits(&self, node: &Platform) -> bool {
-        let hold = |rules: &Vec<Rule>| rules.iter().all(|rule| rule.holds(node));
-        self.0.as_ref().is_none_or(|rules| {
-            hold(&rules.all) && (rules.terms.is_empty() || rules.terms.iter().any(hold))
-        })
+    /// What a RuntimeClass adds to its pods.
+    pub fn of_class(selector: &BTreeMap<String, String>, tolerations: &[Toleration]) -> Self {
+        Self::new(&PlacementFields { selector: Some(selector), tolerations, ..Default::default() })
     }
 
-    /// Those of `nodes` that it admits, and those that it names, since their pool may be scaled to
-    /// zero. A pod that no node can match is the scheduler's to report, and gets all of `nodes`.
-    pub fn platforms(&self, nodes: &Arc<[Platform]>) -> Arc<[Platform]> {
-        let Some(rules) = &self.0 else { return nodes.clone() };
-        let mut admitted: Vec<_> = nodes.iter().filter(|node| self.admits(node)).cloned().collect();
-        let no_term = [Vec::new()];
-        let terms = if rules.terms.is_empty() { &no_term[..] } else { &rules.terms };
-        for term in terms.iter().take(MAX_NAMED) {
-            for named in named_platforms(&rules.all, term, nodes) {
-                let describes_named = |known: &Platform| {
-                    known.has_same_labels(&named)
-                        && (named.windows_build().is_none()
-                            || known.windows_build() == named.windows_build())
-                };
-                if admitted.len() < nodes.len() + MAX_NAMED
-                    && !admitted.iter().any(describes_named)
-                    && self.admits(&named)
-                {
-                    admitted.push(named);
+    pub fn demands_nothing(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn runtime_class(&self) -> Option<&str> {
+        Some(&*self.demands().runtime_class).filter(|name| !name.is_empty())
+    }
+
+    /// With what its RuntimeClass adds. A class that is not known might tolerate any taint.
+    pub fn with_class(&self, class: Option<&Self>) -> Self {
+        let mut demands = self.demands().clone();
+        match class.map(Self::demands) {
+            Some(class) => {
+                demands.all.extend_from_slice(&class.all);
+                demands.tolerations.extend_from_slice(&class.tolerations);
+            }
+            None => demands.tolerations = vec![Toleration::of_everything()],
+        }
+        demands.into()
+    }
+
+    /// Without the terms by which a DaemonSet's controller ties each pod to one Node.
+    pub fn without_node_names(self) -> Self {
+        let is_open = |one: &Requirement| one.listed(&NodeKey::Name).is_none();
+        if self.demands().terms.iter().flatten().all(is_open) {
+            return self;
+        }
+        let mut demands = self.demands().clone();
+        demands.retain(is_open);
+        demands.into()
+    }
+
+    /// Only what it demands of a node's platform.
+    pub fn of_platform_alone(&self) -> Self {
+        let Demands { all, terms, .. } = self.demands();
+        let mut demands = Demands { all: all.clone(), terms: terms.clone(), ..Demands::default() };
+        demands.retain(Requirement::is_on_platform);
+        demands.into()
+    }
+
+    /// Whether it is too large to be tried on every Node.
+    pub fn is_too_large(&self) -> bool {
+        let Demands { all, terms, tolerations, .. } = self.demands();
+        let of_terms: usize = terms.iter().map(Vec::len).sum();
+        all.len() + of_terms > MAX_CONDITIONS || tolerations.len() > MAX_CONDITIONS
+    }
+
+    /// Whether some node of this platform could take the pod.
+    pub fn admits(&self, platform: &Platform) -> bool {
+        let Demands { all, terms, .. } = self.demands();
+        let admit = |list: &Vec<Requirement>| list.iter().all(|one| one.admits(platform));
+        admit(all) && (terms.is_empty() || terms.iter().any(admit))
+    }
+
+    /// There is always one.
+    pub fn alternatives(&self) -> impl Iterator<Item = Alternative<'_>> {
+        let demands = self.demands();
+        let no_term = if demands.terms.is_empty() { Some(&[][..]) } else { None };
+        let terms = demands.terms.iter().map(Vec::as_slice).chain(no_term);
+        terms.map(move |term| Alternative { demands, term })
+    }
+
+    /// Roughly the bytes that its requirements hold.
+    pub fn weight(&self) -> usize {
+        let Demands { all, terms, .. } = self.demands();
+        all.iter().chain(terms.iter().flatten()).map(Requirement::weight).sum()
+    }
+
+    fn demands(&self) -> &Demands {
+        self.0.as_deref().unwrap_or(&NO_DEMANDS)
+    }
+}
+
+impl From<Demands> for Placement {
+    fn from(demands: Demands) -> Self {
+        Self(if demands == NO_DEMANDS { None } else { Some(Arc::new(demands)) })
+    }
+}
+
+impl Demands {
+    fn retain(&mut self, is_kept: impl Fn(&Requirement) -> bool) {
+        self.all.retain(&is_kept);
+        self.terms.iter_mut().for_each(|term| term.retain(&is_kept));
+        // A term that has lost all its requirements rules nothing out.
+        if self.terms.iter().any(Vec::is_empty) {
+            self.terms.clear();
+        }
+    }
+}
+
+impl<'a> Alternative<'a> {
+    pub fn is_met_by(self, name: &str, node: &Node) -> bool {
+        let tolerations = &self.demands.tolerations;
+        node.taints.iter().all(|taint| tolerations.iter().any(|one| one.tolerates(taint)))
+            && self.requirements().all(|requirement| requirement.is_met_by(name, node))
+    }
+
+    pub fn admits(self, platform: &Platform) -> bool {
+        self.requirements().all(|requirement| requirement.admits(platform))
+    }
+
+    /// The only Nodes that can meet it, if it lists their names.
+    pub fn node_names(self) -> Option<&'a [String]> {
+        self.requirements().find_map(|requirement| requirement.listed(&NodeKey::Name))
+    }
+
+    /// Whether it lists its machines, so that no pool which is scaled to zero can meet it.
+    pub fn lists_machines(self) -> bool {
+        self.requirements().any(Requirement::lists_machines)
+    }
+
+    pub fn names_architecture(self) -> bool {
+        !self.listed(&NodeKey::Architecture).is_empty()
+    }
+
+    /// The platforms that it spells out. What it leaves open is supposed to be as on `nodes`.
+    pub fn named_platforms(self, nodes: &[Platform]) -> Vec<Platform> {
+        let builds = self.listed(&NodeKey::WindowsBuild);
+        let architectures = self.listed(&NodeKey::Architecture);
+        let mut systems = self.listed(&NodeKey::Os);
+        if systems.is_empty() && builds.is_empty() && architectures.is_empty() {
+            return Vec::new();
+        }
+        if systems.is_empty() {
+            systems.push(if builds.is_empty() { "linux" } else { "windows" });
+        }
+
+        let mut named = Vec::new();
+        for os in systems {
+            let mut architectures = architectures.clone();
+            if architectures.is_empty() {
+                let has_os = nodes.iter().any(|node| node.os() == os);
+                let alike = nodes.iter().filter(|node| !has_os || node.os() == os);
+                architectures.extend(alike.map(Platform::architecture));
+            }
+            for platform in architectures.iter().filter_map(|cpu| Platform::new(os, cpu, "")) {
+                if builds.is_empty() {
+                    named.push(platform);
+                } else {
+                    named.extend(builds.iter().map(|one| platform.clone().with_os_version(one)));
                 }
             }
         }
-        if admitted.is_empty() { nodes.clone() } else { admitted.into() }
-    }
-}
-
-/// The platforms that one term spells out. What it leaves open is supposed to be as on `nodes`.
-fn named_platforms(all: &[Rule], term: &[Rule], nodes: &[Platform]) -> Vec<Platform> {
-    let values = |label| {
-        let rules = all.iter().chain(term).filter(|rule| rule.is_in && rule.label == label);
-        Vec::from_iter(rules.flat_map(|rule| &rule.values).map(String::as_str).take(MAX_NAMED))
-    };
-    let builds = values(Label::WindowsBuild);
-    let architectures = values(Label::Architecture);
-    let mut systems = values(Label::Os);
-    if systems.is_empty() && builds.is_empty() && architectures.is_empty() {
-        return Vec::new();
-    }
-    if systems.is_empty() {
-        systems.push(if builds.is_empty() { "linux" } else { "windows" });
+        named.retain(|platform| self.admits(platform));
+        named
     }
 
-    let mut named = Vec::new();
-    for os in systems {
-        let mut architectures = architectures.clone();
-        if architectures.is_empty() {
-            let has_os = nodes.iter().any(|node| node.os() == os);
-            let alike = nodes.iter().filter(|node| !has_os || node.os() == os);
-            architectures.extend(alike.map(Platform::architecture));
-        }
-        for platform in architectures.iter().filter_map(|cpu| Platform::new(os, cpu, "")) {
-            if builds.is_empty() {
-                named.push(platform);
-            } else {
-                named.extend(builds.iter().map(|build| platform.clone().with_os_version(build)));
-            }
-        }
+    fn listed(self, key: &NodeKey) -> Vec<&'a str> {
+        let lists = self.requirements().filter_map(|requirement| requirement.listed(key));
+        lists.flatten().map(String::as_str).take(MAX_NAMED_PLATFORMS).collect()
     }
-    named
-}
 
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-    use crate::image::pod::PodSpec;
-
-    #[test]
-    fn selectors_and_affinity_narrow_the_platforms() {
-        let nodes = ["linux/amd64", "linux/arm64"].map(|node| node.parse().unwrap()).into();
-        let narrow = |spec: Value| {
-            let placement = serde_json::from_value::<PodSpec>(spec).unwrap().placement();
-            Vec::from_iter(placement.platforms(&nodes).iter().map(Platform::to_string)).join(" ")
-        };
-        let selector = |label: &str, value: &str| json!({"nodeSelector": {label: value}});
-        let affinity = |operator: &str, values: &[&str]| {
-            let terms = json!([{"matchExpressions": [{"key": "kubernetes.io/arch", "operator": operator, "values": values}]}]);
-            json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}})
-        };
-        for (spec, expected) in [
-            (selector("disk", "ssd"), "linux/amd64 linux/arm64"),
-            (selector("kubernetes.io/os", "linux"), "linux/amd64 linux/arm64"),
-            (selector("kubernetes.io/arch", "arm64"), "linux/arm64"),
-            (json!({"os": {"name": "windows"}}), "windows/amd64 windows/arm64"),
-            (
-                selector("node.kubernetes.io/windows-build", "10.0.17763"),
-                "windows(10.0.17763)/amd64 windows(10.0.17763)/arm64",
-            ),
-            (affinity("NotIn", &["amd64"]), "linux/arm64"),
-            (affinity("In", &["s390x"]), "linux/s390x"),
-            (affinity("In", &["s390x", "amd64"]), "linux/amd64 linux/s390x"),
-            (affinity("NotIn", &["amd64", "arm64"]), "linux/amd64 linux/arm64"),
-        ] {
-            assert_eq!(narrow(spec), expected);
-        }
+    fn requirements(self) -> impl Iterator<Item = &'a Requirement> {
+        self.demands.all.iter().chain(self.term)
     }
 }

@@ -12,6 +12,42 @@ lenient! {
     }
 }
 
+impl SecurityContext {
+    /// Its own `runAsUser`, or else the pod's. `None` too for a number that is no ID.
+    pub(super) fn run_as_user(&self, pod: &Self) -> Option<u32> {
+        let id = self.run_as_user.as_ref().or(pod.run_as_user.as_ref())?.as_f64()?;
+        let is_id = id.fract() == 0.0 && (0.0..=f64::from(i32::MAX)).contains(&id);
+        if is_id { Some(id as u32) } else { None }
+    }
+}
+
+/// Who a container's process is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RunsAs {
+    Uid(u32),
+    /// The image's user is a name, whose ID only its `/etc/passwd` knows.
+    Named,
+}
+
+impl RunsAs {
+    pub fn uid(self) -> Option<u32> {
+        match self {
+            Self::Uid(uid) => Some(uid),
+            Self::Named => None,
+        }
+    }
+
+    /// `None` for an ID that no node accepts.
+    pub(super) fn of_image(user: ImageUser) -> Option<Self> {
+        match user {
+            ImageUser::Root => Some(Self::Uid(0)),
+            ImageUser::NonRoot(uid) => Some(Self::Uid(uid)),
+            ImageUser::Named => Some(Self::Named),
+            ImageUser::OutOfRange => None,
+        }
+    }
+}
+
 /// What a pod's and a container's security contexts together say of the container's user.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum UserRule {
