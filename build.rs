@@ -51,7 +51,10 @@ fn with_configs_as_bytes(mut descriptors: FileDescriptorSet) -> FileDescriptorSe
 fn with_json_replies(mut builder: Builder, descriptors: &FileDescriptorSet) -> Builder {
     let own = descriptors.file.iter().filter(|file| file.package() == "imgmeta.v1");
     for message in own.flat_map(|file| &file.message_type) {
-        if message.name().ends_with("Request") || !message.oneof_decl.is_empty() {
+        // An optional field is declared as a oneof of its own.
+        let is_in_oneof =
+            |field: &FieldDescriptorProto| field.oneof_index.is_some() && !field.proto3_optional();
+        if message.name().ends_with("Request") || message.field.iter().any(is_in_oneof) {
             continue;
         }
         let path = format!(".imgmeta.v1.{}", message.name());
@@ -76,10 +79,11 @@ fn json_form(field: &FieldDescriptorProto) -> String {
         _ => name.starts_with(".google.protobuf.").then(|| "time".to_owned()),
     };
     let is_unset = if name == CONFIG { "bytes::Bytes::is_empty" } else { "Option::is_none" };
+    let may_be_unset = (kind == Type::Message && is_single) || field.proto3_optional();
     let parts = [
         Some(format!("rename = {:?}", field.json_name())),
         function.map(|function| format!("serialize_with = \"json::{function}\"")),
-        (kind == Type::Message && is_single).then(|| format!("skip_serializing_if = {is_unset:?}")),
+        may_be_unset.then(|| format!("skip_serializing_if = {is_unset:?}")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

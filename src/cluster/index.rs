@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     credentials::{PodScope, StoredAccount, StoredSecret},
-    image::Platform,
+    image::{Node, NodeLabel, pod::Placement},
 };
 
 /// Stands for the namespace of an object that has none.
@@ -30,7 +30,9 @@ pub enum Item {
     ServiceAccount(Box<StoredAccount>),
     Secret(Box<StoredSecret>),
     /// `None` for one that states no platform.
-    Node(Option<Arc<Platform>>),
+    Node(Option<Arc<Node>>),
+    /// What it adds to its pods.
+    RuntimeClass(Placement),
 }
 
 /// A watched object, with its version and age.
@@ -69,6 +71,7 @@ pub struct Namespace {
     workloads: Interner<Workload>,
     templates: Interner<Template>,
     scopes: Interner<PodScope>,
+    node_labels: Interner<NodeLabel>,
     pub revision: Revision,
 }
 
@@ -81,6 +84,7 @@ impl Item {
                 a.type_name == b.type_name && a.data.expose() == b.data.expose()
             }
             (Self::Node(a), Self::Node(b)) => a == b,
+            (Self::RuntimeClass(a), Self::RuntimeClass(b)) => a == b,
             _ => false,
         }
     }
@@ -96,8 +100,10 @@ impl ObjectIndex {
         mut entry: IndexedObject,
     ) -> bool {
         let namespace = self.namespaces.entry(namespace.into()).or_default();
-        if let Item::Workload(workload) = &mut entry.item {
-            namespace.share(workload);
+        match &mut entry.item {
+            Item::Workload(workload) => namespace.share(workload),
+            Item::Node(Some(node)) => namespace.share_labels(node),
+            _ => {}
         }
         let objects = namespace.objects.entry(kind).or_default();
         let has_changed = objects.get(name).is_none_or(|held| !held.item.is_same(&entry.item));
@@ -156,7 +162,10 @@ impl ObjectIndex {
     pub fn weight(&self) -> usize {
         let weigh = |one: &Namespace| {
             let objects: usize = one.objects.values().map(BTreeMap::len).sum();
-            let shared = one.workloads.0.len() + one.templates.0.len() + one.scopes.0.len();
+            let shared = one.workloads.0.len()
+                + one.templates.0.len()
+                + one.scopes.0.len()
+                + one.node_labels.0.len();
             NAMESPACE_WEIGHT + objects * OBJECT_WEIGHT + shared * SHARED_WEIGHT
         };
         self.namespaces.values().map(weigh).sum()
@@ -187,6 +196,12 @@ impl Namespace {
         }
         if matches!(kind, Kind::Secret | Kind::ServiceAccount) {
             self.revision.credentials = *changes;
+        }
+    }
+
+    fn share_labels(&mut self, node: &mut Arc<Node>) {
+        for label in Arc::get_mut(node).into_iter().flat_map(|node| &mut node.labels) {
+            self.node_labels.share(label, |_| {});
         }
     }
 

@@ -13,6 +13,7 @@ pub enum Kind {
     Node,
     Pod,
     ReplicaSet,
+    RuntimeClass,
     Secret,
     ServiceAccount,
     StatefulSet,
@@ -60,6 +61,7 @@ impl Kind {
             Self::Node => "Node",
             Self::Pod => "Pod",
             Self::ReplicaSet => "ReplicaSet",
+            Self::RuntimeClass => "RuntimeClass",
             Self::Secret => "Secret",
             Self::ServiceAccount => "ServiceAccount",
             Self::StatefulSet => "StatefulSet",
@@ -74,6 +76,7 @@ impl Kind {
         match self {
             Self::Node | Self::Pod | Self::Secret | Self::ServiceAccount => "",
             Self::CronJob | Self::Job => "batch",
+            Self::RuntimeClass => "node.k8s.io",
             Self::DaemonSet | Self::Deployment | Self::ReplicaSet | Self::StatefulSet => "apps",
         }
     }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     credentials::{Keyrings, PULL_SECRET_TYPES, PodScope, StoredAccount, StoredSecret},
-    image::pod::{PodSpec, Role, lenient},
+    image::pod::{Placement, PodSpec, Role, lenient},
     support::{Secret, json::nullable},
 };
 
@@ -263,12 +263,22 @@ impl<S: Spec> Object<S> {
             reports: self.status.reports(&slots),
             template: Arc::new(Template {
                 scope,
-                placement: pod.placement(),
+                placement: self.placement(kind, pod),
                 slots,
                 stray_annotation,
             }),
             owner,
         }
+    }
+
+    /// An owned pod stands for the next one, which may land on another Node. A static pod is
+    /// owned by the only Node that it can run on.
+    fn placement(&self, kind: Kind, pod: &PodSpec) -> Placement {
+        let mut owners = self.metadata.owner_references.iter().flatten();
+        if kind == Kind::Pod && owners.any(|owner| owner.kind != Kind::Node.name()) {
+            return pod.placement_of_successor();
+        }
+        pod.placement()
     }
 
     fn is_owned(&self) -> bool {

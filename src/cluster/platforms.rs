@@ -9,8 +9,9 @@ use super::{
     index::{CLUSTER_SCOPE, Item},
     watch::WatchHealth,
 };
-use crate::image::{Node, Nodes, SeenNodes, StatedNodes, platform_list};
+use crate::image::{Nodes, SeenNodes, StatedNodes, platform_list};
 
+const KINDS: [Kind; 2] = [Kind::Node, Kind::RuntimeClass];
 /// The many changes of a pool that scales are taken together.
 const DEBOUNCE: Duration = Duration::from_millis(100);
 
@@ -18,16 +19,18 @@ const DEBOUNCE: Duration = Duration::from_millis(100);
 pub const UNKNOWN_NODES: &str = "whether the nodes can run the images could not be checked";
 
 impl Cluster {
-    /// Completes once the first list of Nodes is in, or has failed.
+    /// Completes once the first lists of Nodes and RuntimeClasses are in, or have failed.
     pub async fn nodes_listed(&self) {
-        let Some(id) = self.watches.iter().position(|watch| watch.kind == Kind::Node) else {
-            return;
-        };
         let mut health = self.health.subscribe();
-        while health.borrow_and_update()[id] == WatchHealth::NeverListed
-            && !self.list_errors.lock().contains_key(&(id as u32))
-        {
-            _ = health.changed().await;
+        for kind in KINDS {
+            let Some(id) = self.watches.iter().position(|watch| watch.kind == kind) else {
+                continue;
+            };
+            while health.borrow_and_update()[id] == WatchHealth::NeverListed
+                && !self.list_errors.lock().contains_key(&(id as u32))
+            {
+                _ = health.changed().await;
+            }
         }
     }
 
@@ -51,21 +54,18 @@ impl Cluster {
         }
     }
 
-    /// Nothing of a list that is not yet complete.
+    /// No Nodes until their list is complete.
     fn seen_nodes(&self) -> SeenNodes {
-        let is_listed =
-            |kind| matches!(self.health_of(CLUSTER_SCOPE, kind), Some(WatchHealth::Up | WatchHealth::Down));
-        let has_nodes = is_listed(Kind::Node);
+        let health = self.health_of(CLUSTER_SCOPE, Kind::Node);
+        let has_nodes = matches!(health, Some(WatchHealth::Up | WatchHealth::Down));
         let mut seen = SeenNodes::default();
         let index = self.index.read();
         for (_, name, entry) in index.namespace(CLUSTER_SCOPE).iter().flat_map(|it| it.entries()) {
             match &entry.item {
-                Item::Node(Some(platform)) if has_nodes => {
-                    let platform = (**platform).clone();
-                    let node =
-                        Node { platform, runtime: None, labels: [].into(), taints: [].into() };
-                    seen.nodes.push((name.clone(), Arc::new(node)));
+                Item::Node(Some(node)) if has_nodes => {
+                    seen.nodes.push((name.clone(), node.clone()))
                 }
+                Item::RuntimeClass(class) => _ = seen.classes.insert(name.clone(), class.clone()),
                 _ => {}
             }
         }

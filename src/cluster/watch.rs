@@ -17,7 +17,7 @@ use super::{
     Cluster, Kind, Settings,
     index::{IndexedObject, Stamp},
     list_watch::{ListWatch, WatchError, ends_list},
-    nodes::Node,
+    nodes::{NodeObject, RuntimeClass},
     object::{ControllerSpec, Object, Watched},
 };
 use crate::{
@@ -81,7 +81,8 @@ impl Watch {
         };
         let mut watches: Vec<_> = kinds.flat_map(in_each).collect();
         if settings.watch_nodes {
-            watches.push(Self { kind: Kind::Node, namespace: None, selector: None });
+            let kinds = [Kind::Node, Kind::RuntimeClass];
+            watches.extend(kinds.map(|kind| Self { kind, namespace: None, selector: None }));
         }
         watches
     }
@@ -125,7 +126,8 @@ impl Cluster {
             };
             match kind {
                 Kind::Pod => tasks.spawn(reflector.run::<Object<PodSpec>>(lists_once)),
-                Kind::Node => tasks.spawn(reflector.run::<Node>(lists_once)),
+                Kind::Node => tasks.spawn(reflector.run::<NodeObject>(lists_once)),
+                Kind::RuntimeClass => tasks.spawn(reflector.run::<RuntimeClass>(lists_once)),
                 Kind::ServiceAccount => tasks.spawn(reflector.run::<ServiceAccount>(lists_once)),
                 _ => tasks.spawn(reflector.run::<Object<ControllerSpec>>(lists_once)),
             };

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{
-    Descriptor, Digest, DocumentKind, InvalidContent, InvalidImage, Manifest, ManifestHeader, Platform,
-    Process, check_density, image_spec::ConfigFile, packed::Packed,
+    Descriptor, Digest, DocumentKind, InvalidContent, InvalidImage, Manifest, ManifestHeader,
+    Platform, Process, check_density, image_spec::ConfigFile, packed::Packed,
 };
 use crate::proto;
 use crate::support::go_json::{self, Decoded, Empty, Map, Text};

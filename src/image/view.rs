@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
-use super::{CaveatReason, Digest, Selection, Words};
+use super::{CaveatReason, Digest, Pick, Selection, Words};
 
 /// A [`Selection`], with what every reply takes from it worked out once. A digest never changes,
 /// so a view needs no invalidation.
@@ -21,8 +21,8 @@ pub struct ImageView {
 
 impl ImageView {
     pub fn new(mut selection: Selection) -> Self {
-        let mut picks = [&selection.chosen].into_iter().chain(&selection.all);
-        if picks.any(|pick| pick.image.process.has_encrypted_layer) {
+        let is_encrypted = |pick: &Pick| pick.image.process.has_encrypted_layer;
+        if is_encrypted(&selection.chosen) || selection.all.iter().any(is_encrypted) {
             let message = "a layer is encrypted, so only a node that holds its key can pull it";
             selection.caveats.push(CaveatReason::LayersEncrypted.because(message));
         }

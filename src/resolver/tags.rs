@@ -147,7 +147,7 @@ async fn by_creation(
     tags: Vec<String>,
     running: Option<&ImageRef>,
 ) -> Result<(String, Vec<Provenance>), Failure> {
-    let query = &resolver.for_preferred_node();
+    let query = &resolver.nodes().query_for_any();
     let read = |tag: String| async move {
         let subject = Subject::Manifest(Selector::Tag(tag.as_str().into()));
         (resolver.look_up(request, repository, subject, query).await, tag)
