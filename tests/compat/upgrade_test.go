@@ -89,8 +89,11 @@ func TestAnUpgradeKeepsFlagsValuesRightsAndValkeyEntries(t *testing.T) {
 	release.UpgradeTo(cmp.Or(os.Getenv("IMGMETA_CHART"), rig.ServiceChart), values)
 	t.Run("the new chart with the old values", func(t *testing.T) { answersFromValkey(t, release.Schedule()) })
 	// The changelog names each right that is added.
-	added := rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"nodes"}, Verbs: []string{"list", "watch"}}
-	if got, want := each(rights()), each(append(oldRights, added)); !maps.Equal(got, want) {
+	added := []rbacv1.PolicyRule{
+		{APIGroups: []string{""}, Resources: []string{"nodes"}, Verbs: []string{"list", "watch"}},
+		{APIGroups: []string{"node.k8s.io"}, Resources: []string{"runtimeclasses"}, Verbs: []string{"list", "watch"}},
+	}
+	if got, want := each(rights()), each(append(oldRights, added...)); !maps.Equal(got, want) {
 		t.Errorf("the daemon's rights should be\n%v\nand are\n%v", want, got)
 	}
 }

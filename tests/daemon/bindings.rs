@@ -24,7 +24,7 @@ async fn every_kind_of_workload_is_bound_and_serves_as_an_identity_until_it_goes
     let (cluster, team) = (&scene.cluster, &scene.team);
     let image = scene.push("alice", "app:v1");
     scene.login(team, "pull", "alice").await;
-    cluster.grant(&scene.account.user(), "", &[rbac::WATCH_NODES]).await;
+    cluster.grant(&scene.account.user(), "", &rbac::WATCH_NODES).await;
     let daemon = scene.daemon(&[]).await;
     for kind in KINDS {
         cluster.apply(&objects::workload(kind, team, "web", pod_spec(&[&image], &["pull"]))).await;
@@ -223,7 +223,7 @@ async fn a_forbidden_kind_gives_one_warning_and_the_rest_goes_on() {
     let jobs = rbac::Rule { resources: &["jobs"], ..rbac::WATCH_BATCH };
     let rules = [rbac::READ_SECRETS, rbac::WATCH_CORE, rbac::WATCH_APPS, jobs];
     let account = cluster.account(&[team], &rules).await;
-    cluster.grant(&account.user(), "", &[rbac::WATCH_NODES]).await;
+    cluster.grant(&account.user(), "", &rbac::WATCH_NODES).await;
     scene.login(team, "pull", "alice").await;
     for kind in ["CronJob", "Job"] {
         cluster.apply(&objects::workload(kind, team, "web", pod_spec(&[&image], &["pull"]))).await;

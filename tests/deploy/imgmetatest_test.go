@@ -90,6 +90,9 @@ func outline(pod *imgmeta.Pod) []string {
 		}
 		slices.Sort(caveats)
 		lines = append(lines, fmt.Sprintln(c.Image, c.Skipped, c.Digest != "", c.Config.GetPlatform(), c.Command, len(c.AllConfigs), caveats, c.Certain() == nil))
+		if c.UID != nil {
+			lines = append(lines, fmt.Sprint("uid ", *c.UID))
+		}
 	}
 	for _, volume := range pod.Volumes {
 		lines = append(lines, fmt.Sprintln(volume.Name, volume.Digest != "", volume.Err))

@@ -67,8 +67,9 @@ func TestSidecarRBACIsCompleteAndMinimal(t *testing.T) {
 
 			if c.namespaced {
 				failsWith(t, lookUp(t, client, podOf(outsider, image.Reference, "pull")), imgmeta.ErrNamespaceNotAllowed)
-				equal(t, rights(t, release, outsider), []string{"list nodes", "watch nodes"})
-				equal(t, rights(t, release, home), []string{"list nodes", "watch nodes"})
+				clusterWide := []string{"list nodes", "list runtimeclasses", "watch nodes", "watch runtimeclasses"}
+				equal(t, rights(t, release, outsider), clusterWide)
+				equal(t, rights(t, release, home), clusterWide)
 			}
 		})
 	}

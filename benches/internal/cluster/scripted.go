@@ -25,6 +25,7 @@ var kinds = map[string][2]string{
 	deployments: {"apps/v1", "Deployment"}, replicaSets: {"apps/v1", "ReplicaSet"},
 	"statefulsets": {"apps/v1", "StatefulSet"}, "daemonsets": {"apps/v1", "DaemonSet"},
 	"jobs": {"batch/v1", "Job"}, "cronjobs": {"batch/v1", "CronJob"},
+	"runtimeclasses": {"node.k8s.io/v1", "RuntimeClass"},
 }
 
 // The cluster has one Node of each.

@@ -22,8 +22,13 @@ type Container struct {
 	Command []string
 	// PlatformsAgree is false when the platforms that the pod may land on run different commands.
 	PlatformsAgree bool
-	Config         *imgmetav1.ImageConfig
-	Provenance     *imgmetav1.Provenance
+	// UID is the user ID that the process will have: runAsUser, or else the image's. It is nil if
+	// UIDInPasswd is set, if the pod's platforms differ in it, and on Windows.
+	UID *uint32
+	// UIDInPasswd is true when the image's user is a name, so that only its /etc/passwd knows the ID.
+	UIDInPasswd bool
+	Config      *imgmetav1.ImageConfig
+	Provenance  *imgmetav1.Provenance
 	// Caveats say why a node may run something else. See [Container.Certain].
 	Caveats []*imgmetav1.Caveat
 	// Image is as written in the pod.
@@ -41,6 +46,7 @@ type Container struct {
 // The reasons of caveats. A newer daemon may give others.
 const (
 	// CaveatNodeMayHoldOlder marks a tag under IfNotPresent. Pinning the digest settles it.
+	// Beside Err, it may also mark a digest that only the nodes which hold it can still run.
 	CaveatNodeMayHoldOlder = "NODE_MAY_HOLD_OLDER"
 	// CaveatNeverPulled marks the pull policy Never. Pinning would stop the pod from starting.
 	CaveatNeverPulled = "NEVER_PULLED"
@@ -52,6 +58,8 @@ const (
 	CaveatAmbiguousImage = "AMBIGUOUS_IMAGE"
 	// CaveatMirrorUnread marks that a mirror which might answer a node did not answer the daemon.
 	CaveatMirrorUnread = "MIRROR_UNREAD"
+	// CaveatLayersEncrypted marks an image that only a node with its key can pull.
+	CaveatLayersEncrypted = "LAYERS_ENCRYPTED"
 )
 
 // HasCaveat reports whether a caveat has this reason.
@@ -105,6 +113,8 @@ func containersOf(replies []*imgmetav1.ResolvedContainer) []Container {
 			PinnedReference: resolved.GetPinnedReference(),
 			Command:         resolved.GetCommand(),
 			PlatformsAgree:  resolved.GetPlatformsAgree(),
+			UID:             resolved.Uid,
+			UIDInPasswd:     resolved.GetUidInPasswd(),
 			Config:          resolved.GetConfig(),
 			Provenance:      resolved.GetProvenance(),
 			Caveats:         resolved.GetProvenance().GetCaveats(),

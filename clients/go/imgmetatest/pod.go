@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
+	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -20,6 +21,7 @@ type podSpec struct {
 	ImagePullSecrets []corev1.LocalObjectReference
 	NodeSelector     map[string]string
 	OS               corev1.PodOS
+	SecurityContext  corev1.PodSecurityContext
 	Volumes          []struct {
 		Name  string
 		Image *struct{ Reference string }
@@ -123,8 +125,17 @@ func (s service) container(request *pb.ResolvePodRequest, identity *pb.PodIdenti
 	resolved.PlatformsAgree = !slices.ContainsFunc(configs, func(other *pb.ImageConfig) bool {
 		return !slices.Equal(command(container, other), resolved.Command)
 	})
-	if !resolved.PlatformsAgree || slices.ContainsFunc(configs, func(other *pb.ImageConfig) bool {
-		return other.User != first.User || other.WorkingDir != first.WorkingDir || !slices.Equal(other.Env, first.Env)
+	user := spec.user(container, first)
+	usersAgree := !slices.ContainsFunc(configs, func(other *pb.ImageConfig) bool { return spec.user(container, other) != user })
+	if usersAgree && !strings.HasPrefix(first.Platform, "windows/") {
+		id, err := strconv.ParseUint(user, 10, 31)
+		if resolved.UidInPasswd = err != nil; err == nil {
+			uid := uint32(id)
+			resolved.Uid = &uid
+		}
+	}
+	if !resolved.PlatformsAgree || !usersAgree || slices.ContainsFunc(configs, func(other *pb.ImageConfig) bool {
+		return other.WorkingDir != first.WorkingDir || !slices.Equal(other.Env, first.Env)
 	}) {
 		caveat(imgmeta.CaveatPlatformsDiffer, strings.Join(platformsOf(configs), " and ")+" differ")
 	}
@@ -132,6 +143,19 @@ func (s service) container(request *pb.ResolvePodRequest, identity *pb.PodIdenti
 		resolved.AllConfigs = configs
 	}
 	return resolved, configs
+}
+
+// user is the ID or name that a container runs as.
+func (p podSpec) user(container corev1.Container, config *pb.ImageConfig) string {
+	id := p.SecurityContext.RunAsUser
+	if container.SecurityContext != nil {
+		id = cmp.Or(container.SecurityContext.RunAsUser, id)
+	}
+	if id != nil {
+		return strconv.FormatInt(*id, 10)
+	}
+	user, _, _ := strings.Cut(config.User, ":")
+	return cmp.Or(user, "0")
 }
 
 // pullPolicy has the API server's default.

@@ -46,6 +46,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
+    verbs: [list, watch]
 {{ include "imgmeta.internal.binding" $nodes }}
 {{- end }}
 {{- end }}

@@ -39,7 +39,7 @@ async fn answers_bindings_and_the_command_line_follow_the_clusters_nodes() {
     let Some(cluster) = Cluster::start().await else { return };
     cluster.apply(&node("first", "linux", "arm64")).await;
     let scene = Scene::on(cluster).await;
-    scene.cluster.grant(&scene.account.user(), "", &[rbac::WATCH_NODES]).await;
+    scene.cluster.grant(&scene.account.user(), "", &rbac::WATCH_NODES).await;
     let (registry, team) = (&scene.registry, scene.team.as_str());
     registry.make_public("app");
     let all = registry.push("app:all", &root_on_s390x());
@@ -84,6 +84,88 @@ async fn answers_bindings_and_the_command_line_follow_the_clusters_nodes() {
 }
 
 #[tokio::test]
+async fn pools_taints_names_and_runtime_classes_narrow_the_nodes() {
+    let Some(cluster) = Cluster::start().await else { return };
+    for (name, architecture) in [("x86", "amd64"), ("arm", "arm64"), ("z", "s390x")] {
+        let mut node = node(name, "linux", architecture);
+        node["metadata"]["labels"]["pool"] = name.into();
+        if name == "z" {
+            node["spec"] = json!({"taints": [{"key": "z", "effect": "NoSchedule"}]});
+        }
+        cluster.apply(&node).await;
+    }
+    let scheduling =
+        json!({"nodeSelector": {"pool": "z"}, "tolerations": [{"key": "z", "operator": "Exists"}]});
+    let class =
+        json!({"metadata": {"name": "mainframe"}, "handler": "runc", "scheduling": scheduling});
+    cluster.post("/apis/node.k8s.io/v1/runtimeclasses", &class).await;
+    let scene = Scene::on(cluster).await;
+    scene.cluster.grant(&scene.account.user(), "", &rbac::WATCH_NODES).await;
+    let (registry, team) = (&scene.registry, scene.team.as_str());
+    registry.make_public("app");
+    let all = registry.push("app:all", &root_on_s390x());
+    let amd64_only = registry.push("app:amd64", &Manifest::index([on("linux/amd64").build()]));
+    let mut spec = objects::pod_spec(&[&amd64_only], &[]);
+    spec["nodeSelector"] = json!({"pool": "arm"});
+    scene.cluster.apply(&objects::workload("Deployment", team, "web", spec)).await;
+    let daemon = scene.daemon(&[]).await;
+    let ask = async |image: &str, field: &str, value: Value| {
+        let mut pod = pod_of(&[image]);
+        pod["spec"][field] = value;
+        resolve(&daemon, ResolvePodRequest { namespace: team.into(), ..request(&pod) }).await
+    };
+
+    for (field, value, platforms, uid) in [
+        ("nodeSelector", json!({}), "linux/amd64 linux/arm64", None),
+        ("nodeSelector", json!({"pool": "arm"}), "linux/arm64", Some(1002)),
+        ("nodeName", json!("z"), "linux/s390x", Some(0)),
+        ("runtimeClassName", json!("mainframe"), "linux/s390x", Some(0)),
+        ("tolerations", json!([{"key": "z"}]), "linux/amd64 linux/arm64 linux/s390x", None),
+    ] {
+        let answer = ask(&all, field, value).await;
+        assert_eq!(
+            (&*answer.platforms.join(" "), answer.containers[0].uid),
+            (platforms, uid),
+            "{field}"
+        );
+    }
+
+    // A pool at zero may be of a platform that the cluster has never had.
+    let riscv_only = registry.push("app:riscv", &Manifest::index([on("linux/riscv64").build()]));
+    let at_zero = ask(&riscv_only, "nodeSelector", json!({"pool": "new"})).await;
+    assert_eq!(at_zero.platforms, ["linux/riscv64"]);
+    assert!(caveats(&at_zero.containers[0].provenance).is_empty(), "{at_zero:?}");
+
+    let binding = scene.settled(&daemon, team, 1).await.remove(0);
+    assert_eq!(binding.failure.unwrap().reason, "PLATFORM_NOT_FOUND");
+    let mut relabelled = node("x86", "linux", "amd64");
+    relabelled["metadata"]["labels"]["pool"] = "arm".into();
+    scene.cluster.apply(&relabelled).await;
+    until("the binding to be ready", async || {
+        daemon.metric("imgmeta_bindings", &[("state", "ready")]).await == 1.
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_pool_at_zero_is_judged_by_the_usual_platforms_and_the_rest_leave_no_caveat() {
+    let Some(cluster) = Cluster::start().await else { return };
+    cluster.apply(&node("system", "linux", "amd64")).await;
+    let scene = Scene::on(cluster).await;
+    scene.cluster.grant(&scene.account.user(), "", &rbac::WATCH_NODES).await;
+    scene.registry.make_public("app");
+    let platforms = ["linux/amd64", "linux/arm64", "linux/s390x"];
+    let index = Manifest::index(platforms.map(|platform| on(platform).build()));
+    let mut pod = pod_of(&[&scene.registry.push("app:1", &index)]);
+    pod["spec"]["nodeSelector"] = json!({"pool": "graviton"});
+
+    let question = ResolvePodRequest { namespace: scene.team.clone(), ..request(&pod) };
+    let answer = resolve(&scene.daemon(&[]).await, question).await;
+    assert_eq!(answer.platforms, platforms[..2]);
+    assert!(caveats(&answer.containers[0].provenance).is_empty(), "{answer:?}");
+}
+
+#[tokio::test]
 async fn with_neither_nodes_nor_the_flag_an_unread_platform_has_a_caveat_and_fails_nothing() {
     let registry = Registry::start(Auth::Anonymous);
     let all = registry.push("app:all", &root_on_s390x());
@@ -123,11 +205,19 @@ async fn watching_5000_nodes_costs_under_8_mib() {
     let create = async |n: usize| {
         let mut node =
             node(&format!("node-{n}"), "linux", if n == 4999 { "s390x" } else { "arm64" });
+        // As on a cloud with Node Feature Discovery: two labels of its own, and fifty in common.
+        let labels = &mut node["metadata"]["labels"];
+        labels["kubernetes.io/hostname"] = format!("ip-10-0-{n}.eu-west-1.compute.internal").into();
+        labels["cloud.example/instance-id"] = format!("i-{n:017x}").into();
+        for feature in 0..50 {
+            labels[format!("feature.node.kubernetes.io/cpu-cpuid.F{feature}")] = "true".into();
+        }
         node["status"] = status.clone();
         cluster.post("/api/v1/nodes", &node).await;
     };
     stream::iter(0..5000).for_each_concurrent(8, create).await;
-    let account = cluster.account(&[], &[rbac::WATCH_NODES, rbac::READ_SECRETS]).await;
+    let account =
+        cluster.account(&[], &[&rbac::WATCH_NODES[..], &[rbac::READ_SECRETS]].concat()).await;
     let registry = Registry::start(Auth::Anonymous);
     let pod = pod_of(&[&registry.push("app:1", &root_on_s390x())]);
 

@@ -1,4 +1,4 @@
-//! `runAsNonRoot`.
+//! Each container's user, and `runAsNonRoot`.
 
 use serde_json::{Value, json};
 
@@ -40,6 +40,39 @@ async fn run_as_non_root_fails_what_the_kubelet_would_not_start() {
             );
         }
     }
+}
+
+#[tokio::test]
+async fn a_container_has_its_uid_unless_only_passwd_knows_it_or_its_platforms_differ() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+    let beside_arm64 = |user: &str| {
+        Manifest::index([running_as("1000:1"), on("linux/arm64").set("User", user.into()).build()])
+    };
+    let cases = [
+        (running_as(""), None, (Some(0), false), 0),
+        (running_as("root"), None, (None, true), 0),
+        (running_as("app"), Some(7), (Some(7), false), 0),
+        (beside_arm64("1000:2"), None, (Some(1000), false), 0),
+        (beside_arm64("0"), None, (None, false), 1),
+    ];
+    for (n, (image, run_as_user, expected, caveat_count)) in cases.into_iter().enumerate() {
+        let mut pod = pod_of(&[&registry.push(&format!("app:{n}"), &image)]);
+        pod["spec"]["securityContext"] = json!({"runAsUser": run_as_user});
+        let container = resolve(&daemon, request(&pod)).await.containers.remove(0);
+        assert_eq!((container.uid, container.uid_in_passwd), expected, "{pod}");
+        assert_eq!(caveats(&container.provenance).len(), caveat_count, "{pod}");
+    }
+}
+
+#[tokio::test]
+async fn a_binding_fails_if_its_containers_own_settings_start_no_process() {
+    let Some(scene) = Scene::new().await else { return };
+    scene.registry.make_public("app");
+    let mut spec = objects::pod_spec(&[&scene.registry.push("app:1", &running_as("1"))], &[]);
+    spec["containers"][0]["workingDir"] = "srv".into();
+    scene.cluster.apply(&objects::workload("Deployment", &scene.team, "web", spec)).await;
+    let binding = scene.settled(&scene.daemon(&[]).await, &scene.team, 1).await.remove(0);
+    assert!(binding.failure.unwrap().message.contains("workingDir"));
 }
 
 #[tokio::test]

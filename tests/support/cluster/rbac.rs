@@ -31,7 +31,10 @@ pub const WATCH_BATCH: Rule =
     Rule { group: "batch", resources: &["jobs", "cronjobs"], verbs: WATCH };
 
 /// Cluster-wide.
-pub const WATCH_NODES: Rule = Rule { group: "", resources: &["nodes"], verbs: WATCH };
+pub const WATCH_NODES: [Rule; 2] = [
+    Rule { group: "", resources: &["nodes"], verbs: WATCH },
+    Rule { group: "node.k8s.io", resources: &["runtimeclasses"], verbs: WATCH },
+];
 
 pub const REQUEST_TOKENS: Rule =
     Rule { group: "", resources: &["serviceaccounts/token"], verbs: &["create"] };
