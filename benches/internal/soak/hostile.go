@@ -45,6 +45,7 @@ type hostile struct {
 	artifacts, configs, listed []*registry.Image
 	tags                       []string
 	workloads                  []*cluster.Workload
+	hoard                      *hoard
 }
 
 func newHostile(c *callers) *hostile {
@@ -75,6 +76,7 @@ func newHostile(c *callers) *hostile {
 		}
 		h.workloads = append(h.workloads, h.addWorkload(hostileName, fmt.Sprint("heavy-", i), images...))
 	}
+	h.hoard = newHoard(c.world)
 	return h
 }
 
@@ -95,6 +97,8 @@ func (h *hostile) run(ctx context.Context) {
 		{32, h.longList},
 		{100, h.largePod},
 		{8, h.idleStreams},
+		{8, h.largeSecrets},
+		{100, h.absentSecrets},
 	}
 	var calls sync.WaitGroup
 	defer calls.Wait()
@@ -144,6 +148,11 @@ func (h *hostile) othersImage(ctx context.Context, i int) error {
 		image += "@" + own.Digest
 	}
 	_, err := h.client().GetImageConfig(ctx, &pb.GetImageConfigRequest{Image: image, Identity: h.identity})
+	return keptOut(image, err)
+}
+
+// keptOut judges the outcome of a call for an image that the caller has no login for.
+func keptOut(image string, err error) error {
 	switch {
 	case err == nil:
 		return fmt.Errorf("it read %s", image)

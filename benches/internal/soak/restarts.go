@@ -16,7 +16,7 @@ func (w *world) startDaemon() {
 		w.flags = append(w.r.Confined(), "--ttl="+ttl.String(), "--max-stale="+maxStale.String(), "--secret-ttl="+secretTTL.String(),
 			"--negative-ttl="+negativeTTL.String(), "--registry-timeout="+registryTimeout.String())
 	}
-	d := w.r.Daemon(w.r.Cores.All, w.registry.Host, w.cluster, w.flags...)
+	d := w.r.DaemonOf(w.binary, w.r.Cores.All, w.registry.Host, w.cluster, w.flags...)
 	bench.Check(d.AwaitWatches(w.r.Ctx))
 	w.daemon.Store(d)
 }

@@ -34,9 +34,11 @@ func Run(r *bench.Run, table *report.Table) {
 	w := newWorld(r)
 	c := &callers{world: w, outcomes: map[string]int{}}
 	h := newHostile(c)
+	var confinement string
+	w.binary, confinement = confine(r)
 	w.startDaemon()
 	table.Note = fmt.Sprintf("%.0f s of up to %d calls a second from %d tenants, beside a hostile one, with `%s`, `--cache-dir` "+
-		"and a grant lifetime of %s.", r.Soak.Seconds(), callsPerSecond, tenantCount, w.flags[0], ttl)
+		"and a grant lifetime of %s. %s", r.Soak.Seconds(), callsPerSecond, tenantCount, w.flags[0], ttl, confinement)
 
 	ctx, stop := context.WithCancel(r.Ctx)
 	var running sync.WaitGroup
@@ -47,7 +49,7 @@ func Run(r *bench.Run, table *report.Table) {
 	stop()
 	running.Wait()
 	d := w.daemon.Load()
-	settled := d.Await(r.Ctx, time.Second, func() error { return w.compareBindings(d, h.workloads) })
+	settled := d.Await(r.Ctx, time.Second, func() error { return w.compareBindings(d, h) })
 	w.notePeak()
 
 	var outcomes []string
@@ -113,12 +115,13 @@ func (w *world) stir(length time.Duration) levels {
 }
 
 // compareBindings fails if the daemon has lost a container of a live workload, or kept a dead one.
-func (w *world) compareBindings(d *daemon.Daemon, others []*cluster.Workload) error {
-	workloads := slices.Concat(w.churning, others)
+func (w *world) compareBindings(d *daemon.Daemon, h *hostile) error {
+	workloads := slices.Concat(w.churning, h.workloads)
 	for _, t := range w.tenants {
 		workloads = append(workloads, t.steady)
 	}
 	var want, got []string
+	var hoarded []*pb.Binding
 	for _, workload := range workloads {
 		want = append(want, bindingsOf(workload)...)
 	}
@@ -128,6 +131,10 @@ func (w *world) compareBindings(d *daemon.Daemon, others []*cluster.Workload) er
 			return err
 		}
 		for _, binding := range page.Bindings {
+			if binding.GetWorkload().GetNamespace() == hoardName {
+				hoarded = append(hoarded, binding)
+				continue
+			}
 			got = append(got, describe(binding.GetWorkload().GetNamespace(), binding.GetWorkload().GetName(), binding.Image))
 		}
 		if request.PageToken = page.NextPageToken; request.PageToken == "" {
@@ -139,7 +146,7 @@ func (w *world) compareBindings(d *daemon.Daemon, others []*cluster.Workload) er
 	if !slices.Equal(got, want) {
 		return fmt.Errorf("the bindings are %q, but the cluster has %q", got, want)
 	}
-	return nil
+	return h.hoard.check(hoarded)
 }
 
 func bindingsOf(workload *cluster.Workload) (bindings []string) {

@@ -48,6 +48,7 @@ type world struct {
 	down atomic.Bool
 	// daemon changes at each restart.
 	daemon atomic.Pointer[daemon.Daemon]
+	binary string
 	flags  []string
 	// peak is the most memory that any of the daemons has held.
 	peak float64
