@@ -17,7 +17,10 @@ async fn start(folder: &Folder, flags: &[&str]) -> Daemon {
 }
 
 /// Kills the daemon outright, once its writes are done.
-async fn kill(mut daemon: Daemon) {
+async fn kill(mut daemon: Daemon, registry: &Registry) {
+    // A refusal waits for the disk, and so for every write before it.
+    let missing = format!("{}/missing:{}", registry.host, fastrand::u64(..));
+    daemon.digest(&missing, &anonymous()).await.unwrap_err();
     let mut last = -1.;
     until("writes to the folder", async || {
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
@@ -36,7 +39,7 @@ async fn known() -> (Registry, String, Folder) {
         registry.push_for(&["alice", "bob"], "app:v1", &Manifest::multi_platform("/payroll"));
     let daemon = start(&folder, &[]).await;
     daemon.config(&image, &registry.login("alice")).await.unwrap();
-    kill(daemon).await;
+    kill(daemon, &registry).await;
     (registry, image, folder)
 }
 
@@ -59,7 +62,7 @@ async fn a_restart_pulls_nothing_again_and_outlasts_an_outage_for_the_same_crede
     let flags = ["--cache-dir", folder.root(), "--warm-rate", "1000", "--registry-timeout", "1m"];
     let first = scene.daemon(&flags).await;
     scene.settled(&first, &scene.team, 40).await;
-    kill(first).await;
+    kill(first, registry).await;
     let sent: Vec<_> = registry
         .take_requests()
         .iter()
@@ -107,7 +110,7 @@ async fn a_large_config_outlasts_a_restart_too() {
     for status in [CacheStatus::Miss, CacheStatus::Hit] {
         let daemon = start(&folder, &["--memory-limit", "256MiB"]).await;
         assert_eq!(daemon.config(&image, &alice).await.unwrap().cache(), status);
-        kill(daemon).await;
+        kill(daemon, &registry).await;
     }
 }
 
@@ -123,7 +126,7 @@ async fn content_stays_for_as_long_as_digest_calls_renew_its_grant() {
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         daemon.digest(&image, &alice).await.unwrap();
     }
-    kill(daemon).await;
+    kill(daemon, &registry).await;
 
     // As it opens the folder, this one drops what has been unused for over seven seconds.
     let daemon = start(&folder, &brief).await;
@@ -135,15 +138,15 @@ async fn content_stays_for_as_long_as_digest_calls_renew_its_grant() {
 async fn a_revocation_and_an_invalidation_outlast_a_restart() {
     let (registry, image, folder) = known().await;
     let (alice, bob) = (registry.login("alice"), registry.login("bob"));
-    let daemon = start(&folder, &[]).await;
+    let mut daemon = start(&folder, &[]).await;
     assert_eq!(daemon.config(&image, &alice).await.unwrap().cache(), CacheStatus::Hit);
     daemon.config(&image, &bob).await.unwrap();
     registry.revoke("alice", "app");
     daemon.fresh_config(&image, &alice).await.is_refused();
-    kill(daemon).await;
+    daemon.process.kill();
 
     registry.fail_with(503);
-    let daemon = start(&folder, &[]).await;
+    let mut daemon = start(&folder, &[]).await;
     daemon.config(&image, &alice).await.unwrap_err();
     daemon.config(&image, &bob).await.unwrap();
 
@@ -151,7 +154,7 @@ async fn a_revocation_and_an_invalidation_outlast_a_restart() {
     let request = InvalidateRequest { image: image.clone(), identity: Some(bob.clone()) };
     eventually("the invalidation", async || daemon.client().invalidate(request.clone()).await.ok())
         .await;
-    kill(daemon).await;
+    daemon.process.kill();
     registry.push("app:v1", &Manifest::image("/new"));
     assert_eq!(start(&folder, &[]).await.config(&image, &bob).await.unwrap().entrypoint(), "/new");
 }
@@ -172,7 +175,7 @@ async fn another_replicas_revocation_outlasts_a_restart_without_valkey() {
     replica.fresh_config(&revoked, &alice).await.is_refused();
     registry.fail_with(503);
     until("the notice", async || daemon.config(&revoked, &alice).await.is_err()).await;
-    kill(daemon).await;
+    kill(daemon, &registry).await;
 
     valkey.stop();
     let daemon = start(&folder, &flags).await;
@@ -201,7 +204,7 @@ async fn damaged_files_cost_a_warning_and_a_miss_and_are_replaced() {
             let answer = daemon.config(&image, &registry.login("alice")).await.unwrap();
             assert_eq!((&*answer.entrypoint(), answer.cache()), ("/payroll", status));
             assert_eq!(daemon.process.output().contains("damaged"), status == CacheStatus::Miss);
-            kill(daemon).await;
+            kill(daemon, &registry).await;
         }
     };
     futures::future::join_all(damages.map(suffer)).await;
@@ -232,7 +235,7 @@ async fn a_revocation_that_a_full_disk_lost_is_not_undone_by_a_restart() {
     daemon.fresh_config(&image, &alice).await.is_refused();
     daemon.logged("going on without the disk cache").await;
     daemon.config(&image, &registry.login("bob")).await.unwrap();
-    kill(daemon).await;
+    kill(daemon, &registry).await;
     start(&folder, &[]).await.config(&image, &alice).await.is_refused();
 }
 
@@ -241,7 +244,7 @@ async fn a_folder_in_use_is_taken_over_once_its_daemon_is_gone() {
     let (registry, image, folder) = known().await;
     let (old, new) = (start(&folder, &[]).await, start(&folder, &[]).await);
     new.logged("another daemon has it open").await;
-    kill(old).await;
+    kill(old, &registry).await;
     new.logged("the disk cache is open").await;
     registry.fail_with(503);
     eventually("the answer", async || new.config(&image, &registry.login("alice")).await.ok())
@@ -259,7 +262,7 @@ async fn the_folder_stays_within_its_size_and_large_entries_give_way_first() {
         daemon.config(&large, &registry.login("bob")).await.unwrap();
         assert!(fs::metadata(folder.path(FILE)).unwrap().blocks() * 512 <= 32 << 20, "after {n}");
     }
-    kill(daemon).await;
+    kill(daemon, &registry).await;
     let answer = start(&folder, &[]).await.config(&image, &registry.login("alice")).await;
     assert_eq!(answer.unwrap().cache(), CacheStatus::Hit);
 }

@@ -106,6 +106,7 @@ impl SealedTier {
         if let Err(refusal) = &entry.outcome {
             let refusal = Refusal::clone(refusal);
             self.announce(&Notice::Refusal { key: key.0, refusal }, entry.at).await;
+            self.flush().await;
         }
     }
 
@@ -123,6 +124,12 @@ impl SealedTier {
     pub(super) async fn put_invalidation(&self, invalidation: &Invalidation, at: Moment) {
         self.put(invalidation.key(), at, 0, Vec::new).await;
         self.announce(&Notice::Invalidation(invalidation.clone()), at).await;
+        self.flush().await;
+    }
+
+    /// Only what ends access waits for this. A grant that a crash loses costs one more request.
+    pub(super) async fn flush(&self) {
+        _ = self.store.flush().await;
     }
 
     pub(super) async fn content(&self, key: Key, address: &ContentAddress) -> Option<Content> {

@@ -15,13 +15,19 @@ pub type TierFuture<'a, T> = BoxFuture<'a, Result<T, Unavailable>>;
 pub trait Tier: Send + Sync + 'static {
     fn get<'a>(&'a self, name: &'a str) -> TierFuture<'a, Option<Vec<u8>>>;
 
-    /// Leaves a stored value be if its time is later.
+    /// Leaves a stored value be if its time is later. Like `extend` and `remove`, it may complete
+    /// before the change is made.
     fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> TierFuture<'a, ()>;
 
     /// Keeps a value for longer. False if there is none.
     fn extend<'a>(&'a self, name: &'a str) -> TierFuture<'a, bool>;
 
     fn remove<'a>(&'a self, name: &'a str) -> TierFuture<'a, ()>;
+
+    /// Completes once every change so far would outlast a crash.
+    fn flush(&self) -> TierFuture<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
 
     /// Takes `name` for a short while, unless another replica has it. `remove` gives it back.
     fn claim<'a>(&'a self, _name: &'a str) -> TierFuture<'a, bool> {

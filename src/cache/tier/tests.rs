@@ -4,6 +4,7 @@
 use std::{fs, io::Read};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::FutureExt;
 
 use super::*;
 use crate::{
@@ -152,6 +153,26 @@ async fn a_folder_of_version_1_opens() {
         Invalidation::of(InvalidationKind::Hinted, &Extent::Repository(repository()))[0].key();
     assert_eq!(tier.invalidation(invalidation).await.unwrap().unwrap().micros(), PROVED_AT);
     assert!(tier.has_hint(access.hint_key()).await);
+}
+
+#[tokio::test]
+async fn only_what_ends_access_waits_for_the_disk() {
+    let (folder, mut tasks) = (tempfile::tempdir().unwrap(), Default::default());
+    let tier = disk_in(folder.path(), Budget::new(None), &mut tasks).await;
+    let (granted, refused) = (tagged("v1").await, tagged("gone").await);
+    let invalidation =
+        Invalidation::of(InvalidationKind::Invalidated, &Extent::Repository(repository()))
+            .remove(0);
+
+    // The writer shares this thread, so it commits nothing until the test waits.
+    let grant = stored_record(&granted);
+    assert!(tier.put_entry(granted.grant_key(), &grant).now_or_never().is_some());
+    assert!(tier.put_hint(granted.hint_key(), true).now_or_never().is_some());
+    assert!(tier.put_invalidation(&invalidation, Moment::now()).now_or_never().is_none());
+    tier.put_entry(refused.grant_key(), &stored_record(&refused)).await;
+    for access in [refused, granted] {
+        assert!(tier.entry(access.grant_key()).await.is_some());
+    }
 }
 
 #[test]

@@ -16,7 +16,7 @@ use std::{
 
 pub use database::Bounds;
 use database::{Database, FILE_NAME, Write};
-use futures::FutureExt;
+use futures::{FutureExt, future::ready};
 pub use key::key_in;
 use parking_lot::Mutex;
 use tokio::{
@@ -57,6 +57,8 @@ struct State {
     queued_bytes: [usize; SIZE_CLASSES.len() + 1],
     /// The commit in which the queue will be written.
     next_commit: u64,
+    /// The commit that has the latest change.
+    last_needed_commit: u64,
     are_reads_stalled: bool,
     are_writes_stalled: bool,
     /// Why the file can no longer be relied on.
@@ -187,38 +189,49 @@ impl Disk {
             self.wake.notify_one();
             None
         };
-        self.patiently(result, |state| state.are_reads_stalled = true).await
+        self.within_timeout(result, |state| state.are_reads_stalled = true).await
     }
 
-    /// Completes once the change would outlast a crash.
-    async fn change(&self, name: &str, change: Write) -> Result<(), Unavailable> {
+    /// Hands a change to the writer, and does not wait for it.
+    fn enqueue(&self, name: &str, change: Write) -> Result<(), Unavailable> {
         let bytes = 2 * name.len() + if let Write::Put(value) = &change { value.len() } else { 0 };
-        let commit = {
-            let mut state = self.state.lock();
-            let class = SIZE_CLASSES.partition_point(|bound| *bound < bytes);
-            if class == 0 && state.queued_bytes[class] >= QUEUE_BYTES {
-                state.fault = Some("it fell too far behind".to_owned());
-                (state.queue, state.queued_bytes) = Default::default();
-            }
-            let is_queued = state.queued_bytes[class] < QUEUE_BYTES;
-            if is_queued {
-                state.queue.push((name.to_owned(), change));
-                state.queued_bytes[class] += bytes;
-            }
-            (is_queued && state.database.is_some() && !state.are_writes_stalled)
-                .then_some(state.next_commit)
-        };
+        let mut state = self.state.lock();
+        let class = SIZE_CLASSES.partition_point(|bound| *bound < bytes);
+        if class == 0 && state.queued_bytes[class] >= QUEUE_BYTES {
+            state.fault = Some("it fell too far behind".to_owned());
+            (state.queue, state.queued_bytes) = Default::default();
+        }
+        let is_queued = state.queued_bytes[class] < QUEUE_BYTES;
+        if is_queued {
+            state.queue.push((name.to_owned(), change));
+            state.queued_bytes[class] += bytes;
+            state.last_needed_commit = state.next_commit;
+        }
         self.wake.notify_one();
+        if is_queued && state.database.is_some() {
+            return Ok(());
+        }
+        metrics::disk_operation("error");
+        Err(Unavailable)
+    }
+
+    async fn await_commit(&self) -> Result<(), Unavailable> {
+        let commit = {
+            let state = self.state.lock();
+            if state.database.is_none() || state.are_writes_stalled {
+                return Err(Unavailable);
+            }
+            state.last_needed_commit
+        };
         let mut commits = self.commits.subscribe();
         let written = async {
-            let commit = commit?;
             let is_over = |done: &u64| *done >= commit || self.state.lock().database.is_none();
             commits.wait_for(is_over).await.ok().filter(|done| **done >= commit).map(drop)
         };
-        self.patiently(written, |state| state.are_writes_stalled = true).await
+        self.within_timeout(written, |state| state.are_writes_stalled = true).await
     }
 
-    async fn patiently<T>(
+    async fn within_timeout<T>(
         &self,
         work: impl Future<Output = Option<T>>,
         note_stall: fn(&mut State),
@@ -240,7 +253,7 @@ impl Tier for Disk {
     }
 
     fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> TierFuture<'a, ()> {
-        self.change(name, Write::Put(value)).boxed()
+        ready(self.enqueue(name, Write::Put(value))).boxed()
     }
 
     /// Values stay for twice the retention, so that most of these need no write.
@@ -249,14 +262,18 @@ impl Tier for Disk {
             let owned = name.to_owned();
             let idle = self.read(move |database| database.idle_time(&owned)).await?;
             if idle.is_some_and(|idle| idle >= self.bounds.retention / 2) {
-                self.change(name, Write::Touch).await?;
+                self.enqueue(name, Write::Touch)?;
             }
             Ok(idle.is_some())
         })
     }
 
     fn remove<'a>(&'a self, name: &'a str) -> TierFuture<'a, ()> {
-        self.change(name, Write::Remove).boxed()
+        ready(self.enqueue(name, Write::Remove)).boxed()
+    }
+
+    fn flush(&self) -> TierFuture<'_, ()> {
+        self.await_commit().boxed()
     }
 }
 
