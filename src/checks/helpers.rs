@@ -3,25 +3,23 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    cluster::{Cluster, ClusterStore},
+    cluster::{Cluster, ClusterStore, ReadSettings},
     credentials::*,
     image::Endpoint,
     support::Secret,
 };
 
 /// With none of the operator's sources.
-pub fn keyrings(
-    settings: ReadSettings,
-    cluster: Option<&Arc<Cluster>>,
-    key: &Secret,
-) -> (Arc<Keyrings>, Authority) {
+pub fn keyrings(store: Option<Arc<ClusterStore>>, key: &Secret) -> (Arc<Keyrings>, Authority) {
     let fingerprinter = Fingerprinter::new(key);
     let sources = Sources::new(Vec::new(), Duration::ZERO, Default::default(), &fingerprinter);
-    let store = cluster.map(|cluster| {
-        ClusterStore::new(cluster, settings, fingerprinter.clone(), Vec::new())
-            as Arc<dyn SecretStore>
-    });
+    let store = store.map(|store| store as Arc<dyn SecretStore>);
     (Keyrings::new(store, sources, fingerprinter), Authorities::for_tests().callers)
+}
+
+/// It keeps no annotation of a ServiceAccount.
+pub fn store(cluster: &Arc<Cluster>, settings: ReadSettings) -> Arc<ClusterStore> {
+    ClusterStore::new(cluster, settings, Fingerprinter::new(&Secret::default()), Vec::new())
 }
 
 /// What an inline Docker config may try at `endpoint`.
@@ -32,7 +30,7 @@ pub async fn candidates(
     repository: &str,
     subject: &Subject,
 ) -> Candidates {
-    let (keyrings, authority) = keyrings(ReadSettings::default(), None, key);
+    let (keyrings, authority) = keyrings(None, key);
     let scope = authority.authorize(Principal::Local, Scope::Inline(config.into()));
     let keyring = keyrings.of(&scope, Reading::Reuse).await.unwrap();
     Candidates::new(

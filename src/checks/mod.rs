@@ -14,4 +14,4 @@ mod model;
 mod properties;
 
 #[cfg(test)]
-pub use helpers::{candidates, cases, keyrings};
+pub use helpers::{candidates, cases, keyrings, store};

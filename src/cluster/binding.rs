@@ -5,12 +5,13 @@ use std::{collections::HashMap, sync::Arc};
 use super::{
     Kind,
     index::{IndexedObject, Item, Namespace},
+    untracked::Untracked,
     workload::{Report, Slot, Template, Workload},
 };
 use crate::{
     credentials::PodScope,
     image::{
-        Digest,
+        Digest, Failure,
         pod::{Placement, UserRule},
     },
 };
@@ -31,6 +32,8 @@ pub struct Binding {
     has_pod_with_user: bool,
     /// When the youngest object that it stands for was created, in Unix seconds.
     pub touched: u32,
+    /// If set, this binding stands for the whole workload, and names no container or image.
+    untracked: Option<Untracked>,
 }
 
 impl Binding {
@@ -57,6 +60,11 @@ impl Binding {
             UserRule::NonRootFromImage if self.has_pod_with_user => UserRule::FromPod,
             own => own,
         }
+    }
+
+    /// Why the workload's containers are unknown, if they are.
+    pub fn untracked(&self) -> Option<Failure> {
+        Some(self.untracked?.failure(&format!("{} {}", self.kind.name(), self.name)))
     }
 
     pub fn stray_annotation(&self) -> Option<&str> {
@@ -91,7 +99,7 @@ struct Tally<'a> {
 }
 
 /// In order of position. A slot that an owner already stands for is left out.
-pub fn of(namespace: &Namespace) -> Vec<Binding> {
+pub fn of(namespace_name: &str, namespace: &Namespace) -> Vec<Binding> {
     // An entry's name is at an address of its own, which is quicker to hash than its text.
     let mut tallies: HashMap<(*const u8, usize), Tally> = HashMap::new();
     let mut owners = Vec::new();
@@ -136,8 +144,29 @@ pub fn of(namespace: &Namespace) -> Vec<Binding> {
     }
     let mut bindings: Vec<_> =
         tallies.into_iter().map(|((_, slot), tally)| tally.binding(slot)).collect();
+    bindings.extend(of_untracked(namespace_name, namespace));
     bindings.sort_unstable_by(|a, b| a.position().cmp(&b.position()));
     bindings
+}
+
+/// One for each workload that is not tracked.
+fn of_untracked(namespace_name: &str, namespace: &Namespace) -> impl Iterator<Item = Binding> {
+    let template = Arc::new(Template::untracked(namespace_name));
+    let workloads = namespace.entries().filter(|(kind, ..)| Kind::WORKLOADS.contains(kind));
+    workloads.filter_map(move |(kind, name, entry)| {
+        let Item::Untracked(why) = entry.item else { return None };
+        Some(Binding {
+            kind,
+            name: name.clone(),
+            template: template.clone(),
+            slot: 0,
+            running: Box::default(),
+            has_failing_pull: false,
+            has_pod_with_user: false,
+            touched: entry.created,
+            untracked: Some(why),
+        })
+    })
 }
 
 impl Tally<'_> {
@@ -154,6 +183,7 @@ impl Tally<'_> {
             has_failing_pull: self.has_failing_pull,
             has_pod_with_user: self.has_pod_with_user,
             touched: self.touched,
+            untracked: None,
         }
     }
 }

@@ -1,14 +1,12 @@
 //! What the watches have seen, by namespace: names and digests only, apart from watched pull Secrets.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    hash::Hash,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     Kind,
-    workload::{Template, Workload},
+    interner::Interner,
+    untracked::Untracked,
+    workload::{Template, Workload, scope_weight},
 };
 use crate::{
     credentials::{PodScope, StoredAccount, StoredSecret},
@@ -18,10 +16,22 @@ use crate::{
 /// Stands for the namespace of an object that has none.
 pub const CLUSTER_SCOPE: &str = "";
 
-/// Bytes of memory for a namespace, an object, and a distinct workload, template or scope.
+/// Bytes of memory for a namespace, and for an object beside its name and its item.
 const NAMESPACE_WEIGHT: usize = 4096;
-const OBJECT_WEIGHT: usize = 150;
-const SHARED_WEIGHT: usize = 270;
+const OBJECT_WEIGHT: usize = 120;
+/// For a distinct label of Nodes.
+const LABEL_WEIGHT: usize = 200;
+/// What a container costs outside the index: warming's job for each distinct one, with its failure,
+/// and a binding for each while its namespace is being read.
+const JOB_COST: usize = 700;
+const BINDING_COST: usize = 200;
+/// All namespaces together may cost one part in this many of the memory limit.
+const INDEX_SHARE: usize = 2;
+/// One namespace may cost one part in this many of what they leave of that. So a namespace alone
+/// gets an eighth of the limit, and there is always memory for a light one.
+const NAMESPACE_SHARE: usize = 3;
+/// A namespace's further untracked objects are left out altogether.
+const MAX_UNTRACKED: usize = 1000;
 
 /// The few fields that are kept of a watched object.
 #[derive(Clone)]
@@ -33,6 +43,7 @@ pub enum Item {
     Node(Option<Arc<Node>>),
     /// What it adds to its pods.
     RuntimeClass(Placement),
+    Untracked(Untracked),
 }
 
 /// A watched object, with its version and age.
@@ -58,10 +69,20 @@ pub struct Revision {
 }
 
 /// Every watched object, by namespace.
-#[derive(Default)]
 pub struct ObjectIndex {
     namespaces: BTreeMap<Arc<str>, Namespace>,
     changes: u64,
+    /// The most that all namespaces may cost.
+    capacity: usize,
+    /// The sum of their lasting costs.
+    cost: usize,
+}
+
+/// What [`ObjectIndex::apply`] made of an object.
+pub struct Applied {
+    /// Most updates, being to a status, change nothing.
+    pub has_changed: bool,
+    pub untracked: Option<Untracked>,
 }
 
 /// One namespace's objects. Equal templates and scopes are stored once.
@@ -72,7 +93,31 @@ pub struct Namespace {
     templates: Interner<Template>,
     scopes: Interner<PodScope>,
     node_labels: Interner<NodeLabel>,
+    footprint: Footprint,
+    /// For each kind of which objects were left out, the last list that lacks some.
+    incomplete: BTreeMap<Kind, Stamp>,
     pub revision: Revision,
+}
+
+/// What a namespace's objects take, in the index and beyond it.
+#[derive(Clone, Copy, Default)]
+struct Footprint {
+    bytes: usize,
+    /// The containers of its distinct templates.
+    jobs: usize,
+    /// The containers of all its objects.
+    bindings: usize,
+    untracked: usize,
+}
+
+impl Footprint {
+    fn lasting_cost(&self) -> usize {
+        self.bytes + self.jobs * JOB_COST
+    }
+
+    fn peak_cost(&self) -> usize {
+        self.lasting_cost() + self.bindings * BINDING_COST
+    }
 }
 
 impl Item {
@@ -85,42 +130,80 @@ impl Item {
             }
             (Self::Node(a), Self::Node(b)) => a == b,
             (Self::RuntimeClass(a), Self::RuntimeClass(b)) => a == b,
+            (Self::Untracked(a), Self::Untracked(b)) => a == b,
             _ => false,
+        }
+    }
+
+    /// The bytes of memory that it holds, beside what it shares.
+    fn weight(&self) -> usize {
+        match self {
+            Self::ServiceAccount(account) => account.weight(),
+            Self::Secret(secret) => size_of::<StoredSecret>() + secret.data.expose().len(),
+            Self::Node(Some(node)) => size_of::<Node>() + size_of_val(&*node.labels),
+            _ => 0,
         }
     }
 }
 
 impl ObjectIndex {
-    /// Whether anything changed. Most updates, being to a status, change nothing.
+    pub fn new(memory_limit: Option<u64>) -> Self {
+        let limit = memory_limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
+        Self { namespaces: BTreeMap::new(), changes: 0, capacity: limit / INDEX_SHARE, cost: 0 }
+    }
+
+    /// An object that would take its namespace past its share is kept as untracked.
     pub fn apply(
         &mut self,
-        namespace: &str,
+        namespace_name: &str,
         kind: Kind,
         name: &str,
-        mut entry: IndexedObject,
-    ) -> bool {
-        let namespace = self.namespaces.entry(namespace.into()).or_default();
-        match &mut entry.item {
-            Item::Workload(workload) => namespace.share(workload),
-            Item::Node(Some(node)) => namespace.share_labels(node),
-            _ => {}
+        entry: IndexedObject,
+    ) -> Applied {
+        let namespace = self.namespaces.entry(namespace_name.into()).or_default();
+        let before = namespace.footprint;
+        self.cost -= before.lasting_cost();
+        let IndexedObject { mut item, stamp, created } = entry;
+        // The new before the old, so that what the two have in common stays shared.
+        namespace.hold(name, &mut item);
+        let old = namespace.remove(kind, name);
+
+        let now = namespace.footprint;
+        let share = self.capacity.saturating_sub(self.cost + now.lasting_cost()) / NAMESPACE_SHARE;
+        // What has no namespace is the operator's.
+        if now.peak_cost() > share.max(before.peak_cost())
+            && namespace_name != CLUSTER_SCOPE
+            && !matches!(item, Item::Untracked(_))
+        {
+            namespace.release(name, &item);
+            item = Item::Untracked(Untracked::NamespaceFull);
+            namespace.hold(name, &mut item);
         }
-        let objects = namespace.objects.entry(kind).or_default();
-        let has_changed = objects.get(name).is_none_or(|held| !held.item.is_same(&entry.item));
-        objects.insert(name.into(), entry);
+
+        let untracked = if let Item::Untracked(why) = item { Some(why) } else { None };
+        let mut has_changed = old.as_ref().is_none_or(|old| !old.item.is_same(&item));
+        if namespace.footprint.untracked > MAX_UNTRACKED {
+            namespace.release(name, &item);
+            namespace.incomplete.insert(kind, stamp);
+            has_changed = old.is_some();
+        } else {
+            let objects = namespace.objects.entry(kind).or_default();
+            objects.insert(name.into(), IndexedObject { item, stamp, created });
+        }
         if has_changed {
             namespace.touch(kind, &mut self.changes);
         }
-        has_changed
+        self.cost += namespace.footprint.lasting_cost();
+        Applied { has_changed, untracked }
     }
 
     pub fn delete(&mut self, namespace_name: &str, kind: Kind, name: &str, watch: u32) {
         let Some(namespace) = self.namespaces.get_mut(namespace_name) else { return };
         // A Secret made again with the other type belongs to the other watch.
-        if let Some(objects) = namespace.objects.get_mut(&kind)
-            && objects.get(name).is_some_and(|entry| entry.stamp.watch == watch)
-        {
-            objects.remove(name);
+        if namespace.get(kind, name).is_some_and(|(_, entry)| entry.stamp.watch == watch) {
+            self.cost -= namespace.footprint.lasting_cost();
+            namespace.remove(kind, name);
+            self.cost += namespace.footprint.lasting_cost();
             namespace.touch(kind, &mut self.changes);
         }
         if namespace.objects.values().all(BTreeMap::is_empty) {
@@ -136,13 +219,13 @@ impl ObjectIndex {
         latest: Stamp,
     ) -> Vec<(Arc<str>, Arc<str>)> {
         let mut vanished = Vec::new();
-        for (namespace, content) in &self.namespaces {
+        let is_outdated = |stamp: &Stamp| stamp.watch == latest.watch && *stamp != latest;
+        for (namespace, content) in &mut self.namespaces {
+            content.incomplete.retain(|_, stamp| !is_outdated(stamp));
             let objects = content.objects.get(&kind);
             let objects = objects.filter(|_| only.is_none_or(|only| *only == **namespace));
-            let stale = objects
-                .into_iter()
-                .flatten()
-                .filter(|(_, entry)| entry.stamp.watch == latest.watch && entry.stamp != latest);
+            let stale =
+                objects.into_iter().flatten().filter(|(_, entry)| is_outdated(&entry.stamp));
             vanished.extend(stale.map(|(name, _)| (namespace.clone(), name.clone())));
         }
         for (namespace, name) in &vanished {
@@ -160,15 +243,17 @@ impl ObjectIndex {
     }
 
     pub fn weight(&self) -> usize {
-        let weigh = |one: &Namespace| {
-            let objects: usize = one.objects.values().map(BTreeMap::len).sum();
-            let shared = one.workloads.0.len()
-                + one.templates.0.len()
-                + one.scopes.0.len()
-                + one.node_labels.0.len();
-            NAMESPACE_WEIGHT + objects * OBJECT_WEIGHT + shared * SHARED_WEIGHT
-        };
-        self.namespaces.values().map(weigh).sum()
+        self.namespaces.values().map(|one| NAMESPACE_WEIGHT + one.footprint.bytes).sum()
+    }
+
+    /// The namespaces that have objects of which not even the name is kept.
+    pub fn incomplete(&self) -> impl Iterator<Item = &str> {
+        let namespaces = self.namespaces.iter().filter(|(_, one)| !one.incomplete.is_empty());
+        namespaces.map(|(name, _)| &**name)
+    }
+
+    pub fn is_incomplete(&self, namespace: &str) -> bool {
+        self.namespace(namespace).is_some_and(|one| !one.incomplete.is_empty())
     }
 
     /// In order of name.
@@ -199,45 +284,58 @@ impl Namespace {
         }
     }
 
-    fn share_labels(&mut self, node: &mut Arc<Node>) {
-        for label in Arc::get_mut(node).into_iter().flat_map(|node| &mut node.labels) {
-            self.node_labels.share(label, |_| {});
-        }
+    fn remove(&mut self, kind: Kind, name: &str) -> Option<IndexedObject> {
+        let entry = self.objects.get_mut(&kind)?.remove(name)?;
+        self.release(name, &entry.item);
+        Some(entry)
     }
 
-    fn share(&mut self, workload: &mut Arc<Workload>) {
-        self.workloads.share(workload, |workload| {
-            self.templates.share(&mut workload.template, |template| {
-                self.scopes.share(&mut template.scope, |_| {});
+    /// Counts an object's memory, and shares its parts with the others'.
+    fn hold(&mut self, name: &str, item: &mut Item) {
+        let Self { workloads, templates, scopes, node_labels, footprint, .. } = self;
+        footprint.bytes += OBJECT_WEIGHT + name.len() + item.weight();
+        footprint.untracked += usize::from(matches!(item, Item::Untracked(_)));
+        if let Item::Node(Some(node)) = item {
+            for label in Arc::get_mut(node).into_iter().flat_map(|node| &mut node.labels) {
+                node_labels.share(label, |_| footprint.bytes += LABEL_WEIGHT);
+            }
+        }
+        let Item::Workload(workload) = item else { return };
+        footprint.bindings += workload.template.slots.len();
+        workloads.share(workload, |workload| {
+            footprint.bytes += workload.weight();
+            templates.share(&mut Arc::make_mut(workload).template, |template| {
+                footprint.bytes += template.weight();
+                footprint.jobs += template.slots.len();
+                let scope = &mut Arc::make_mut(template).scope;
+                scopes.share(scope, |scope| footprint.bytes += scope_weight(scope));
             });
         });
     }
-}
 
-/// One copy of each value that is in use.
-struct Interner<T>(HashSet<Arc<T>>);
-
-impl<T> Default for Interner<T> {
-    fn default() -> Self {
-        Self(HashSet::new())
-    }
-}
-
-impl<T: Eq + Hash> Interner<T> {
-    /// Swaps `value` for the pool's copy. One that is new has its parts shared, and is kept.
-    fn share(&mut self, value: &mut Arc<T>, share_parts: impl FnOnce(&mut T)) {
-        if let Some(known) = self.0.get(value) {
-            *value = known.clone();
+    /// Undoes [`Self::hold`].
+    fn release(&mut self, name: &str, item: &Item) {
+        let Self { workloads, templates, scopes, node_labels, footprint, .. } = self;
+        footprint.bytes -= OBJECT_WEIGHT + name.len() + item.weight();
+        footprint.untracked -= usize::from(matches!(item, Item::Untracked(_)));
+        if let Item::Node(Some(node)) = item {
+            let released = node.labels.iter().filter(|label| node_labels.release(label));
+            footprint.bytes -= released.count() * LABEL_WEIGHT;
+        }
+        let Item::Workload(workload) = item else { return };
+        let template = &workload.template;
+        footprint.bindings -= template.slots.len();
+        if !workloads.release(workload) {
             return;
         }
-        if let Some(value) = Arc::get_mut(value) {
-            share_parts(value);
+        footprint.bytes -= workload.weight();
+        if !templates.release(template) {
+            return;
         }
-        // Sweep only when full, and leave room after, so that the cost is amortised.
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|held| Arc::strong_count(held) > 1);
-            self.0.reserve(self.0.len() / 4);
+        footprint.bytes -= template.weight();
+        footprint.jobs -= template.slots.len();
+        if scopes.release(&template.scope) {
+            footprint.bytes -= scope_weight(&template.scope);
         }
-        self.0.insert(value.clone());
     }
 }

@@ -1,44 +1,76 @@
 //! The requests of a list and a watch. kube's own watcher begins a list again after any error, and
 //! drops the `Retry-After` header.
 
-use std::{io, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures::{AsyncBufReadExt, Stream, StreamExt, TryStreamExt};
+use bytes::Bytes;
+use futures::{Stream, stream};
 use http::StatusCode;
 use http_body_util::BodyExt;
 use kube::{
     Resource,
-    api::{DynamicObject, ListParams, WatchEvent, WatchParams},
+    api::{DynamicObject, ListParams, ObjectMeta, WatchEvent, WatchParams},
     client::Body,
     core::watch::Bookmark,
 };
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::{Kind, connect::login_failure};
-use crate::support::{retry_after, root_cause};
+use super::{
+    Kind,
+    connect::login_failure,
+    object::Watched,
+    split::{Head, NotObjects, RawObject, Splitter},
+    untracked::Untracked,
+};
+use crate::{
+    support::{retry_after, root_cause},
+    sync::{Capacity, FairQueue, Priority},
+};
 
 pub const WATCH_SECONDS: u32 = 60;
 /// The API server ends a streaming list after this long, even in the middle.
 const STREAMING_LIST_SECONDS: u32 = 600;
-/// A page is held whole while it is parsed, and a real Pod is some 10 KiB.
 const PAGE_SIZE: u32 = 250;
-/// Nodes are watched even by a daemon that watches no workload, and so has little memory.
-const NODE_PAGE_SIZE: u32 = 50;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
+/// A watch needs a permit to buffer more of one object than this. A real Pod is some 10 KiB.
+const LARGE_OBJECT_BYTES: usize = 128 << 10;
+/// Those permits, for all watches together.
+pub const LARGE_OBJECTS: Capacity = Capacity::new(2, 1);
 
+/// Lists and watches one kind, and decodes its objects one at a time.
 pub struct ListWatch {
     client: kube::Client,
     request: kube::core::Request,
     selector: Option<String>,
-    page_size: u32,
+    kind: Kind,
+    large_objects: Arc<FairQueue<Kind>>,
 }
+
+/// An object of a list or an event.
+pub enum Decoded<O> {
+    Whole(O),
+    /// With only its names and version.
+    Untracked(Box<ObjectMeta>, Untracked),
+}
+
+impl<O: Watched> Decoded<O> {
+    pub fn meta(&self) -> &ObjectMeta {
+        match self {
+            Self::Whole(object) => object.meta(),
+            Self::Untracked(metadata, _) => metadata,
+        }
+    }
+}
+
+/// What a watch delivers next.
+pub type NextEvent<O> = Result<WatchEvent<Decoded<O>>, WatchError>;
 
 #[derive(Deserialize)]
-pub struct Page<O> {
-    pub metadata: PageMetadata,
-    pub items: Option<Vec<O>>,
+struct PageEnvelope {
+    metadata: PageMetadata,
 }
 
+/// Where a list goes on after a page.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PageMetadata {
@@ -95,42 +127,55 @@ pub fn ends_list(bookmark: &Bookmark) -> bool {
     bookmark.metadata.annotations.contains_key("k8s.io/initial-events-end")
 }
 
+impl From<NotObjects> for WatchError {
+    fn from(_: NotObjects) -> Self {
+        Self::Undecodable
+    }
+}
+
 impl ListWatch {
     pub fn new(
         client: kube::Client,
         kind: Kind,
         namespace: Option<&str>,
         selector: Option<String>,
+        large_objects: Arc<FairQueue<Kind>>,
     ) -> Self {
-        let path = DynamicObject::url_path(&kind.resource(), namespace);
-        let page_size = if kind == Kind::Node { NODE_PAGE_SIZE } else { PAGE_SIZE };
-        Self { client, request: kube::core::Request::new(path), selector, page_size }
+        let request =
+            kube::core::Request::new(DynamicObject::url_path(&kind.resource(), namespace));
+        Self { client, request, selector, kind, large_objects }
     }
 
-    /// The first page, or the one that `token` names.
+    /// Gives `apply` each object of the first page, or of the one that `token` names.
     pub async fn page<O: DeserializeOwned>(
         &self,
         token: Option<String>,
-    ) -> Result<Page<O>, WatchError> {
-        let mut params = ListParams::default().limit(self.page_size);
-        (params.continue_token, params.field_selector) = (token, self.selector.clone());
-        let body = self.send(self.request.list(&params).map_err(WatchError::broken)?).await?;
-        let bytes = body.collect_bytes().await.map_err(WatchError::broken)?;
-        serde_json::from_slice(&bytes).map_err(|_| WatchError::Undecodable)
+        mut apply: impl FnMut(Decoded<O>),
+    ) -> Result<PageMetadata, WatchError> {
+        let mut params = ListParams::default().limit(PAGE_SIZE);
+        params.continue_token = token;
+        params.field_selector.clone_from(&self.selector);
+        let request = self.request.list(&params).map_err(WatchError::broken)?;
+        let mut items = self.send(request, Splitter::of_page()).await?;
+        while let Some(item) = items.next(decode_item).await? {
+            apply(item);
+        }
+        let envelope = serde_json::from_slice::<PageEnvelope>(items.splitter.envelope());
+        Ok(envelope.map_err(|_| WatchError::Undecodable)?.metadata)
     }
 
     /// What has happened since `version`, until the API server ends the watch.
     pub async fn events<O: DeserializeOwned>(
         &self,
         version: &str,
-    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, WatchError>> + use<O>, WatchError> {
+    ) -> Result<impl Stream<Item = NextEvent<O>> + use<O>, WatchError> {
         self.watch(WatchParams::default().timeout(WATCH_SECONDS), version).await
     }
 
     /// Each object that exists, then a bookmark for which `ends_list` holds, then what happens next.
     pub async fn streaming_list<O: DeserializeOwned>(
         &self,
-    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, WatchError>> + use<O>, WatchError> {
+    ) -> Result<impl Stream<Item = NextEvent<O>> + use<O>, WatchError> {
         // No version asks for the latest state.
         self.watch(WatchParams::streaming_lists().timeout(STREAMING_LIST_SECONDS), "").await
     }
@@ -139,23 +184,100 @@ impl ListWatch {
         &self,
         mut params: WatchParams,
         version: &str,
-    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, WatchError>> + use<O>, WatchError> {
+    ) -> Result<impl Stream<Item = NextEvent<O>> + use<O>, WatchError> {
         params.field_selector.clone_from(&self.selector);
-        let body =
-            self.send(self.request.watch(&params, version).map_err(WatchError::broken)?).await?;
-        let bytes = TryStreamExt::map_err(body.into_data_stream(), io::Error::other);
-        Ok(bytes.into_async_read().lines().map(|line| {
-            serde_json::from_str(&line.map_err(WatchError::broken)?)
-                .map_err(|_| WatchError::Undecodable)
+        let request = self.request.watch(&params, version).map_err(WatchError::broken)?;
+        let events = self.send(request, Splitter::of_events()).await?;
+        Ok(stream::try_unfold(events, |mut events| async move {
+            Ok(events.next(decode_event).await?.map(|event| (event, events)))
         }))
     }
 
-    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<Body, WatchError> {
+    async fn send(
+        &self,
+        request: http::Request<Vec<u8>>,
+        splitter: Splitter,
+    ) -> Result<ObjectStream, WatchError> {
         let response =
             self.client.send(request.map(Body::from)).await.map_err(WatchError::broken)?;
-        if response.status().is_success() {
-            return Ok(response.into_body());
+        if !response.status().is_success() {
+            return Err(WatchError::answered(response.status(), retry_after(response.headers())));
         }
-        Err(WatchError::answered(response.status(), retry_after(response.headers())))
+        Ok(ObjectStream {
+            body: response.into_body(),
+            chunk: Bytes::new(),
+            splitter,
+            kind: self.kind,
+            large_objects: self.large_objects.clone(),
+        })
     }
+}
+
+/// The body of a page or a watch.
+struct ObjectStream {
+    body: Body,
+    /// What has arrived and is not yet split.
+    chunk: Bytes,
+    splitter: Splitter,
+    kind: Kind,
+    large_objects: Arc<FairQueue<Kind>>,
+}
+
+impl ObjectStream {
+    async fn next<T>(
+        &mut self,
+        decode: fn(&RawObject) -> Result<T, WatchError>,
+    ) -> Result<Option<T>, WatchError> {
+        let mut permit = None;
+        loop {
+            if let Some(object) = self.splitter.split(&mut self.chunk)? {
+                return decode(&object).map(Some);
+            }
+            if permit.is_none() && self.splitter.buffered() > LARGE_OBJECT_BYTES {
+                permit = Some(self.large_objects.acquire(self.kind, Priority::Foreground).await);
+            }
+            match self.body.frame().await.transpose().map_err(WatchError::broken)? {
+                Some(frame) => self.chunk = frame.into_data().unwrap_or_default(),
+                None if self.splitter.is_inside_object() => {
+                    return Err(WatchError::Broken("the reply broke off".to_owned()));
+                }
+                None => return Ok(None),
+            }
+        }
+    }
+}
+
+fn decode<T: DeserializeOwned>(raw: &RawObject) -> Result<T, Untracked> {
+    raw.check_size()?;
+    serde_json::from_slice(&raw.json).map_err(|_| Untracked::Undecodable)
+}
+
+fn decode_item<O: DeserializeOwned>(raw: &RawObject) -> Result<Decoded<O>, WatchError> {
+    decode(raw).map(Decoded::Whole).or_else(|why| untracked(raw.head(), why))
+}
+
+fn decode_event<O: DeserializeOwned>(raw: &RawObject) -> NextEvent<O> {
+    Ok(match decode(raw) {
+        Ok(WatchEvent::Added(object)) => WatchEvent::Added(Decoded::Whole(object)),
+        Ok(WatchEvent::Modified(object)) => WatchEvent::Modified(Decoded::Whole(object)),
+        Ok(WatchEvent::Deleted(object)) => WatchEvent::Deleted(Decoded::Whole(object)),
+        Ok(WatchEvent::Bookmark(mark)) => WatchEvent::Bookmark(mark),
+        Ok(WatchEvent::Error(status)) => WatchEvent::Error(status),
+        Err(why) => {
+            let head = raw.head();
+            match head.event_type.as_deref() {
+                Some("DELETED") => WatchEvent::Deleted(untracked(head, why)?),
+                _ => WatchEvent::Modified(untracked(head, why)?),
+            }
+        }
+    })
+}
+
+/// What has no name is no tenant's object, but a fault of the server's.
+fn untracked<O>(head: Head, why: Untracked) -> Result<Decoded<O>, WatchError> {
+    let Head { namespace, name: name @ Some(_), resource_version, .. } = head else {
+        return Err(WatchError::Undecodable);
+    };
+    let metadata = ObjectMeta { namespace, name, resource_version, ..ObjectMeta::default() };
+    Ok(Decoded::Untracked(Box::new(metadata), why))
 }

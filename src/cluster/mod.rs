@@ -1,9 +1,11 @@
 //! Secrets, watched workloads and caller review: the only user of `kube`.
 
+mod account;
 mod annotations;
 mod binding;
 mod connect;
 mod index;
+mod interner;
 mod kind;
 mod list_watch;
 mod nodes;
@@ -11,9 +13,11 @@ mod object;
 mod platforms;
 mod reader;
 mod review;
+mod split;
 mod store;
 #[cfg(test)]
 mod tests;
+mod untracked;
 mod watch;
 mod workload;
 
@@ -26,6 +30,7 @@ use index::{Item, ObjectIndex};
 pub use kind::Kind;
 use parking_lot::{Mutex, RwLock};
 pub use platforms::UNKNOWN_NODES;
+pub use reader::ReadSettings;
 use reader::Requests;
 pub use review::{Permission, Reviewer, User};
 pub use store::ClusterStore;
@@ -37,6 +42,7 @@ use crate::{
     credentials::{PodScope, TokenSource},
     image::{Failure, Reason},
     support::excerpt,
+    sync::budget::Budget,
 };
 
 /// How long a call waits for the first lists, which take a moment after each start.
@@ -56,6 +62,7 @@ pub struct Settings {
 pub struct Cluster {
     client: kube::Client,
     requests: Arc<Requests>,
+    budget: Arc<Budget>,
     /// Those of one kind are adjacent.
     watches: Vec<Watch>,
     /// Of each of `watches`.
@@ -67,7 +74,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(client: kube::Client, settings: &Settings) -> Arc<Self> {
+    pub fn new(client: kube::Client, settings: &Settings, budget: Arc<Budget>) -> Arc<Self> {
         let watches = Watch::all(settings);
         Arc::new(Self {
             requests: Requests::new(client.clone()),
@@ -75,7 +82,8 @@ impl Cluster {
             health: channel::Sender::new(vec![WatchHealth::NeverListed; watches.len()]),
             watches,
             list_errors: Mutex::default(),
-            index: RwLock::default(),
+            index: RwLock::new(ObjectIndex::new(budget.usage().limit)),
+            budget,
             changes: channel::Sender::new(()),
         })
     }
@@ -110,6 +118,12 @@ impl Cluster {
 
     /// Why the bindings of the wanted namespaces may be incomplete.
     pub fn blind_spots(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
+        let left_out = |namespace: &str| {
+            format!("{namespace} has so many untracked objects that some of them have no binding")
+        };
+        let incomplete = Vec::from_iter(
+            self.index.read().incomplete().filter(|namespace| is_wanted(namespace)).map(left_out),
+        );
         let health = self.health.borrow();
         let watches = self.watches.iter().zip(health.iter()).filter(|(watch, _)| {
             Kind::WORKLOADS.contains(&watch.kind)
@@ -128,7 +142,7 @@ impl Cluster {
                 WatchHealth::NeverListed | WatchHealth::Up => None,
             }
         };
-        watches.filter_map(describe).collect()
+        watches.filter_map(describe).chain(incomplete).collect()
     }
 
     /// Whether there is no such namespace. Each has a `default` ServiceAccount, so this takes no
@@ -144,18 +158,28 @@ impl Cluster {
         kind: Kind,
         name: &str,
     ) -> Result<Arc<PodScope>, Failure> {
+        let workload = || format!("{} {namespace}/{}", kind.name(), excerpt(name));
         let find = || match &self.index.read().get(namespace, kind, name)?.item {
-            Item::Workload(workload) => Some(workload.template.scope.clone()),
+            Item::Workload(workload) => Some(Ok(workload.template.scope.clone())),
+            Item::Untracked(why) => Some(Err(why.failure(&workload()))),
             _ => None,
         };
-        if let Some(scope) = find() {
-            return Ok(scope);
+        if let Some(found) = find() {
+            return found;
         }
         self.check_listed().await?;
         let mut changes = self.changes();
         _ = tokio::time::timeout(WATCH_LAG_TIMEOUT, changes.wait_for(|()| find().is_some())).await;
-        let workload = format!("{} {namespace}/{}", kind.name(), excerpt(name));
-        find().ok_or_else(|| match self.health_of(namespace, kind) {
+        if let Some(found) = find() {
+            return found;
+        }
+        let workload = workload();
+        if self.index.read().is_incomplete(namespace) {
+            return Err(Reason::Overloaded.because(format!(
+                "{workload} is not known, and its namespace has more objects than are tracked"
+            )));
+        }
+        Err(match self.health_of(namespace, kind) {
             Some(WatchHealth::Forbidden) => Reason::WorkloadNotFound.because(format!(
                 "{workload} cannot be seen: the daemon's RBAC needs list and watch on {}",
                 kind.resource().plural
@@ -177,7 +201,8 @@ impl Cluster {
 
     /// In order of position.
     pub fn bindings(&self, namespace: &str) -> Vec<Binding> {
-        self.index.read().namespace(namespace).map(binding::of).unwrap_or_default()
+        let index = self.index.read();
+        index.namespace(namespace).map(|found| binding::of(namespace, found)).unwrap_or_default()
     }
 
     /// Roughly the bytes of memory that the index holds.

@@ -7,12 +7,9 @@ use kube::api::ObjectMeta;
 use serde::Deserialize;
 
 use super::{Kind, index::Item, object::Watched};
-use crate::{
-    credentials::Keyrings,
-    image::{
-        Node, NodeLabel, Platform, Runtime, Taint, TaintEffect,
-        pod::{Placement, Toleration, lenient},
-    },
+use crate::image::{
+    Node, NodeLabel, Platform, Runtime, Taint, TaintEffect,
+    pod::{Placement, Toleration, lenient},
 };
 
 /// The fields of a Node that say what it is and which pods it takes.
@@ -115,7 +112,7 @@ impl Watched for NodeObject {
         &self.metadata
     }
 
-    fn project(&self, _: Kind, _: &Keyrings) -> Item {
+    fn project(&self, _: Kind, _: &[String]) -> Item {
         Item::Node(self.node().map(Arc::new))
     }
 }
@@ -125,7 +122,7 @@ impl Watched for RuntimeClass {
         &self.metadata
     }
 
-    fn project(&self, _: Kind, _: &Keyrings) -> Item {
+    fn project(&self, _: Kind, _: &[String]) -> Item {
         let added =
             |own: &ClassScheduling| Placement::of_class(&own.node_selector, &own.tolerations);
         Item::RuntimeClass(self.scheduling.as_ref().map(added).unwrap_or_default())

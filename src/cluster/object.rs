@@ -3,10 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use k8s_openapi::{
-    api::core::v1::ServiceAccount,
-    apimachinery::pkg::apis::meta::v1::{OwnerReference, Time},
-};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
@@ -14,10 +11,11 @@ use super::{
     Kind,
     annotations::{self, Annotations},
     index::Item,
-    workload::{Report, Slot, Template, Workload},
+    untracked::{MAX_CONTAINERS, MAX_TEMPLATE_WEIGHT, Untracked},
+    workload::{Report, Slot, Template, Workload, scope_weight},
 };
 use crate::{
-    credentials::{Keyrings, PULL_SECRET_TYPES, PodScope, StoredAccount, StoredSecret},
+    credentials::{PULL_SECRET_TYPES, PodScope, StoredSecret},
     image::pod::{Placement, PodSpec, Role, lenient},
     support::{Secret, json::nullable},
 };
@@ -169,37 +167,14 @@ impl Spec for ControllerSpec {
 pub trait Watched: DeserializeOwned + Send + Sync + 'static {
     fn meta(&self) -> &ObjectMeta;
 
-    /// What the index keeps of it.
-    fn project(&self, kind: Kind, keyrings: &Keyrings) -> Item;
-
-    /// Its namespace and name.
-    fn names(&self) -> (&str, &str) {
-        let ObjectMeta { namespace, name, .. } = self.meta();
-        (namespace.as_deref().unwrap_or_default(), name.as_deref().unwrap_or_default())
-    }
+    /// What the index keeps of it. Of a ServiceAccount's annotations, that is `annotation_keys`.
+    fn project(&self, kind: Kind, annotation_keys: &[String]) -> Item;
 }
 
-impl Watched for ServiceAccount {
-    fn meta(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn project(&self, _: Kind, keyrings: &Keyrings) -> Item {
-        let annotation_keys = keyrings.sources().annotation_keys();
-        Item::ServiceAccount(Box::new(stored_account(self, &annotation_keys)))
-    }
-}
-
-/// What is kept of a ServiceAccount, with only the annotations that are named.
-pub fn stored_account(account: &ServiceAccount, annotation_keys: &[String]) -> StoredAccount {
-    let mut annotations = account.metadata.annotations.clone().unwrap_or_default();
-    annotations.retain(|key, _| annotation_keys.contains(key));
-    let pull_secrets = account.image_pull_secrets.iter().flatten();
-    StoredAccount {
-        uid: account.metadata.uid.clone().unwrap_or_default(),
-        pull_secrets: pull_secrets.map(|secret| secret.name.clone()).collect(),
-        annotations,
-    }
+/// An object's namespace and name.
+pub fn names(metadata: &ObjectMeta) -> (&str, &str) {
+    let ObjectMeta { namespace, name, .. } = metadata;
+    (namespace.as_deref().unwrap_or_default(), name.as_deref().unwrap_or_default())
 }
 
 impl<S: Spec> Watched for Object<S> {
@@ -207,10 +182,10 @@ impl<S: Spec> Watched for Object<S> {
         &self.metadata
     }
 
-    fn project(&self, kind: Kind, _: &Keyrings) -> Item {
+    fn project(&self, kind: Kind, _: &[String]) -> Item {
         match kind {
             Kind::Secret => Item::Secret(Box::new(self.secret())),
-            _ => Item::Workload(Arc::new(self.workload(kind))),
+            _ => self.workload(kind).map(Arc::new).map_or_else(Item::Untracked, Item::Workload),
         }
     }
 }
@@ -227,8 +202,12 @@ impl<S: Spec> Object<S> {
         StoredSecret { type_name: self.type_name.clone(), data: Secret::new(data) }
     }
 
-    fn workload(&self, kind: Kind) -> Workload {
+    fn workload(&self, kind: Kind) -> Result<Workload, Untracked> {
         let (pod, in_templates) = self.spec.pod();
+        let is_active = self.is_active(kind);
+        if is_active && pod.images().count() > MAX_CONTAINERS {
+            return Err(Untracked::TooManyContainers);
+        }
         let owner = self.metadata.owner_references.iter().flatten().find_map(|owner| {
             let owner_kind = Kind::of_owner(owner).filter(|owner| kind.folds_into(*owner))?;
             Some((owner_kind, owner.name.as_str().into()))
@@ -239,7 +218,6 @@ impl<S: Spec> Object<S> {
             annotated.extend(&self.metadata.annotations);
             annotated.extend(in_templates.into_iter().map(|own| &own.0));
         }
-        let is_active = self.is_active(kind);
         let slots = pod.images().filter(|one| is_active && !one.image.is_empty()).map(|one| Slot {
             image: one.image.into(),
             is_volume: one.role == Role::Volume,
@@ -248,27 +226,25 @@ impl<S: Spec> Object<S> {
             overrides: one.container.map(|container| container.overrides()),
             policy: annotations::policy(annotated.iter().copied(), one.name),
         });
-        let mut slots: Box<[_]> = slots.collect();
+        let mut slots = collect_within_limit(slots)?;
         slots.sort_unstable();
-        let names: Vec<_> = pod.images().map(|one| one.name).collect();
-        let stray_annotation = annotations::stray(annotated.iter().copied(), &names);
-        let (namespace, account) = (self.names().0.to_owned(), pod.service_account().to_owned());
+        let containers = Vec::from_iter(pod.images().map(|one| one.name).take(MAX_CONTAINERS));
+        let stray_annotation = annotations::stray(annotated.iter().copied(), &containers);
+        let namespace = names(&self.metadata).0.to_owned();
+        let account = pod.service_account().to_owned();
         let mut scope = PodScope::new(namespace, account, pod.pull_secrets());
         // An owned pod stands for the next one that its owner will create.
         if kind == Kind::Pod && !self.is_owned() {
             scope = scope.for_existing_pod();
         }
         let scope = Arc::new(scope);
-        Workload {
-            reports: self.status.reports(&slots),
-            template: Arc::new(Template {
-                scope,
-                placement: self.placement(kind, pod),
-                slots,
-                stray_annotation,
-            }),
-            owner,
+        let placement = self.placement(kind, pod);
+        let template = Template { scope, placement, slots, stray_annotation };
+        if template.weight() + scope_weight(&template.scope) > MAX_TEMPLATE_WEIGHT {
+            return Err(Untracked::TooHeavy);
         }
+        let reports = self.status.reports(&template.slots);
+        Ok(Workload { reports, template: Arc::new(template), owner })
     }
 
     /// An owned pod stands for the next one, which may land on another Node. A static pod is
@@ -296,6 +272,16 @@ impl<S: Spec> Object<S> {
             _ => true,
         }
     }
+}
+
+/// Stops early, since each of a thousand slots may copy one long annotation.
+fn collect_within_limit(slots: impl Iterator<Item = Slot>) -> Result<Box<[Slot]>, Untracked> {
+    let mut weight = 0;
+    let checked = slots.map(|slot| {
+        weight += slot.weight();
+        if weight > MAX_TEMPLATE_WEIGHT { Err(Untracked::TooHeavy) } else { Ok(slot) }
+    });
+    checked.collect()
 }
 
 impl Status {

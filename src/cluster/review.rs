@@ -15,9 +15,12 @@ use self::{
     answers::{Question, Reviews},
     search::Search,
 };
-use super::{Cluster, reader::Payload};
+use super::{
+    Cluster,
+    reader::{Payload, ReadSettings},
+};
 use crate::{
-    credentials::{Claims, ReadSettings},
+    credentials::Claims,
     image::{Failure, Reason},
     support::{Key, Secret, bounded_cache, excerpt},
     sync::budget::Tenant,
@@ -184,9 +187,8 @@ impl Question for OfToken {
     type Review = TokenReview;
     type Answer = Arc<User>;
 
-    /// Whose token it is, only the answer can say.
-    fn tenant(&self) -> Tenant {
-        Tenant::of(())
+    fn tenant(&self) -> Option<Tenant> {
+        None
     }
 
     fn review(&self) -> TokenReview {
@@ -221,8 +223,8 @@ impl Question for OfAccess {
     type Review = SubjectAccessReview;
     type Answer = Allowed;
 
-    fn tenant(&self) -> Tenant {
-        User::tenant(&self.user)
+    fn tenant(&self) -> Option<Tenant> {
+        Some(User::tenant(&self.user))
     }
 
     fn review(&self) -> SubjectAccessReview {

@@ -3,23 +3,25 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use k8s_openapi::api::core::v1::ServiceAccount;
 use serde::de::DeserializeOwned;
 use tracing::Instrument;
 
 use super::{
     Cluster, Kind,
+    account::AccountObject,
     index::Item,
-    object::{ControllerSpec, Object, stored_account},
-    reader::{ApiRead, ObjectReader, Payload, ReadQuota, outcome_label},
+    object::{ControllerSpec, Object},
+    reader::{
+        ApiRead, ObjectReader, Overdue, Payload, ReadQuota, ReadSettings, RequestClass,
+        outcome_label,
+    },
 };
 use crate::{
     credentials::{
-        Fingerprinter, PullSecret, Read, ReadPurpose, ReadSettings, SecretStore, StoreError,
-        StoredAccount,
+        Fingerprinter, PullSecret, Read, ReadPurpose, SecretStore, StoreError, StoredAccount,
+        namespace_tenant,
     },
     metrics,
-    sync::budget::Tenant,
 };
 
 /// The cluster's pull secrets and ServiceAccounts, each parsed once and reused for the TTL.
@@ -39,15 +41,28 @@ impl ClusterStore {
         fingerprinter: Fingerprinter,
         annotation_keys: Vec<String>,
     ) -> Arc<Self> {
-        let breaker = &cluster.requests.breaker;
+        let breaker = cluster.requests.breaker(RequestClass::Read);
         let quota = ReadQuota::new();
         Arc::new(Self {
             cluster: cluster.clone(),
             secrets: ObjectReader::new(settings, breaker.clone(), quota.clone()),
-            service_accounts: ObjectReader::new(settings, breaker.clone(), quota),
+            service_accounts: ObjectReader::new(settings, breaker, quota),
             fingerprinter,
             annotation_keys: annotation_keys.into(),
         })
+    }
+
+    pub(super) fn annotation_keys(&self) -> &[String] {
+        &self.annotation_keys
+    }
+
+    /// Makes the next use of a Secret or ServiceAccount read it again.
+    pub(super) fn invalidate(&self, kind: Kind, namespace: &str, name: &str) {
+        match kind {
+            Kind::Secret => self.secrets.invalidate(namespace, name),
+            Kind::ServiceAccount => self.service_accounts.invalidate(namespace, name),
+            _ => {}
+        }
     }
 
     fn locate(&self, kind: Kind, namespace: &str, name: &str) -> ObjectLocation {
@@ -75,8 +90,9 @@ impl SecretStore for ClusterStore {
         let location = self.locate(Kind::Secret, namespace, name);
         let is_watched = location.watched().is_some();
         let fingerprinter = self.fingerprinter.clone();
-        let query = ApiRead::new(Tenant::of(namespace), move |last| {
-            location.clone().secret(last, fingerprinter.clone()).instrument(location.span())
+        let query = ApiRead::new(namespace_tenant(namespace), move |last, overdue| {
+            let read = location.clone().secret(last, fingerprinter.clone(), overdue);
+            read.instrument(location.span())
         });
         Box::pin(self.secrets.get(namespace, name, purpose, is_watched, query))
     }
@@ -99,18 +115,15 @@ impl SecretStore for ClusterStore {
         let location = self.locate(Kind::ServiceAccount, namespace, name);
         let is_watched = location.watched().is_some();
         let annotation_keys = self.annotation_keys.clone();
-        let query = ApiRead::new(Tenant::of(namespace), move |_| {
-            location.clone().service_account(annotation_keys.clone()).instrument(location.span())
+        let query = ApiRead::new(namespace_tenant(namespace), move |_, overdue| {
+            let read = location.clone().service_account(annotation_keys.clone(), overdue);
+            read.instrument(location.span())
         });
         Box::pin(self.service_accounts.get(namespace, name, purpose, is_watched, query))
     }
 
-    fn invalidate_secret(&self, namespace: &str, name: &str) {
-        self.secrets.invalidate(namespace, name);
-    }
-
-    fn invalidate_service_account(&self, namespace: &str, name: &str) {
-        self.service_accounts.invalidate(namespace, name);
+    fn is_backlogged(&self) -> bool {
+        self.cluster.requests.is_backlogged(RequestClass::Read)
     }
 }
 
@@ -122,8 +135,7 @@ impl Payload for Arc<PullSecret> {
 
 impl Payload for Arc<StoredAccount> {
     fn weight(&self) -> usize {
-        let texts = self.pull_secrets.iter().chain(self.annotations.values());
-        128 + texts.map(|text| 96 + text.len()).sum::<usize>()
+        StoredAccount::weight(self)
     }
 }
 
@@ -141,37 +153,54 @@ impl ObjectLocation {
         self,
         last: Option<Arc<PullSecret>>,
         fingerprinter: Fingerprinter,
+        overdue: Overdue,
     ) -> Result<Option<Arc<PullSecret>>, StoreError> {
         let stored = match self.watched() {
             Some(Item::Secret(secret)) => Some(*secret),
-            _ => self.get::<Object<ControllerSpec>>().await?.map(|object| object.secret()),
+            _ => self.get::<Object<ControllerSpec>>(&overdue).await?.map(|object| object.secret()),
         };
-        Ok(stored.map(|stored| PullSecret::new(&stored, self.full_name(), last, &fingerprinter)))
+        let Some(stored) = stored else { return Ok(None) };
+        let memory = self.cluster.budget.account(namespace_tenant(&self.namespace));
+        match PullSecret::new(&stored, self.full_name(), last, &fingerprinter, memory) {
+            Ok(secret) => Ok(Some(secret)),
+            Err(exhausted) => Err(StoreError::Overloaded(exhausted.to_string())),
+        }
     }
 
     async fn service_account(
         self,
         annotation_keys: Arc<[String]>,
+        overdue: Overdue,
     ) -> Result<Option<Arc<StoredAccount>>, StoreError> {
         if let Some(Item::ServiceAccount(account)) = self.watched() {
             return Ok(Some(account.into()));
         }
-        let account = self.get::<ServiceAccount>().await?;
-        Ok(account.map(|account| Arc::new(stored_account(&account, &annotation_keys))))
+        let account = self.get::<AccountObject>(&overdue).await?;
+        Ok(account.map(|account| Arc::new(account.stored(&annotation_keys))))
     }
 
     fn watched(&self) -> Option<Item> {
-        self.cluster.watched_item(&self.namespace, self.kind, &self.name)
+        let item = self.cluster.watched_item(&self.namespace, self.kind, &self.name);
+        item.filter(|item| !matches!(item, Item::Untracked(_)))
+    }
+
+    /// Whether a watch would have told of the object if it existed.
+    fn is_known_absent(&self) -> bool {
+        let Self { cluster, kind, namespace, name } = self;
+        cluster.is_watch_up(namespace, *kind) && {
+            let index = cluster.index.read();
+            index.get(namespace, *kind, name).is_none() && !index.is_incomplete(namespace)
+        }
     }
 
     /// Also asked for what a watch lacks: it may lag, and it never sees a Secret of the wrong type.
-    async fn get<T: DeserializeOwned>(&self) -> Result<Option<T>, StoreError> {
+    async fn get<T: DeserializeOwned>(&self, overdue: &Overdue) -> Result<Option<T>, StoreError> {
         let Self { cluster, kind, namespace, name } = self;
         let path = format!("/api/v1/namespaces/{namespace}/{}/{name}", kind.resource().plural);
-        let object = cluster.requests.get(namespace, &path).await;
+        let object = cluster.requests.get(namespace_tenant(namespace), &path, overdue).await;
         metrics::secret_read(kind.name(), outcome_label(&object));
         match object {
-            Err(StoreError::Forbidden) if cluster.is_watch_up(namespace, *kind) => Ok(None),
+            Err(StoreError::Forbidden) if self.is_known_absent() => Ok(None),
             object => object,
         }
     }

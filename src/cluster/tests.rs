@@ -1,3 +1,6 @@
+mod bursts;
+mod limits;
+
 use std::{
     convert::Infallible,
     sync::atomic::{AtomicU16, Ordering},
@@ -14,7 +17,6 @@ use crate::{
         api_server::{ApiServer, end_of_list, workload},
     },
     image::Digest,
-    support::Secret,
 };
 
 /// Each request is refused with the status in the third value, unless that is zero.
@@ -29,15 +31,18 @@ fn watched() -> (ApiServer, Arc<Cluster>, Arc<AtomicU16>) {
 }
 
 fn follow(client: kube::Client) -> Arc<Cluster> {
+    follow_within(client, None)
+}
+
+fn follow_within(client: kube::Client, memory_limit: Option<u64>) -> Arc<Cluster> {
     let settings = Settings {
         namespaces: Vec::new(),
         watch_workloads: true,
         watch_secrets: false,
         watch_nodes: false,
     };
-    let cluster = Cluster::new(client, &settings);
-    let (keyrings, _) = checks::keyrings(Default::default(), None, &Secret::default());
-    tokio::spawn(cluster.clone().watch(keyrings));
+    let cluster = Cluster::new(client, &settings, Budget::new(memory_limit));
+    tokio::spawn(cluster.clone().watch(checks::store(&cluster, Default::default())));
     cluster
 }
 

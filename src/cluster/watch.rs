@@ -5,8 +5,8 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures::{Stream, StreamExt, TryStreamExt};
 use http::StatusCode;
-use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::WatchEvent;
+use parking_lot::Mutex;
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep, sleep_until, timeout},
@@ -14,17 +14,20 @@ use tokio::{
 
 pub use super::list_watch::WATCH_SECONDS;
 use super::{
-    Cluster, Kind, Settings,
-    index::{IndexedObject, Stamp},
-    list_watch::{ListWatch, WatchError, ends_list},
+    Cluster, ClusterStore, Kind, Settings,
+    account::AccountObject,
+    index::{IndexedObject, Item, Stamp},
+    list_watch::{Decoded, LARGE_OBJECTS, ListWatch, NextEvent, WatchError, ends_list},
     nodes::{NodeObject, RuntimeClass},
-    object::{ControllerSpec, Object, Watched},
+    object::{ControllerSpec, Object, Watched, names},
+    untracked::Untracked,
 };
 use crate::{
-    credentials::{DenialGrace, Keyrings, PULL_SECRET_TYPES},
+    credentials::{DenialGrace, PULL_SECRET_TYPES},
     image::pod::PodSpec,
     metrics,
     support::jittered,
+    sync::FairQueue,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -42,6 +45,8 @@ const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const DENIAL_GRACE: DenialGrace = DenialGrace::new(Duration::from_secs(20));
 /// A watch that stayed open this long was sound, however it ended.
 const SOUND_WATCH: Duration = Duration::from_secs(10);
+/// The least time between two log lines about one watch's untracked objects.
+const UNTRACKED_LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Watch {
     pub kind: Kind,
@@ -94,17 +99,18 @@ impl Watch {
 
 impl Cluster {
     /// Runs every watch, for as long as it is polled.
-    pub async fn watch(self: Arc<Self>, keyrings: Arc<Keyrings>) {
-        self.follow(keyrings, false).await;
+    pub async fn watch(self: Arc<Self>, store: Arc<ClusterStore>) {
+        self.follow(store, false).await;
     }
 
     /// Fills the index and leaves it at that, which takes no right to watch.
-    pub async fn list_once(self: Arc<Self>, keyrings: Arc<Keyrings>) {
-        self.follow(keyrings, true).await;
+    pub async fn list_once(self: Arc<Self>, store: Arc<ClusterStore>) {
+        self.follow(store, true).await;
     }
 
-    async fn follow(self: Arc<Self>, keyrings: Arc<Keyrings>, lists_once: bool) {
+    async fn follow(self: Arc<Self>, store: Arc<ClusterStore>, lists_once: bool) {
         let mut tasks = JoinSet::new();
+        let large_objects = Arc::new(FairQueue::new(LARGE_OBJECTS));
         for (id, Watch { kind, namespace, selector }) in self.watches.iter().enumerate() {
             let reflector = Reflector {
                 list_watch: ListWatch::new(
@@ -112,9 +118,10 @@ impl Cluster {
                     *kind,
                     namespace.as_deref(),
                     selector.clone(),
+                    large_objects.clone(),
                 ),
                 cluster: self.clone(),
-                keyrings: keyrings.clone(),
+                store: store.clone(),
                 kind: *kind,
                 stamp: Stamp { watch: id as u32, list: 0 },
                 position: Checkpoint::Listing(None),
@@ -123,12 +130,13 @@ impl Cluster {
                 has_warned: false,
                 paging_time: None,
                 expired_lists: 0,
+                untracked_logged_at: Mutex::default(),
             };
             match kind {
                 Kind::Pod => tasks.spawn(reflector.run::<Object<PodSpec>>(lists_once)),
                 Kind::Node => tasks.spawn(reflector.run::<NodeObject>(lists_once)),
                 Kind::RuntimeClass => tasks.spawn(reflector.run::<RuntimeClass>(lists_once)),
-                Kind::ServiceAccount => tasks.spawn(reflector.run::<ServiceAccount>(lists_once)),
+                Kind::ServiceAccount => tasks.spawn(reflector.run::<AccountObject>(lists_once)),
                 _ => tasks.spawn(reflector.run::<Object<ControllerSpec>>(lists_once)),
             };
         }
@@ -160,7 +168,7 @@ enum Checkpoint {
 
 struct Reflector {
     cluster: Arc<Cluster>,
-    keyrings: Arc<Keyrings>,
+    store: Arc<ClusterStore>,
     list_watch: ListWatch,
     kind: Kind,
     stamp: Stamp,
@@ -173,6 +181,7 @@ struct Reflector {
     paging_time: Option<Duration>,
     /// Paged lists in a row that took longer than the API server keeps its history.
     expired_lists: usize,
+    untracked_logged_at: Mutex<Option<Instant>>,
 }
 
 impl Reflector {
@@ -220,7 +229,7 @@ impl Reflector {
     /// Applies the whole list, and gives the events that follow it.
     async fn streaming_list<O: Watched>(
         &mut self,
-    ) -> Result<impl Stream<Item = Result<WatchEvent<O>, WatchError>> + use<O>, WatchError> {
+    ) -> Result<impl Stream<Item = NextEvent<O>> + use<O>, WatchError> {
         self.stamp.list += 1;
         let mut events = Box::pin(self.list_watch.streaming_list::<O>().await?);
         while let Ok(Some(event)) = timeout(STREAM_IDLE_TIMEOUT, events.next()).await {
@@ -243,16 +252,15 @@ impl Reflector {
             self.paging_time = None;
         }
         let began = Instant::now();
-        let page = self.list_watch.page::<O>(token).await?;
+        let page = self.list_watch.page::<O>(token, |object| self.apply(&object)).await?;
         self.grace = DENIAL_GRACE;
         self.cluster.list_errors.lock().remove(&self.stamp.watch);
-        page.items.iter().flatten().for_each(|object| self.apply(object));
         *self.paging_time.get_or_insert_default() += began.elapsed();
-        if let Some(token) = page.metadata.r#continue.filter(|token| !token.is_empty()) {
+        if let Some(token) = page.r#continue.filter(|token| !token.is_empty()) {
             self.position = Checkpoint::Listing(Some(token));
             self.backoff = BACKOFF.build();
         } else {
-            self.finish_list(page.metadata.resource_version);
+            self.finish_list(page.resource_version);
         }
         Ok(())
     }
@@ -270,7 +278,7 @@ impl Reflector {
 
     async fn apply_events<O: Watched>(
         &mut self,
-        events: impl Stream<Item = Result<WatchEvent<O>, WatchError>>,
+        events: impl Stream<Item = NextEvent<O>>,
     ) -> Result<(), WatchError> {
         let began = Instant::now();
         let mut events = pin!(events);
@@ -302,14 +310,17 @@ impl Reflector {
     }
 
     /// Gives the event's resource version.
-    fn apply_event<O: Watched>(&self, event: WatchEvent<O>) -> Result<Option<String>, WatchError> {
+    fn apply_event<O: Watched>(
+        &self,
+        event: WatchEvent<Decoded<O>>,
+    ) -> Result<Option<String>, WatchError> {
         match event {
             WatchEvent::Added(object) | WatchEvent::Modified(object) => {
                 self.apply(&object);
                 Ok(object.meta().resource_version.clone())
             }
             WatchEvent::Deleted(object) => {
-                let (namespace, name) = object.names();
+                let (namespace, name) = names(object.meta());
                 self.cluster.index.write().delete(namespace, self.kind, name, self.stamp.watch);
                 self.changed(namespace, name);
                 Ok(object.meta().resource_version.clone())
@@ -401,16 +412,36 @@ impl Reflector {
         SLOWEST_RETRY
     }
 
-    fn apply(&self, object: &impl Watched) {
-        let (namespace, name) = object.names();
+    fn apply<O: Watched>(&self, object: &Decoded<O>) {
+        let (namespace, name) = names(object.meta());
         let created = object.meta().creation_timestamp.as_ref();
         let entry = IndexedObject {
-            item: object.project(self.kind, &self.keyrings),
+            item: match object {
+                Decoded::Whole(object) => object.project(self.kind, self.store.annotation_keys()),
+                Decoded::Untracked(_, why) => Item::Untracked(*why),
+            },
             stamp: self.stamp,
             created: created.and_then(|time| time.0.as_second().try_into().ok()).unwrap_or(0),
         };
-        if self.cluster.index.write().apply(namespace, self.kind, name, entry) {
+        let applied = self.cluster.index.write().apply(namespace, self.kind, name, entry);
+        if applied.has_changed {
             self.changed(namespace, name);
+        }
+        if let Some(why) = applied.untracked {
+            // The index cannot tell whether such a Secret has changed.
+            self.store.invalidate(self.kind, namespace, name);
+            self.report_untracked(namespace, name, why);
+        }
+    }
+
+    fn report_untracked(&self, namespace: &str, name: &str, why: Untracked) {
+        let kind = self.kind.name();
+        metrics::untracked_object(kind, why.label());
+        let mut logged_at = self.untracked_logged_at.lock();
+        if logged_at.is_none_or(|at| at.elapsed() >= UNTRACKED_LOG_INTERVAL) {
+            *logged_at = Some(Instant::now());
+            let cause = why.failure(&format!("{kind} {name}")).message;
+            tracing::warn!(namespace, cause, "going on without an object");
         }
     }
 
@@ -422,11 +453,7 @@ impl Reflector {
     }
 
     fn changed(&self, namespace: &str, name: &str) {
-        match self.kind {
-            Kind::Secret => self.keyrings.forget_secret(namespace, name),
-            Kind::ServiceAccount => self.keyrings.forget_service_account(namespace, name),
-            _ => {}
-        }
+        self.store.invalidate(self.kind, namespace, name);
         self.cluster.changes.send_replace(());
     }
 

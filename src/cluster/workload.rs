@@ -1,6 +1,9 @@
 //! What is kept of a workload. Equal parts are shared, so a pod costs little more than its name.
 
-use std::sync::Arc;
+use std::{
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 use super::Kind;
 use crate::{
@@ -11,8 +14,13 @@ use crate::{
     },
 };
 
+/// Bytes of memory for a distinct workload, template or scope, with its place in an interner.
+const SHARED_WEIGHT: usize = 180;
+/// What a text or list takes beside its content.
+const ALLOCATION_WEIGHT: usize = 16;
+
 /// A pod or a controller: what it runs, who owns it, and what its status reports.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Workload {
     pub template: Arc<Template>,
     pub owner: Option<(Kind, Box<str>)>,
@@ -32,7 +40,7 @@ pub struct Template {
 }
 
 /// A container or an image volume.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Slot {
     pub image: Arc<str>,
     pub is_volume: bool,
@@ -60,7 +68,38 @@ pub enum Report {
     CannotPull,
 }
 
+impl Workload {
+    /// The bytes of memory that it holds, beside its template.
+    pub fn weight(&self) -> usize {
+        let owner = self.owner.as_ref().map_or(0, |(_, name)| name.len());
+        SHARED_WEIGHT + owner + size_of_val(&*self.reports)
+    }
+}
+
+impl Slot {
+    /// The bytes of memory that it holds.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.image.len() + self.name.len() + content_weight(&self.policy)
+    }
+}
+
 impl Template {
+    /// Stands in for that of a workload which is not tracked. Its one slot is empty.
+    pub fn untracked(namespace: &str) -> Self {
+        Self {
+            scope: Arc::new(PodScope::new(namespace.to_owned(), String::new(), Vec::new())),
+            placement: Placement::default(),
+            slots: [Slot::default()].into(),
+            stray_annotation: None,
+        }
+    }
+
+    /// The bytes of memory that it holds, beside its scope.
+    pub fn weight(&self) -> usize {
+        let slots: usize = self.slots.iter().map(Slot::weight).sum();
+        SHARED_WEIGHT + slots + content_weight(&(&self.placement, &self.stray_annotation))
+    }
+
     /// The slot that stands for `slot` if that had `image`: the one of the same name, else any.
     pub fn find(&self, image: &str, slot: &Slot) -> Option<usize> {
         let wanted = (image, slot.is_volume);
@@ -70,4 +109,28 @@ impl Template {
         let any = || self.slots.binary_search_by(|own| (&*own.image, own.is_volume).cmp(&wanted));
         named.or_else(|_| any()).ok()
     }
+}
+
+/// The bytes of memory that a scope holds.
+pub fn scope_weight(scope: &PodScope) -> usize {
+    SHARED_WEIGHT + content_weight(scope)
+}
+
+/// Roughly the bytes behind a value, however it is nested: all that its `Hash` reads.
+fn content_weight(value: &impl Hash) -> usize {
+    struct Counter(usize);
+
+    impl Hasher for Counter {
+        fn write(&mut self, bytes: &[u8]) {
+            self.0 += bytes.len() + ALLOCATION_WEIGHT;
+        }
+
+        fn finish(&self) -> u64 {
+            self.0 as u64
+        }
+    }
+
+    let mut counter = Counter(0);
+    value.hash(&mut counter);
+    counter.0
 }

@@ -171,7 +171,11 @@ impl Account {
         let value = match answer {
             Ok(Some(token)) => token,
             Ok(None) => return refused(format!("{self} was not found")),
-            Err(StoreError::Unavailable(cause)) => return outage(&cause, grace),
+            Err(
+                StoreError::Unavailable(cause)
+                | StoreError::Overloaded(cause)
+                | StoreError::TooLarge(cause),
+            ) => return outage(&cause, grace),
             Err(StoreError::Forbidden) => {
                 if let Some(grace) = &mut grace {
                     grace.note_403();

@@ -43,6 +43,11 @@ impl Authorized<Scope> {
     }
 }
 
+/// Whose share of memory and queues a namespace's work takes.
+pub fn namespace_tenant(namespace: &str) -> Tenant {
+    Tenant::of(("namespace", namespace))
+}
+
 /// The right to authorize. A daemon has two, and neither can be copied or made elsewhere.
 pub struct Authority(());
 
@@ -75,7 +80,7 @@ impl Authorities {
 impl Authority {
     pub fn authorize(&self, principal: Principal, scope: Scope) -> Authorized<Scope> {
         let tenant = match &scope {
-            Scope::Pod(pod) => Tenant::of(("namespace", &pod.namespace)),
+            Scope::Pod(pod) => namespace_tenant(&pod.namespace),
             // Or a remote caller would get a new share with each space that it adds to its config.
             _ if principal != Principal::Local => Tenant::of("stranger"),
             Scope::Inline(config) => Tenant::of(("inline", config)),

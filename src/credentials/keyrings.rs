@@ -18,7 +18,8 @@ use crate::{
     sync::Priority,
 };
 
-const MAX_PULL_SECRETS: usize = 64;
+/// The most that one identity may list.
+pub const MAX_PULL_SECRETS: usize = 64;
 const INLINE_CAPACITY: u64 = 16 << 20;
 const INLINE_LIFETIME: Duration = Duration::from_secs(600);
 const HINT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -68,16 +69,15 @@ impl Keyrings {
         }
     }
 
-    pub fn forget_secret(&self, namespace: &str, name: &str) {
-        if let Some(store) = &self.store {
-            store.invalidate_secret(namespace, name);
+    /// The failure of a call whose deadline came while its Secrets were being read.
+    pub fn lateness(&self) -> Failure {
+        if self.store.as_ref().is_some_and(|store| store.is_backlogged()) {
+            return Reason::Overloaded.because(
+                "the call's time went in the daemon's own queue of reads from the API server",
+            );
         }
-    }
-
-    pub fn forget_service_account(&self, namespace: &str, name: &str) {
-        if let Some(store) = &self.store {
-            store.invalidate_service_account(namespace, name);
-        }
+        Reason::ClusterUnavailable
+            .because("the API server did not answer before the call's deadline")
     }
 
     /// What else could have opened `repository` for a keyring that failed to, and why it was not tried.
@@ -296,6 +296,12 @@ impl ObjectName<'_> {
             )),
             Err(StoreError::Unavailable(cause)) => Reason::ClusterUnavailable
                 .because(format!("the API server is unavailable to read {self}: {cause}")),
+            Err(StoreError::Overloaded(cause)) => {
+                Reason::Overloaded.because(format!("imgmeta did not read {self}: {cause}"))
+            }
+            Err(StoreError::TooLarge(cause)) => {
+                Reason::TooLarge.because(format!("imgmeta did not read {self}: {cause}"))
+            }
         };
         keyring.warnings.push(unreadable.message.clone());
         keyring.unreadable.get_or_insert(unreadable);

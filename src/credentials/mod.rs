@@ -23,13 +23,13 @@ mod tests;
 
 pub use access::{Access, Subject};
 pub use account::{Account, TokenError, TokenIssuer};
-pub use authorized::{Authorities, Authority, Authorized, MadeBy, Principal};
+pub use authorized::{Authorities, Authority, Authorized, MadeBy, Principal, namespace_tenant};
 pub use candidates::{Candidates, Step};
 pub use claims::Claims;
 pub use credential::{Credential, Fingerprinter, Material, Origin};
 pub use docker_config::{Dialect, DockerConfig, KeyRules};
 pub use keyring::Keyring;
-pub use keyrings::Keyrings;
+pub use keyrings::{Keyrings, MAX_PULL_SECRETS};
 pub use login::Login;
 pub use pattern::{Pattern, host_matches};
 pub use provider::{
@@ -40,6 +40,6 @@ pub use pull_secret::{PULL_SECRET_TYPES, PullSecret, StoredSecret};
 pub use scope::{PodScope, Scope, is_namespace_name, is_object_name};
 pub use sources::{DOCKER_CONFIG_SOURCE, EVERY_NAMESPACE, Sources};
 pub use store::{
-    DenialGrace, IssuedToken, Read, ReadPurpose, ReadSettings, Reading, SecretStore, StoreError,
-    StoredAccount, TokenSource,
+    DenialGrace, IssuedToken, Read, ReadPurpose, Reading, SecretStore, StoreError, StoredAccount,
+    TokenSource,
 };

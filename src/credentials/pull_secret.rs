@@ -3,7 +3,13 @@
 use std::sync::Arc;
 
 use super::{Dialect, DockerConfig, Fingerprinter, Origin, docker_config::MalformedConfig};
-use crate::support::{Key, Secret, excerpt};
+use crate::{
+    support::{Key, Secret, excerpt},
+    sync::budget::{Exhausted, Reservation},
+};
+
+/// A heavier Secret counts against the budget, since look-ups hold it after its cache has let go.
+const LARGE_WEIGHT: usize = 64 << 10;
 
 /// The two Secret types that the kubelet reads, each with its data key.
 pub const PULL_SECRET_TYPES: [(&str, &str, Dialect); 2] = [
@@ -24,6 +30,7 @@ pub struct PullSecret {
     /// Of its type and data, so that an unchanged Secret is not parsed again.
     version: Key,
     pub content: SecretContent,
+    memory: Reservation,
 }
 
 /// What the kubelet would make of a Secret.
@@ -40,11 +47,19 @@ impl PullSecret {
         name: String,
         last: Option<Arc<Self>>,
         fingerprinter: &Fingerprinter,
-    ) -> Arc<Self> {
+        memory: Reservation,
+    ) -> Result<Arc<Self>, Exhausted> {
         let version = Key::of(&[stored.type_name.as_bytes(), stored.data.expose()]);
-        last.filter(|last| last.version == version).unwrap_or_else(|| {
-            Arc::new(Self { version, content: SecretContent::parse(stored, name, fingerprinter) })
-        })
+        if let Some(last) = last.filter(|last| last.version == version) {
+            return Ok(last);
+        }
+        let content = SecretContent::parse(stored, name, fingerprinter);
+        let mut secret = Self { version, content, memory };
+        let weight = secret.weight();
+        if weight > LARGE_WEIGHT {
+            secret.memory.try_grow(weight)?;
+        }
+        Ok(Arc::new(secret))
     }
 
     /// The bytes of memory that it holds.

@@ -40,21 +40,8 @@ pub trait SecretStore: Send + Sync + 'static {
         purpose: ReadPurpose,
     ) -> BoxFuture<'a, Read<Arc<StoredAccount>>>;
 
-    /// Makes the next use of the Secret read it again.
-    fn invalidate_secret(&self, namespace: &str, name: &str);
-
-    /// Makes the next use of the ServiceAccount read it again.
-    fn invalidate_service_account(&self, namespace: &str, name: &str);
-}
-
-/// How long the API server's answers are used.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ReadSettings {
-    pub ttl: Duration,
-    /// How long an answer is valid while the API server gives no other.
-    pub max_stale: Duration,
-    /// How many answers a second may be renewed with nobody asking for them.
-    pub renewal_rate: u32,
+    /// Whether reads wait in the daemon's own queue, while the API server answers.
+    fn is_backlogged(&self) -> bool;
 }
 
 /// `Ok(None)` means that there is no such ServiceAccount.
@@ -103,6 +90,14 @@ pub struct StoredAccount {
     pub annotations: BTreeMap<String, String>,
 }
 
+impl StoredAccount {
+    /// The bytes of memory that it holds.
+    pub fn weight(&self) -> usize {
+        let texts = self.pull_secrets.iter().chain(self.annotations.values());
+        128 + texts.map(|text| 96 + text.len()).sum::<usize>()
+    }
+}
+
 /// Why the API server did not give what it was asked for.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
@@ -110,6 +105,12 @@ pub enum StoreError {
     Forbidden,
     #[error("{0}")]
     Unavailable(String),
+    /// The daemon gave the read up for its own load.
+    #[error("{0}")]
+    Overloaded(String),
+    /// The reply is past a limit.
+    #[error("{0}")]
+    TooLarge(String),
 }
 
 /// Tells a restarting API server from a denial. Such a server forbids everything until it has

@@ -13,9 +13,10 @@ use tokio::time::advance;
 use super::*;
 use crate::{
     checks::{api_server::ApiServer, cases},
-    cluster::{self, Cluster},
+    cluster::{self, Cluster, ReadSettings},
     image::{Failure, ImageRef, Reason},
     support::Secret,
+    sync::budget::Budget,
 };
 
 /// The API server of the namespace `team`.
@@ -54,7 +55,7 @@ impl Store {
             watch_secrets: false,
             watch_nodes: false,
         };
-        Cluster::new(client, &settings)
+        Cluster::new(client, &settings, Budget::new(None))
     }
 }
 
@@ -66,8 +67,10 @@ fn keyring_of(store: &Arc<Store>) -> impl AsyncFn(&Scope) -> Result<Keyring, Fai
     let [ttl, max_stale] = [10, 60].map(Duration::from_secs);
     let settings = ReadSettings { ttl, max_stale, renewal_rate: 0 };
     let cluster = store.clone().connect();
-    let (keyrings, authority) =
-        crate::checks::keyrings(settings, Some(&cluster), &Secret::new("key"));
+    let (keyrings, authority) = crate::checks::keyrings(
+        Some(crate::checks::store(&cluster, settings)),
+        &Secret::new("key"),
+    );
     async move |scope| {
         keyrings.of(&authority.authorize(Principal::Local, scope.clone()), Reading::Reuse).await
     }

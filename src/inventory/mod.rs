@@ -105,6 +105,9 @@ impl Inventory {
 
     /// It comes from a grant held now, never from a job's memory of one.
     async fn image_status(&self, binding: &Binding) -> Status<Answered<Runnable>> {
+        if let Some(failure) = binding.untracked() {
+            return Status::Failing(Arc::new(failure));
+        }
         let image = match parse_image(&binding.slot().image) {
             Ok(image) => image,
             Err(failure) => return Status::Failing(Arc::new(failure)),

@@ -110,6 +110,10 @@ impl<K: Clone + Eq + Hash> FairQueue<K> {
         permit
     }
 
+    pub fn has_waiting(&self) -> bool {
+        self.state.lock().queues.iter().any(TenantQueues::has_waiting)
+    }
+
     /// Takes a permit if that needs no wait. It overtakes nobody who could have used it.
     pub fn try_acquire(
         self: &Arc<Self>,

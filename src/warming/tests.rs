@@ -9,7 +9,7 @@ use super::{
 use crate::{
     checks,
     cluster::{Cluster, Settings},
-    support::Secret,
+    sync::budget::Budget,
 };
 
 const DEPLOYMENTS: usize = 15_000;
@@ -88,11 +88,15 @@ async fn the_largest_cluster_fits_in_60_mib_and_the_budget_is_told_as_much() {
         watch_secrets: false,
         watch_nodes: false,
     };
-    let cluster = Cluster::new(kube::Client::new(tower::service_fn(serve), "default"), &settings);
-    let (keyrings, _) = checks::keyrings(Default::default(), None, &Secret::default());
+    let cluster = Cluster::new(
+        kube::Client::new(tower::service_fn(serve), "default"),
+        &settings,
+        Budget::new(Some(256 << 20)),
+    );
+    let store = checks::store(&cluster, Default::default());
     let before = resident_bytes();
 
-    Arc::clone(&cluster).list_once(keyrings).await;
+    Arc::clone(&cluster).list_once(store).await;
     let scheduler = Scheduler::new(JobQueue::new(1, None), Duration::ZERO);
     let mut namespaces = Vec::new();
     for (namespace, _) in cluster.revisions() {

@@ -9,11 +9,12 @@ use crate::{
     api::Workloads,
     app::config::Config,
     cache::Cache,
-    cluster::{self, Cluster, Location},
-    credentials::{Authority, Keyrings, ReadSettings},
+    cluster::{self, Cluster, ClusterStore, Location, ReadSettings},
+    credentials::Authority,
     image::{Nodes, StatedNodes},
     inventory::{Exporter, Inventory},
     resolver::Resolver,
+    sync::budget::Budget,
     warming::{self, Warmer},
 };
 
@@ -36,6 +37,7 @@ pub fn read_settings(config: &Config, ttl: Duration) -> ReadSettings {
 pub async fn connect(
     config: &Config,
     location: Option<&Location>,
+    budget: &Arc<Budget>,
     problems: &mut Problems,
 ) -> Option<Arc<Cluster>> {
     let flags = &config.cluster;
@@ -46,7 +48,7 @@ pub async fn connect(
         watch_nodes: !flags.no_nodes,
     };
     let client = problems.note("cannot use the cluster", location?.client().await)?;
-    Some(Cluster::new(client, &settings))
+    Some(Cluster::new(client, &settings, budget.clone()))
 }
 
 pub fn stated_nodes(config: &Config) -> StatedNodes {
@@ -72,7 +74,7 @@ pub fn workloads(
     config: &Config,
     authority: Authority,
     cluster: Arc<Cluster>,
-    keyrings: Arc<Keyrings>,
+    store: Arc<ClusterStore>,
     resolver: Arc<Resolver>,
     cache: Arc<Cache>,
     background: &mut JoinSet<()>,
@@ -89,8 +91,8 @@ pub fn workloads(
     let inventory = Inventory::new(cluster.clone(), warmer.clone(), budget);
     // Not on warming's thread: a deleted Secret must count at once, however busy that is.
     match flags.one_shot {
-        true => background.spawn(cluster.clone().list_once(keyrings)),
-        false => background.spawn(cluster.clone().watch(keyrings)),
+        true => background.spawn(cluster.clone().list_once(store)),
+        false => background.spawn(cluster.clone().watch(store)),
     };
     background.spawn_on(warmer.clone().account_for_memory(), &thread);
     if !flags.no_warm {

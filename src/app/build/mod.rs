@@ -54,9 +54,9 @@ impl App {
         let mut problems = Problems::default();
         let location = cluster::location(config);
         let has_cluster = location.is_some();
-        let cluster = cluster::connect(config, location.as_ref(), &mut problems).await;
-        let key = cache::key(config, &mut problems).unwrap_or_default();
         let budget = cache::budget(config);
+        let cluster = cluster::connect(config, location.as_ref(), &budget, &mut problems).await;
+        let key = cache::key(config, &mut problems).unwrap_or_default();
         let roots = registries::roots(config, &mut problems);
         let client = registries::client(config, &roots, has_cluster, &budget, &mut problems);
         let keyrings =
@@ -66,7 +66,7 @@ impl App {
         let http = http::HttpListeners::read(config, cluster.as_ref(), &mut problems);
         let valkey = cache::valkey_target(config, &mut problems);
         let replicas = cache::replicas(config, &key, &mut problems);
-        let (Some(client), Some(keyrings), []) = (client, keyrings, &*problems.0) else {
+        let (Some(client), Some((keyrings, store)), []) = (client, keyrings, &*problems.0) else {
             return Err(problems.0);
         };
 
@@ -76,20 +76,12 @@ impl App {
         let nodes =
             watch::Sender::new(Nodes::new(cluster::stated_nodes(config), SeenNodes::default()));
         let settings = resolver_settings(config, nodes.subscribe());
-        let resolver = Resolver::new(settings, keyrings.clone(), client, cache.clone(), statics);
+        let resolver = Resolver::new(settings, keyrings, client, cache.clone(), statics);
 
         let authorities = Authorities::new(Wiring(()));
-        let workloads = cluster.clone().map(|cluster| {
+        let workloads = cluster.clone().zip(store).map(|(cluster, store)| {
             let (authority, resolver) = (authorities.workloads, resolver.clone());
-            cluster::workloads(
-                config,
-                authority,
-                cluster,
-                keyrings,
-                resolver,
-                cache,
-                &mut background,
-            )
+            cluster::workloads(config, authority, cluster, store, resolver, cache, &mut background)
         });
         if let Some(cluster) = &cluster {
             cluster::follow_nodes(config, cluster.clone(), nodes, &mut background).await;

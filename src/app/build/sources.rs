@@ -18,6 +18,7 @@ use crate::{
     support::{Secret, root_cause},
 };
 
+/// With the store that they read, which the watches keep current.
 pub fn keyrings(
     config: &Config,
     roots: &Roots,
@@ -25,16 +26,16 @@ pub fn keyrings(
     helpers: Vec<Arc<dyn Provider>>,
     key: &Secret,
     problems: &mut Problems,
-) -> Option<Arc<Keyrings>> {
+) -> Option<(Arc<Keyrings>, Option<Arc<ClusterStore>>)> {
     let fingerprinter = Fingerprinter::new(key);
     let issuer = token_issuer(config, cluster, problems);
     let sources = sources(config, roots, helpers, issuer, &fingerprinter, problems)?;
     let settings = read_settings(config, config.cluster.secret_ttl);
     let store = cluster.map(|cluster| {
         ClusterStore::new(cluster, settings, fingerprinter.clone(), sources.annotation_keys())
-            as Arc<dyn SecretStore>
     });
-    Some(Keyrings::new(store, sources, fingerprinter))
+    let secrets = store.clone().map(|store| store as Arc<dyn SecretStore>);
+    Some((Keyrings::new(secrets, sources, fingerprinter), store))
 }
 
 fn token_issuer(

@@ -52,7 +52,7 @@ pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
     let process = world.lock().new_process(replica);
     let killed = CancellationToken::new();
     let (key, cluster) = (Secret::new("simulation"), identity::cluster(world));
-    let (keyrings, authorities) = identity::keyrings(&cluster, &key);
+    let (keyrings, store, authorities) = identity::keyrings(&cluster, &key);
     let budget = Budget::new(None);
 
     let connect = |place| Arc::new(Connection { world: world.clone(), process, place });
@@ -91,13 +91,12 @@ pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
         limits: if setup.has_low_limits { LOW_LIMITS } else { AMPLE_LIMITS },
     };
     let client = client::client(world, process, budget.clone());
-    let resolver =
-        Resolver::new(settings, keyrings.clone(), client, cache.clone(), Default::default());
+    let resolver = Resolver::new(settings, keyrings, client, cache.clone(), Default::default());
     let authentication = identity::authentication(&cluster);
     let workloads = super::workloads::start(
         authorities.workloads,
         cluster,
-        keyrings,
+        store,
         resolver.clone(),
         cache,
         &killed,

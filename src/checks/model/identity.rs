@@ -16,16 +16,20 @@ use super::{
 };
 use crate::{
     api::Authentication,
-    cluster::{self, Cluster, ClusterStore, Reviewer},
+    cluster::{self, Cluster, ClusterStore, ReadSettings, Reviewer},
     credentials::{
         Account, AccountProvider, AccountTerms, Authorities, Claims, Fingerprinter, Issued,
-        Keyrings, Login, OwnIdentity, Provider, ProviderError, ProviderIdentity, ReadSettings,
-        Reuse, Sources, TokenIssuer,
+        Keyrings, Login, OwnIdentity, Provider, ProviderError, ProviderIdentity, Reuse, Sources,
+        TokenIssuer,
     },
     support::Secret,
+    sync::budget::Budget,
 };
 
-pub fn keyrings(cluster: &Arc<Cluster>, key: &Secret) -> (Arc<Keyrings>, Authorities) {
+pub fn keyrings(
+    cluster: &Arc<Cluster>,
+    key: &Secret,
+) -> (Arc<Keyrings>, Arc<ClusterStore>, Authorities) {
     let fingerprinter = Fingerprinter::new(key);
     let lent_to = HashMap::from([(CLOUD.user.into(), vec![CLOUD_NAMESPACE.into()])]);
     let cloud = Cloud(AccountTerms {
@@ -41,7 +45,7 @@ pub fn keyrings(cluster: &Arc<Cluster>, key: &Secret) -> (Arc<Keyrings>, Authori
     let settings = read_settings(SECRET_TTL);
     let store =
         ClusterStore::new(cluster, settings, fingerprinter.clone(), sources.annotation_keys());
-    (Keyrings::new(Some(store), sources, fingerprinter), Authorities::for_tests())
+    (Keyrings::new(Some(store.clone()), sources, fingerprinter), store, Authorities::for_tests())
 }
 
 pub fn authentication(cluster: &Arc<Cluster>) -> Arc<Authentication> {
@@ -76,7 +80,7 @@ pub fn cluster(world: &SharedWorld) -> Arc<Cluster> {
         watch_secrets: false,
         watch_nodes: false,
     };
-    Cluster::new(client, &settings)
+    Cluster::new(client, &settings, Budget::new(None))
 }
 
 /// Acts as each annotated ServiceAccount, and as the daemon in the namespace that it is allowed in.

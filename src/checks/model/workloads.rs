@@ -8,8 +8,8 @@ use super::settings::*;
 use crate::{
     api::Workloads,
     cache::Cache,
-    cluster::Cluster,
-    credentials::{Authority, Keyrings},
+    cluster::{Cluster, ClusterStore},
+    credentials::Authority,
     inventory::Inventory,
     resolver::Resolver,
     warming::{self, Warmer},
@@ -18,7 +18,7 @@ use crate::{
 pub fn start(
     authority: Authority,
     cluster: Arc<Cluster>,
-    keyrings: Arc<Keyrings>,
+    store: Arc<ClusterStore>,
     resolver: Arc<Resolver>,
     cache: Arc<Cache>,
     killed: &CancellationToken,
@@ -27,7 +27,7 @@ pub fn start(
     let budget = cache.budget().clone();
     let warmer = Warmer::new(settings, authority, cluster.clone(), resolver, cache);
     let inventory = Inventory::new(cluster.clone(), warmer.clone(), budget);
-    tokio::spawn(killed.clone().run_until_cancelled_owned(cluster.clone().watch(keyrings)));
+    tokio::spawn(killed.clone().run_until_cancelled_owned(cluster.clone().watch(store)));
     tokio::spawn(killed.clone().run_until_cancelled_owned(warmer.run()));
     Workloads { cluster, inventory }
 }

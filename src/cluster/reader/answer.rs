@@ -6,17 +6,27 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::breaker::Overdue;
 use crate::{
-    credentials::{DenialGrace, Read, ReadSettings, StoreError},
+    credentials::{DenialGrace, Read, StoreError},
     sync::{Cached, Lifetime, Loaded, Priority, Refreshable, Stopping, budget::Tenant},
 };
 
-pub const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// The share of an answer's life after which it is renewed in the background.
 const RENEW_AT: f64 = 0.8;
 const MIN_RETENTION: Duration = Duration::from_secs(600);
 /// An entry's key, times and query.
 const ENTRY_BYTES: usize = 512;
+
+/// How long the API server's answers are used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReadSettings {
+    pub ttl: Duration,
+    /// How long an answer is valid while the API server gives no other.
+    pub max_stale: Duration,
+    /// How many answers a second may be renewed with nobody asking for them.
+    pub renewal_rate: u32,
+}
 
 impl ReadSettings {
     pub(super) fn renewal_period(&self) -> Duration {
@@ -62,25 +72,35 @@ type PendingReply<T> = BoxFuture<'static, Result<Option<T>, StoreError>>;
 /// The way to ask the API server about one key, and when its answer was last used.
 pub struct ApiRead<T> {
     pub(super) tenant: Tenant,
-    pub(super) send: Box<dyn Fn(Option<T>) -> PendingReply<T> + Send + Sync>,
+    pub(super) send: Box<dyn Fn(Option<T>, Overdue) -> PendingReply<T> + Send + Sync>,
+    /// Of the request that is under way.
+    pub(super) overdue: Overdue,
     last_use: Mutex<LastUse>,
 }
 
 /// The greater is the likelier to be wanted by a caller soon.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LastUse {
-    by_caller: Option<Instant>,
+    pub by_caller: Option<Instant>,
     pub by_anyone: Instant,
 }
 
 impl<T> ApiRead<T> {
     /// `send` is given the last payload.
-    pub fn new<F>(tenant: Tenant, send: impl Fn(Option<T>) -> F + Send + Sync + 'static) -> Self
+    pub fn new<F>(
+        tenant: Tenant,
+        send: impl Fn(Option<T>, Overdue) -> F + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Result<Option<T>, StoreError>> + Send + 'static,
     {
         let last_use = Mutex::new(LastUse { by_caller: None, by_anyone: Instant::now() });
-        Self { tenant, send: Box::new(move |last| Box::pin(send(last))), last_use }
+        Self {
+            tenant,
+            send: Box::new(move |last, overdue| Box::pin(send(last, overdue))),
+            overdue: Overdue::default(),
+            last_use,
+        }
     }
 
     pub(super) fn note_use(&self, priority: Priority) {
@@ -145,6 +165,13 @@ pub struct ReadOutage {
     pub grace: DenialGrace,
 }
 
+impl ReadOutage {
+    /// Whether the daemon itself gave the read up, which excuses no use of an old answer.
+    pub fn is_own(&self) -> bool {
+        matches!(self.error, StoreError::Overloaded(_) | StoreError::TooLarge(_))
+    }
+}
+
 impl From<Stopping> for ReadOutage {
     fn from(stopping: Stopping) -> Self {
         let error = StoreError::Unavailable(stopping.to_string());
@@ -171,10 +198,11 @@ pub fn read_of_answer<T: Payload>(loaded: &Loaded<Answer<T>>) -> Read<T> {
 pub fn read_of<T: Payload>(cached: &Cached<Answer<T>>) -> Read<T> {
     match cached {
         Cached::Loaded(loaded) => read_of_answer(loaded),
-        Cached::Kept(loaded, failure) => {
+        Cached::Kept(loaded, failure) if !failure.error.is_own() => {
             Read { renewal_error: Some(failure.error.error.clone()), ..read_of_answer(loaded) }
         }
-        Cached::Failed(failure) => Read {
+        Cached::Kept(loaded, _) if loaded.is_fresh() => read_of_answer(loaded),
+        Cached::Kept(_, failure) | Cached::Failed(failure) => Read {
             value: Err(failure.error.error.clone()),
             read_at: failure.at,
             renewal_error: None,
@@ -184,6 +212,6 @@ pub fn read_of<T: Payload>(cached: &Cached<Answer<T>>) -> Read<T> {
 
 /// A read that the daemon gave up before it had an outcome.
 pub fn unanswered<T>(cause: impl ToString) -> Read<T> {
-    let value = Err(StoreError::Unavailable(cause.to_string()));
+    let value = Err(StoreError::Overloaded(cause.to_string()));
     Read { value, read_at: Instant::now(), renewal_error: None }
 }

@@ -9,23 +9,25 @@ use std::{
 
 use backon::ExponentialBuilder;
 use futures::future::join_all;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{
     answer::{
-        Answer, ApiRead, Payload, READ_TIMEOUT, ReadOutage, is_valid_yes, read_of, read_of_answer,
+        Answer, ApiRead, Payload, ReadOutage, ReadSettings, is_valid_yes, read_of, read_of_answer,
         unanswered,
     },
     breaker::CircuitBreaker,
     renewal,
 };
 use crate::{
-    credentials::{DenialGrace, Read, ReadPurpose, ReadSettings, Reading, StoreError},
+    credentials::{DenialGrace, Read, ReadPurpose, Reading, StoreError},
     sync::{Cached, Loaded, RefreshCache, RefreshSettings, Stopping, Ticket},
 };
 
 /// A look-up that is about to fail reads its Secrets again, but no more often than this.
 const REREAD_INTERVAL: Duration = Duration::from_secs(1);
+/// Such a look-up waits this long for the answer, even from an API server that is slow.
+const REREAD_WAIT: Duration = Duration::from_secs(1);
 /// It does not grow, since it adds to the time that a revocation takes after an outage.
 const BACKOFF: ExponentialBuilder =
     ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_factor(1.0);
@@ -134,7 +136,7 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
         }
     }
 
-    /// Waits for a new answer, but only briefly if the last can be used in its place.
+    /// Waits for a new answer. The last is used in its place only if the API server is at fault.
     async fn replace(
         &self,
         key: &K,
@@ -148,15 +150,12 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
             // Some wait is needed, or an idle caller would get one more use of what was revoked
             // long ago. What may be a hit is spared it during a known outage.
             if (reading == Reading::Again || !self.is_known_outage(&seen))
-                && let Some(outcome) = self.wait_briefly(&mut ticket, reading).await
+                && let Some(outcome) = self.await_answer(&mut ticket, &query, reading).await
             {
                 return read_of(&outcome);
             }
             if let Some(last) = self.last(key).filter(has_valid_yes) {
-                let mut read = read_of(&last);
-                let slow = || StoreError::Unavailable("it is slow to answer".to_owned());
-                read.renewal_error.get_or_insert_with(slow);
-                return read;
+                return read_in_outage(&last);
             }
         }
         let mut outcome = ticket.wait().await;
@@ -175,26 +174,35 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
     /// A failure is believed for as long as an answer would be, but a 403 only until it is a denial.
     fn is_known_outage(&self, cached: &Cached<Answer<T>>) -> bool {
         let has_just_failed = cached.failure().is_some_and(|failure| {
-            failure.at.elapsed() < self.settings.ttl && !failure.error.grace.is_over()
+            let outage = &failure.error;
+            failure.at.elapsed() < self.settings.ttl && !outage.grace.is_over() && !outage.is_own()
         });
         has_just_failed || self.breaker.is_open()
     }
 
-    /// Whoever waits in vain spares all others the wait.
-    async fn wait_briefly(
+    /// `None` once the API server is late with this request, or with all. Time in the daemon's own
+    /// queue does not count, or a burst would let callers use what has been revoked.
+    async fn await_answer(
         &self,
         ticket: &mut Ticket<Outcome<T>>,
+        query: &ApiRead<T>,
         reading: Reading,
     ) -> Option<Outcome<T>> {
-        let wait = match reading {
-            Reading::Reuse => Duration::from_millis(250),
-            Reading::Again => Duration::from_secs(1),
+        let started = ticket.started;
+        let late = async {
+            if reading == Reading::Again {
+                sleep_until(started + REREAD_WAIT).await;
+            }
+            tokio::select! {
+                () = query.overdue.wait() => {}
+                () = self.breaker.opens() => {}
+            }
         };
-        let outcome = timeout_at(ticket.started + wait, ticket.wait()).await.ok().flatten();
-        if outcome.is_none() {
-            self.breaker.open_until(ticket.started + READ_TIMEOUT);
+        tokio::select! {
+            biased;
+            outcome = ticket.wait() => outcome,
+            () = late => None,
         }
-        outcome
     }
 
     /// Chooses anew in each renewal period. What is first read in one falls due only in the next.
@@ -223,7 +231,7 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
             }
             let mut ticket = self.refresh(key, Some(&cached), query);
             started = Some(ticket.started);
-            self.wait_briefly(&mut ticket, Reading::Reuse).await;
+            ticket.wait().await;
         }
     }
 
@@ -237,9 +245,20 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
             let last = previous.and_then(Cached::loaded).cloned();
             let failure = previous.and_then(Cached::failure);
             let grace = failure.map_or(DenialGrace::OF_REQUESTS, |failure| failure.error.grace);
-            ask(query.clone(), last, grace, self.settings, self.breaker.clone())
+            ask(query.clone(), last, grace, self.settings)
         })
     }
+}
+
+/// The last answer, for want of the one that is awaited.
+fn read_in_outage<T: Payload>(last: &Cached<Answer<T>>) -> Read<T> {
+    let mut read = match last {
+        Cached::Kept(loaded, failure) if failure.error.is_own() => read_of_answer(loaded),
+        _ => read_of(last),
+    };
+    let slow = || StoreError::Unavailable("it is slow to answer".to_owned());
+    read.renewal_error.get_or_insert_with(slow);
+    read
 }
 
 /// Sends `query`, and tells an answer from an outage.
@@ -248,18 +267,14 @@ async fn ask<T: Payload>(
     last: Option<Loaded<Answer<T>>>,
     mut grace: DenialGrace,
     settings: ReadSettings,
-    breaker: Arc<CircuitBreaker>,
 ) -> Result<Loaded<Answer<T>>, ReadOutage> {
     let asked_at = Instant::now();
-    let reply = (query.send)(last.as_ref().and_then(|last| last.value.payload().cloned()));
-    let reply = timeout(READ_TIMEOUT, reply).await.unwrap_or_else(|_| {
-        breaker.open_until(Instant::now() + READ_TIMEOUT);
-        Err(StoreError::Unavailable(format!("no answer within {READ_TIMEOUT:?}")))
-    });
+    let payload = last.as_ref().and_then(|last| last.value.payload().cloned());
+    let reply = (query.send)(payload, query.overdue.clone()).await;
+    query.overdue.clear();
     let answer = match reply {
         Ok(Some(payload)) => Answer::Present(payload, query),
         Ok(None) => Answer::Absent(query.tenant),
-        Err(error @ StoreError::Unavailable(_)) => return Err(ReadOutage { error, grace }),
         Err(error @ StoreError::Forbidden) => {
             grace.note_403();
             if last.as_ref().is_some_and(is_valid_yes) && !grace.is_over() {
@@ -267,6 +282,7 @@ async fn ask<T: Payload>(
             }
             Answer::Forbidden(query.tenant)
         }
+        Err(error) => return Err(ReadOutage { error, grace }),
     };
     let lifetime = settings.lifetime_of(&answer);
     Ok(Loaded::new(answer, asked_at, lifetime))

@@ -6,20 +6,22 @@ use smallvec::SmallVec;
 use tokio::time::{timeout, timeout_at};
 
 use super::{
-    answer::{ApiRead, Payload, READ_TIMEOUT, read_of, unanswered},
+    answer::{ApiRead, Payload, ReadSettings, read_of_answer, unanswered},
     breaker::CircuitBreaker,
     cache::Reader,
+    queue::READ_TIMEOUT,
     quota::ReadQuota,
 };
 use crate::{
-    credentials::{Read, ReadPurpose, ReadSettings, Reading},
+    credentials::{Read, ReadPurpose, Reading},
     sync::{Priority, SingleFlight, Stopping},
 };
 
 const CAPACITY: u64 = 16 << 20;
 /// How long another read of an absent object may wait for the quota.
 const REREAD_QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
-const OVER_QUOTA: &str = "too many reads wait behind those of Secrets that do not exist";
+const OVER_QUOTA: &str =
+    "its namespace names so many Secrets that do not exist that its reads are paced";
 
 /// `namespace/name`.
 type ObjectKey = Vec<u8>;
@@ -65,8 +67,7 @@ impl<T: Payload> ObjectReader<T> {
             return read;
         }
         let key = key_of(namespace, name).to_vec();
-        let last = self.reader.last(&key).filter(|last| last.loaded().is_some());
-        match last.as_deref().map(read_of) {
+        match self.reader.last(&key).and_then(|last| last.loaded().map(read_of_answer)) {
             Some(Read { value: Ok(Some(_)), .. }) => self.reader.get(&key, purpose, || query).await,
             _ if is_watched => self.reader.get(&key, purpose, || query).await,
             Some(absent) => self.reread(key, purpose, query, absent).await,
@@ -81,7 +82,7 @@ impl<T: Payload> ObjectReader<T> {
 
     /// For a name that was never read, or never answered.
     async fn first_read(&self, key: ObjectKey, purpose: ReadPurpose, query: ApiRead<T>) -> Read<T> {
-        let queue_timeout = match (purpose.reading, purpose.priority) {
+        let paced_timeout = match (purpose.reading, purpose.priority) {
             // What may be a hit goes on without the object.
             (Reading::Reuse, Priority::Foreground) => Duration::from_millis(500),
             _ => READ_TIMEOUT,
@@ -89,12 +90,15 @@ impl<T: Payload> ObjectReader<T> {
         let reader = self.reader.clone();
         let quota = self.quota.clone();
         let mut ticket = self.first_reads.join((key.clone(), purpose), || async move {
-            let queueing = quota.for_new_name(query.tenant, purpose.priority);
-            let Ok(permit) = timeout(queue_timeout, queueing).await else {
-                return unanswered(OVER_QUOTA);
-            };
-            let read = quota.spend(permit, reader.get(&key, purpose, || query)).await;
-            read.unwrap_or_else(|| unanswered(OVER_QUOTA))
+            let mut permit = quota.unpaced(query.tenant, purpose.priority).await;
+            if permit.is_none() {
+                let queueing = quota.paced(query.tenant, purpose.priority);
+                permit = timeout(paced_timeout, queueing).await.ok();
+            }
+            match permit {
+                Some(permit) => quota.spend(permit, reader.get(&key, purpose, || query)).await,
+                None => unanswered(OVER_QUOTA),
+            }
         });
         ticket.wait().await.unwrap_or_else(|| unanswered(Stopping))
     }
@@ -115,11 +119,11 @@ impl<T: Payload> ObjectReader<T> {
         let quota = self.quota.clone();
         let unchanged = absent.clone();
         let mut ticket = self.rereads.join((key.clone(), priority), || async move {
-            let queueing = quota.for_unlikely_name(query.tenant, priority);
+            let queueing = quota.paced(query.tenant, priority);
             let Ok(permit) = timeout(REREAD_QUEUE_TIMEOUT, queueing).await else {
                 return unchanged;
             };
-            quota.spend(permit, reader.get(&key, purpose, || query)).await.unwrap_or(unchanged)
+            quota.spend(permit, reader.get(&key, purpose, || query)).await
         });
         let wait = match (purpose.reading, purpose.priority) {
             (Reading::Reuse, _) => return absent,

@@ -4,109 +4,99 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
-use super::answer::READ_TIMEOUT;
 use crate::{
     credentials::{Read, StoreError},
     sync::{Capacity, FairQueue, Permit, Priority, budget::Tenant},
 };
 
-/// Two of the ten are kept for a caller's first read of a likely name.
-const READS: Capacity = Capacity::new(10, 10).with_background(8, 8);
-const READ_HOLD: Duration = Duration::from_secs(1);
-/// Each namespace may have four new names that are taken to exist.
-const LIKELY_NAMES: Capacity = Capacity::new(usize::MAX, 4);
-const LIKELY_NAME_HOLD: Duration = Duration::from_secs(60);
-/// The other names get half of the reads. Callers alternate with background work.
-const UNLIKELY_NAMES: Capacity = Capacity::new(5, 5).alternating();
-/// A slower read gives up its permits, or the first caller after an outage would wait for the
+/// How many absent names a namespace may have had of late, before its new ones are paced.
+const ABSENCES: Capacity = Capacity::new(usize::MAX, 8);
+const ABSENCE_HOLD: Duration = Duration::from_secs(60);
+/// Unpaced reads go a few at a time, so that their absences are counted before more begin.
+const UNPACED_READS: Capacity = Capacity::new(usize::MAX, 4);
+/// Callers alternate with background work.
+const PACED_READS: Capacity = Capacity::new(10, 5).alternating();
+const PACED_HOLD: Duration = Duration::from_secs(1);
+/// A slower read gives up its permit, or the first caller after an outage would wait for the
 /// reads that hang in it.
 const SLOW_READ: Duration = Duration::from_secs(2);
 
 /// Admits reads of objects that may not exist.
 ///
-/// Such a read needs one of ten permits. If it finds nothing, it keeps the permit for a second
-/// more. So no second holds more than ten of those, while reads that do find something are not
-/// slowed. A read first queues by namespace, as a likely name or an unlikely one.
+/// A namespace's new names are taken to exist, until several have not. After that, and for a name
+/// that was absent before, a read needs one of ten permits. If it finds nothing, it keeps the
+/// permit for a second more. So no second holds more than ten of those, while reads that do find
+/// something are not slowed.
 pub struct ReadQuota {
-    likely_names: Arc<FairQueue<Tenant>>,
-    unlikely_names: Arc<FairQueue<Tenant>>,
-    reads: Arc<FairQueue<Likelihood>>,
+    /// Nobody waits in this one: it only counts.
+    absences: Arc<FairQueue<Tenant>>,
+    unpaced: Arc<FairQueue<Tenant>>,
+    paced: Arc<FairQueue<Tenant>>,
 }
 
-/// Whether a name is expected to exist.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Likelihood {
-    Likely,
-    /// It was absent before, or its namespace has had too many absent names of late.
-    Unlikely,
-}
-
-/// The right to queue for a read of one name.
-pub struct NamePermit {
+/// The right to read one name.
+pub struct ReadPermit {
     permit: Permit<Tenant>,
-    likelihood: Likelihood,
-    /// In the queue of reads.
-    priority: Priority,
+    namespace: Tenant,
+    is_paced: bool,
 }
 
 impl ReadQuota {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
-            likely_names: Arc::new(FairQueue::new(LIKELY_NAMES)),
-            unlikely_names: Arc::new(FairQueue::new(UNLIKELY_NAMES)),
-            reads: Arc::new(FairQueue::new(READS)),
+            absences: Arc::new(FairQueue::new(ABSENCES)),
+            unpaced: Arc::new(FairQueue::new(UNPACED_READS)),
+            paced: Arc::new(FairQueue::new(PACED_READS)),
         })
     }
 
-    pub(super) async fn for_new_name(&self, namespace: Tenant, priority: Priority) -> NamePermit {
-        tokio::select! {
-            biased;
-            // Always in the foreground, so that callers and warming share the namespace's four.
-            permit = self.likely_names.acquire(namespace, Priority::Foreground) => {
-                NamePermit { permit, likelihood: Likelihood::Likely, priority }
-            }
-            permit = self.for_unlikely_name(namespace, priority) => permit,
-        }
-    }
-
-    pub(super) async fn for_unlikely_name(
+    /// Waits only for the namespace's own reads. `None` if it has had too many absent names.
+    pub(super) async fn unpaced(
         &self,
         namespace: Tenant,
         priority: Priority,
-    ) -> NamePermit {
-        let permit = self.unlikely_names.acquire(namespace, priority).await;
-        NamePermit { permit, likelihood: Likelihood::Unlikely, priority: Priority::Background }
+    ) -> Option<ReadPermit> {
+        let permit = self.unpaced.acquire(namespace, priority).await;
+        drop(self.absences.try_acquire(namespace, Priority::Foreground).ok()?);
+        Some(ReadPermit { permit, namespace, is_paced: false })
     }
 
-    /// Runs `read` as soon as the rate allows. `None` if that is not in time.
+    pub(super) async fn paced(&self, namespace: Tenant, priority: Priority) -> ReadPermit {
+        let permit = self.paced.acquire(namespace, priority).await;
+        ReadPermit { permit, namespace, is_paced: true }
+    }
+
+    /// Runs `read`, and counts it if it finds nothing.
     pub(super) async fn spend<T>(
         &self,
-        name: NamePermit,
+        permit: ReadPermit,
         read: impl Future<Output = Read<T>>,
-    ) -> Option<Read<T>> {
-        let queueing = self.reads.acquire(name.likelihood, name.priority);
-        let permit = timeout(READ_TIMEOUT, queueing).await.ok()?;
-
+    ) -> Read<T> {
+        let ReadPermit { permit, namespace, is_paced } = permit;
         let mut read = pin!(read);
-        let Ok(outcome) = timeout(SLOW_READ, &mut read).await else {
-            drop((permit, name));
-            return Some(read.await);
+        let (outcome, permit) = match timeout(SLOW_READ, &mut read).await {
+            Ok(outcome) => (outcome, Some(permit)),
+            Err(_) => {
+                drop(permit);
+                (read.await, None)
+            }
         };
         if matches!(outcome.value, Ok(None) | Err(StoreError::Forbidden)) {
-            hold(permit, READ_HOLD);
-            let time = match name.likelihood {
-                Likelihood::Likely => LIKELY_NAME_HOLD,
-                Likelihood::Unlikely => READ_HOLD,
-            };
-            hold(name.permit, time);
+            if is_paced {
+                hold(permit, PACED_HOLD);
+            } else {
+                hold(self.absences.try_acquire(namespace, Priority::Foreground).ok(), ABSENCE_HOLD);
+            }
         }
-        Some(outcome)
+        outcome
     }
 }
 
-fn hold(permit: impl Send + 'static, time: Duration) {
-    tokio::spawn(async move {
-        sleep(time).await;
-        drop(permit);
-    });
+fn hold(permit: Option<Permit<Tenant>>, time: Duration) {
+    if let Some(permit) = permit {
+        tokio::spawn(async move {
+            sleep(time).await;
+            drop(permit);
+        });
+    }
 }

@@ -1,23 +1,17 @@
 //! Which answers are renewed with nobody asking, so that a hit finds them current.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use std::{cmp::Reverse, iter, sync::Arc};
 
-use super::answer::{Answer, Payload};
-use crate::{
-    credentials::ReadSettings,
-    sync::{Cached, Refreshable},
-};
-
-/// Every tenant has this many answers renewed before any has more.
-const BATCH: usize = 4;
+use super::answer::{Answer, Payload, ReadSettings};
+use crate::sync::{Cached, Refreshable, TenantQueues};
 
 /// How many answers the rate can keep current.
 pub fn limit(settings: &ReadSettings) -> usize {
     (f64::from(settings.renewal_rate) * settings.renewal_period().as_secs_f64()) as usize
 }
 
-/// Ranks the answers in use, and gives the keys of the first. Among the tenants' first batches,
-/// what callers used last goes first, and then what warming did; and so on for their second.
+/// The keys to renew, in a fair queue's order: what callers use before what only warming does, and
+/// tenants in turn. The most recently used arrive first.
 pub fn choose<K, T: Payload>(
     entries: impl Iterator<Item = (K, Arc<Cached<Answer<T>>>)>,
     settings: &ReadSettings,
@@ -33,13 +27,13 @@ pub fn choose<K, T: Payload>(
     }
     in_use.sort_unstable_by_key(|(.., last_use)| Reverse(*last_use));
 
-    let mut counts = HashMap::new();
-    let mut ranked = Vec::new();
-    for (key, tenant, _) in in_use {
-        let count: &mut usize = counts.entry(tenant).or_default();
-        ranked.push((key, *count / BATCH));
-        *count += 1;
+    let mut by_callers = TenantQueues::default();
+    let mut by_warming = TenantQueues::default();
+    for (key, tenant, last_use) in in_use {
+        let queues = if last_use.by_caller.is_some() { &mut by_callers } else { &mut by_warming };
+        queues.push(&tenant, 0, key);
     }
-    ranked.sort_by_key(|(_, batch)| *batch);
-    ranked.into_iter().take(limit(settings)).map(|(key, _)| key).collect()
+    let next =
+        || by_callers.pop(usize::MAX, |_| true).or_else(|| by_warming.pop(usize::MAX, |_| true));
+    iter::from_fn(next).take(limit(settings)).map(|(_, key)| key).collect()
 }

@@ -2,9 +2,12 @@
 
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 
-use super::requests::{Requests, outcome_label};
+use super::{
+    breaker::Overdue,
+    requests::{RequestClass, Requests, outcome_label},
+};
 use crate::{
-    credentials::{IssuedToken, TokenSource},
+    credentials::{IssuedToken, TokenSource, namespace_tenant},
     metrics,
     support::Secret,
 };
@@ -27,7 +30,10 @@ impl TokenSource for Requests {
                 bound_object_ref: None,
             };
             let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token");
-            let issued = self.create(&path, &TokenRequest { spec, ..Default::default() }).await;
+            let request = TokenRequest { spec, ..Default::default() };
+            let tenant = namespace_tenant(namespace);
+            let issued =
+                self.create(RequestClass::Token, tenant, &path, request, &Overdue::default()).await;
             metrics::token_request(outcome_label(&issued));
             Ok(issued?.and_then(|issued| Some(Secret::new(issued.status?.token))))
         })

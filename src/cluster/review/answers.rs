@@ -4,18 +4,16 @@ use std::{sync::Arc, time::Duration};
 
 use kube::Resource;
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::sync::Semaphore;
 
 use crate::{
-    cluster::reader::{ApiRead, Payload, Reader, Requests},
-    credentials::{ReadPurpose, ReadSettings, Reading, StoreError},
+    cluster::reader::{ApiRead, Overdue, Payload, ReadSettings, Reader, RequestClass, Requests},
+    credentials::{ReadPurpose, Reading, StoreError},
     image::{Failure, Reason},
     support::Key,
     sync::{Priority, budget::Tenant},
 };
 
 const CAPACITY: u64 = 4 << 20;
-const CONCURRENCY: usize = 32;
 /// A 403 is about the daemon and not the caller, so it is not remembered for long.
 const MAX_DENIAL_TTL: Duration = Duration::from_secs(1);
 
@@ -24,7 +22,8 @@ pub trait Question: Send + Sync + 'static {
     type Review: Resource<DynamicType = ()> + Serialize + DeserializeOwned + Send + Sync;
     type Answer: Payload;
 
-    fn tenant(&self) -> Tenant;
+    /// `None` if only the answer can say.
+    fn tenant(&self) -> Option<Tenant>;
 
     /// The object to create.
     fn review(&self) -> Self::Review;
@@ -42,21 +41,17 @@ pub struct Yes<T> {
 
 /// The answers to one kind of [`Question`].
 pub struct Reviews<T: Payload> {
-    asker: Arc<Asker>,
+    requests: Arc<Requests>,
     /// A no is an absent value.
     answers: Arc<Reader<Key, T>>,
 }
 
 impl<T: Payload> Reviews<T> {
     pub fn new(requests: &Arc<Requests>, settings: ReadSettings) -> Self {
-        let asker = Asker {
-            requests: requests.clone(),
-            renewals: Semaphore::new(CONCURRENCY),
-            others: Semaphore::new(CONCURRENCY),
-        };
         let denial_ttl = settings.ttl.min(MAX_DENIAL_TTL);
-        let answers = Reader::new(settings, denial_ttl, CAPACITY, requests.breaker.clone());
-        Self { asker: Arc::new(asker), answers }
+        let answers =
+            Reader::new(settings, denial_ttl, CAPACITY, requests.breaker(RequestClass::Review));
+        Self { requests: requests.clone(), answers }
     }
 
     pub async fn get<Q: Question<Answer = T>>(
@@ -65,10 +60,10 @@ impl<T: Payload> Reviews<T> {
         question: impl FnOnce() -> Q,
     ) -> Result<Option<Yes<T>>, Failure> {
         let query = || {
-            let asker = self.asker.clone();
+            let requests = self.requests.clone();
             let question = Arc::new(question());
-            ApiRead::new(question.tenant(), move |last| {
-                asker.clone().ask(question.clone(), last.is_some())
+            ApiRead::new(question.tenant().unwrap_or(Tenant::of(())), move |last, overdue| {
+                ask(requests.clone(), question.clone(), last, overdue)
             })
         };
         let purpose = ReadPurpose { reading: Reading::Reuse, priority: Priority::Foreground };
@@ -78,6 +73,10 @@ impl<T: Payload> Reviews<T> {
             (Ok(None), None) => return Ok(None),
             (_, Some(StoreError::Unavailable(cause)))
             | (Err(StoreError::Unavailable(cause)), _) => cause,
+            (Err(StoreError::Overloaded(cause) | StoreError::TooLarge(cause)), _) => {
+                return Err(Reason::Overloaded
+                    .because(format!("imgmeta could not have the caller reviewed: {cause}")));
+            }
             _ => format!("the daemon's RBAC needs the verb create on {}", Q::Review::plural(&())),
         };
         Err(Reason::ClusterUnavailable
@@ -85,24 +84,18 @@ impl<T: Payload> Reviews<T> {
     }
 }
 
-struct Asker {
+async fn ask<Q: Question>(
     requests: Arc<Requests>,
-    /// Renewing a yes has permits of its own, so that a flood of bad tokens shuts out no known caller.
-    renewals: Semaphore,
-    others: Semaphore,
-}
-
-impl Asker {
-    async fn ask<Q: Question>(
-        self: Arc<Self>,
-        question: Arc<Q>,
-        is_renewal: bool,
-    ) -> Result<Option<Q::Answer>, StoreError> {
-        let permits = if is_renewal { &self.renewals } else { &self.others };
-        let _permit = permits.acquire().await;
-        let path = Q::Review::url_path(&(), None);
-        let done = self.requests.create(&path, &question.review()).await?;
-        let done = done.ok_or_else(|| StoreError::Unavailable("it answered 404".to_owned()))?;
-        Ok(question.answer(done))
-    }
+    question: Arc<Q>,
+    last: Option<Q::Answer>,
+    overdue: Overdue,
+) -> Result<Option<Q::Answer>, StoreError> {
+    let (class, tenant) = match question.tenant().or_else(|| last?.tenant()) {
+        Some(tenant) => (RequestClass::Review, tenant),
+        None => (RequestClass::FirstReview, Tenant::of(())),
+    };
+    let path = Q::Review::url_path(&(), None);
+    let done = requests.create(class, tenant, &path, question.review(), &overdue).await?;
+    let done = done.ok_or_else(|| StoreError::Unavailable("it answered 404".to_owned()))?;
+    Ok(question.answer(done))
 }

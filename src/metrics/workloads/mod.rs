@@ -14,6 +14,7 @@ declare! {
     describe_gauge WATCH_UP = "imgmeta_watch_up" "1 while every watch of a kind is listed and connected.";
     describe_counter WATCH_ERRORS = "imgmeta_watch_errors_total" "Failed lists and watches.";
     describe_gauge WATCH_SUCCESS = "imgmeta_watch_last_success_timestamp_seconds" "When a kind's watch was last up.";
+    describe_counter UNTRACKED = "imgmeta_watch_untracked_total" "Times that a watch delivered an object of which only the name is kept.";
     describe_gauge BINDINGS = "imgmeta_bindings" "Containers and image volumes being warmed.";
     describe_counter WARM = "imgmeta_warm_total" "Warming look-ups.";
     describe_gauge WARM_REMAINING = "imgmeta_warm_remaining" "Images and tag policies not yet tried.";
@@ -46,6 +47,10 @@ pub fn watch_state(kind: &'static str, up: bool) {
 
 pub fn watch_error(kind: &'static str, reason: &'static str) {
     counter!(WATCH_ERRORS, "kind" => kind, "reason" => reason).increment(1);
+}
+
+pub fn untracked_object(kind: &'static str, reason: &'static str) {
+    counter!(UNTRACKED, "kind" => kind, "reason" => reason).increment(1);
 }
 
 pub fn bindings(state: &'static str, count: usize) {

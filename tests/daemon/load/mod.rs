@@ -4,6 +4,7 @@
 mod cache_space;
 mod connections;
 mod memory_limit;
+mod objects;
 
 use serde_json::json;
 

@@ -104,9 +104,13 @@ impl Scene {
         reads.map(|(at, _)| *at).collect()
     }
 
-    /// The most reads of Secrets called `absent…` in any one second.
+    /// The most reads of Secrets called `absent…` in any one second, after the few that each
+    /// namespace may first make unpaced.
     fn busiest_second(&self) -> usize {
-        let times = self.reads_of("absent");
+        let mut times = self.reads_of("absent");
+        let paced_from = times[0] + SECOND;
+        assert!(times.partition_point(|at| *at < paced_from) <= 16 * CROWD.len());
+        times.retain(|at| *at >= paced_from);
         let within_a_second = |n: usize| times[n..].partition_point(|at| *at <= times[n] + SECOND);
         (0..times.len()).map(within_a_second).max().unwrap()
     }
