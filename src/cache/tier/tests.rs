@@ -209,6 +209,7 @@ async fn a_large_value_is_a_miss_while_memory_is_short_and_a_small_one_is_not() 
     };
     let noise = std::iter::repeat_with(|| fastrand::u8(..)).take(1 << 20).collect();
     let all = [store(vec![0; 100]).await, store(vec![0; 1 << 20]).await, store(noise).await];
+    tier.flush().await;
     let found = async || {
         let reads = all.iter().map(async |(key, at)| tier.content(*key, at).await.is_some());
         futures::future::join_all(reads).await

@@ -104,15 +104,17 @@ impl Scene {
         reads.map(|(at, _)| *at).collect()
     }
 
-    /// The most reads of Secrets called `absent…` in any one second, after the few that each
-    /// namespace may first make unpaced.
-    fn busiest_second(&self) -> usize {
-        let mut times = self.reads_of("absent");
-        let paced_from = times[0] + SECOND;
-        assert!(times.partition_point(|at| *at < paced_from) <= 16 * CROWD.len());
-        times.retain(|at| *at >= paced_from);
-        let within_a_second = |n: usize| times[n..].partition_point(|at| *at <= times[n] + SECOND);
-        (0..times.len()).map(within_a_second).max().unwrap()
+    /// Secrets called `absent…` were read ten times a second at most, beside the few new names
+    /// that each namespace may try in a minute.
+    fn assert_paced(&self, namespaces: usize) {
+        let times = self.reads_of("absent");
+        assert!(times.len() > 50);
+        for seconds in [1, 10, 59] {
+            let span = SECOND * seconds;
+            let within = |n: usize| times[n..].partition_point(|at| *at <= times[n] + span);
+            let most = (0..times.len()).map(within).max().unwrap();
+            assert!(most <= 10 * seconds as usize + 16 * namespaces, "{most} in {seconds} s");
+        }
     }
 
     /// Asks with ever new Secrets that do not exist.
@@ -242,7 +244,7 @@ async fn absent_secrets_cost_ten_requests_a_second_and_a_caller_finds_a_new_one(
     scene.create_secret("red", "absent-7-3");
     sleep(SECOND).await;
     assert!(scene.admit("red", "absent-7-3", SECOND * 5).await.unwrap() < SECOND * 4);
-    assert!((1..=10).contains(&scene.busiest_second()), "{}", scene.busiest_second());
+    scene.assert_paced(1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -257,7 +259,7 @@ async fn endless_new_names_are_paced_too_and_hold_up_no_other_namespace() {
     assert!(scene.admit("green", "late", SECOND * 5).await.unwrap() < SECOND * 4);
     scene.admit("red", "pull", SECOND).await.unwrap();
     sleep(SECOND * 10).await;
-    assert!((1..=10).contains(&scene.busiest_second()), "{}", scene.busiest_second());
+    scene.assert_paced(1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -270,5 +272,5 @@ async fn many_namespaces_share_the_ten_requests_and_secrets_that_exist_are_not_p
     names.iter().for_each(|name| scene.create_secret("green", name));
     let admissions = names.iter().map(|name| scene.admit("green", name, SECOND * 2));
     try_join_all(admissions).await.unwrap();
-    assert!((1..=10).contains(&scene.busiest_second()), "{}", scene.busiest_second());
+    scene.assert_paced(CROWD.len());
 }
