@@ -60,7 +60,10 @@ pub fn config_response(
     let digest = view.digest_text.clone();
     let annotations = view.index.iter().flat_map(|index| index.annotations.iter().cloned());
     proto::GetImageConfigResponse {
-        pinned_reference: if digest.is_empty() { image.to_string() } else { image.pinned(&digest) },
+        pinned_reference: match &*digest {
+            "" => image.to_string(),
+            digest => answered.provenance.pinned_reference(image, digest),
+        },
         digest,
         config: view.config.clone(),
         platforms: platform_names(&view.platforms),
@@ -108,7 +111,7 @@ impl From<Answered<Selected>> for proto::SelectTagResponse {
         let (image, digest) = (answered.value.image, answered.value.digest.to_string());
         Self {
             tag: image.tag().unwrap_or_default().to_owned(),
-            pinned_reference: image.pinned(&digest),
+            pinned_reference: answered.provenance.pinned_reference(&image, &digest),
             digest,
             provenance: Some(answered.provenance.into()),
         }

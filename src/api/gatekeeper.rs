@@ -149,6 +149,7 @@ impl Api {
         Ok(Data::Pinned(match answered.provenance.status {
             // A preloaded image may be on the node under its tag alone.
             CacheStatus::Static => image.to_owned(),
+            _ if answered.provenance.keeps_tag => image.to_owned(),
             _ => format!("{image}@{}", answered.value),
         }))
     }

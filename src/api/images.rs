@@ -51,9 +51,10 @@ impl Api {
                 .await?
                 .map(|found| (image, found.to_string())))
         };
-        let ((image, digest), provenance) =
-            convert::parts(call.look_up(Rpc::ResolveDigest, lookup).await?);
-        let pinned_reference = image.pinned(&digest);
+        let Answered { value: (image, digest), provenance } =
+            call.look_up(Rpc::ResolveDigest, lookup).await?;
+        let pinned_reference = provenance.pinned_reference(&image, &digest);
+        let provenance = Some(provenance.into());
         Ok(proto::ResolveDigestResponse { pinned_reference, digest, provenance })
     }
 

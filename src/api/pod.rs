@@ -174,7 +174,7 @@ pub(super) fn container_reply(
     };
     let Some(read) = &lookup.read else { return Ok(resolved) };
     resolved.digest = read.value.digest().unwrap_or_default().to_owned();
-    resolved.pinned_reference = read.value.pinned_reference();
+    resolved.pinned_reference = read.pinned_reference();
     let view = read.value.view();
     if let Some(view) = view {
         resolved.platforms = platform_names(&view.platforms);

@@ -31,7 +31,11 @@ impl Cache {
         let accesses: Vec<_> =
             candidates.iter().filter(|access| holds_records_of(tier, access)).collect();
         let entries = join_all(accesses.iter().map(|access| tier.entry(access.grant_key())));
-        let invalidations = Invalidation::over(ANY, first.repository(), first.subject());
+        // A short name may stand for several repositories.
+        let mut repositories: Vec<_> = candidates.iter().map(Access::repository).collect();
+        repositories.dedup();
+        let over = |repository| Invalidation::over(ANY, repository, first.subject());
+        let invalidations: Vec<_> = repositories.into_iter().flat_map(over).collect();
         let times = join_all(invalidations.iter().map(|one| tier.invalidation(one.key())));
         let (times, entries) = join(times, entries).await;
         for (invalidation, time) in invalidations.into_iter().zip(times) {

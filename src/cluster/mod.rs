@@ -10,6 +10,7 @@ mod kind;
 mod list_watch;
 mod nodes;
 mod object;
+mod openshift;
 mod platforms;
 mod reader;
 mod review;

@@ -59,13 +59,16 @@ impl Access {
         is_last_resort: bool,
         tenant: Tenant,
     ) -> Self {
-        let place = Key::of(&[
+        let mut place = Key::of(&[
             repository.as_str().as_bytes(),
             endpoint.authority.as_deref().unwrap_or_default().as_bytes(),
             endpoint.api_root.as_deref().unwrap_or("/v2").as_bytes(),
             // What the operator's header or certificate opened is not open without it.
             &[u8::from(endpoint.carries_credentials())],
         ]);
+        if let Some(path) = &endpoint.path {
+            place = Key::of(&[&place.0, path.as_bytes()]);
+        }
         let [kind, name] = subject.parts();
         let grant_key = Key::of(&[b"grant", &place.0, kind, name, &credential.fingerprint().0.0]);
         let (endpoint, repository, subject) =
@@ -134,6 +137,11 @@ impl Access {
 
     pub fn lookup_name(&self) -> Cow<'_, str> {
         self.endpoint.login_name(&self.repository)
+    }
+
+    /// Whether both are for one repository at one endpoint.
+    pub fn shares_place(&self, other: &Self) -> bool {
+        self.place == other.place
     }
 
     pub fn place_key(&self) -> Key {

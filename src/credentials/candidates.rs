@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Access, Credential, Keyring, Material, Origin, Subject};
-use crate::image::{Endpoint, Failure, Reason, Repository, Selector};
+use super::{Access, Credential, DOCKER_CONFIG_SOURCE, Keyring, Material, Origin, Subject};
+use crate::image::{Endpoint, Failure, MirrorLogins, Reason, Repository, Selector};
 
 const MAX_CANDIDATES: usize = 128;
 
@@ -39,15 +39,18 @@ impl Candidates {
     ) -> Result<Self, Failure> {
         let (mut accesses, tenant) = (SmallVec::<[Access; 2]>::new(), keyring.owner().tenant());
         for (position, endpoint) in endpoints.iter().enumerate() {
+            let repository = endpoint.qualified.as_ref().unwrap_or(repository);
+            let is_upstream =
+                endpoints.get(position + 1).is_none_or(|next| next.qualified != endpoint.qualified);
             let withheld = keyring.owner().is_stranger() && endpoint.carries_credentials();
             let serves = match step {
-                Step::Resolve => resolves(endpoint, subject, position + 1 == endpoints.len()),
+                Step::Resolve => resolves(endpoint, subject, is_upstream),
                 Step::Fetch { .. } => endpoint.is_fetched_from(),
             };
             if withheld || !serves {
                 continue;
             }
-            let credentials = keyring.credentials(&endpoint.login_name(repository));
+            let (credentials, otherwise) = logins_at(&keyring, endpoint, repository);
             if credentials.len() > MAX_CANDIDATES {
                 return Err(Reason::TooLarge.because(format!(
                     "more than the limit of {MAX_CANDIDATES} credentials match {repository}"
@@ -60,7 +63,7 @@ impl Candidates {
             };
             accesses.extend(credentials.into_iter().map(|credential| access(credential, false)));
             if !any_held {
-                accesses.push(access(keyring.anonymous(), any_matched));
+                accesses.push(access(otherwise, any_matched));
             }
         }
         if accesses.is_empty() {
@@ -70,8 +73,8 @@ impl Candidates {
                 repository.registry()
             )));
         }
-        if endpoints.len() > 1 && endpoints.iter().all(|endpoint| endpoint.takes_image_logins) {
-            one_pull_for_each_login(&mut accesses, step);
+        if endpoints.len() > 1 && endpoints.iter().all(|it| it.logins != MirrorLogins::OwnName) {
+            one_pull_for_each_login(&mut accesses, &keyring.credentials(repository.as_str()), step);
         }
         Ok(Self { keyring, accesses })
     }
@@ -97,15 +100,52 @@ impl Candidates {
     }
 }
 
-/// A pull whose login could not resolve the name never gets as far as fetching.
-fn one_pull_for_each_login(accesses: &mut SmallVec<[Access; 2]>, step: &Step) {
-    let login = |access: &Access| access.credential().fingerprint();
-    let order: SmallVec<[_; 4]> = accesses.iter().map(login).collect();
-    let turn = |access: &Access| order.iter().position(|other| *other == login(access));
-    accesses.sort_by_key(turn);
+/// The logins that reach `endpoint` from the kubelet, and what is presented when there is none.
+fn logins_at(
+    keyring: &Keyring,
+    endpoint: &Endpoint,
+    repository: &Repository,
+) -> (SmallVec<[Arc<Credential>; 2]>, Arc<Credential>) {
+    let mut offered = match endpoint.logins {
+        MirrorLogins::Node => SmallVec::new(),
+        _ => keyring.credentials(&endpoint.login_name(repository)),
+    };
+    let is_renamed = endpoint.authority.is_some() || endpoint.path.is_some();
+    let of_node = match endpoint.logins {
+        MirrorLogins::Node => keyring.node_login(&endpoint.own_name(repository)),
+        MirrorLogins::Image if is_renamed => keyring.node_login(&endpoint.own_name(repository)),
+        MirrorLogins::Image | MirrorLogins::OwnName => None,
+    };
+    // Logins by host, as in k3s's `registries.yaml`, are the runtime's and not the kubelet's.
+    if of_node.is_some() && endpoint.mirror(repository.registry()).is_some() {
+        offered.retain(|login| !is_nodes(login));
+    }
+    (offered, of_node.unwrap_or_else(|| keyring.anonymous()))
+}
+
+fn is_nodes(login: &Credential) -> bool {
+    login.origin.kind == DOCKER_CONFIG_SOURCE
+}
+
+/// Orders by the pull that reaches each access first. One whose login could not resolve the name
+/// never gets as far as fetching.
+fn one_pull_for_each_login(
+    accesses: &mut SmallVec<[Access; 2]>,
+    logins: &[Arc<Credential>],
+    step: &Step,
+) {
+    let pull = |access: &Access| {
+        if access.endpoint().logins == MirrorLogins::Node {
+            return 0;
+        }
+        let own = access.credential().fingerprint();
+        let position = logins.iter().position(|login| login.fingerprint() == own);
+        position.or_else(|| logins.iter().position(|login| is_nodes(login))).unwrap_or(logins.len())
+    };
+    accesses.sort_by_key(pull);
     if let Step::Fetch { resolved_by: Some(origin) } = step {
-        let first = accesses.iter().find(|it| it.credential().origin == *origin).and_then(turn);
-        accesses.retain(|access| turn(access) >= first);
+        let first = accesses.iter().find(|it| it.credential().origin == *origin).map_or(0, pull);
+        accesses.retain(|access| pull(access) >= first);
     }
 }
 

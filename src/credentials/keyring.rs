@@ -54,6 +54,13 @@ impl Keyring {
         credentials
     }
 
+    /// The login that the runtime itself holds for `name`: the Docker config's closest match.
+    pub(super) fn node_login(&self, name: &str) -> Option<Arc<Credential>> {
+        let mut logins = SmallVec::new();
+        self.sources.offer_docker_config(name, &self.owner, &mut logins);
+        logins.into_iter().next()
+    }
+
     /// Providers that cover `repository` but do not serve this scope, each with the reason.
     pub(super) fn passed_over(&self, repository: &Repository) -> Vec<String> {
         self.sources.passed_over(repository.as_str(), &self.owner, self.account.as_deref())

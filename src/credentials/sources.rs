@@ -154,22 +154,28 @@ impl Sources {
         account: Option<&StoredAccount>,
         to: &mut SmallVec<[Arc<Credential>; 2]>,
     ) {
-        if let Some(config) =
-            self.docker_config.as_ref().filter(|_| self.allows(DOCKER_CONFIG_SOURCE, asker))
-        {
-            let config = config.read();
-            to.extend(
-                self.key_rules
-                    .matching(config.entries.iter(), repository)
-                    .into_iter()
-                    .map(|(_, held)| held.clone()),
-            );
-        }
+        self.offer_docker_config(repository, asker, to);
         for (position, (cached, own)) in self.providers.iter().enumerate() {
             if cached.provider.covers(repository) {
                 to.extend(self.as_account(position, asker, account));
                 to.extend(self.allows_own(&*cached.provider, asker).then(|| own.clone()));
             }
+        }
+    }
+
+    /// The same for the Docker config alone, which stands for the node's own logins.
+    pub(super) fn offer_docker_config(
+        &self,
+        repository: &str,
+        asker: &Authorized<Scope>,
+        to: &mut SmallVec<[Arc<Credential>; 2]>,
+    ) {
+        if let Some(config) =
+            self.docker_config.as_ref().filter(|_| self.allows(DOCKER_CONFIG_SOURCE, asker))
+        {
+            let config = config.read();
+            let matches = self.key_rules.matching(config.entries.iter(), repository);
+            to.extend(matches.into_iter().map(|(_, held)| held.clone()));
         }
     }
 

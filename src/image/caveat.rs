@@ -14,6 +14,8 @@ pub enum CaveatReason {
     AmbiguousImage,
     MirrorUnread,
     LayersEncrypted,
+    NodeConfigUnknown,
+    RuntimesDiffer,
 }
 
 /// A way in which what a node runs may differ from the answer.
@@ -33,6 +35,8 @@ impl CaveatReason {
             Self::AmbiguousImage => "AMBIGUOUS_IMAGE",
             Self::MirrorUnread => "MIRROR_UNREAD",
             Self::LayersEncrypted => "LAYERS_ENCRYPTED",
+            Self::NodeConfigUnknown => "NODE_CONFIG_UNKNOWN",
+            Self::RuntimesDiffer => "RUNTIMES_DIFFER",
         }
     }
 

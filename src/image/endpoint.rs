@@ -5,28 +5,53 @@ use std::borrow::Cow;
 use http::HeaderMap;
 use url::{Position, Url};
 
-use super::{DOCKER_HUB, Repository};
+use super::{DOCKER_HUB, Repository, Rewrite};
 use crate::support::{Key, Secret};
 
 const DOCKER_HUB_API: &str = "registry-1.docker.io";
 
-/// A mirror, or a registry's own address with settings from `--hosts-dir`.
+/// A mirror, or a registry's own address with the node's settings for it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Endpoint {
     /// `host[:port]`. `None` is the image's own registry, whichever that is.
     pub authority: Option<String>,
     pub plain_http: bool,
+    /// Whether to go on without TLS if the host has none.
+    pub may_lack_tls: bool,
     /// The API root, with no closing slash. `None` is `/v2`.
     pub api_root: Option<String>,
+    /// The repository's path here, if that is another.
+    pub path: Option<String>,
+    /// As declared. A route turns them into `path`.
+    pub rewrites: Vec<Rewrite>,
+    /// The full name that a short one stands for here, unless that is Docker Hub's.
+    pub qualified: Option<Repository>,
+    /// Whether a mirror goes untold which registry it stands in for.
+    pub omits_origin: bool,
     pub capabilities: Capabilities,
     pub tls: TlsSettings,
     /// Every value is marked sensitive.
     pub headers: HeaderMap,
-    /// As on a node: logins are picked by the image's name, and headers reach the token service too.
-    pub takes_image_logins: bool,
+    pub logins: MirrorLogins,
     /// From `_default`, so it serves registries that tenants choose, whose realms and redirects it
     /// may relay. Its headers and client certificate go to `authority` alone.
     pub is_default: bool,
+    /// Why the daemon cannot ask it as a node would, and so does not ask it.
+    pub obstacle: Option<String>,
+    /// One sentence for each of its settings that is unknown, and so not followed.
+    pub unfollowed: Vec<String>,
+}
+
+/// Whose logins an endpoint is offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum MirrorLogins {
+    /// Anyone's for the endpoint's own name, which is no runtime's rule.
+    #[default]
+    OwnName,
+    /// Those for the image's name, or failing that the node's for the endpoint's own.
+    Image,
+    /// Only the node's for the endpoint's own name, as CRI-O has it at another host than the image's.
+    Node,
 }
 
 impl Endpoint {
@@ -49,27 +74,45 @@ impl Endpoint {
 
     /// The `host/path` under which this endpoint serves `repository`.
     pub fn own_name<'a>(&self, repository: &'a Repository) -> Cow<'a, str> {
+        let path = self.path_of(repository);
         let Some(mirror) = self.mirror(repository.registry()) else {
-            return repository.as_str().into();
+            return match self.path {
+                Some(_) => [repository.registry(), "/", path].concat().into(),
+                None => repository.as_str().into(),
+            };
         };
         let root = self.api_root.as_deref().unwrap_or_default();
         let prefix = root.strip_prefix("/v2").or_else(|| root.strip_suffix("/v2")).unwrap_or(root);
-        [mirror, prefix, "/", repository.path()].concat().into()
+        [mirror, prefix, "/", path].concat().into()
+    }
+
+    /// The path to ask for.
+    pub fn path_of<'a>(&'a self, repository: &'a Repository) -> &'a str {
+        self.path.as_deref().unwrap_or(repository.path())
+    }
+
+    /// As on a node: logins are picked by the image's name, and headers reach the token service too.
+    pub fn takes_image_logins(&self) -> bool {
+        self.logins == MirrorLogins::Image
     }
 
     /// The `host/path` that credentials are matched against.
     pub fn login_name<'a>(&self, repository: &'a Repository) -> Cow<'a, str> {
-        if self.takes_image_logins { repository.as_str().into() } else { self.own_name(repository) }
+        if self.takes_image_logins() {
+            repository.as_str().into()
+        } else {
+            self.own_name(repository)
+        }
     }
 
     /// containerd's fetcher asks every host for content, even one whose `capabilities` lack `pull`.
     pub fn is_fetched_from(&self) -> bool {
-        self.capabilities.pull || self.takes_image_logins
+        self.capabilities.pull || self.takes_image_logins()
     }
 
     /// Whether a token service on another host gets the headers too.
     pub fn shares_headers(&self) -> bool {
-        self.takes_image_logins && !self.is_default
+        self.takes_image_logins() && !self.is_default
     }
 
     /// The settings for a connection to `url`: this endpoint, its token service or its storage.

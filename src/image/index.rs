@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use oci_client::manifest::IMAGE_MANIFEST_LIST_MEDIA_TYPE;
+
 use super::{
     Digest, InvalidImage, Platform,
     image_spec::{self, Document},
@@ -33,14 +35,24 @@ pub struct IndexEntry {
     pub data: Option<Arc<[u8]>>,
     /// It claims to be an attestation or artifact, which some tools believe and containerd does not.
     pub is_disguised: bool,
+    /// A Windows entry's whole `os.version`.
+    pub os_version: Option<Box<str>>,
+    /// It names `os.features` that no ordinary node has.
+    pub needs_os_features: bool,
+    /// `platform` is just what the entry says, with no case folded and no default filled in.
+    pub is_literal: bool,
+    /// It is annotated as the zstd copy of another entry.
+    pub is_zstd: bool,
 }
 
 impl Index {
     pub(super) fn read(document: &Document, raw: &[u8], header: ManifestHeader) -> Self {
         let descriptors = document.manifests.0.as_deref().unwrap_or_default();
         let annotations = document.annotations.iter();
+        let is_docker_list = &*document.media_type == IMAGE_MANIFEST_LIST_MEDIA_TYPE;
+        let entries = descriptors.iter().filter_map(|one| IndexEntry::read(one, is_docker_list));
         Self {
-            entries: descriptors.iter().filter_map(IndexEntry::read).collect(),
+            entries: entries.collect(),
             length: descriptors.len(),
             annotations: annotations
                 .map(|(key, value)| (key.to_string(), value.to_string()))
@@ -59,6 +71,10 @@ impl Index {
             platform: Some(platform),
             data: None,
             is_disguised: false,
+            os_version: None,
+            needs_os_features: false,
+            is_literal: true,
+            is_zstd: false,
         };
         let entries: Box<[_]> = images.map(entry).collect();
         Self {
@@ -74,6 +90,7 @@ impl Index {
         let entries = self.entries.iter().map(|entry| {
             size_of_val(entry)
                 + entry.platform.as_ref().map_or(0, Platform::weight)
+                + entry.os_version.as_ref().map_or(0, |version| version.len())
                 + entry.data.as_ref().map_or(0, |data| data.len())
         });
         let annotations = self.annotations.iter().map(|(key, value)| 64 + key.len() + value.len());
@@ -82,7 +99,8 @@ impl Index {
 }
 
 impl IndexEntry {
-    fn read(descriptor: &image_spec::Descriptor) -> Option<Self> {
+    /// In a Docker list, annotations mean nothing and an absent platform is an empty one.
+    fn read(descriptor: &image_spec::Descriptor, is_docker_list: bool) -> Option<Self> {
         let platform = match &descriptor.platform {
             Some(stated) => Some(
                 Platform::new(&stated.os, &stated.architecture, &stated.variant)
@@ -92,9 +110,23 @@ impl IndexEntry {
             None => None,
         };
         let (kind, data) = (DocumentKind::of(&descriptor.media_type), inline_data(descriptor));
-        let is_attestation = descriptor.annotations.iter().any(|(key, value)| {
-            key == "vnd.docker.reference.type" && value == "attestation-manifest"
-        });
+        let is_annotated = |name: &str, wanted: &str| {
+            descriptor.annotations.iter().any(|(key, value)| key == name && value == wanted)
+        };
+        let is_attestation = is_annotated("vnd.docker.reference.type", "attestation-manifest");
+        let (mut os_version, mut needs_os_features, mut is_literal) =
+            (None, false, !is_docker_list);
+        if let Some((stated, read)) = descriptor.platform.as_ref().zip(platform.as_ref()) {
+            if read.is_windows() && !stated.os_version.is_empty() {
+                os_version = Some(Box::from(&*stated.os_version));
+            }
+            let is_usual = |feature: &str| read.is_windows() && feature == "win32k";
+            needs_os_features = stated.os_features.iter().any(|feature| !is_usual(feature));
+            let mut parts = read.as_str().split('/');
+            is_literal = [&*stated.os, &*stated.architecture, &*stated.variant]
+                .into_iter()
+                .all(|part| part == parts.next().unwrap_or_default());
+        }
         let artifact_type = &*descriptor.artifact_type;
         Some(Self {
             digest: (kind.ok_or(InvalidImage::EntryMediaType).and(data))
@@ -105,6 +137,11 @@ impl IndexEntry {
             data: data.ok().flatten().map(Arc::from),
             is_disguised: is_attestation
                 || !(artifact_type.is_empty() || is_image_config(artifact_type)),
+            os_version,
+            needs_os_features,
+            is_literal,
+            is_zstd: !is_docker_list
+                && is_annotated("io.github.containers.compression.zstd", "true"),
         })
     }
 }

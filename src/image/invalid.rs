@@ -11,6 +11,8 @@ pub enum InvalidImage {
     OppositeMediaType,
     #[error("the index's entry has a media type that is neither a manifest's nor an index's")]
     EntryMediaType,
+    #[error("its entry is another index, which CRI-O does not open")]
+    NestedIndex,
     #[error("the config's media type is not that of an image config")]
     ConfigMediaType,
     #[error("the index's entry has no valid digest")]

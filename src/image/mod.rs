@@ -14,12 +14,14 @@ mod listing;
 mod manifest;
 mod node;
 mod nodes;
+mod openshift;
 mod packed;
 mod platform;
 pub mod pod;
 pub mod policy;
 mod process;
 mod reference;
+mod rewrite;
 mod runtime;
 mod selection;
 mod source;
@@ -32,7 +34,7 @@ pub use caveat::{Caveat, CaveatReason};
 pub use config::Image;
 pub use content::Content;
 pub use digest::Digest;
-pub use endpoint::{Capabilities, Endpoint, TlsSettings};
+pub use endpoint::{Capabilities, Endpoint, MirrorLogins, TlsSettings};
 pub use failure::{Failure, Reason};
 pub use image_spec::MAX_INDEX_ENTRIES;
 pub use index::{Index, IndexEntry};
@@ -44,11 +46,13 @@ pub use manifest::{
 };
 pub use node::{Node, NodeLabel, NodeType, Taint, TaintEffect};
 pub use nodes::{Nodes, SeenNodes, StatedNodes};
+pub use openshift::{MirrorSet, OpenShiftConfig, RegistrySources};
 pub use platform::Platform;
 pub use process::{ImageUser, Process, Words};
 pub use reference::{
     DOCKER_HUB, ImageRef, InvalidReference, Name, Repository, Selector, is_tag, split_port,
 };
+pub use rewrite::Rewrite;
 pub use runtime::Runtime;
 pub use selection::{ConfigQuery, Others, Selection, platform_list};
 pub use source::{ContentSource, Need, ReadError};

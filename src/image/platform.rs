@@ -131,6 +131,11 @@ impl Platform {
         }
     }
 
+    /// The version of a 32-bit Arm.
+    pub fn arm_level(&self) -> Option<u8> {
+        if let Cpu::Arm(level) = self.spec().cpu { Some(level) } else { None }
+    }
+
     /// Whether nodes of both have the same `kubernetes.io/os` and `kubernetes.io/arch` labels.
     pub fn has_same_labels(&self, other: &Self) -> bool {
         self.os() == other.os() && self.architecture() == other.architecture()
@@ -190,6 +195,16 @@ impl Platform {
         suitable.filter_map(|image| Some(self.with_build(image.spec().build?))).collect()
     }
 
+    /// Whether this is Windows of no known build, and `offered` suits only some that are in use.
+    pub fn depends_on_build(&self, offered: &[Self]) -> bool {
+        let is_served = |build: u16| {
+            let node = self.with_build(Build(10, 0, build));
+            offered.iter().any(|image| node.distance(image).is_some())
+        };
+        let is_open = !self.at_builds_of(offered).is_empty();
+        is_open && ![Build::SERVER_2019, Build::FIRST_STABLE].into_iter().all(is_served)
+    }
+
     /// The bytes that it holds outside itself.
     pub fn weight(&self) -> usize {
         match &self.0 {
@@ -236,6 +251,8 @@ impl PlatformParts {
 }
 
 impl Build {
+    /// The oldest that Kubernetes supports.
+    const SERVER_2019: u16 = 17763;
     /// From Windows Server 2022 on, a host runs the images of earlier builds back to that one.
     const FIRST_STABLE: u16 = 20348;
 

@@ -1,6 +1,11 @@
 //! Image references, by the grammar of distribution/reference.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    str::FromStr,
+    sync::Arc,
+};
 
 use super::{Digest, digest::InvalidDigest};
 
@@ -39,11 +44,14 @@ pub enum InvalidReference {
     NotARepository,
 }
 
-/// A normalised `registry/path`, such as `docker.io/library/nginx`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// A normalised `registry/path`, such as `docker.io/library/nginx`. How it was written has no
+/// part in equality.
+#[derive(Clone, Debug, Eq)]
 pub struct Repository {
     name: Arc<str>,
-    registry_len: usize,
+    registry_len: u16,
+    /// Zero if it was written with a registry.
+    short_len: u16,
 }
 
 impl Repository {
@@ -53,11 +61,17 @@ impl Repository {
 
     /// The host, with its port if one was written.
     pub fn registry(&self) -> &str {
-        &self.name[..self.registry_len]
+        &self.name[..self.registry_len.into()]
     }
 
     pub fn path(&self) -> &str {
-        &self.name[self.registry_len + 1..]
+        &self.name[usize::from(self.registry_len) + 1..]
+    }
+
+    /// The name as it was written, if that had no registry. Only containerd takes it for Docker Hub's.
+    pub fn short_name(&self) -> Option<&str> {
+        let start = self.name.len() - usize::from(self.short_len);
+        Some(&self.name[start..]).filter(|short| !short.is_empty())
     }
 
     fn normalise(name: &str) -> Result<Self, InvalidReference> {
@@ -83,8 +97,22 @@ impl Repository {
         }
         let unchanged =
             name.len() == registry.len() + prefix.len() + path.len() && name.starts_with(registry);
+        // Both fit, since a reference has at most `MAX_REFERENCE` bytes.
+        let short_len = if path.len() == name.len() { name.len() as u16 } else { 0 };
         let name = if unchanged { name.into() } else { [registry, prefix, path].concat().into() };
-        Ok(Self { name, registry_len: registry.len() })
+        Ok(Self { name, registry_len: registry.len() as u16, short_len })
+    }
+}
+
+impl PartialEq for Repository {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Hash for Repository {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
     }
 }
 
@@ -146,6 +174,16 @@ impl ImageRef {
 
     pub fn selector(&self) -> &Selector {
         &self.selector
+    }
+
+    /// The same tag and digest in another repository.
+    pub fn in_repository(&self, repository: &Repository) -> Self {
+        Self { repository: repository.clone(), ..self.clone() }
+    }
+
+    /// The same name, as a node pulls it once `digest` has been added.
+    pub fn at_digest(&self, digest: &Digest) -> Self {
+        Self { selector: Selector::Digest(digest.clone()), ..self.clone() }
     }
 
     /// `registry/path[:tag]@digest`.

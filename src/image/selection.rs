@@ -6,13 +6,16 @@ use super::{
     Caveat, CaveatReason, Content, ContentSource, Digest, Failure, Index, IndexEntry, NodeType,
     Pick, Platform, ReadError, Reason, Runtime,
     pod::{Placement, UserRule},
-    walk::Walk,
+    walk::{Doubt, Walk, ambiguous},
 };
 
 const MAX_PLATFORMS_NAMED: usize = 32;
 const MAX_WINDOWS_BUILDS: usize = 8;
-const OTHER_SYSTEM: &str =
-    "its config says Windows, but the pod may land on Linux, whose nodes would run it all the same";
+static OTHER_SYSTEM: Caveat = ambiguous(
+    "its config says Windows, but the pod may land on Linux, whose nodes would run it all the same",
+);
+const UNKNOWN_BUILD: &str =
+    "it runs on only some builds of Windows, and no Node or --platforms says which the nodes have";
 const OUT_OF_REACH: &str = "the registry did not deliver it, and it is not cached";
 
 /// Which images of a reference to read.
@@ -70,7 +73,7 @@ struct Selected {
     runs_on: Vec<Platform>,
     /// Those that have only an older architecture's image, which not every runtime pulls.
     may_run_on: Vec<Platform>,
-    ambiguity: Option<&'static str>,
+    doubt: Option<Doubt>,
     unread: Vec<(Platform, ReadError)>,
     is_partial: bool,
 }
@@ -117,11 +120,13 @@ impl ConfigQuery {
         }
     }
 
-    pub fn runtimes_of(&self, platform: &Platform) -> impl Iterator<Item = Runtime> {
-        self.node_types
-            .iter()
-            .filter(move |node| node.platform == *platform)
-            .map(|node| node.runtime)
+    /// By preference, and perhaps more than once.
+    pub fn runtimes(&self) -> impl Iterator<Item = Runtime> {
+        self.node_types.iter().map(|node| node.runtime)
+    }
+
+    pub fn preferred_runtime(&self) -> Runtime {
+        self.runtimes().next().unwrap_or_default()
     }
 
     pub fn for_volume(&self) -> Self {
@@ -137,15 +142,15 @@ impl ConfigQuery {
         let walk = self.walk(source);
         let (mut selection, doubt) = match walk.top(digest)? {
             (Content::Index(index), doubt) => (self.choose(index, source)?, doubt),
-            // As in containerd, a lone manifest is taken whatever its platform.
-            (content, doubt) => (self.lone(&walk, walk.image(content)?)?, doubt),
+            // A lone manifest is taken whatever its platform.
+            (content, doubt) => (self.lone(&walk, walk.lone(&content)?)?, doubt),
         };
-        selection.caveats.extend(doubt.map(ambiguous));
+        selection.caveats.extend(doubt.cloned());
         Ok(Selection { digest: Some(digest.clone()), ..selection })
     }
 
-    fn walk<'a>(&self, source: &'a dyn ContentSource) -> Walk<'a> {
-        Walk { source, takes_artifacts: self.is_volume }
+    fn walk<'a>(&'a self, source: &'a dyn ContentSource) -> Walk<'a> {
+        Walk { source, takes_artifacts: self.is_volume, node_types: &self.node_types }
     }
 
     fn lone(&self, walk: &Walk, pick: Pick) -> Result<Selection, ReadError> {
@@ -157,7 +162,7 @@ impl ConfigQuery {
         let is_for_other_system = self.others == Others::Wanted
             && built_for.is_some_and(Platform::is_windows)
             && !self.platforms.iter().all(Platform::is_windows);
-        let doubt = if is_for_other_system { Some(OTHER_SYSTEM) } else { pick.ambiguity };
+        let doubt = if is_for_other_system { Some(&OTHER_SYSTEM) } else { pick.doubt };
         let selection = Selection {
             digest: None,
             index: None,
@@ -165,7 +170,7 @@ impl ConfigQuery {
             platforms: pick.platform().into_iter().cloned().collect(),
             runs_on,
             is_partial: false,
-            caveats: doubt.map(ambiguous).into_iter().collect(),
+            caveats: doubt.cloned().into_iter().collect(),
             chosen: pick,
         };
         self.with_raw(walk, selection)
@@ -195,7 +200,7 @@ impl ConfigQuery {
                     platform_list(pick.platform().into_iter()),
                 )));
             }
-            found.ambiguity = pick.ambiguity;
+            found.doubt = pick.doubt;
             found.picks.push(pick);
         }
         if found.runs_on.is_empty() {
@@ -220,7 +225,10 @@ impl ConfigQuery {
             caveats.extend(unknown_nodes_caveat(unread));
             self.add_unknown_nodes(&mut found.runs_on, &platforms);
         }
-        caveats.extend(found.ambiguity.map(ambiguous));
+        if found.runs_on.iter().any(|node| node.depends_on_build(&platforms)) {
+            caveats.push(CaveatReason::NodeConfigUnknown.because(UNKNOWN_BUILD));
+        }
+        caveats.extend(found.doubt.cloned());
         let (index, runs_on, is_partial) = (Some(index), found.runs_on, found.is_partial);
         self.with_raw(
             &walk,
@@ -282,7 +290,7 @@ impl ConfigQuery {
                 } else {
                     add(&mut found.runs_on, Some(wanted));
                 }
-                found.ambiguity = found.ambiguity.or(pick.ambiguity);
+                found.doubt = found.doubt.or(pick.doubt);
                 if !found.picks.iter().any(|held| Arc::ptr_eq(&held.image, &pick.image)) {
                     found.picks.push(pick);
                 }
@@ -389,10 +397,6 @@ fn unknown_nodes_caveat<'a>(unread: impl Iterator<Item = &'a Platform>) -> Optio
     Some(CaveatReason::PlatformUnread.because(format!(
         "the image for {unread} was not read, and the nodes' platforms are unknown (no Node that suits was listed, and --platforms does not name it)"
     )))
-}
-
-fn ambiguous(doubt: &'static str) -> Caveat {
-    CaveatReason::AmbiguousImage.because(doubt)
 }
 
 fn add(platforms: &mut Vec<Platform>, platform: Option<&Platform>) {

@@ -1,31 +1,50 @@
-//! From an index to the one image that a node takes, as containerd's `images.Manifest` goes.
+//! From an index to the one image that a node takes, by the rules of its runtime.
 //!
 //! At each level a node takes the one entry that suits it best, by platform alone. It never turns back.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::{
-    Content, ContentSource, Digest, DocumentKind, Image, Index, IndexEntry, InvalidImage,
-    MAX_INDEX_ENTRIES, Need, Platform, ReadError, Reason,
+    Caveat, CaveatReason, Content, ContentSource, Digest, DocumentKind, Image, Index, IndexEntry,
+    InvalidImage, MAX_INDEX_ENTRIES, Manifest, Need, NodeType, Platform, ReadError, Reason,
+    Runtime, runtime::ImageRules,
 };
 use crate::support::excerpt;
 
 const MAX_INDEX_DEPTH: usize = 4;
 
-const REPEATED_KEYS: &str =
-    "its JSON repeats a key, or spells one with a look-alike letter; this is how Go reads it";
-const DISGUISED: &str =
-    "its index entry claims to be an attestation or artifact; containerd runs it all the same";
-const RIVALS: &str =
-    "the index has another entry that a node may pull; this is containerd's choice";
-const UNLISTED: &str = "its index entry names no platform; some runtimes then fail to pull it";
-const FALLBACK: &str =
-    "it is for an older architecture than the node's; some runtimes do not pull it";
-const MISLABELLED: &str =
-    "the registry serves it with no manifest's media type; containerd does not pull it";
-const ARTIFACT: &str = "it is an artifact; containerd mounts none of its files";
+/// Each costs a request, and no standard tool writes more than two.
+const MAX_RIVALS_READ: usize = 4;
+
+/// A caveat that needs no details.
+pub type Doubt = &'static Caveat;
+
+pub const fn ambiguous(why: &'static str) -> Caveat {
+    Caveat { reason: CaveatReason::AmbiguousImage, message: Cow::Borrowed(why) }
+}
+
+static REPEATED_KEYS: Caveat = ambiguous(
+    "its JSON repeats a key, or spells one with a look-alike letter; this is how Go reads it",
+);
+static DISGUISED: Caveat = ambiguous(
+    "its index entry claims to be an attestation or artifact; a node runs it all the same",
+);
+static RIVALS: Caveat =
+    ambiguous("the index has another entry that a node may pull; this is containerd's choice");
+static UNLISTED: Caveat =
+    ambiguous("its index entry names no platform; some runtimes then fail to pull it");
+static FALLBACK: Caveat =
+    ambiguous("it is for an older architecture than the node's; some runtimes do not pull it");
+static MISLABELLED: Caveat =
+    ambiguous("the registry serves it with no manifest's media type; containerd does not pull it");
+static ARTIFACT: Caveat = ambiguous("it is an artifact; containerd mounts none of its files");
+static RUNTIMES_DIFFER: Caveat = Caveat {
+    reason: CaveatReason::RuntimesDiffer,
+    message: Cow::Borrowed("the nodes with another runtime take another image from it, or none"),
+};
 
 /// The image that a node takes.
 #[derive(Clone, Debug)]
@@ -34,8 +53,10 @@ pub struct Pick {
     pub listed_as: Option<Platform>,
     pub image: Arc<Image>,
     pub is_artifact: bool,
-    /// Why another runtime may read something else.
-    pub(super) ambiguity: Option<&'static str>,
+    /// Why another node, runtime or tool may read something else.
+    pub(super) doubt: Option<Doubt>,
+    /// Whether every runtime that takes it would drop an entrypoint of one empty word.
+    pub(super) drops_empty_entrypoint: bool,
     /// Only where it was asked for.
     pub(super) raw_config: Option<Bytes>,
 }
@@ -56,60 +77,157 @@ type Visit<'a> = dyn FnMut(&IndexEntry, Option<&Platform>) -> Result<(), ReadErr
 pub struct Walk<'a> {
     pub source: &'a dyn ContentSource,
     pub takes_artifacts: bool,
+    pub node_types: &'a [NodeType],
 }
 
 impl Walk<'_> {
     /// What a reference names, and any doubt about it. Only here does its `Content-Type` count.
-    pub fn top(&self, digest: &Digest) -> Result<(Content, Option<&'static str>), ReadError> {
+    pub fn top(&self, digest: &Digest) -> Result<(Content, Option<Doubt>), ReadError> {
         let content = self.source.get(Need::Manifest(digest.clone()))?;
         let Some(header) = content.header().copied() else { return Ok((content, None)) };
         match (header.defect, header.served_as) {
             (Some(defect), _) if header.kind == DocumentKind::Index => Err(defect.into()),
             (_, Some(kind)) if kind != header.kind => Err(InvalidImage::OppositeMediaType.into()),
-            (_, served_as) => Ok((content, served_as.is_none().then_some(MISLABELLED))),
+            (_, served_as) => Ok((content, served_as.is_none().then_some(&MISLABELLED))),
         }
     }
 
     /// `None` if the way that `node` takes ends at no image for it.
     pub fn for_node(&self, index: &Index, node: &Platform) -> Result<Option<Pick>, ReadError> {
-        self.descend(index, node, 1)
+        self.on_each_runtime(Some(node), |rules| self.descend(index, node, rules, 1))
+    }
+
+    /// A manifest that no index lists, which a node takes whatever its platform.
+    pub fn lone(&self, content: &Content) -> Result<Pick, ReadError> {
+        let pick =
+            self.on_each_runtime(None, |rules| self.take(content.clone(), rules).map(Some))?;
+        pick.ok_or_else(|| InvalidImage::OppositeMediaType.into())
+    }
+
+    /// The first image that any runtime of such nodes takes, with a doubt unless they all do.
+    fn on_each_runtime(
+        &self,
+        node: Option<&Platform>,
+        choose: impl Fn(&ImageRules) -> Result<Option<Pick>, ReadError>,
+    ) -> Result<Option<Pick>, ReadError> {
+        let mut runtimes = self.runtimes_of(node).into_iter();
+        let mut chosen = choose(runtimes.next().unwrap_or_default().rules());
+        for runtime in runtimes {
+            let other = self.unless_unread(choose(runtime.rules()))?;
+            chosen = match (self.unless_unread(chosen)?, other) {
+                (Ok(Some(mut pick)), Ok(Some(other))) if is_same_image(&pick, &other) => {
+                    pick.doubt = pick.doubt.or(other.doubt);
+                    pick.drops_empty_entrypoint &= other.drops_empty_entrypoint;
+                    Ok(Some(pick))
+                }
+                (Ok(Some(pick)), _) | (_, Ok(Some(pick))) => {
+                    Ok(Some(Pick { doubt: Some(&RUNTIMES_DIFFER), ..pick }))
+                }
+                (neither, _) => neither,
+            };
+        }
+        chosen
+    }
+
+    /// Those of the nodes that are most like `node`.
+    fn runtimes_of(&self, node: Option<&Platform>) -> SmallVec<[Runtime; 2]> {
+        let likeness = |known: &NodeType| {
+            node.map(|node| (known.platform == *node, known.platform.has_same_labels(node)))
+        };
+        let best = self.node_types.iter().map(likeness).max();
+        let mut runtimes = SmallVec::new();
+        for known in self.node_types.iter().filter(|known| Some(likeness(known)) == best) {
+            if !runtimes.contains(&known.runtime) {
+                runtimes.push(known.runtime);
+            }
+        }
+        runtimes
     }
 
     fn descend(
         &self,
         index: &Index,
         node: &Platform,
+        rules: &ImageRules,
         depth: usize,
     ) -> Result<Option<Pick>, ReadError> {
-        const UNLISTED_RANK: u32 = u32::MAX;
-        let ranked = index.entries.iter().filter_map(|entry| {
-            let rank = entry.platform.as_ref().map_or(Some(UNLISTED_RANK), |p| node.distance(p));
-            Some((rank?, entry))
-        });
+        let ranked =
+            index.entries.iter().filter_map(|entry| Some(((rules.rank)(entry, node)?, entry)));
         let Some((best, entry)) = ranked.clone().min_by_key(|(rank, _)| *rank) else {
             return Ok(None);
         };
-        let pick = match self.open(entry)? {
+        let pick = match self.open_as(entry, rules)? {
+            Content::Index(_) if !rules.opens_nested_indexes => {
+                return Err(InvalidImage::NestedIndex.into());
+            }
             Content::Index(_) if depth == MAX_INDEX_DEPTH => return Err(too_deep()),
-            Content::Index(nested) => self.descend(&nested, node, depth + 1)?,
-            content if entry.platform.is_some() => Some(self.image(content)?),
+            Content::Index(nested) => self.descend(&nested, node, rules, depth + 1)?,
+            content if entry.platform.is_some() => Some(self.take(content, rules)?),
             Content::Manifest(manifest) if !manifest.has_image_config() => None,
-            content => Some(self.image(content)?)
+            content => Some(self.take(content, rules)?)
                 .filter(|pick| pick.platform().is_some_and(|own| node.distance(own).is_some())),
         };
         let Some(mut pick) = pick else { return Ok(None) };
         pick.listed_as = pick.listed_as.or_else(|| entry.platform.clone());
         // containerd 2.1 pulls each of these, and fails if any is broken.
-        let pulled = ranked.filter(|(rank, _)| [best, UNLISTED_RANK].contains(rank));
+        let rivals = ranked.filter(|(rank, other)| {
+            let is_equal = *rank == best && other.os_version == entry.os_version;
+            !std::ptr::eq(*other, entry) && (is_equal || other.platform.is_none())
+        });
+        let has_rival = rules.pulls_rivals && self.any_matters(rivals.map(|(_, it)| it), &pick)?;
         let doubts = [
-            (index.header.is_ambiguous, REPEATED_KEYS),
-            (entry.is_disguised && !pick.is_artifact, DISGUISED),
-            (pulled.count() > 1, RIVALS),
-            (entry.platform.is_none() && index.length > 1, UNLISTED),
-            (entry.platform.as_ref().is_some_and(|listed| node.falls_back_to(listed)), FALLBACK),
+            (index.header.is_ambiguous, &REPEATED_KEYS),
+            (entry.is_disguised && !pick.is_artifact, &DISGUISED),
+            (has_rival, &RIVALS),
+            (rules.pulls_rivals && entry.platform.is_none() && index.length > 1, &UNLISTED),
+            (entry.platform.as_ref().is_some_and(|listed| node.falls_back_to(listed)), &FALLBACK),
         ];
         let doubt = doubts.into_iter().find_map(|(applies, doubt)| applies.then_some(doubt));
-        Ok(Some(Pick { ambiguity: doubt.or(pick.ambiguity), ..pick }))
+        Ok(Some(Pick { doubt: doubt.or(pick.doubt), ..pick }))
+    }
+
+    /// Whether any of `rivals` is broken, or another image than `pick`. The same image in another
+    /// compression is neither, and nor is a table for lazy loading.
+    fn any_matters<'e>(
+        &self,
+        mut rivals: impl Iterator<Item = &'e IndexEntry>,
+        pick: &Pick,
+    ) -> Result<bool, ReadError> {
+        for rival in rivals.by_ref().take(MAX_RIVALS_READ) {
+            let is_harmless = self.open(rival).and_then(|content| match content {
+                Content::Manifest(manifest) if !manifest.has_image_config() => {
+                    Ok(!pick.is_artifact && !manifest.has_file_system())
+                }
+                Content::Index(_) => Ok(false),
+                content => self.image(content).map(|other| is_same_image(&other, pick)),
+            });
+            match is_harmless {
+                Ok(true) => {}
+                Err(ReadError::Missing(need))
+                    if !self.source.lacks(&need) && !self.source.is_out_of_reach(&need) =>
+                {
+                    return Err(ReadError::Missing(need));
+                }
+                _ => return Ok(true),
+            }
+        }
+        Ok(rivals.next().is_some())
+    }
+
+    /// The image, as a runtime with these rules pulls it.
+    fn take(&self, content: Content, rules: &ImageRules) -> Result<Pick, ReadError> {
+        let mut pick = self.image(content)?;
+        if pick.is_artifact && !rules.mounts_artifacts {
+            pick.doubt = Some(&ARTIFACT);
+        }
+        if !rules.takes_inline_data
+            && !pick.is_artifact
+            && let Some(manifest) = manifest_of(&pick.image)
+            && manifest.inline_config.is_some()
+        {
+            self.source.get(Need::Blob(Box::new(manifest.config.clone())))?;
+        }
+        Ok(Pick { drops_empty_entrypoint: rules.drops_empty_entrypoint, ..pick })
     }
 
     /// Calls `visit` with each entry that is not opened as an index, and the platform that it is
@@ -167,9 +285,13 @@ impl Walk<'_> {
     }
 
     pub fn open(&self, entry: &IndexEntry) -> Result<Content, ReadError> {
+        self.open_as(entry, Runtime::default().rules())
+    }
+
+    fn open_as(&self, entry: &IndexEntry, rules: &ImageRules) -> Result<Content, ReadError> {
         let digest = entry.digest.as_ref().map_err(|defect| *defect)?;
         let content = match (self.source.get(Need::Manifest(digest.clone())), &entry.data) {
-            (Err(ReadError::Missing(_)), Some(data)) => {
+            (Err(ReadError::Missing(_)), Some(data)) if rules.takes_inline_data => {
                 Content::parse(digest.clone(), Bytes::from_owner(data.clone()))
                     .map_err(|error| error.reason().because(error))?
             }
@@ -210,23 +332,40 @@ impl Walk<'_> {
         if let Some(defect) = image.header.defect {
             return Err(defect.into());
         }
-        let ambiguity =
-            is_artifact.then_some(ARTIFACT).or(image.header.is_ambiguous.then_some(REPEATED_KEYS));
-        Ok(Pick { listed_as: None, image, is_artifact, ambiguity, raw_config: None })
+        let doubt = image.header.is_ambiguous.then_some(&REPEATED_KEYS);
+        Ok(Pick {
+            listed_as: None,
+            image,
+            is_artifact,
+            doubt,
+            drops_empty_entrypoint: true,
+            raw_config: None,
+        })
     }
 
     /// The cache keeps no image's raw config, so it is read as any blob is.
     pub fn raw_config(&self, image: &Image) -> Result<Bytes, ReadError> {
-        let raw = image.raw_manifest();
-        let Ok(Content::Manifest(manifest)) = Content::parse(Digest::sha256(&raw), raw) else {
-            // A static entry.
-            return Ok(image.raw_config());
-        };
+        let Some(manifest) = manifest_of(image) else { return Ok(image.raw_config()) };
         match &manifest.inline_config {
             Some(inline) => Ok(inline.clone()),
             None => Ok(self.source.get(Need::Blob(Box::new(manifest.config.clone())))?.raw()),
         }
     }
+}
+
+/// `None` for a static entry.
+fn manifest_of(image: &Image) -> Option<Arc<Manifest>> {
+    let raw = image.raw_manifest();
+    match Content::parse(Digest::sha256(&raw), raw) {
+        Ok(Content::Manifest(manifest)) => Some(manifest),
+        _ => None,
+    }
+}
+
+/// Whether a container would be the same from either. Layers may be compressed differently.
+fn is_same_image(one: &Pick, other: &Pick) -> bool {
+    Arc::ptr_eq(&one.image, &other.image)
+        || one.image.summary().config_digest == other.image.summary().config_digest
 }
 
 fn too_deep() -> ReadError {

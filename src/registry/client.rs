@@ -73,7 +73,10 @@ impl Client {
 
     pub fn session(&self, access: &Access, retry_policy: RetryPolicy) -> Session {
         let root = access.endpoint().api_root.as_deref().unwrap_or_default();
-        let host = self.known_hosts.get_with([access.host(), root].concat(), KnownHost::default);
+        // Or one insecure scope would take TLS from the rest of its host.
+        let security = if access.endpoint().may_lack_tls { " insecure" } else { "" };
+        let key = [access.host(), root, security].concat();
+        let host = self.known_hosts.get_with(key, KnownHost::default);
         let exchange = Arc::new(Exchange::new(self.http.clone(), access.clone(), host.scheme));
         let challenges = Challenges::new(exchange.clone(), host.challenge, self.challenges.clone());
         let authenticator = Authenticator::new(exchange.clone(), challenges, self.tokens.clone());

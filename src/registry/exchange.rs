@@ -103,6 +103,9 @@ impl Exchange {
     pub fn url(&self, path: &str) -> Result<Url, Error> {
         let endpoint = self.access.endpoint();
         let host = self.access.host();
+        if let Some(obstacle) = &endpoint.obstacle {
+            return Err(Error::NotAllowed(format!("{host} is not asked: {obstacle}")));
+        }
         let is_plain = endpoint.plain_http || self.http.hosts.is_plain_http(host);
         let scheme = if is_plain { "http" } else { "https" };
         let root = endpoint.api_root.as_deref().unwrap_or("/v2");
@@ -113,8 +116,9 @@ impl Exchange {
 
     pub fn repository_url(&self, resource: &str) -> Result<Url, Error> {
         let repository = self.access.repository();
-        let mut url = self.url(&format!("{}/{resource}", repository.path()))?;
-        if self.access.mirror().is_some() {
+        let endpoint = self.access.endpoint();
+        let mut url = self.url(&format!("{}/{resource}", endpoint.path_of(repository)))?;
+        if self.access.mirror().is_some() && !endpoint.omits_origin {
             url.query_pairs_mut().append_pair("ns", repository.registry());
         }
         Ok(url)
@@ -168,15 +172,23 @@ impl Exchange {
         Err(status::error_for(&reply, login, sent))
     }
 
-    /// Sends `call`, falling back to plain HTTP where Docker would: on loopback, if that is enabled.
+    /// Sends `call`, falling back to plain HTTP for an insecure registry, and on loopback if that
+    /// is enabled, as Docker does.
     pub async fn send_in_any_scheme(&self, call: &mut RegistryRequest) -> Result<Reply, Error> {
         let mut result = self.send(call).await;
-        if !(self.http.loopback_http && guard::is_loopback(&call.url)) {
+        let is_insecure = self.access.endpoint().may_lack_tls;
+        if !(is_insecure || self.http.loopback_http && guard::is_loopback(&call.url)) {
             return result;
         }
-        if let Err(Error::Tls { fault: Fault::NotTls, host, .. }) = &result
-            && *host == host_of(&call.url)
-        {
+        let lacks_tls = match &result {
+            Err(Error::Tls { fault: Fault::NotTls, host, .. }) => *host == host_of(&call.url),
+            // Plain HTTP has a port of its own.
+            Err(Error::Unreachable { host, .. }) => {
+                is_insecure && call.url.port().is_none() && *host == host_of(&call.url)
+            }
+            _ => false,
+        };
+        if lacks_tls && call.url.scheme() == "https" {
             self.scheme.is_plain_http.store(true, Ordering::Relaxed);
             self.apply_scheme(&mut call.url);
             result = self.send(call).await;
@@ -307,7 +319,10 @@ impl Exchange {
         }
         headers.extend(call.accept.clone().map(|accept| (header::ACCEPT, accept)));
         if call.is_home(url) {
-            headers.extend(call.authorization.clone().map(|value| (header::AUTHORIZATION, value)));
+            // As in containerd, a login replaces what the endpoint's own headers say.
+            if let Some(authorization) = &call.authorization {
+                headers.insert(header::AUTHORIZATION, authorization.clone());
+            }
             if let Some(form) = &call.form {
                 headers.insert(
                     header::CONTENT_TYPE,

@@ -85,9 +85,10 @@ impl HostHealth {
     }
 
     async fn probe(self: Arc<Self>, exchange: Arc<Exchange>) {
-        let Ok(call) = exchange.root_call() else { return };
+        let Ok(mut call) = exchange.root_call() else { return };
+        call.retries = 0;
         let began = Instant::now();
-        let outage = exchange.send_once(&call).await.err().filter(Error::is_outage);
+        let outage = exchange.send_in_any_scheme(&mut call).await.err().filter(Error::is_outage);
         let mut last_probe = self.last_probe.lock();
         if began < last_probe.began {
             return;

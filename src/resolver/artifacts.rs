@@ -158,8 +158,8 @@ pub async fn referrers(
     };
     let target =
         resolver.target(request, image.repository(), Subject::Referrers(digest.clone()))?;
-    let last = target.endpoints.len().saturating_sub(1);
-    let hosts = target.endpoints.iter().enumerate();
+    let last = target.route.endpoints.len().saturating_sub(1);
+    let hosts = target.route.endpoints.iter().enumerate();
     let hosts = hosts.filter(|(at, endpoint)| endpoint.capabilities.referrers || *at == last);
     let lists = hosts.map(|(_, endpoint)| {
         resolver.look_up_at(request, target.at_only(endpoint), &ReferrersQuery)

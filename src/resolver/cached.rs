@@ -17,13 +17,10 @@ pub(super) fn answer<Q: Query>(
     plan: &Plan,
     query: &Q,
 ) -> Option<Result<Answered<Q::Answer>, Failure>> {
-    if !plan.has_second_step {
-        return answer_step(cache, request, plan, query);
-    }
-    let resolved = answer_step(cache, request, plan, &DigestQuery)?.ok()?;
-    let second_step = plan.second_step(&resolved.value).ok()?;
-    let read = answer_step(cache, &request.of_any_age(), &second_step, query)?;
-    Some(read.map(|read| read.vouched_for_by(resolved.provenance, Q::is_partial)))
+    let step =
+        plan.content_step(request, || answer_step(cache, request, plan, &DigestQuery)?.ok())?;
+    let read = answer_step(cache, &step.request, &step.plan, query)?;
+    Some(read.map(|read| step.finish(read, Q::is_partial)))
 }
 
 /// Looks under every candidate, so that a wrong first Secret does not cost a request on each call.

@@ -53,6 +53,7 @@ pub async fn explain(
     let mut warnings = candidates.keyring().near_misses(repository);
     warnings.extend(resolver.keyrings.hints(candidates.keyring(), repository).await);
     warnings.extend_from_slice(&candidates.keyring().warnings);
+    warnings.extend_from_slice(&target.route.unfollowed);
     if resolver.static_image(request, image).is_some() {
         warnings.push("a static entry answers for this image, unless max_age is zero".to_owned());
     }
@@ -90,7 +91,10 @@ pub async fn explain(
         attempts.push((access, Some(outcome)));
     }
     let mut mirror_notes = Vec::new();
-    for endpoint in target.endpoints.iter().filter(|endpoint| endpoint.capabilities.pull) {
+    // The flag has no say over CRI-O's mirrors.
+    for endpoint in
+        target.route.endpoints.iter().filter(|it| it.capabilities.pull && !it.omits_origin)
+    {
         mirror_notes.extend(other_setting(&candidates, endpoint, repository, &attempts));
     }
     Ok(Explanation { attempts, warnings, mirror_notes })
@@ -104,7 +108,7 @@ fn other_setting(
     attempts: &[(Access, Outcome)],
 ) -> Vec<String> {
     let Some(mirror) = endpoint.mirror(repository.registry()) else { return Vec::new() };
-    let (other, logins_for) = match endpoint.takes_image_logins {
+    let (other, logins_for) = match endpoint.takes_image_logins() {
         true => ("--mirror-credentials=host, unlike a node,", endpoint.own_name(repository)),
         false => ("--mirror-credentials=image, like a node,", repository.as_str().into()),
     };
@@ -134,7 +138,7 @@ fn other_setting(
         }
     }
     notes.truncate(MAX_NOTES);
-    let would_share_headers = !endpoint.takes_image_logins && !endpoint.is_default;
+    let would_share_headers = !endpoint.takes_image_logins() && !endpoint.is_default;
     if wants_more && would_share_headers && !endpoint.headers.is_empty() {
         notes.push(format!(
             "{other} would send the headers of {mirror} to its token service on any host"

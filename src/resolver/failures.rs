@@ -53,7 +53,7 @@ impl Failures {
 
     /// Anonymous is tried only when no credential was to be had, as on a node.
     pub fn calls_for(&self, access: &Access) -> bool {
-        let mut before = self.tried.iter().filter(|(tried, _)| tried.host() == access.host());
+        let mut before = self.tried.iter().filter(|(tried, _)| tried.shares_place(access));
         !access.is_last_resort()
             || before.all(|(_, error)| matches!(error, Error::NoLogin | Error::Provider(_)))
     }
@@ -90,7 +90,7 @@ impl Failures {
     /// A provider without a login or a mirror without the image is routine, and no warning.
     pub fn warnings(&self) -> Vec<String> {
         let is_routine = |access: &Access, error: &Error| {
-            matches!(error, Error::NoLogin) || (error.is_missing() && access.mirror().is_some())
+            matches!(error, Error::NoLogin) || (error.is_missing() && is_stand_in(access))
         };
         self.tried
             .iter()
@@ -101,10 +101,11 @@ impl Failures {
 
     /// Any doubt outranks a "no": a candidate that met an outage might have succeeded.
     pub fn failure(&self, candidates: &Candidates) -> Failure {
-        let upstream = candidates.iter().last().map(Access::host);
+        let upstream = candidates.iter().last().map(Access::place_key);
         let weight = |(access, error): &&(Access, Error)| match error {
             Error::NoLogin => Weight::Aside,
-            Error::Refused(_) if Some(access.host()) != upstream => Weight::Aside,
+            _ if access.endpoint().obstacle.is_some() => Weight::Aside,
+            Error::Refused(_) if Some(access.place_key()) != upstream => Weight::Aside,
             Error::Refused(refusal) if refusal.is_block() => Weight::Blocked,
             Error::Refused(_) if error.is_missing() => Weight::Missing,
             Error::Refused(_) => Weight::Refused,
@@ -148,6 +149,12 @@ enum Weight {
     Provider,
     Fault,
     Outage,
+}
+
+/// Whether it is for a mirror, or for one of the names that a short one may stand for.
+fn is_stand_in(access: &Access) -> bool {
+    let endpoint = access.endpoint();
+    access.mirror().is_some() || endpoint.path.is_some() || endpoint.qualified.is_some()
 }
 
 fn describe((access, error): &(Access, Error)) -> String {

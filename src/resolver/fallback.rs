@@ -7,7 +7,7 @@ use super::{Request, failures::Failures};
 use crate::{
     cache::{Cache, Fallback},
     credentials::{Access, Candidates, Login, Material, Subject},
-    image::{Caveat, CaveatReason, Selector},
+    image::{Caveat, CaveatReason, MirrorLogins, Selector},
     registry::Error,
     support::{Key, Moment},
 };
@@ -41,11 +41,28 @@ pub(super) fn note(cache: &Cache, candidates: &Candidates, access: &Access, fail
         return;
     }
     // A host that lacks the tag for one login has nothing to give another.
-    let lacks_tag = |host| asked().any(|(one, error)| one.host() == host && error.is_missing());
-    let unanswered =
-        asked().find(|(one, error)| !lacks_tag(one.host()) && !is_same_for_node(one, error));
+    let lacks_tag = |at| asked().any(|(one, error)| one.shares_place(at) && error.is_missing());
+    let unanswered = asked().find(|(one, error)| !lacks_tag(*one) && !is_same_for_node(one, error));
     let unanswered = unanswered.map(|(_, error)| error.to_string().into());
     cache.note_fallback(key, access, Fallback { at: Moment::now(), unanswered });
+}
+
+/// Whether an earlier endpoint has the top manifest and then failed, which ends CRI-O's pull of
+/// that name.
+pub(super) fn is_past_dead_end(
+    cache: &Cache,
+    request: &Request,
+    candidates: &Candidates,
+    access: &Access,
+    failures: &Failures,
+) -> bool {
+    let mut earlier = candidates.iter().take_while(|one| one.grant_key() != access.grant_key());
+    earlier.any(|one| {
+        !one.shares_place(access)
+            && one.repository() == access.repository()
+            && failures.contains(one)
+            && request.fresh_grant(cache, one).is_some()
+    })
 }
 
 /// Whether the candidates for a tag span several hosts, so that their order decides the answer.
@@ -60,7 +77,7 @@ fn passed_over<'a>(
 ) -> impl Iterator<Item = &'a Access> {
     let is_tag = matches!(access.subject(), Subject::Manifest(Selector::Tag(_)));
     let earlier = candidates.iter().take_while(|one| one.grant_key() != access.grant_key());
-    earlier.filter(move |one| is_tag && one.host() != access.host())
+    earlier.filter(move |one| is_tag && !one.shares_place(access))
 }
 
 /// The same for scopes that would ask the same hosts with the same logins on the way to `access`.
@@ -82,7 +99,7 @@ fn is_same_for_node(access: &Access, error: &Error) -> bool {
         Error::Refused(_) => {
             let is_anonymous =
                 matches!(access.credential().material(), Material::Held(Login::Anonymous));
-            access.endpoint().takes_image_logins && !is_anonymous
+            access.endpoint().logins != MirrorLogins::OwnName && !is_anonymous
         }
         _ => false,
     }

@@ -48,24 +48,27 @@ impl Fetch<'_> {
     /// `ttl` is the daemon's own lifetime for a grant.
     pub async fn run<Q: Query>(
         &self,
-        mut plan: Plan,
+        plan: Plan,
         query: &Q,
         ttl: Duration,
     ) -> Result<Answered<Q::Answer>, Failure> {
         let mut failures = Failures::default();
-        if !plan.has_second_step {
-            return self.step(&mut plan, query, &mut failures).await;
+        let mut first_step = plan.clone();
+        let name =
+            async { Box::pin(self.step(&mut first_step, &DigestQuery, &mut failures)).await };
+        let step = plan.await_content_step(self.request, name).await?;
+        let mut last_step = Plan::clone(&step.plan);
+        let mut request = Request::clone(&step.request);
+        if let Some(named) = &step.named {
+            last_step.resume_at(named, first_step.candidates.keyring().clone())?;
+            // The tag's grant is the proof. The digest's is renewed beside it, to stay in the tiers.
+            if matches!(named.status, CacheStatus::Miss | CacheStatus::Revalidated) {
+                request = request.with_max_age(ttl);
+            }
         }
-        let resolved = Box::pin(self.step(&mut plan, &DigestQuery, &mut failures)).await?;
-        // The tag's grant is the proof. The digest's is renewed beside it, to stay in the tiers.
-        let mut request = self.request.of_any_age();
-        if matches!(resolved.provenance.status, CacheStatus::Miss | CacheStatus::Revalidated) {
-            request = request.with_max_age(ttl);
-        }
-        let mut second_step = plan.second_step_after(&resolved)?;
         let fetch = Fetch { request: &request, silent_hosts: &failures.silent_hosts(), ..*self };
-        let read = fetch.step(&mut second_step, query, &mut Failures::default()).await?;
-        Ok(read.vouched_for_by(resolved.provenance, Q::is_partial))
+        let read = fetch.step(&mut last_step, query, &mut Failures::default()).await?;
+        Ok(step.finish(read, Q::is_partial))
     }
 
     async fn step<Q: Query>(
@@ -98,7 +101,7 @@ impl Fetch<'_> {
         let mut may_reread = request.namespace().is_some();
         let mut waiting = Waiting::Last;
         loop {
-            if let Some(answer) = self.try_each(&plan.candidates, query, waiting, failures).await? {
+            if let Some(answer) = self.try_each(plan, query, waiting, failures).await? {
                 return Ok(Some(answer));
             }
             // A Secret may have been created or rotated since it was last read, or not read at all.
@@ -140,16 +143,18 @@ impl Fetch<'_> {
         Ok(stale::among(attempts, request, &plan.candidates, is_cut_off, query, reach).await)
     }
 
-    /// Tries those of `candidates` that have not failed yet.
+    /// Tries those of the plan's candidates that have not failed yet.
     async fn try_each<Q: Query>(
         &self,
-        candidates: &Candidates,
+        plan: &Plan,
         query: &Q,
         waiting: Waiting,
         failures: &mut Failures,
     ) -> Result<Option<Answered<Q::Answer>>, Failure> {
         let Self { attempts, request, .. } = *self;
         let cache = attempts.cache();
+        let candidates = &plan.candidates;
+        let stays = plan.target.route.stays_at_first_endpoint;
         if candidates.iter().all(|access| failures.contains(access)) {
             return Ok(None);
         }
@@ -162,6 +167,9 @@ impl Fetch<'_> {
         let mut partial = None;
         for (position, &access) in untried.iter().enumerate() {
             if !failures.calls_for(access) && request.fresh_grant(cache, access).is_none() {
+                continue;
+            }
+            if stays && fallback::is_past_dead_end(cache, request, candidates, access, failures) {
                 continue;
             }
             let later = &untried[position + 1..];
@@ -195,8 +203,10 @@ impl Fetch<'_> {
             fallback::note(cache, candidates, access, failures);
             let answer = answer.with_caveat(fallback::caveat(cache, candidates, access));
             match (lacked, &partial) {
-                // A node takes what one host lacks from the next.
-                (Some(refusal), None) if later.iter().any(|next| next.host() != access.host()) => {
+                // containerd takes what one host lacks from the next.
+                (Some(refusal), None)
+                    if !stays && later.iter().any(|it| !it.shares_place(access)) =>
+                {
                     partial = Some((answer, Verdict::withdrawal(access, refusal)));
                 }
                 (Some(_), Some(_)) => {}

@@ -18,7 +18,10 @@ pub async fn load_config(
     if resolver.static_image(request, image).is_some() {
         return resolver.peek_config(request, image, query, false).await.ok()?;
     }
-    let plan = resolver.plan_for_image(request, image, Reading::Reuse).await.ok()?;
+    let plan = resolver
+        .plan_for_image(query.preferred_runtime(), request, image, Reading::Reuse)
+        .await
+        .ok()?;
     let cache = &resolver.cache;
     cache.recover(&plan.candidates).await;
     if plan.candidates.iter().any(|access| cache.is_full_for(access)) {

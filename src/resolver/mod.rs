@@ -15,6 +15,7 @@ mod plan;
 pub mod pod;
 mod query;
 mod request;
+mod routes;
 mod stale;
 mod statics;
 mod tags;
@@ -32,6 +33,7 @@ use miss::Misses;
 use plan::{Plan, Target, read_keyring};
 use query::{DigestQuery, Query};
 pub use request::{Answered, Effort, Provenance, Request};
+use routes::Routes;
 pub use statics::{STATIC_SOURCE, StaticImages};
 pub use tags::{Selected, digest_within, list_tags, select_tag};
 use tokio::{sync::watch::Receiver, time::Instant};
@@ -44,9 +46,9 @@ use crate::{
     },
     image::{
         ConfigQuery, Digest, Failure, ImageRef, ImageView, InvalidReference, Name, Nodes, Reason,
-        Repository, Selector, platform_list, pod::Placement,
+        Repository, Runtime, Selector, platform_list, pod::Placement,
     },
-    registry::Client,
+    registry::{Client, NamedBy},
     support::{Key, excerpt},
 };
 
@@ -140,7 +142,7 @@ impl Resolver {
         if let Some(known) = self.static_image(request, image) {
             return known.view(query).map(statics::marked);
         }
-        let answered = self.look_up(request, image.repository(), manifest_of(image), query).await?;
+        let answered = Routes::new(self, request, image, query.runtimes()).look_up(query).await?;
         Ok(with_platform_warning(answered, query))
     }
 
@@ -155,7 +157,7 @@ impl Resolver {
         if let Some(known) = self.static_image(request, image) {
             return Some(known.view(query).map(statics::marked));
         }
-        let target = self.target(request, image.repository(), manifest_of(image)).ok()?;
+        let target = Routes::new(self, request, image, query.runtimes()).into_single()?;
         let plan = Plan::new(target, keyring.clone(), true).ok()?;
         let hit = cached::answer(&self.cache, request, &plan, query)?;
         Some(hit.map(|hit| with_platform_warning(hit, query)))
@@ -183,36 +185,50 @@ impl Resolver {
         if let Some(known) = self.static_image(request, image) {
             return known.view(query).map(statics::marked).map(Some);
         }
-        let plan = self.plan_for_image(request, image, Reading::Reuse).await?;
-        match cached::answer(&self.cache, request, &plan, query) {
+        let plan =
+            self.plan_for_image(query.preferred_runtime(), request, image, Reading::Reuse).await?;
+        let found = match cached::answer(&self.cache, request, &plan, query) {
             None if is_in_outage => {
-                Ok(stale::answer(&self.misses.attempts, request, &plan, query).await)
+                stale::answer(&self.misses.attempts, request, &plan, query).await
             }
-            found => found.transpose(),
-        }
+            found => found.transpose()?,
+        };
+        Ok(found.map(|found| found.despite(plan.target.route.caveat)))
     }
 
     /// For the first of this scope's candidates that has a grant, and content behind it.
     pub async fn grant_handle(&self, request: &Request, image: &ImageRef) -> Option<GrantHandle> {
-        let mut plan = self.plan_for_image(request, image, Reading::Reuse).await.ok()?;
-        if plan.has_second_step {
-            let grants = plan
-                .candidates
-                .iter()
-                .filter_map(|access| self.cache.stale_grant(access, Duration::MAX));
-            let latest = grants.max_by_key(|grant| grant.proved().instant)?;
-            plan = plan.second_step(latest.digest()?).ok()?;
+        let mut handles = Vec::new();
+        for &runtime in self.nodes().runtimes() {
+            let Ok(plan) = self.plan_for_image(runtime, request, image, Reading::Reuse).await
+            else {
+                continue;
+            };
+            let last_named = || {
+                let grants = plan.candidates.iter();
+                let grants =
+                    grants.filter_map(|access| self.cache.stale_grant(access, Duration::MAX));
+                let latest = grants.max_by_key(|grant| grant.proved().instant)?;
+                Some(Answered::stale(latest.digest()?.clone(), &latest))
+            };
+            if let Some(step) = plan.content_step(request, last_named) {
+                let sources = step.plan.candidates.iter();
+                handles.extend(sources.filter_map(|access| self.cache.grant_handle(access)));
+            }
         }
-        let mut handles =
-            plan.candidates.iter().filter_map(|access| self.cache.grant_handle(access));
-        handles.clone().find(|handle| self.cache.holds(handle)).or_else(|| handles.next())
+        let held = handles.iter().position(|handle| self.cache.holds(handle));
+        handles.into_iter().nth(held.unwrap_or(0))
     }
 
     /// Changes whenever the credentials that this scope would try for `image` do.
     pub async fn credentials_version(&self, request: &Request, image: &ImageRef) -> Option<Key> {
-        let plan = self.plan_for_image(request, image, Reading::Again).await.ok()?;
-        let keys: Vec<_> = plan.candidates.iter().flat_map(|access| access.grant_key().0).collect();
-        Some(Key::of(&[&keys]))
+        let mut keys = Vec::new();
+        for &runtime in self.nodes().runtimes() {
+            if let Ok(plan) = self.plan_for_image(runtime, request, image, Reading::Again).await {
+                keys.extend(plan.candidates.iter().flat_map(|access| access.grant_key().0));
+            }
+        }
+        if keys.is_empty() { None } else { Some(Key::of(&[&keys])) }
     }
 
     /// Voids a tag or repository for everyone, if this scope may read it.
@@ -297,15 +313,34 @@ impl Resolver {
     ) -> Result<Answered<Q::Answer>, Failure> {
         let keyring = read_keyring(&self.keyrings, request, Reading::Reuse).await?;
         let plan = Plan::new(target, keyring, Q::READS_CONTENT)?;
-        match cached::answer(&self.cache, request, &plan, query) {
+        let doubt = plan.target.route.caveat.clone();
+        let result = match cached::answer(&self.cache, request, &plan, query) {
             Some(hit) => hit,
             // Boxed, so that a hit does not pay for the size of this future.
             None => Box::pin(self.misses.answer(request, plan, query)).await,
+        };
+        match (result, doubt) {
+            (Err(failure), Some(doubt)) => {
+                Err(Failure { message: format!("{failure}; {}", doubt.message), ..failure })
+            }
+            (result, doubt) => result.map(|answered| answered.despite(doubt)),
         }
     }
 
+    /// By the route of the preferred node.
     fn target(
         &self,
+        request: &Request,
+        repository: &Repository,
+        subject: Subject,
+    ) -> Result<Target, Failure> {
+        let runtime = self.nodes().runtimes().first().copied().unwrap_or_default();
+        self.target_on(runtime, request, repository, subject)
+    }
+
+    fn target_on(
+        &self,
+        runtime: Runtime,
         request: &Request,
         repository: &Repository,
         subject: Subject,
@@ -313,17 +348,22 @@ impl Resolver {
         if let Some(namespace) = request.namespace() {
             self.check_namespace(namespace)?;
         }
-        let endpoints = self.client.hosts().endpoints(repository.registry())?;
-        Ok(Target::new(endpoints, repository, subject))
+        let named_by = match subject {
+            Subject::Manifest(Selector::Tag(_)) | Subject::Tags => NamedBy::Tag,
+            Subject::Manifest(Selector::Digest(_)) | Subject::Referrers(_) => NamedBy::Digest,
+        };
+        let route = self.client.hosts().route(repository, named_by, runtime)?;
+        Ok(Target::new(route, repository, subject))
     }
 
     async fn plan_for_image(
         &self,
+        runtime: Runtime,
         request: &Request,
         image: &ImageRef,
         reading: Reading,
     ) -> Result<Plan, Failure> {
-        let target = self.target(request, image.repository(), manifest_of(image))?;
+        let target = self.target_on(runtime, request, image.repository(), manifest_of(image))?;
         Plan::new(target, read_keyring(&self.keyrings, request, reading).await?, true)
     }
 
@@ -332,7 +372,8 @@ impl Resolver {
         request: &Request,
         image: &ImageRef,
     ) -> Result<Answered<Digest>, Failure> {
-        self.look_up(request, image.repository(), manifest_of(image), &DigestQuery).await
+        let routes = Routes::new(self, request, image, self.nodes().runtimes().iter().copied());
+        routes.look_up(&DigestQuery).await
     }
 
     /// Under `imagePullPolicy: Always` a node would not use its preloaded copy either.

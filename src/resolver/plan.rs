@@ -1,54 +1,74 @@
 //! Which hosts a look-up asks, with which credentials, and in how many steps.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
-use super::{Answered, Request};
+use super::{Answered, Provenance, Request};
 use crate::{
     credentials::{Candidates, Keyring, Keyrings, Reading, Step, Subject},
     image::{Digest, Endpoint, Failure, Reason, Repository, Selector},
-    registry::Endpoints,
+    registry::PullRoute,
     support::by,
 };
 
 /// One subject, and one scope's candidates for it.
 ///
 /// Among mirrors, containerd pulls in two steps: one host says which digest a tag names, and then
-/// each is asked for that digest. Such a plan is for the first step, and [`Plan::second_step`]
-/// gives the other. Its endpoints stay the same throughout, even if `--hosts-dir` changes meanwhile.
+/// each is asked for that digest. Such a plan is for the first step. Whoever follows a plan asks it for
+/// its [`ContentStep`], and so need not know which kind it is. Its endpoints stay the same throughout, even if `--hosts-dir` changes meanwhile.
 #[derive(Clone)]
 pub(super) struct Plan {
     pub target: Target,
     pub candidates: Candidates,
     /// Whether `candidates` only name the digest, whose content may come from another host.
-    pub has_second_step: bool,
+    has_second_step: bool,
 }
 
-/// What is asked for, and of which endpoints.
+/// The step that reads content: a plan's only step, or its second.
+pub(super) struct ContentStep<'a> {
+    pub plan: Cow<'a, Plan>,
+    pub request: Cow<'a, Request>,
+    /// How an earlier step learnt the digest.
+    pub named: Option<Provenance>,
+}
+
+impl ContentStep<'_> {
+    /// The whole look-up's answer, given this step's.
+    pub fn finish<T>(self, read: Answered<T>, is_partial: fn(&T) -> bool) -> Answered<T> {
+        match self.named {
+            Some(named) => read.vouched_for_by(named, is_partial),
+            None => read,
+        }
+    }
+}
+
+/// What is asked for, and by which route.
 #[derive(Clone)]
 pub(super) struct Target {
-    pub endpoints: Endpoints,
+    pub route: PullRoute,
     pub repository: Repository,
     subject: Subject,
     step: Step,
 }
 
 impl Target {
-    pub fn new(endpoints: Endpoints, repository: &Repository, subject: Subject) -> Self {
-        Self { endpoints, repository: repository.clone(), subject, step: Step::Resolve }
+    pub fn new(route: PullRoute, repository: &Repository, subject: Subject) -> Self {
+        Self { route, repository: repository.clone(), subject, step: Step::Resolve }
     }
 
     pub fn at_only(&self, endpoint: &Arc<Endpoint>) -> Self {
-        Self { endpoints: [endpoint.clone()].into(), ..self.clone() }
+        let route = PullRoute { endpoints: [endpoint.clone()].into(), ..self.route.clone() };
+        Self { route, ..self.clone() }
     }
 
     fn candidates(&self, keyring: Keyring) -> Result<Candidates, Failure> {
-        Candidates::new(keyring, &self.endpoints, &self.repository, &self.subject, &self.step)
+        Candidates::new(keyring, &self.route.endpoints, &self.repository, &self.subject, &self.step)
     }
 
     /// Whether the host that resolves the name may not be the one that serves its content.
     fn may_change_hosts(&self) -> bool {
-        let mut sources = self.endpoints.iter().filter(|endpoint| endpoint.is_fetched_from());
+        let mut sources = self.route.endpoints.iter().filter(|endpoint| endpoint.is_fetched_from());
         match self.subject {
+            _ if self.route.stays_at_first_endpoint => false,
             Subject::Manifest(Selector::Tag(_)) => sources.count() > 1,
             Subject::Manifest(Selector::Digest(_)) => sources.any(|it| !it.capabilities.pull),
             Subject::Tags | Subject::Referrers(_) => false,
@@ -69,28 +89,59 @@ impl Plan {
         Ok(())
     }
 
-    /// Where the same keyring may hold the content of `digest`. Each host needs a grant of its own,
-    /// so that what one lets a credential read is never kept under another.
-    pub fn second_step(&self, digest: &Digest) -> Result<Self, Failure> {
-        self.for_digest(digest, Step::Fetch { resolved_by: None })
+    /// `name` says which digest the subject names. It is called only if that is a step of its own.
+    pub fn content_step<'a>(
+        &'a self,
+        request: &'a Request,
+        name: impl FnOnce() -> Option<Answered<Digest>>,
+    ) -> Option<ContentStep<'a>> {
+        let named = if self.has_second_step { Some(name()?) } else { None };
+        self.step_after(request, named).ok()
     }
 
-    /// The same for fetching, which leaves out the logins that a node would not get that far with.
-    pub fn second_step_after(&self, resolved: &Answered<Digest>) -> Result<Self, Failure> {
-        let resolved_by = Some(resolved.provenance.origin.clone());
-        self.for_digest(&resolved.value, Step::Fetch { resolved_by })
+    /// The same where naming the digest may have to wait.
+    pub async fn await_content_step<'a, E: From<Failure>>(
+        &'a self,
+        request: &'a Request,
+        name: impl Future<Output = Result<Answered<Digest>, E>>,
+    ) -> Result<ContentStep<'a>, E> {
+        let named = if self.has_second_step { Some(name.await?) } else { None };
+        Ok(self.step_after(request, named)?)
     }
 
-    /// What the keyring passed over, such as a missing Secret.
+    /// For fetching, which leaves out the logins that a node would not get that far with.
+    pub fn resume_at(&mut self, named: &Provenance, keyring: Keyring) -> Result<(), Failure> {
+        self.target.step = Step::Fetch { resolved_by: Some(named.origin.clone()) };
+        self.update(keyring)
+    }
+
+    /// What was passed over, such as a missing Secret or an unknown key in a node's file.
     pub fn warnings(&self) -> Vec<String> {
-        self.candidates.keyring().warnings.clone()
+        [&*self.candidates.keyring().warnings, &*self.target.route.unfollowed].concat()
     }
 
-    fn for_digest(&self, digest: &Digest, step: Step) -> Result<Self, Failure> {
-        let subject = Subject::Manifest(Selector::Digest(digest.clone()));
-        let target = Target { subject, step, ..self.target.clone() };
-        let candidates = target.candidates(self.candidates.keyring().clone())?;
-        Ok(Self { target, candidates, has_second_step: false })
+    /// Each host needs a grant of its own for the digest, so that what one lets a credential read is
+    /// never kept under another.
+    fn step_after<'a>(
+        &'a self,
+        request: &'a Request,
+        named: Option<Answered<Digest>>,
+    ) -> Result<ContentStep<'a>, Failure> {
+        let Some(Answered { value: digest, provenance }) = named else {
+            return Ok(ContentStep {
+                plan: Cow::Borrowed(self),
+                request: Cow::Borrowed(request),
+                named: None,
+            });
+        };
+        let subject = Subject::Manifest(Selector::Digest(digest));
+        let target =
+            Target { subject, step: Step::Fetch { resolved_by: None }, ..self.target.clone() };
+        Ok(ContentStep {
+            plan: Cow::Owned(Self::new(target, self.candidates.keyring().clone(), false)?),
+            request: Cow::Owned(request.of_any_age()),
+            named: Some(provenance),
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::{
     cache::{Cache, FreshGrant, Grant, Record, StaleGrant},
     credentials::{Access, Authorized, Origin, Principal, Scope},
-    image::{CacheStatus, Caveat},
+    image::{CacheStatus, Caveat, ImageRef, Repository},
     registry::{Progress, RetryPolicy},
     support::Moment,
 };
@@ -139,6 +139,24 @@ pub struct Provenance {
     pub warnings: Vec<String>,
     /// Set if a node may have got its answer from a host that gave the daemon none.
     pub caveat: Option<Caveat>,
+    /// The full name that a short one stood for, unless that was Docker Hub's.
+    pub qualified: Option<Repository>,
+    /// Whether adding the digest to the name could leave a node unable to pull it.
+    pub keeps_tag: bool,
+}
+
+impl Provenance {
+    /// What a pod should name in place of `image`, to run what was answered.
+    pub fn pinned_reference(&self, image: &ImageRef, digest: &str) -> String {
+        match (&self.qualified, image.tag()) {
+            (_, Some(tag)) if self.keeps_tag => {
+                let repository = image.repository();
+                format!("{}:{tag}", repository.short_name().unwrap_or(repository.as_str()))
+            }
+            (Some(qualified), _) => image.in_repository(qualified).pinned(digest),
+            (None, _) => image.pinned(digest),
+        }
+    }
 }
 
 impl<T> Answered<T> {
@@ -162,6 +180,8 @@ impl<T> Answered<T> {
                 mirror,
                 warnings: Vec::new(),
                 caveat: None,
+                qualified: grant.access().endpoint().qualified.clone(),
+                keeps_tag: false,
             },
         }
     }
@@ -178,6 +198,15 @@ impl<T> Answered<T> {
 
     pub(super) fn with_caveat(mut self, caveat: Option<Caveat>) -> Self {
         self.provenance.caveat = caveat;
+        self
+    }
+
+    /// Adds what is in doubt about the route. A pin would rest on the same guess.
+    pub(super) fn despite(mut self, doubt: Option<Caveat>) -> Self {
+        if doubt.is_some() {
+            self.provenance.keeps_tag = true;
+            self.provenance.caveat = doubt;
+        }
         self
     }
 

@@ -9,7 +9,10 @@ use super::{
     plan::Plan,
     query::{DigestQuery, Query},
 };
-use crate::credentials::{Access, Candidates};
+use crate::{
+    credentials::{Access, Candidates},
+    image::Failure,
+};
 
 /// For a caller who cannot wait to learn which candidates are in an outage.
 pub(super) async fn answer<Q: Query>(
@@ -19,19 +22,19 @@ pub(super) async fn answer<Q: Query>(
     query: &Q,
 ) -> Option<Answered<Q::Answer>> {
     let reach = Reach::WhatIsCached;
-    if !plan.has_second_step {
-        let stale = among(attempts, request, &plan.candidates, |_| true, query, reach).await?;
-        return Some(stale.with_warnings(plan.warnings()));
+    let name = async {
+        among(attempts, request, &plan.candidates, |_| true, &DigestQuery, reach).await.ok_or(None)
+    };
+    let step = plan.await_content_step::<Option<Failure>>(request, name).await.ok()?;
+    let (cache, sources) = (attempts.cache(), &step.plan.candidates);
+    // The caller has looked in the tiers for the plan's own candidates.
+    if step.named.is_some()
+        && sources.iter().all(|it| cache.stale_grant(it, Duration::MAX).is_none())
+    {
+        cache.recover(sources).await;
     }
-    let resolved =
-        among(attempts, request, &plan.candidates, |_| true, &DigestQuery, reach).await?;
-    let sources = plan.second_step(&resolved.value).ok()?.candidates;
-    let cache = attempts.cache();
-    if sources.iter().all(|access| cache.stale_grant(access, Duration::MAX).is_none()) {
-        cache.recover(&sources).await;
-    }
-    let read = among(attempts, &request.of_any_age(), &sources, |_| true, query, reach).await?;
-    Some(read.vouched_for_by(resolved.provenance, Q::is_partial).with_warnings(plan.warnings()))
+    let read = among(attempts, &step.request, sources, |_| true, query, reach).await?;
+    Some(step.finish(read, Q::is_partial).with_warnings(plan.warnings()))
 }
 
 /// From the first candidate in an outage whose own grant is within the stale limit, and whose

@@ -141,6 +141,8 @@ pub(super) fn marked<T>(value: T) -> Answered<T> {
             mirror: None,
             warnings: Vec::new(),
             caveat: None,
+            qualified: None,
+            keeps_tag: false,
         },
     }
 }

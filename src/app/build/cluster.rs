@@ -2,17 +2,22 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::watch::Sender, task::JoinSet, time::timeout};
+use tokio::{
+    sync::watch::{Receiver, Sender},
+    task::JoinSet,
+    time::timeout,
+};
 
-use super::Problems;
+use super::{Problems, openshift::OpenShiftFollower};
 use crate::{
     api::Workloads,
     app::config::Config,
     cache::Cache,
     cluster::{self, Cluster, ClusterStore, Location, ReadSettings},
     credentials::Authority,
-    image::{Nodes, StatedNodes},
+    image::{Nodes, Runtime, StatedNodes},
     inventory::{Exporter, Inventory},
+    registry::Hosts,
     resolver::Resolver,
     sync::budget::Budget,
     warming::{self, Warmer},
@@ -53,7 +58,22 @@ pub async fn connect(
 
 pub fn stated_nodes(config: &Config) -> StatedNodes {
     let reach = &config.registries.reach;
-    StatedNodes { platforms: reach.platforms.clone(), runtime: reach.runtime }
+    // Only CRI-O reads such a file.
+    let implied = if reach.registries_conf.is_some() { Some(Runtime::CriO1_34) } else { None };
+    StatedNodes { platforms: reach.platforms.clone(), runtime: reach.runtime.or(implied) }
+}
+
+/// `None` if CRI-O's settings cannot come from the API server, or the operator has given them.
+pub fn openshift(
+    config: &Config,
+    cluster: Option<&Arc<Cluster>>,
+    hosts: &Hosts,
+    nodes: Receiver<Arc<Nodes>>,
+) -> Option<OpenShiftFollower> {
+    if config.registries.reach.registries_conf.is_some() {
+        return None;
+    }
+    Some(OpenShiftFollower::new(cluster?.clone(), hosts.clone(), nodes))
 }
 
 /// Waits for the first list of Nodes, and then keeps `nodes` current.

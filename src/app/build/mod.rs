@@ -4,6 +4,7 @@ mod cache;
 mod callers;
 mod cluster;
 mod http;
+mod openshift;
 mod problems;
 mod registries;
 mod sources;
@@ -76,6 +77,8 @@ impl App {
         let nodes =
             watch::Sender::new(Nodes::new(cluster::stated_nodes(config), SeenNodes::default()));
         let settings = resolver_settings(config, nodes.subscribe());
+        let openshift =
+            cluster::openshift(config, cluster.as_ref(), client.hosts(), nodes.subscribe());
         let resolver = Resolver::new(settings, keyrings, client, cache.clone(), statics);
 
         let authorities = Authorities::new(Wiring(()));
@@ -85,6 +88,10 @@ impl App {
         });
         if let Some(cluster) = &cluster {
             cluster::follow_nodes(config, cluster.clone(), nodes, &mut background).await;
+        }
+        if let Some(mut openshift) = openshift {
+            openshift.refresh().await;
+            background.spawn(openshift.run());
         }
         let trust = Trust::new(&authorities.callers);
         let authentication = callers::authentication(config, cluster.as_ref());

@@ -1,6 +1,6 @@
 //! From flags to the registry client.
 
-use std::sync::Arc;
+use std::{env, sync::Arc};
 
 use super::Problems;
 use crate::{
@@ -28,7 +28,13 @@ pub fn client(
 ) -> Option<Arc<Client>> {
     let reach = &config.registries.reach;
     let allowed = config.registries.allow_registry.clone();
-    let hosts = Hosts::new(reach.mirror_credentials, reach.plain_http.clone(), allowed);
+    let mut hosts = Hosts::new(reach.mirror_credentials, reach.plain_http.clone(), allowed);
+    if env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
+        hosts = hosts.in_pod(&reach.allow_address);
+    }
+    if let Some(path) = &reach.registries_conf {
+        problems.note("--registries-conf", hosts.follow_registries_conf(path));
+    }
     if let Some(dir) = &reach.hosts_dir {
         problems.note("--hosts-dir", hosts_dir::follow(dir, roots, &hosts))?;
     }

@@ -32,6 +32,9 @@ pub struct ReachFlags {
     /// Mirrors, CAs and client certificates, in containerd's certs.d layout
     #[arg(long, env = "IMGMETA_HOSTS_DIR", value_name = "DIR")]
     pub hosts_dir: Option<PathBuf>,
+    /// CRI-O's mirrors, blocks and short names: a registries.conf, with the .d folder beside it
+    #[arg(long, env = "IMGMETA_REGISTRIES_CONF", value_name = "PATH")]
+    pub registries_conf: Option<PathBuf>,
     /// Which name picks the logins that a mirror is offered
     #[arg(
         long,
@@ -44,7 +47,7 @@ pub struct ReachFlags {
     /// Platforms besides those of the cluster's Nodes, such as a pool's that is scaled to zero
     #[arg(long, env = "IMGMETA_PLATFORMS", value_name = "PLATFORM", value_delimiter = ',')]
     pub platforms: Vec<Platform>,
-    /// containerd or cri-o, for where no Node says which [default: containerd]
+    /// containerd or cri-o, for where no Node says which [default: containerd, or cri-o with --registries-conf]
     #[arg(long, env = "IMGMETA_RUNTIME", value_name = "NAME")]
     pub runtime: Option<Runtime>,
     /// PEM roots to trust beside the system's

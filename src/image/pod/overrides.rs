@@ -2,7 +2,7 @@
 
 use super::UserRule;
 use crate::image::{
-    Failure, ImageRef, ImageUser, ImageView, InvalidImage, Platform, Process, Reason, Words,
+    Failure, ImageRef, ImageUser, ImageView, InvalidImage, Platform, Process, Reason,
 };
 
 /// Which of its image's settings a container replaces, and whether its own are sound.
@@ -55,7 +55,7 @@ impl Overrides {
     /// Fails if the container's own settings, or those that it leaves to its image, keep a node
     /// from starting it.
     pub fn check(self, user: UserRule, image: &ImageRef, view: &ImageView) -> Result<(), Failure> {
-        self.check_command(image, &view.words)?;
+        self.check_command(image, view)?;
         let is_windows = view.chosen.platform().is_some_and(Platform::is_windows);
         match self.defect {
             None | Some(InvalidContainer::WorkingDir) if is_windows => Ok(()),
@@ -64,7 +64,7 @@ impl Overrides {
         }
     }
 
-    fn check_command(self, image: &ImageRef, words: &Words) -> Result<(), Failure> {
+    fn check_command(self, image: &ImageRef, view: &ImageView) -> Result<(), Failure> {
         use FirstWord::{Absent, Empty, Given};
 
         match self.command {
@@ -72,7 +72,9 @@ impl Overrides {
             Empty => return Err(InvalidContainer::Program.into()),
             Absent => {}
         }
-        let entrypoint = if words.entrypoint == [""] { &[][..] } else { &words.entrypoint[..] };
+        let words = &view.words;
+        let is_dropped = words.entrypoint == [""] && view.chosen.drops_empty_entrypoint;
+        let entrypoint = if is_dropped { &[][..] } else { &words.entrypoint[..] };
         let cmd = if self.args == Absent { &words.cmd[..] } else { &[][..] };
         if entrypoint.iter().chain(cmd).any(|word| word.contains('\0')) {
             return Err(InvalidImage::Command.into());

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::{Captures, Regex, RegexBuilder};
 
 use super::{InvalidPolicy, check_length, go_regex};
 use crate::support::excerpt;
@@ -45,12 +45,21 @@ impl TagFilter {
         if self.template.is_empty() {
             return self.regex.is_match(tag.as_bytes()).then_some(Cow::Borrowed(tag));
         }
-        let groups = self.regex.captures(tag.as_bytes())?;
+        Some(Cow::Owned(self.expand(tag, &self.regex.captures(tag.as_bytes())?)))
+    }
+
+    /// `text`, which is ASCII, with the template in place of each match.
+    pub fn replace_all(&self, text: &str) -> String {
+        let expand = |groups: &Captures| self.expand(text, groups);
+        String::from_utf8_lossy(&self.regex.replace_all(text.as_bytes(), expand)).into_owned()
+    }
+
+    fn expand(&self, text: &str, groups: &Captures) -> String {
         let pieces = self.template.iter().filter_map(|piece| match piece {
-            Piece::Text(text) => Some(text.as_str()),
-            Piece::Group(numbers) => tag.get(numbers.iter().find_map(|&n| groups.get(n))?.range()),
+            Piece::Text(literal) => Some(literal.as_str()),
+            Piece::Group(numbers) => text.get(numbers.iter().find_map(|&n| groups.get(n))?.range()),
         });
-        Some(Cow::Owned(pieces.collect()))
+        pieces.collect()
     }
 }
 

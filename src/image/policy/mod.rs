@@ -9,7 +9,8 @@ mod version;
 
 use std::{borrow::Cow, cmp::Ordering};
 
-use self::{filter::TagFilter, range::Range, version::Version};
+pub(super) use self::filter::TagFilter;
+use self::{range::Range, version::Version};
 use super::ImageRef;
 use crate::support::excerpt;
 

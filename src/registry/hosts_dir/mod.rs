@@ -1,8 +1,6 @@
 //! Reads containerd's `certs.d` layout: one folder per registry, holding `hosts.toml` or, as for
 //! Docker, only certificates.
 
-mod reload;
-
 use std::{
     collections::{BTreeMap, HashMap},
     fs, io,
@@ -10,22 +8,51 @@ use std::{
 };
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-pub use reload::follow;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use url::{Position, Url};
 
+use super::{
+    Hosts, Roots,
+    node_files::{entries, not_followed, parse_toml, read, unreadable},
+    reload,
+    transport::tls_config,
+};
 use crate::{
-    image::{Capabilities, DOCKER_HUB, Endpoint, TlsSettings},
+    image::{Capabilities, DOCKER_HUB, Endpoint, Rewrite, TlsSettings},
     support::{Secret, excerpt, without_bom},
 };
 
 /// Each registry's endpoints in the order to try, under `host[:port]` or `_default`.
 type Declared = HashMap<String, Vec<Endpoint>>;
 
+/// Declares what `dir` holds now, and again whenever that changes.
+pub fn follow(dir: &Path, roots: &Roots, hosts: &Hosts) -> Result<(), String> {
+    if dir.join("registries.conf").exists() {
+        tracing::warn!(
+            "--hosts-dir: registries.conf is not read from here; name it in --registries-conf"
+        );
+    }
+    let (roots, hosts) = (roots.clone(), hosts.clone());
+    let for_load = hosts.clone();
+    let apply = move |declared: Declared| {
+        for (registry, endpoints) in &declared {
+            for endpoint in endpoints {
+                tls_config(&roots, &endpoint.tls).map_err(|error| {
+                    format!("TLS settings for {}: {error}", endpoint.host(registry))
+                })?;
+                endpoint.unfollowed.iter().for_each(|key| tracing::warn!("--hosts-dir: {key}"));
+            }
+        }
+        hosts.declare(declared);
+        Ok(())
+    };
+    reload::follow(dir, move |dir| load(dir, &for_load), apply)
+}
+
 /// containerd passes over a broken `hosts.toml`. Here that is an error, since it would send to the
 /// origin what the operator meant for a mirror.
-fn load(dir: &Path) -> Result<Declared, String> {
+fn load(dir: &Path, hosts: &Hosts) -> Result<Declared, String> {
     let mut folders = HashMap::new();
     for folder in entries(dir)?.into_iter().filter(|path| path.is_dir()) {
         let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -41,7 +68,10 @@ fn load(dir: &Path) -> Result<Declared, String> {
     }
     folders
         .into_iter()
-        .map(|(registry, folder)| load_folder(&registry, &folder).map(|list| (registry, list)))
+        .map(|(registry, folder)| {
+            let endpoints = Folder { registry: &registry, path: &folder, hosts }.load()?;
+            Ok((registry, endpoints))
+        })
         .collect()
 }
 
@@ -51,22 +81,47 @@ fn unescape_port(name: &str) -> Option<String> {
     port.parse::<u16>().is_ok().then(|| format!("{host}:{port}"))
 }
 
-fn entries(dir: &Path) -> Result<Vec<PathBuf>, String> {
-    let mut paths: Vec<_> = fs::read_dir(dir)
-        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
-        .map_err(|error| format!("{}: {error}", dir.display()))?;
-    paths.sort();
-    Ok(paths)
+/// One registry's folder.
+#[derive(Clone, Copy)]
+struct Folder<'a> {
+    registry: &'a str,
+    path: &'a Path,
+    hosts: &'a Hosts,
 }
 
-fn load_folder(registry: &str, folder: &Path) -> Result<Vec<Endpoint>, String> {
-    let path = folder.join("hosts.toml");
-    let endpoints = match fs::read(&path) {
-        Ok(bytes) if !bytes.is_empty() => parse(registry, folder, without_bom(&bytes)),
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.to_string()),
-        _ => return Ok(vec![Endpoint { tls: docker_layout(folder)?, ..Endpoint::default() }]),
-    };
-    endpoints.map_err(|problem| format!("{}: {problem}", path.display()))
+impl Folder<'_> {
+    fn load(self) -> Result<Vec<Endpoint>, String> {
+        let path = self.path.join("hosts.toml");
+        let mut endpoints = match fs::read(&path) {
+            Ok(bytes) if !bytes.is_empty() => {
+                self.parse(&bytes).map_err(|problem| format!("{}: {problem}", path.display()))?
+            }
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(unreadable(&path, &error));
+            }
+            _ => vec![Endpoint { tls: docker_layout(self.path)?, ..Endpoint::default() }],
+        };
+        // Bottlerocket's.
+        if self.path.join("credentials.toml").exists()
+            && let Some(first) = endpoints.first_mut()
+        {
+            let registry = self.registry;
+            let sentence = "is not read; give the daemon its login in --docker-config";
+            first.unfollowed.push(format!("{registry}/credentials.toml {sentence}"));
+        }
+        Ok(endpoints)
+    }
+
+    fn parse(self, bytes: &[u8]) -> Result<Vec<Endpoint>, String> {
+        let file: File = parse_toml(bytes)?;
+        let mut endpoints = Vec::new();
+        for (address, host) in file.host {
+            let host: Host = host.try_into().map_err(|error| excerpt(error.message()))?;
+            endpoints.push(host.endpoint(self, &address)?);
+        }
+        endpoints.push(file.root.endpoint(self, &file.server)?);
+        Ok(endpoints)
+    }
 }
 
 fn docker_layout(folder: &Path) -> Result<TlsSettings, String> {
@@ -103,6 +158,10 @@ struct Host {
     skip_verify: bool,
     header: BTreeMap<String, OneOrMany<String>>,
     override_path: bool,
+    /// From k3s and RKE2.
+    rewrite: BTreeMap<String, String>,
+    #[serde(flatten)]
+    unknown: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -135,27 +194,35 @@ enum Client {
     Pair(PathBuf, PathBuf),
 }
 
-fn parse(registry: &str, folder: &Path, bytes: &[u8]) -> Result<Vec<Endpoint>, String> {
-    // The error's own text quotes the line, which may hold a header's secret.
-    let describe = |error: toml::de::Error| match error.span().and_then(|at| bytes.get(..at.start))
-    {
-        Some(before) => {
-            format!("line {}: {}", before.split(|b| *b == b'\n').count(), excerpt(error.message()))
-        }
-        None => excerpt(error.message()),
-    };
-    let file: File = toml::from_slice(bytes).map_err(describe)?;
-    let mut endpoints = Vec::new();
-    for (address, host) in file.host {
-        let host: Host = host.try_into().map_err(describe)?;
-        endpoints.push(host.endpoint(registry, folder, &address)?);
-    }
-    endpoints.push(file.root.endpoint(registry, folder, &file.server)?);
-    Ok(endpoints)
-}
-
 impl Host {
-    fn endpoint(&self, registry: &str, folder: &Path, address: &str) -> Result<Endpoint, String> {
+    fn endpoint(&self, folder: Folder, address: &str) -> Result<Endpoint, String> {
+        let rewrites = self.rewrite.iter().map(|(from, to)| Rewrite::new(from, to));
+        let mut endpoint = Endpoint {
+            headers: self.headers()?,
+            rewrites: rewrites.collect::<Result<_, _>>()?,
+            unfollowed: self.unfollowed(folder.registry),
+            ..Endpoint::default()
+        };
+        let capabilities = self.capabilities()?;
+        // As in containerd, an origin that `server` does not name keeps every capability.
+        if !address.is_empty() {
+            let url = parse_address(address)?;
+            if !is_origin(&url, folder.registry) {
+                endpoint.authority = Some(authority(&url).to_owned());
+                endpoint.obstacle = folder.hosts.obstacle_to(&url);
+            }
+            endpoint.plain_http = url.scheme() == "http";
+            endpoint.api_root = api_root(url.path(), self.override_path);
+            endpoint.capabilities = capabilities;
+        }
+        // k3s keeps the certificates for its embedded mirror outside the folder.
+        if endpoint.obstacle.is_none() {
+            endpoint.tls = self.tls(folder.path)?;
+        }
+        Ok(endpoint)
+    }
+
+    fn tls(&self, folder: &Path) -> Result<TlsSettings, String> {
         let clients = self.client.iter().map(|client| match client {
             Client::Combined(both) => (folder.join(both), folder.join(both)),
             Client::Pair(cert, key) if key.as_os_str().is_empty() => {
@@ -164,24 +231,12 @@ impl Host {
             Client::Pair(cert, key) => (folder.join(cert), folder.join(key)),
         });
         let tls = read_tls(self.ca.iter().map(|ca| folder.join(ca)), clients)?;
-        let origin = Endpoint {
-            tls: TlsSettings { skip_verify: self.skip_verify, ..tls },
-            headers: self.headers()?,
-            ..Endpoint::default()
-        };
-        let capabilities = self.capabilities()?;
-        if address.is_empty() {
-            // As in containerd, an origin that `server` does not name keeps every capability.
-            return Ok(origin);
-        }
-        let url = parse_address(address)?;
-        Ok(Endpoint {
-            authority: (!is_origin(&url, registry)).then(|| authority(&url).to_owned()),
-            plain_http: url.scheme() == "http",
-            api_root: api_root(url.path(), self.override_path),
-            capabilities,
-            ..origin
-        })
+        Ok(TlsSettings { skip_verify: self.skip_verify, ..tls })
+    }
+
+    fn unfollowed(&self, registry: &str) -> Vec<String> {
+        let file = format!("{registry}/hosts.toml");
+        self.unknown.keys().map(|key| not_followed(&file, key)).collect()
     }
 
     fn capabilities(&self) -> Result<Capabilities, String> {
@@ -256,10 +311,6 @@ fn read_tls(
     let pem: Vec<_> = pairs.iter().flat_map(|pair| [pair.expose(), b"\n"]).collect();
     let identity = (!pairs.is_empty()).then(|| Secret::new(pem.concat()));
     Ok(TlsSettings { roots, identity, skip_verify: false })
-}
-
-fn read(path: &Path) -> Result<Vec<u8>, String> {
-    fs::read(path).map_err(|error| format!("{}: {error}", path.display()))
 }
 
 fn read_certificates(path: &Path) -> Result<Vec<u8>, String> {

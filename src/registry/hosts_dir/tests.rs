@@ -17,6 +17,10 @@ fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
     dir
 }
 
+fn load(dir: &Path) -> Result<Declared, String> {
+    super::load(dir, &Hosts::new(Default::default(), Vec::new(), Vec::new()))
+}
+
 fn endpoints(hosts: &str) -> Result<Vec<Endpoint>, String> {
     let dir = tree(&[
         ("r.test/hosts.toml", hosts),
@@ -118,6 +122,7 @@ fn a_broken_file_is_named_without_its_secrets() {
         ("capabilities = ['pul']", "unknown capability"),
         ("ca = 'absent.pem'", "absent.pem"),
         ("ca = 'key.pem'", "no PEM certificate"),
+        ("[rewrite]\n'(' = 'a'", "rewrite \"(\""),
         ("ca = 1", "a string or a list"),
         ("client = 'cert.pem'", "no PEM private key"),
     ] {

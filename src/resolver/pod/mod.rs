@@ -174,11 +174,12 @@ impl PodLookups<'_> {
     ) -> Result<(), Failure> {
         if !self.options.checks_digests
             || matches!(image.selector(), Selector::Digest(_))
+            || read.provenance.keeps_tag
             || matches!(read.provenance.status, CacheStatus::Stale | CacheStatus::Static)
         {
             return Ok(());
         }
-        let pinned = parse_image(&read.value.pinned_reference())?;
+        let pinned = parse_image(&read.pinned_reference())?;
         match self.resolver.registry_digest(&self.request.briefly(), &pinned).await {
             Err(failure) if !failure.reason.is_transient() => {
                 let message = format!("{image} names a digest that cannot be pulled: {failure}");

@@ -46,9 +46,14 @@ impl ImageRead {
             ReadContent::Digest(digest) => Some(digest),
         }
     }
+}
 
+impl Answered<ImageRead> {
     pub fn pinned_reference(&self) -> String {
-        self.digest().map_or_else(|| self.image.to_string(), |digest| self.image.pinned(digest))
+        match self.value.digest() {
+            Some(digest) => self.provenance.pinned_reference(&self.value.image, digest),
+            None => self.value.image.to_string(),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod images;
 mod platforms;
 mod pods;
+mod rivals;
 mod users;
 
 use serde_json::{Value, json};

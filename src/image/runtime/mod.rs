@@ -1,6 +1,10 @@
 //! The container runtimes whose rules the daemon follows.
 
+mod rules;
+
 use std::{fmt, str::FromStr};
+
+pub(super) use rules::ImageRules;
 
 /// A runtime, with its version told apart only where a rule changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,6 +35,20 @@ impl Runtime {
 
     pub fn is_cri_o(self) -> bool {
         matches!(self, Self::CriO1 | Self::CriO1_34)
+    }
+
+    /// Whether it does so by default, where several registries could serve one.
+    pub fn may_refuse_short_names(self) -> bool {
+        self == Self::CriO1_34
+    }
+
+    pub(super) fn rules(self) -> &'static ImageRules {
+        match self {
+            Self::Containerd1 => &rules::CONTAINERD_1,
+            Self::Containerd2_1 => &rules::CONTAINERD_2_1,
+            Self::Containerd2_3 => &rules::CONTAINERD_2_3,
+            Self::CriO1 | Self::CriO1_34 => &rules::CRI_O,
+        }
     }
 }
 
