@@ -14,17 +14,20 @@ mod aws;
 mod azure;
 #[cfg(all(feature = "aws", feature = "azure", feature = "google"))]
 mod chain;
+mod cri_o;
 mod default_hosts;
 mod docker_config;
 #[cfg(feature = "google")]
 mod google;
 mod helpers;
+mod k3s;
 mod mirrors;
 mod own_config;
 mod plugins;
 mod proxies;
 mod restarts;
 mod reverse_proxies;
+mod skopeo;
 mod stand_ins;
 mod static_entries;
 mod tls;

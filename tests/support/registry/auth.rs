@@ -123,6 +123,8 @@ impl Accounts {
             return login(user, password);
         }
         match request.header("authorization").and_then(|value| value.split_once(' ')) {
+            // What containers/image sends when it has no login.
+            Some(("Basic", "Og==")) => (None, Proof::None),
             Some(("Basic", encoded)) => {
                 let decoded = String::from_utf8(STANDARD.decode(encoded).unwrap()).unwrap();
                 let (user, password) = decoded.split_once(':').unwrap();
