@@ -22,6 +22,10 @@ watchSecrets: false
 watchNodes: true
 # Platforms that no Node shows, such as those of a pool that is scaled to zero. They are preferred to the Nodes' own.
 platforms: []
+# containerd or cri-o, for where no Node says which. A version may follow, as in containerd://2.3.
+runtime: ""
+# Read OpenShift's mirror sets and image config. That is on anyway where Helm sees OpenShift's API.
+openshift: false
 
 registries:
   # The only registries that images may name. Empty allows all.
@@ -32,6 +36,8 @@ registries:
   ca: ""
   # containerd's certs.d layout, as HOST: {FILE: CONTENT}.
   hosts: {}
+  # The text of CRI-O's registries.conf.
+  conf: ""
   # A Secret of type kubernetes.io/dockerconfigjson, tried after each pod's own pull secrets.
   pullSecret: ""
   # Which login a mirror is sent. Empty means image with node.certsDir, and otherwise host.
@@ -43,6 +49,10 @@ registries:
 node:
   # containerd's config_path, such as /etc/containerd/certs.d. In place of registries.hosts.
   certsDir: ""
+  # The folder of CRI-O's registries.conf and registries.conf.d, such as /etc/containers. In place of registries.conf.
+  containersDir: ""
+  # Run the daemon as user 0, with no capabilities. k3s, RKE2 and Talos let only root read their certsDir.
+  readAsRoot: false
   # The kubelet's --image-credential-provider-bin-dir, and its --image-credential-provider-config as a file or a folder.
   plugins:
     binDir: ""

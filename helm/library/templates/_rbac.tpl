@@ -51,6 +51,26 @@ rules:
     verbs: [list, watch]
 {{ include "imgmeta.internal.binding" $nodes }}
 {{- end }}
+{{- /* Whoever turns watchNodes off may have no right to make a ClusterRole. */}}
+{{- if and (include "imgmeta.internal.isOpenShift" $root) (or $values.watchNodes $values.openshift) }}
+{{- $mirrors := dict "root" $root "name" (printf "%s.mirrors" $name) "namespace" "-" "kind" "ClusterRole" "accounts" (list $account) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "imgmeta.internal.metadata" $mirrors }}
+rules:
+  - apiGroups: [config.openshift.io]
+    resources: [imagedigestmirrorsets, imagetagmirrorsets]
+    verbs: [list]
+  - apiGroups: [config.openshift.io]
+    resources: [images]
+    resourceNames: [cluster]
+    verbs: [get]
+  - apiGroups: [operator.openshift.io]
+    resources: [imagecontentsourcepolicies]
+    verbs: [list]
+{{ include "imgmeta.internal.binding" $mirrors }}
+{{- end }}
 {{- end }}
 {{- end -}}
 

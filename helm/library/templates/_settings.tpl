@@ -38,6 +38,11 @@ the file that it names are decided side by side, so they cannot drift apart.
   {{- $args = concat $args (list "--workload-metrics" (printf "--workload-metrics-max-series=%d" (int $values.monitoring.workloads.maxSeries))) }}
 {{- end }}
 
+{{- with $values.runtime | default (empty (include "imgmeta.internal.isOpenShift" .) | ternary "" "cri-o") }}
+  {{- /* A variable, so that a flag in extraArgs may override it. */}}
+  {{- $_ := set $env "IMGMETA_RUNTIME" . }}
+{{- end }}
+
 {{- with $values.memoryLimit }}{{ $args = append $args (printf "--memory-limit=%s" .) }}{{ end }}
 
 {{- with $values.diskCache }}{{ if .enabled }}
@@ -81,6 +86,10 @@ the file that it names are decided side by side, so they cannot drift apart.
     {{- end }}
     {{- $args = append $args (printf "--hosts-dir=%s/hosts" $dir) }}
   {{- end }}
+  {{- if .conf }}
+    {{- $_ := set $files "registries.conf" .conf }}
+    {{- $args = append $args (printf "--registries-conf=%s/registries.conf" $dir) }}
+  {{- end }}
   {{- if .pullSecret }}
     {{- $_ := set $secrets "docker-config.json" (list .pullSecret ".dockerconfigjson") }}
     {{- $args = append $args (printf "--docker-config=%s/docker-config.json" $dir) }}
@@ -92,9 +101,19 @@ the file that it names are decided side by side, so they cannot drift apart.
 
 {{- with $values.node.certsDir }}
   {{- if $values.registries.hosts }}{{ fail "set only one of imgmeta.node.certsDir and imgmeta.registries.hosts" }}{{ end }}
+  {{- $isRoot := or $values.node.readAsRoot (eq (toString (get ($values.securityContext | default dict) "runAsUser")) "0") }}
+  {{- if and (regexMatch "^/(var/lib/rancher|etc/cri/conf\\.d)/" .) (not $isRoot) }}
+    {{- fail (printf "only root can read %s: set imgmeta.node.readAsRoot, or copy its files into imgmeta.registries.hosts" .) }}
+  {{- end }}
   {{- /* At the node's own path, as a hosts.toml may name its certificates by that. */}}
   {{- $_ := set $others "imgmeta-certs" (list . (dict "hostPath" (dict "path" . "type" "Directory"))) }}
   {{- $args = append $args (printf "--hosts-dir=%s" .) }}
+{{- end }}
+
+{{- with $values.node.containersDir }}
+  {{- if $values.registries.conf }}{{ fail "set only one of imgmeta.node.containersDir and imgmeta.registries.conf" }}{{ end }}
+  {{- $_ := set $others "imgmeta-containers" (list "/node/containers" (dict "hostPath" (dict "path" . "type" "Directory"))) }}
+  {{- $args = append $args "--registries-conf=/node/containers" }}
 {{- end }}
 
 {{- with $values.node.plugins }}{{ if or .binDir .configFile .configDir }}
@@ -193,4 +212,9 @@ the file that it names are decided side by side, so they cannot drift apart.
   {{- $mounts = prepend $mounts (dict "name" "imgmeta-files" "mountPath" $dir "readOnly" true) }}
 {{- end }}
 {{- dict "args" (concat $args ($values.extraArgs | default list)) "env" (concat $variables ($values.extraEnv | default list)) "volumes" $volumes "mounts" $mounts "data" $data | toJson }}
+{{- end -}}
+
+{{/* Not empty on OpenShift. */}}
+{{- define "imgmeta.internal.isOpenShift" -}}
+{{- if or .Values.imgmeta.openshift (.Capabilities.APIVersions.Has "config.openshift.io/v1") }}true{{ end }}
 {{- end -}}

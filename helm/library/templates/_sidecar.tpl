@@ -48,6 +48,11 @@ Takes a dict of root, and of the args, mounts and ports to add. The service has 
     httpGet: {path: /healthz, port: imgmeta-admin}
     timeoutSeconds: 5
   resources: {{- toYaml $values.resources | nindent 4 }}
-  securityContext: {{- toYaml $values.securityContext | nindent 4 }}
+  {{- $security := deepCopy ($values.securityContext | default dict) }}
+  {{- if $values.node.readAsRoot }}
+    {{- $_ := set $security "runAsUser" 0 }}
+    {{- $_ := set $security "runAsNonRoot" false }}
+  {{- end }}
+  securityContext: {{- toYaml $security | nindent 4 }}
   volumeMounts: {{- concat (include "imgmeta.socketMount" .root | fromYamlArray) .mounts $settings.mounts | toYaml | nindent 4 }}
 {{- end -}}
