@@ -74,7 +74,8 @@ func refusal(container imgmeta.Container) error {
 // of the tag. An image that is never pulled, or preloaded, may be on the node under its tag alone.
 func pinned(container imgmeta.Container) string {
 	isOnNode := container.HasCaveat(imgmeta.CaveatNeverPulled) || container.Provenance.GetCache() == imgmetav1.CacheStatus_CACHE_STATUS_STATIC
-	if isOnNode || strings.Contains(container.Image, "@") {
+	// PinnedReference has no digest where the nodes' mirrors serve the image only by its tag.
+	if isOnNode || strings.Contains(container.Image, "@") || !strings.Contains(container.PinnedReference, "@") {
 		return container.Image
 	}
 	return container.Image + "@" + container.Digest

@@ -60,6 +60,10 @@ const (
 	CaveatMirrorUnread = "MIRROR_UNREAD"
 	// CaveatLayersEncrypted marks an image that only a node with its key can pull.
 	CaveatLayersEncrypted = "LAYERS_ENCRYPTED"
+	// CaveatNodeConfigUnknown marks an answer that depends on a setting of the nodes that the daemon cannot see.
+	CaveatNodeConfigUnknown = "NODE_CONFIG_UNKNOWN"
+	// CaveatRuntimesDiffer marks that nodes with another runtime take another image, or none.
+	CaveatRuntimesDiffer = "RUNTIMES_DIFFER"
 )
 
 // HasCaveat reports whether a caveat has this reason.
