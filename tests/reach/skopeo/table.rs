@@ -155,7 +155,10 @@ async fn names_lead_where_registries_conf_says() {
         ("mirrors in order", |c| c.conf = entry(OWN, &[(SECOND, ""), (FIRST, "")]), "/second"),
         (
             "a mirror without the image",
-            |c| c.conf = entry(OWN, &[("first.test/other", "")]),
+            |c| {
+                c.first.make_public("other/team/app");
+                c.conf = entry(OWN, &[("first.test/other", "")]);
+            },
             "/origin",
         ),
         (
