@@ -2,7 +2,10 @@
 //! the user that the API server names.
 
 use super::GroupKind;
-use crate::{image::pod::lenient, support::excerpt};
+use crate::{
+    image::pod::{RevisionKey, lenient},
+    support::excerpt,
+};
 
 const CONTROLLER_MANAGER: &str = "system:kube-controller-manager";
 /// The controller manager's users under `--use-service-account-credentials`.
@@ -29,6 +32,7 @@ lenient! {
         api_version: String,
         kind: String,
         name: String,
+        uid: String,
         controller: bool,
     }
 }
@@ -37,6 +41,8 @@ lenient! {
 struct Labels {
     #[serde(rename = "pod-template-hash")]
     template_hash: Option<String>,
+    #[serde(rename = "controller-revision-hash")]
+    revision: Option<String>,
 }
 
 #[derive(Clone, Default, serde::Deserialize)]
@@ -48,6 +54,13 @@ struct Annotations {
 impl ObjectHead {
     pub fn controller(&self) -> Option<&Owner> {
         self.metadata.owner_references.iter().find(|owner| owner.controller)
+    }
+
+    /// The revision that the pod claims to be of.
+    pub fn revision(&self) -> Option<RevisionKey> {
+        let controller = self.controller()?;
+        let label = self.metadata.labels.revision.as_deref().unwrap_or_default();
+        Some(RevisionKey::new(&controller.api_version, &controller.uid, label))
     }
 
     /// Tenants can copy the annotation, but not the user.

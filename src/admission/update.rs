@@ -4,11 +4,8 @@
 use super::{Change, ObjectKind, affinity, change::Scheduling, patch::Operation};
 use crate::image::{
     Failure,
-    pod::{Pod, PodImage, Role, lenient},
+    pod::{PULL_FAILURES, Pod, PodImage, Role, lenient},
 };
-
-/// Why a container waits when the kubelet has tried to pull its image, and failed.
-const PULL_FAILURES: [&str; 2] = ["ErrImagePull", "ImagePullBackOff"];
 
 lenient! {
     struct WithStatus {

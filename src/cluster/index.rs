@@ -4,13 +4,17 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     Kind,
+    history::DepartedPods,
     interner::Interner,
     untracked::Untracked,
     workload::{Template, Workload, scope_weight},
 };
 use crate::{
     credentials::{PodScope, StoredAccount, StoredSecret},
-    image::{Node, NodeLabel, pod::Placement},
+    image::{
+        Node, NodeLabel,
+        pod::{EarlierImage, Placement, RevisionKey},
+    },
 };
 
 /// Stands for the namespace of an object that has none.
@@ -93,6 +97,7 @@ pub struct Namespace {
     templates: Interner<Template>,
     scopes: Interner<PodScope>,
     node_labels: Interner<NodeLabel>,
+    departed: DepartedPods,
     footprint: Footprint,
     /// For each kind of which objects were left out, the last list that lacks some.
     incomplete: BTreeMap<Kind, Stamp>,
@@ -121,6 +126,10 @@ impl Footprint {
 }
 
 impl Item {
+    fn workload(&self) -> Option<&Arc<Workload>> {
+        if let Self::Workload(workload) = self { Some(workload) } else { None }
+    }
+
     fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Workload(a), Self::Workload(b)) => a == b,
@@ -167,6 +176,7 @@ impl ObjectIndex {
         // The new before the old, so that what the two have in common stays shared.
         namespace.hold(name, &mut item);
         let old = namespace.remove(kind, name);
+        namespace.note_departure(kind, old.as_ref(), Some(&item));
 
         let now = namespace.footprint;
         let share = self.capacity.saturating_sub(self.cost + now.lasting_cost()) / NAMESPACE_SHARE;
@@ -202,11 +212,13 @@ impl ObjectIndex {
         // A Secret made again with the other type belongs to the other watch.
         if namespace.get(kind, name).is_some_and(|(_, entry)| entry.stamp.watch == watch) {
             self.cost -= namespace.footprint.lasting_cost();
-            namespace.remove(kind, name);
+            let old = namespace.remove(kind, name);
+            namespace.note_departure(kind, old.as_ref(), None);
             self.cost += namespace.footprint.lasting_cost();
             namespace.touch(kind, &mut self.changes);
         }
         if namespace.objects.values().all(BTreeMap::is_empty) {
+            self.cost -= namespace.departed.weight();
             self.namespaces.remove(namespace_name);
         }
     }
@@ -272,6 +284,26 @@ impl Namespace {
         self.objects
             .iter()
             .flat_map(|(kind, objects)| objects.iter().map(|(name, entry)| (*kind, name, entry)))
+    }
+
+    /// The workloads of one kind, and when each was created.
+    pub fn workloads(&self, kind: Kind) -> impl Iterator<Item = (&Arc<Workload>, u32)> {
+        let objects = self.objects.get(&kind).into_iter().flat_map(BTreeMap::values);
+        objects.filter_map(|object| Some((object.item.workload()?, object.created)))
+    }
+
+    pub fn earlier_images(&self, revision: RevisionKey) -> Vec<EarlierImage> {
+        self.departed.earlier_images(self.workloads(Kind::Pod), revision)
+    }
+
+    fn note_departure(&mut self, kind: Kind, old: Option<&IndexedObject>, new: Option<&Item>) {
+        if kind == Kind::Pod
+            && let Some(IndexedObject { item: Item::Workload(pod), created, .. }) = old
+        {
+            self.footprint.bytes -= self.departed.weight();
+            self.departed.note(pod, *created, new.and_then(Item::workload).map(|next| &**next));
+            self.footprint.bytes += self.departed.weight();
+        }
     }
 
     fn touch(&mut self, kind: Kind, changes: &mut u64) {

@@ -4,6 +4,7 @@ mod account;
 mod annotations;
 mod binding;
 mod connect;
+mod history;
 mod index;
 mod interner;
 mod kind;
@@ -41,14 +42,19 @@ pub use workload::PolicyText;
 
 use crate::{
     credentials::{PodScope, TokenSource},
-    image::{Failure, Reason},
-    support::excerpt,
+    image::{
+        Failure, Reason,
+        pod::{EarlierPods, RevisionKey},
+    },
+    support::{Moment, excerpt},
     sync::budget::Budget,
 };
 
 /// How long a call waits for the first lists, which take a moment after each start.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long it waits for a workload that was created just now to come down the watch.
+/// How long admission waits for them, which must leave it time for the registry.
+const ADMISSION_LIST_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a call waits for a workload that was created just now to come down the watch.
 const WATCH_LAG_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
@@ -72,6 +78,8 @@ pub struct Cluster {
     list_errors: Mutex<BTreeMap<u32, String>>,
     index: RwLock<ObjectIndex>,
     changes: channel::Sender<()>,
+    /// In Unix seconds.
+    started: u64,
 }
 
 impl Cluster {
@@ -86,6 +94,7 @@ impl Cluster {
             index: RwLock::new(ObjectIndex::new(budget.usage().limit)),
             budget,
             changes: channel::Sender::new(()),
+            started: Moment::now().micros() / 1_000_000,
         })
     }
 
@@ -204,6 +213,30 @@ impl Cluster {
     pub fn bindings(&self, namespace: &str) -> Vec<Binding> {
         let index = self.index.read();
         index.namespace(namespace).map(|found| binding::of(namespace, found)).unwrap_or_default()
+    }
+
+    /// What is known of the pods that `revision` has had. Nothing is, where pods are not watched.
+    pub async fn earlier_pods(&self, namespace: &str, revision: RevisionKey) -> EarlierPods {
+        let is_listing = |kind| self.health_of(namespace, kind) == Some(WatchHealth::NeverListed);
+        if is_listing(Kind::Pod) || is_listing(Kind::StatefulSet) {
+            _ = tokio::time::timeout(ADMISSION_LIST_TIMEOUT, self.listed()).await;
+        }
+        let is_blind = matches!(
+            self.health_of(namespace, Kind::Pod),
+            Some(WatchHealth::NeverListed | WatchHealth::Down)
+        );
+        let index = self.index.read();
+        let content = index.namespace(namespace);
+        let images = content.map(|content| content.earlier_images(revision)).unwrap_or_default();
+        // A StatefulSet has no pod between one and the next, and this daemon may have started then.
+        let is_older_set = || {
+            let mut sets = content.into_iter().flat_map(|it| it.workloads(Kind::StatefulSet));
+            sets.any(|(set, created)| {
+                set.revision == Some(revision) && u64::from(created) < self.started
+            })
+        };
+        let may_have_run_unseen = images.is_empty() && (is_blind || is_older_set());
+        EarlierPods { images, may_have_run_unseen }
     }
 
     /// Roughly the bytes of memory that the index holds.

@@ -16,12 +16,11 @@ use super::{
 };
 use crate::{
     credentials::{PULL_SECRET_TYPES, PodScope, StoredSecret},
-    image::pod::{Placement, PodSpec, Role, lenient},
+    image::pod::{
+        PULL_FAILURES, Placement, PodSpec, PullPolicy, REVISION_LABEL, RevisionKey, Role, lenient,
+    },
     support::{Secret, json::nullable},
 };
-
-/// Why a container waits when the kubelet has tried to pull its image, and failed.
-const PULL_FAILURES: [&str; 2] = ["ErrImagePull", "ImagePullBackOff"];
 
 /// `S` is the shape of `spec`. The fields after `status` are a Secret's.
 #[derive(Clone, Default, Deserialize)]
@@ -46,18 +45,28 @@ struct SecretData {
     dockercfg: Option<Secret>,
 }
 
+/// The one label that is kept.
+#[derive(Clone, Default, Deserialize)]
+struct SlimLabels {
+    #[serde(rename = "controller-revision-hash")]
+    revision: Option<String>,
+}
+
 lenient! {
     struct SlimMetadata {
         name: String,
         namespace: String,
+        uid: String,
         resource_version: String,
         creation_timestamp: Option<Time>,
+        labels: SlimLabels,
         annotations: Annotations,
         owner_references: Vec<OwnerReference>,
     }
 
     struct Status {
         phase: String,
+        current_revision: String,
         conditions: Vec<Condition>,
         init_container_statuses: Vec<ContainerStatus>,
         container_statuses: Vec<ContainerStatus>,
@@ -125,6 +134,8 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
     Ok(ObjectMeta {
         name: Some(slim.name),
         namespace: Some(slim.namespace),
+        uid: Some(slim.uid),
+        labels: slim.labels.revision.map(|hash| [(REVISION_LABEL.to_owned(), hash)].into()),
         resource_version: Some(slim.resource_version),
         creation_timestamp: slim.creation_timestamp,
         annotations: Some(slim.annotations.0),
@@ -223,6 +234,7 @@ impl<S: Spec> Object<S> {
             is_volume: one.role == Role::Volume,
             name: one.name.into(),
             user: one.user,
+            is_never_pulled: one.policy == PullPolicy::Never,
             overrides: one.container.map(|container| container.overrides()),
             policy: annotations::policy(annotated.iter().copied(), one.name),
         });
@@ -244,7 +256,24 @@ impl<S: Spec> Object<S> {
             return Err(Untracked::TooHeavy);
         }
         let reports = self.status.reports(&template.slots);
-        Ok(Workload { reports, template: Arc::new(template), owner })
+        Ok(Workload { reports, template: Arc::new(template), owner, revision: self.revision(kind) })
+    }
+
+    fn revision(&self, kind: Kind) -> Option<RevisionKey> {
+        let ObjectMeta { uid, labels, owner_references, .. } = &self.metadata;
+        match kind {
+            Kind::Pod => {
+                let mut owners = owner_references.iter().flatten();
+                let controller = owners.find(|owner| owner.controller == Some(true))?;
+                let label = labels.as_ref().and_then(|labels| labels.get(REVISION_LABEL));
+                let label = label.map_or("", String::as_str);
+                Some(RevisionKey::new(&controller.api_version, &controller.uid, label))
+            }
+            Kind::StatefulSet if !self.status.current_revision.is_empty() => {
+                Some(RevisionKey::new("apps/v1", uid.as_ref()?, &self.status.current_revision))
+            }
+            _ => None,
+        }
     }
 
     /// An owned pod stands for the next one, which may land on another Node. A static pod is

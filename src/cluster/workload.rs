@@ -10,7 +10,7 @@ use crate::{
     credentials::PodScope,
     image::{
         Digest,
-        pod::{Overrides, Placement, UserRule},
+        pod::{Overrides, Placement, RevisionKey, UserRule},
     },
 };
 
@@ -24,6 +24,8 @@ const ALLOCATION_WEIGHT: usize = 16;
 pub struct Workload {
     pub template: Arc<Template>,
     pub owner: Option<(Kind, Box<str>)>,
+    /// A pod's, if it has a controller. A StatefulSet's is the one that it last rolled out.
+    pub revision: Option<RevisionKey>,
     /// One for each of the template's slots, or none if no pod status has any.
     pub reports: Box<[Report]>,
 }
@@ -47,6 +49,8 @@ pub struct Slot {
     pub name: Box<str>,
     pub policy: Option<Arc<PolicyText>>,
     pub user: UserRule,
+    /// Its pull policy is `Never`.
+    pub is_never_pulled: bool,
     /// `None` for a volume.
     pub overrides: Option<Overrides>,
 }
@@ -72,7 +76,7 @@ impl Workload {
     /// The bytes of memory that it holds, beside its template.
     pub fn weight(&self) -> usize {
         let owner = self.owner.as_ref().map_or(0, |(_, name)| name.len());
-        SHARED_WEIGHT + owner + size_of_val(&*self.reports)
+        SHARED_WEIGHT + owner + size_of_val(&self.revision) + size_of_val(&*self.reports)
     }
 }
 

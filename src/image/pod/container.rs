@@ -69,6 +69,10 @@ impl Visitor<'_> for VariableValue {
 }
 
 impl Container {
+    pub(super) fn command(&self) -> &[String] {
+        &self.command
+    }
+
     pub fn has_command(&self) -> bool {
         !self.command.is_empty()
     }

@@ -6,7 +6,9 @@ mod lenient;
 mod overrides;
 mod parse;
 mod placement;
+mod program;
 mod requirement;
+mod revision;
 mod toleration;
 mod user;
 
@@ -18,11 +20,12 @@ pub(crate) use lenient::lenient;
 pub use overrides::Overrides;
 use placement::{Affinity, PlacementFields};
 pub use placement::{Alternative, MAX_NAMED_PLATFORMS, Placement};
+pub use revision::{EarlierImage, EarlierPods, PULL_FAILURES, REVISION_LABEL, RevisionKey};
 pub use toleration::Toleration;
 use user::SecurityContext;
 pub use user::{RunsAs, UserRule};
 
-use super::{Caveat, CaveatReason, Failure, Reason};
+use super::{Caveat, CaveatReason, Failure, ImageView, Reason};
 
 lenient! {
     pub struct Pod {
@@ -85,6 +88,11 @@ pub struct PodImage<'a> {
 }
 
 impl PodImage<'_> {
+    /// Whether machine code of `view` will run. None of a volume's does.
+    pub fn runs_native_code(&self, view: &ImageView) -> bool {
+        self.container.is_some_and(|container| program::is_native(view, container.command()))
+    }
+
     /// What a node's own store may change, whether or not the registry has the image.
     pub fn pull_caveat(&self, is_static: bool) -> Option<Caveat> {
         match self.policy {
@@ -200,6 +208,24 @@ impl PodSpec {
             run_as_user: container.run_as_user(&self.security_context),
             container: Some(container),
         })
+    }
+
+    /// Gives another reference to one of [`Self::images`].
+    pub fn set_image(&mut self, role: Role, position: usize, image: &str) {
+        let containers = match role {
+            Role::Init => &mut self.init_containers,
+            Role::Regular => &mut self.containers,
+            Role::Ephemeral => &mut self.ephemeral_containers,
+            Role::Volume => {
+                if let Some(Volume { image: Some(source), .. }) = self.volumes.get_mut(position) {
+                    source.reference = image.to_owned();
+                }
+                return;
+            }
+        };
+        if let Some(container) = containers.get_mut(position) {
+            container.image = image.to_owned();
+        }
     }
 
     pub fn pull_secrets(&self) -> Vec<String> {

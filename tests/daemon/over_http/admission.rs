@@ -1,4 +1,9 @@
-//! What admission decides, asked directly.
+//! What admission decides, asked directly. The modules ask through a real API server.
+
+mod judging;
+mod modes;
+mod revisions;
+mod site;
 
 use serde_json::{Value, json};
 
