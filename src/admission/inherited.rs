@@ -26,7 +26,12 @@ impl InheritedPins {
         let images = pod.spec.images().filter(|named| named.policy == PullPolicy::IfNotPresent);
         let inherit = |named: PodImage| {
             let reference = earlier.last_pin(&named)?.clone();
-            Some(InheritedPin { role: named.role, position: named.position, reference, is_gone: false })
+            Some(InheritedPin {
+                role: named.role,
+                position: named.position,
+                reference,
+                is_gone: false,
+            })
         };
         Self(images.filter_map(inherit).collect())
     }

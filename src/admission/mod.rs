@@ -6,6 +6,7 @@
 mod affinity;
 mod change;
 mod decision;
+mod inherited;
 mod owner;
 mod patch;
 mod review;

@@ -1,15 +1,18 @@
 //! From a change and its images' look-ups to a decision.
 
+use std::sync::Arc;
+
 use super::{
     Change, Decision, MAX_REFUSALS, ObjectKind, PodPart, Rules, Webhook, affinity,
     change::Scheduling,
+    inherited::InheritedPins,
     patch::{Operation, path},
     update::OldPod,
 };
 use crate::{
     image::{
         CacheStatus, CaveatReason, Failure, Platform, Reason, platform_list,
-        pod::{Pod, PodImage, PullPolicy},
+        pod::{EarlierPods, Pod, PodImage, PullPolicy, RevisionKey},
     },
     resolver::pod::{Lookup, PodResolution},
 };
@@ -22,12 +25,18 @@ pub struct Review<'r> {
     rules: &'r Rules,
     webhook: Webhook,
     kind: ObjectKind,
-    pod: Pod,
+    pod: Arc<Pod>,
     old: Option<OldPod>,
     /// Whether this review pins the pod's images.
     pins: bool,
     /// `None` unless the affinity is to be narrowed, which it cannot be once the pod exists.
     scheduling: Option<Scheduling>,
+    /// That of a new pod which names a controller.
+    revision: Option<RevisionKey>,
+    /// Whether that controller is also who creates the pod.
+    is_from_controller: bool,
+    earlier: EarlierPods,
+    inherited: InheritedPins,
 }
 
 impl<'r> Review<'r> {
@@ -54,7 +63,8 @@ impl<'r> Review<'r> {
         // Each of a new template's images is pulled anew, whether it has changed or not.
         let old = if is_pod { change.old.map(OldPod::parse).transpose()? } else { None };
         let patches = is_pod && webhook.patches();
-        let compares_images = head.is_from_controller(change.user)
+        let is_from_controller = head.is_from_controller(change.user);
+        let compares_images = is_from_controller
             && head
                 .controller()
                 .is_some_and(|owner| rules.unpinned_owners.iter().any(|kind| owner.is(kind)));
@@ -63,15 +73,51 @@ impl<'r> Review<'r> {
             rules,
             webhook,
             kind: change.kind,
-            pod,
+            revision: if is_pod && old.is_none() { head.revision() } else { None },
+            is_from_controller,
+            earlier: EarlierPods::default(),
+            inherited: InheritedPins::default(),
+            pod: Arc::new(pod),
             old,
             pins: patches && rules.pin && !compares_images,
             scheduling: if narrows { Some(Scheduling::of(change.object)?) } else { None },
         }))
     }
 
-    pub fn pod(&self) -> &Pod {
-        &self.pod
+    pub fn revision(&self) -> Option<RevisionKey> {
+        self.revision
+    }
+
+    /// Takes what is known of the pods that [`Self::revision`] has had.
+    pub fn follow(&mut self, earlier: EarlierPods) {
+        if self.pins {
+            self.inherited = InheritedPins::new(&self.pod, &earlier);
+        }
+        self.earlier = earlier;
+    }
+
+    /// Whether a kubelet cannot pull a digest that the pod inherits, so that no grant should stand for it.
+    pub fn doubts_a_pin(&self) -> bool {
+        self.inherited.references().any(|pin| self.earlier.cannot_pull(pin))
+    }
+
+    /// The pod whose images are to be looked up: this one, with the pins that it inherits.
+    pub fn pod_to_read(&self) -> Arc<Pod> {
+        self.inherited.apply_to(&self.pod)
+    }
+
+    /// Goes back to the tag for each inherited pin that the registry refused. If there is one, the
+    /// pod must be read again.
+    pub fn drop_refused_pins(&mut self, resolution: &PodResolution) -> bool {
+        self.inherited.mark_gone(resolution)
+    }
+
+    /// Whether a controller creates this pod, and each of its images carries on what its revision ran.
+    pub fn is_replacement(&self, resolution: &PodResolution) -> bool {
+        let mut lookups = resolution.images().filter_map(|(image, lookup)| Some((image, lookup?)));
+        self.is_from_controller
+            && self.revision.is_some()
+            && lookups.all(|(image, lookup)| self.has_run(image, lookup.read.is_some()))
     }
 
     pub fn is_update(&self) -> bool {
@@ -112,11 +158,21 @@ impl<'r> Review<'r> {
     /// The decision where no image could be looked up at all.
     pub fn decide_unread(&self, failure: &Failure) -> Decision {
         let mut decision = Decision::new(self.webhook, self.kind);
-        decision.judge(self.rules, self.whole_pod(), failure, false);
+        let mut images = self.pod.spec.images().filter(|image| self.is_judged(image));
+        let is_waived = self.is_from_controller && images.all(|image| self.has_run(&image, false));
+        decision.judge(self.rules, self.whole_pod(), failure, is_waived);
         decision
     }
 
     fn pin(&self, image: &PodImage, lookup: &Lookup, decision: &mut Decision) {
+        if let Some(pin) = self.inherited.get(image) {
+            // Where the tag is gone too, a node may still hold the image, and knows it by this digest.
+            if !pin.is_gone || (lookup.read.is_none() && self.earlier.ran(&pin.reference)) {
+                return decision.patch.push(Operation::add(path(image), &*pin.reference));
+            }
+            let text = "the digest of this revision's earlier pods can no longer be pulled";
+            decision.warn_of_patch(&PodPart::of(image), text);
+        }
         let Some(read) = &lookup.read else { return };
         let status = read.provenance.status;
         // A preloaded image may be on the node under its tag alone.
@@ -144,9 +200,8 @@ impl<'r> Review<'r> {
                 decision.notes.push("the registry's last answer was used".to_owned());
             }
             decision.notes.extend_from_slice(&read.provenance.warnings);
-            // The other caveats are about the daemon's knowledge, or hold for most pods.
             let caveats = read.value.view().into_iter().flat_map(|view| &view.caveats);
-            for caveat in caveats.filter(|caveat| caveat.reason == CaveatReason::AmbiguousImage) {
+            for caveat in caveats.filter(|caveat| is_for_author(caveat.reason)) {
                 decision.warn(&subject, &format!("{}: {}", caveat.reason.as_str(), caveat.message));
             }
         }
@@ -158,7 +213,10 @@ impl<'r> Review<'r> {
             Reason::InvalidRequest if self.webhook.patches() || !self.rules.pullable => {
                 decision.warn(&subject, &failure.message);
             }
-            _ => decision.judge(self.rules, subject, &failure, false),
+            _ => {
+                let is_waived = self.has_run(image, lookup.read.is_some());
+                decision.judge(self.rules, subject, &failure, is_waived);
+            }
         }
     }
 
@@ -170,10 +228,14 @@ impl<'r> Review<'r> {
         }
         let failure = no_common_platform(resolution);
         if self.rules.platforms {
-            decision.refuse(self.whole_pod(), failure, false);
+            decision.refuse(self.whole_pod(), failure, self.is_replacement(resolution));
         } else if lookups().all(|lookup| lookup.failure.is_none()) {
             decision.warn(&self.whole_pod(), &format!("{}: {failure}", failure.reason.as_str()));
         }
+    }
+
+    fn has_run(&self, image: &PodImage, is_served: bool) -> bool {
+        self.is_from_controller && self.earlier.is_carried_on_by(image, is_served)
     }
 
     fn whole_pod(&self) -> PodPart {
@@ -183,6 +245,11 @@ impl<'r> Review<'r> {
     fn lost_pin(&self, image: &PodImage) -> Option<&str> {
         if self.pins { self.old.as_ref()?.lost_pin(image) } else { None }
     }
+}
+
+/// The other caveats are about what the daemon knows, or hold for most pods.
+fn is_for_author(caveat: CaveatReason) -> bool {
+    matches!(caveat, CaveatReason::AmbiguousImage | CaveatReason::LayersEncrypted)
 }
 
 /// Keeps the pod to the platforms that its images share.

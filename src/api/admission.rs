@@ -7,6 +7,7 @@ use crate::{
     },
     image::{Failure, Reason},
     metrics::{self, Rpc},
+    proto,
     resolver::{
         self, Request, parse_image,
         pod::{PodOptions, PodResolution},
@@ -24,7 +25,10 @@ impl Api {
         change: Change<'_>,
     ) -> Result<Decision, Failure> {
         let mut decision = match Review::of(rules, webhook, &change) {
-            Ok(Some(review)) => match self.decide(call, rules, webhook, &change, &review).await {
+            Ok(Some(mut review)) => match self
+                .decide(call, rules, webhook, &change, &mut review)
+                .await
+            {
                 Ok(decision) => decision,
                 Err(failure) if self.is_callers_fault(&failure, &change) => return Err(failure),
                 Err(failure) => review.decide_unread(&failure),
@@ -67,14 +71,18 @@ impl Api {
         rules: &Rules,
         webhook: Webhook,
         change: &Change<'_>,
-        review: &Review<'_>,
+        review: &mut Review<'_>,
     ) -> Result<Decision, Failure> {
+        // None of this reaches a caller that `resolve_images` goes on to refuse.
+        if let (Some(revision), Some(workloads)) = (review.revision(), &self.workloads) {
+            review.follow(workloads.cluster.earlier_pods(change.namespace, revision).await);
+        }
         let question = PodCall {
             call,
             rpc: Rpc::Admission,
             namespace: change.namespace,
             is_update: review.is_update(),
-            freshness: None,
+            freshness: if review.doubts_a_pin() { Some(just_checked()) } else { None },
             options: PodOptions {
                 digests_only: false,
                 // A pin lasts for the pod's life, so it must not be that of a tag which has moved.
@@ -83,8 +91,15 @@ impl Api {
                 is_for_pinning: true,
             },
         };
-        let resolve = self.resolve_images(&question, review.pod(), |image| review.is_judged(image));
-        let (request, mut resolution) = resolve.await?;
+        let pod = review.pod_to_read();
+        let (mut request, mut resolution) =
+            self.resolve_images(&question, &pod, |image| review.is_judged(image)).await?;
+        let with_tags;
+        if review.drop_refused_pins(&resolution) {
+            with_tags = review.pod_to_read();
+            (request, resolution) =
+                self.resolve_images(&question, &with_tags, |image| review.is_judged(image)).await?;
+        }
         resolution.failures_mut().for_each(|(_, failure)| report(failure));
         if webhook.judges() && rules.pullable {
             self.add_hints(&request, &mut resolution).await;
@@ -130,6 +145,12 @@ impl Api {
             }
         }
     }
+}
+
+/// Has the registry asked again. A `max_age` of zero would also pass over static entries.
+fn just_checked() -> proto::Freshness {
+    let max_age = prost_types::Duration { seconds: 0, nanos: 1 };
+    proto::Freshness { max_age: Some(max_age), max_stale: None }
 }
 
 /// Counts the pod, and logs and counts each refusal, real or would-be.

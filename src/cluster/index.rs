@@ -179,7 +179,7 @@ impl ObjectIndex {
         namespace.note_departure(kind, old.as_ref(), Some(&item));
 
         let now = namespace.footprint;
-        let share = self.capacity.saturating_sub(self.cost + now.lasting_cost()) / NAMESPACE_SHARE;
+        let share = self.capacity.saturating_sub(self.cost + now.peak_cost()) / NAMESPACE_SHARE;
         // What has no namespace is the operator's.
         if now.peak_cost() > share.max(before.peak_cost())
             && namespace_name != CLUSTER_SCOPE
