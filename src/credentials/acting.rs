@@ -134,6 +134,15 @@ impl ActingProvider {
         }
     }
 
+    /// Whether a login for `repository` has to wait for a run that is under way.
+    pub fn is_awaited(&self, repository: &str) -> bool {
+        let leases = &self.cached.leases;
+        let keys = [Reuse::Repository, Reuse::Registry, Reuse::Global]
+            .map(|reuse| self.key(scope(reuse, repository)));
+        keys.iter().any(|key| leases.is_loading(key))
+            && keys.iter().filter_map(|key| leases.peek(key)).all(|held| held.usable().is_none())
+    }
+
     /// Gives up a lease that the registry refused. False if a newer one is not to be had yet.
     pub fn discard(&self, lease: &Arc<IssuedLogins>) -> bool {
         if lease.is_single_use() {

@@ -6,6 +6,7 @@ use super::{
     Answered, Request,
     flights::{Checked, Flights},
     query::{ContentReader, Query},
+    waits::Party,
 };
 use crate::{
     cache::{Cache, ContentAddress, ContentItem, Grant, Record},
@@ -146,7 +147,8 @@ impl Attempts {
         let value = self.complete(request, &grant, query, &mut gathered, reach).await;
         // Even if the answer failed: memory keeps too little of a config to store it later.
         if was_asked || gathered.items.iter().any(|item| item.is_new) {
-            self.cache.share_content(&grant, gathered.items.clone()).await;
+            let sharing = self.cache.share_content(&grant, gathered.items.clone());
+            request.wait_for(Party::Tier, sharing).await;
         }
         let value = value?;
         let is_unchanged =
@@ -212,11 +214,9 @@ impl Attempts {
         let mut cached =
             self.cache.content(grant, &address).filter(|content| need.is_met_by(content));
         if cached.is_none() {
-            cached = self
-                .cache
-                .recover_content(grant, &address)
-                .await
-                .filter(|content| need.is_met_by(content));
+            let recovery =
+                request.wait_for(Party::Tier, self.cache.recover_content(grant, &address));
+            cached = recovery.await.filter(|content| need.is_met_by(content));
         }
         if let Some(content) = cached {
             return Ok(ContentItem { address, content, is_new: false });

@@ -10,6 +10,7 @@ use super::{
     plan::{Plan, read_keyring},
     query::{DigestQuery, Query},
     stale,
+    waits::Party,
 };
 use crate::{
     cache::{Grant, Record},
@@ -83,7 +84,8 @@ impl Fetch<'_> {
         let mut failure = failures.failure(&plan.candidates);
         if matches!(failure.reason, Reason::CredentialsRejected | Reason::ImageNotFound) {
             let keyring = plan.candidates.keyring();
-            for hint in self.keyrings.hints(keyring, &plan.target.repository).await {
+            let hints = self.keyrings.hints(keyring, &plan.target.repository);
+            for hint in self.request.wait_for(Party::Secrets, hints).await {
                 failure.message = format!("{}; {hint}", failure.message);
             }
         }
@@ -108,7 +110,8 @@ impl Fetch<'_> {
             let may_lack_login =
                 !failures.is_all_outages() || plan.candidates.keyring().unreadable.is_some();
             if std::mem::take(&mut may_reread) && may_lack_login {
-                plan.update(read_keyring(self.keyrings, request, Reading::Again).await?)?;
+                let reread = read_keyring(self.keyrings, request, Reading::Again);
+                plan.update(request.wait_for(Party::Secrets, reread).await?)?;
                 failures.retain(&plan.candidates);
                 continue;
             }
@@ -158,7 +161,7 @@ impl Fetch<'_> {
         if candidates.iter().all(|access| failures.contains(access)) {
             return Ok(None);
         }
-        cache.recover(candidates).await;
+        request.wait_for(Party::Tier, cache.recover(candidates)).await;
         let ordered = self.in_order(candidates, failures);
         let untried: Vec<_> = ordered.iter().filter(|access| !failures.contains(access)).collect();
         let has_stale_answer =

@@ -1,12 +1,15 @@
 //! Checks and fetches. Each is shared by all who hold its credential, and needs a permit to run.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Request,
     limits::{FetchLimits, Limiter, Pending, PullLocks},
+    waits::Party,
 };
 use crate::{
     cache::{Cache, ContentAddress, Grant, Record},
@@ -15,7 +18,7 @@ use crate::{
     registry::{Approach, Client, Error, RetryPolicy, Session, Verdict},
     support::Key,
     sync::{
-        Permit, Priority, SingleFlight,
+        Permit, Priority, SingleFlight, Ticket, WeakMap,
         budget::{Reservation, Tenant},
     },
 };
@@ -43,6 +46,25 @@ pub(super) struct Flights {
     pull_locks: PullLocks,
     checks: SingleFlight<Key, Result<Checked, Error>>,
     fetches: SingleFlight<Key, Result<Content, Error>>,
+    /// For each flight that must queue. It is cancelled when the flight leaves the queue.
+    queued: WeakMap<Key, CancellationToken>,
+    /// For each registry with requests under way, since when it has answered none.
+    silences: WeakMap<String, Mutex<Instant>>,
+}
+
+/// How a flight comes by its permit.
+enum Start {
+    Now(Permit<Tenant>),
+    /// Those who join it share the token.
+    Queued(Arc<CancellationToken>),
+    /// It is under way already, unless it has just ended.
+    Running,
+}
+
+impl Start {
+    fn queued(&self) -> Option<Arc<CancellationToken>> {
+        if let Self::Queued(token) = self { Some(token.clone()) } else { None }
+    }
 }
 
 impl Flights {
@@ -54,6 +76,8 @@ impl Flights {
             pull_locks: PullLocks::default(),
             checks: SingleFlight::default(),
             fetches: SingleFlight::default(),
+            queued: WeakMap::default(),
+            silences: WeakMap::default(),
         })
     }
 
@@ -71,6 +95,15 @@ impl Flights {
         Ok((Some(self.limiter.admit(request.scope.tenant(), registry)?), reservation))
     }
 
+    /// For how long `registry` has had requests and answered none.
+    pub fn silence_of(&self, registry: &str) -> Duration {
+        self.silent_since(registry).lock().elapsed()
+    }
+
+    fn silent_since(&self, registry: &str) -> Arc<Mutex<Instant>> {
+        self.silences.get(registry.to_ascii_lowercase(), || Mutex::new(Instant::now()))
+    }
+
     /// Asks the registry, sharing a request that is under way unless it began too early to count.
     pub(super) async fn check(
         self: &Arc<Self>,
@@ -81,17 +114,13 @@ impl Flights {
         let access = session.access();
         loop {
             session.ready().await?;
-            let (key, permit) =
-                self.key_and_permit(&self.checks, access.flight_key(b""), request, access);
+            let (key, start) =
+                self.key_and_start(&self.checks, access.flight_key(b""), request, access);
+            let queued = start.queued();
             let mut ticket = self.checks.join(key, || {
-                self.clone().check_and_store(
-                    request.clone(),
-                    session.clone(),
-                    permit,
-                    reads_content,
-                )
+                self.clone().check_and_store(request.clone(), session.clone(), start, reads_content)
             });
-            let checked = match ticket.wait().await.unwrap_or_else(|| Err(Error::stopping())) {
+            let checked = match outcome(&mut ticket, queued, request).await {
                 Err(error) if !ticket.leads && is_leaders_own(&error, request, session) => continue,
                 result => result?,
             };
@@ -106,11 +135,11 @@ impl Flights {
         self: Arc<Self>,
         request: Request,
         session: Session,
-        permit: Option<Permit<Tenant>>,
+        start: Start,
         reads_content: bool,
     ) -> Result<Checked, Error> {
         let access = session.access();
-        let _permit = self.ensure_permit(&request, access, permit).await?;
+        let _permit = self.ensure_permit(&request, access, start).await?;
         // Another check may have landed since the caller looked.
         if let Some(record) = self.cache.record(access).filter(|it| request.accepts(it)) {
             return Ok(Checked { record, content: None });
@@ -119,7 +148,9 @@ impl Flights {
         let mut pull_lock = None;
         if reads_content {
             pull_lock = self.pull_locks.try_lock(access.hint_key());
-            if pull_lock.is_some() && self.cache.has_seen(access).await {
+            if pull_lock.is_some()
+                && request.wait_for(Party::Tier, self.cache.has_seen(access)).await
+            {
                 pull_lock = None;
             }
         }
@@ -136,22 +167,23 @@ impl Flights {
         if pull_lock.is_none() {
             let verdict = ask(Approach::Head).await?;
             if !reads_content || !self.cache.lacks_content(&verdict).await {
-                return Ok(self.store(&verdict).await);
+                return Ok(self.store(&request, &verdict).await);
             }
             pull_lock = self.pull_locks.lock(access.hint_key(), self.client.timeout()).await;
             if !self.cache.lacks_content(&verdict).await {
-                return Ok(self.store(&verdict).await);
+                return Ok(self.store(&request, &verdict).await);
             }
         }
         self.spare_quota(&request, access)?;
         // By tag again rather than by the digest that HEAD named, which registries get wrong.
-        let checked = self.store(&ask(Approach::Get).await?).await;
+        let checked = self.store(&request, &ask(Approach::Get).await?).await;
         drop(pull_lock);
         Ok(checked)
     }
 
-    async fn store(&self, verdict: &Verdict) -> Checked {
-        Checked { record: self.cache.store(verdict).await, content: verdict.content().cloned() }
+    async fn store(&self, request: &Request, verdict: &Verdict) -> Checked {
+        let record = request.wait_for(Party::Tier, self.cache.store(verdict)).await;
+        Checked { record, content: verdict.content().cloned() }
     }
 
     pub(super) async fn fetch(
@@ -168,14 +200,15 @@ impl Flights {
         let object = [need.kind(), ContentAddress::of(&need).digest().hash()].concat();
         loop {
             session.ready().await?;
-            let (key, permit) =
-                self.key_and_permit(&self.fetches, access.flight_key(&object), request, access);
+            let (key, start) =
+                self.key_and_start(&self.fetches, access.flight_key(&object), request, access);
+            let queued = start.queued();
             let mut ticket = self.fetches.join(key, || {
                 let request = request.clone();
                 let session = session.clone();
-                self.clone().fetch_and_keep(request, session, permit, grant.clone(), need.clone())
+                self.clone().fetch_and_keep(request, session, start, grant.clone(), need.clone())
             });
-            match ticket.wait().await.unwrap_or_else(|| Err(Error::stopping())) {
+            match outcome(&mut ticket, queued, request).await {
                 Err(error) if !ticket.leads && is_leaders_own(&error, request, session) => {}
                 result => return result,
             }
@@ -186,13 +219,13 @@ impl Flights {
         self: Arc<Self>,
         request: Request,
         session: Session,
-        permit: Option<Permit<Tenant>>,
+        start: Start,
         grant: Grant,
         need: Need,
     ) -> Result<Content, Error> {
         let access = grant.access();
         let address = ContentAddress::of(&need);
-        let _permit = self.ensure_permit(&request, access, permit).await?;
+        let _permit = self.ensure_permit(&request, access, start).await?;
         let object = Key::of(&[need.kind(), &access.content_key(address.digest(), false).0]);
         let _pull_lock = self.pull_locks.lock(object, self.client.timeout()).await;
         // Another fetch, with any credential, may have landed since the caller looked.
@@ -227,21 +260,24 @@ impl Flights {
     /// The key to fly under, and a permit if one is free. Work that must queue is kept to its tenant
     /// and priority, so that another with the same credential, anonymous above all, does not wait
     /// in its backlog.
-    fn key_and_permit<V: Clone + Send + Sync + 'static>(
+    fn key_and_start<V: Clone + Send + Sync + 'static>(
         &self,
         flights: &SingleFlight<Key, V>,
         key: Key,
         request: &Request,
         access: &Access,
-    ) -> (Key, Option<Permit<Tenant>>) {
+    ) -> (Key, Start) {
         if flights.is_running(&key) {
-            return (key, None);
+            return (key, Start::Running);
         }
         let tenant = request.scope.tenant();
         let priority = priority(request);
         match self.limiter.try_acquire(access.host(), tenant, priority) {
-            Some(permit) => (key, Some(permit)),
-            None => (Key::of(&[&key.0, &tenant.to_bytes(), &[priority as u8]]), None),
+            Some(permit) => (key, Start::Now(permit)),
+            None => {
+                let key = Key::of(&[&key.0, &tenant.to_bytes(), &[priority as u8]]);
+                (key, Start::Queued(self.queued.get(key, CancellationToken::new)))
+            }
         }
     }
 
@@ -250,11 +286,13 @@ impl Flights {
         &self,
         request: &Request,
         access: &Access,
-        permit: Option<Permit<Tenant>>,
+        start: Start,
     ) -> Result<Permit<Tenant>, Error> {
-        if let Some(permit) = permit {
-            return Ok(permit);
-        }
+        let _leaving = match start {
+            Start::Now(permit) => return Ok(permit),
+            Start::Queued(token) => Some((CancellationToken::clone(&token).drop_guard(), token)),
+            Start::Running => None,
+        };
         let limit = self.client.timeout() * QUEUE_TIMEOUT;
         self.limiter.acquire(access.host(), request.scope.tenant(), priority(request), limit).await
     }
@@ -273,7 +311,11 @@ impl Flights {
             RetryPolicy::Until(deadline) => deadline.max(began + limit),
             RetryPolicy::Never | RetryPolicy::Briefly => began + limit,
         };
+        let silent_since = self.silent_since(session.access().repository().registry());
         let result = timeout_at(end, Box::pin(work)).await;
+        if matches!(result, Ok(Ok(_))) {
+            *silent_since.lock() = Instant::now();
+        }
         request.note(|effort| {
             effort.exchanges += 1;
             effort.took += began.elapsed();
@@ -287,6 +329,18 @@ impl Flights {
     fn spare_quota(&self, request: &Request, access: &Access) -> Result<(), Error> {
         if request.is_warming() { self.client.check_reserve(access) } else { Ok(()) }
     }
+}
+
+/// Waits for a flight, whose time in the queue is the daemon's own.
+async fn outcome<T: Clone>(
+    ticket: &mut Ticket<Result<T, Error>>,
+    queued: Option<Arc<CancellationToken>>,
+    request: &Request,
+) -> Result<T, Error> {
+    if let Some(queued) = &queued {
+        request.wait_for(Party::Queue, queued.run_until_cancelled(ticket.wait())).await;
+    }
+    ticket.wait().await.unwrap_or_else(|| Err(Error::stopping()))
 }
 
 fn priority(request: &Request) -> Priority {

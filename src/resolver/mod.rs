@@ -19,6 +19,7 @@ mod routes;
 mod stale;
 mod statics;
 mod tags;
+mod waits;
 mod watch;
 
 use std::{sync::Arc, time::Duration};

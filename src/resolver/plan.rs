@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use super::{Answered, Provenance, Request};
 use crate::{
     credentials::{Candidates, Keyring, Keyrings, Reading, Step, Subject},
-    image::{Digest, Endpoint, Failure, Reason, Repository, Selector},
+    image::{Digest, Endpoint, Failure, Repository, Selector},
     registry::PullRoute,
     support::by,
 };
@@ -151,8 +151,7 @@ pub(super) async fn read_keyring(
     request: &Request,
     reading: Reading,
 ) -> Result<Keyring, Failure> {
-    by(request.deadline, keyrings.of(&request.scope, reading)).await.unwrap_or_else(|| {
-        Err(Reason::ClusterUnavailable
-            .because("the API server did not answer before the call's deadline"))
-    })
+    by(request.deadline, keyrings.of(&request.scope, reading))
+        .await
+        .unwrap_or_else(|| Err(keyrings.lateness()))
 }

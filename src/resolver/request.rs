@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::waits::{Party, Waits};
 use crate::{
     cache::{Cache, FreshGrant, Grant, Record, StaleGrant},
     credentials::{Access, Authorized, Origin, Principal, Scope},
@@ -14,7 +15,7 @@ use crate::{
 };
 
 /// How long revalidating a tag may hold up a call that has a stale answer to fall back on.
-const REVALIDATION_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const REVALIDATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One caller's scope, and its bounds on age and time.
 #[derive(Clone, Debug)]
@@ -37,13 +38,14 @@ pub struct Request {
     pub effort: Option<Arc<Mutex<Effort>>>,
 }
 
-/// What a look-up has cost at registries.
+/// What a look-up has cost at registries, and whom it has waited for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Effort {
     pub exchanges: u32,
     pub took: Duration,
     /// Whether any candidate was asked to slow down, even if the look-up was answered.
     pub was_throttled: bool,
+    pub waits: Waits,
 }
 
 impl Request {
@@ -95,6 +97,15 @@ impl Request {
         if let Some(effort) = &self.effort {
             change(&mut effort.lock());
         }
+    }
+
+    /// Counts the time that `work` takes against `party`, and not against the registry.
+    pub(super) async fn wait_for<T>(&self, party: Party, work: impl Future<Output = T>) -> T {
+        let mut before = Party::default();
+        self.note(|effort| before = effort.waits.switch_to(party));
+        let outcome = work.await;
+        self.note(|effort| _ = effort.waits.switch_to(before));
+        outcome
     }
 
     pub(super) fn is_fresh(&self, at: Moment) -> bool {

@@ -290,7 +290,8 @@ mod tests {
 
     #[test]
     fn only_a_request_to_the_registry_gives_a_sample() {
-        let asked = Effort { exchanges: 2, took: 2 * SECOND, was_throttled: false };
+        let asked =
+            Effort { exchanges: 2, took: 2 * SECOND, was_throttled: false, ..Default::default() };
         let sample = |effort, status, is_pull| feedback(effort, Ok(status), is_pull).sample;
         assert_eq!(sample(Effort::default(), CacheStatus::Hit, true), None);
         assert_eq!(sample(asked, CacheStatus::Miss, true), Some(Sample::Served(Some(SECOND))));

@@ -120,6 +120,33 @@ async fn a_registry_gets_no_more_than_its_concurrency_from_all_tenants() {
 }
 
 #[tokio::test]
+async fn a_call_that_runs_out_of_time_in_the_queue_blames_only_a_registry_that_answers_nobody() {
+    let (registry, image) = public_image();
+    let daemon = daemon(&["--namespace-concurrency", "1"]).await;
+    let (alice, bob) = (registry.login("alice"), registry.login("bob"));
+    let (slow, gate) = (push_many(&registry, "slow", 1), registry.hold(for_repository("slow")));
+    let ahead = look_up_all(&daemon, &slow, &alice);
+    gate.reached_by(1).await;
+    let queued = async || {
+        let request = GetImageConfigRequest::new(&image, &alice);
+        daemon.get_within(request, Duration::from_secs(3)).await
+    };
+    assert_names(&queued().await.is_unavailable(), "did not answer");
+
+    let others_are_served = async {
+        loop {
+            daemon.fresh_config(&image, &bob).await.unwrap();
+        }
+    };
+    tokio::select! {
+        late = queued() => late.is_overloaded("own queue"),
+        () = others_are_served => {}
+    }
+    gate.open();
+    all_succeed(ahead).await;
+}
+
+#[tokio::test]
 async fn a_look_up_that_gets_no_turn_gives_up_and_names_the_flags() {
     let (registry, image) = public_image();
     let daemon = daemon(&["--registry-concurrency", "1", "--registry-timeout", "1s"]).await;

@@ -197,6 +197,18 @@ async fn a_plugin_that_crashes_or_prints_rubbish_is_contained() {
 }
 
 #[tokio::test]
+async fn a_call_that_runs_out_of_time_waiting_for_a_plugin_names_it() {
+    let (internet, _registry, mut plugins) = setting().await;
+    plugins.script("slow", HOST, "sleep 30");
+    let daemon = plugins.attach(internet.daemon()).args(&["--provider-timeout", "30s"]);
+    let daemon = daemon.start().await;
+    let mut request = tonic::Request::new(api::GetImageConfigRequest::new(IMAGE, &anonymous()));
+    request.set_timeout(std::time::Duration::from_secs(5));
+    let late = daemon.client().get_image_config(request).await;
+    assert_mentions(&late.fails_with(Code::Unavailable, "PROVIDER_FAILED"), &["slow", "deadline"]);
+}
+
+#[tokio::test]
 async fn a_plugin_that_never_answers_delays_only_its_own_hosts_and_is_killed() {
     let (internet, registry, mut plugins) = setting().await;
     plugins.script("hangs", HOST, "sleep 600 & echo $! > \"$0.child\"; wait");

@@ -86,6 +86,10 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, V: Refreshable> RefreshCache<
         self.entries.get(key)
     }
 
+    pub fn is_loading(&self, key: &K) -> bool {
+        self.flights.is_running(key)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (Arc<K>, Arc<Cached<V>>)> {
         self.entries.iter()
     }
