@@ -21,7 +21,7 @@ func TestRegistriesConfReachesTheDaemon(t *testing.T) {
 	release, _ := installSidecar(home, Map{
 		"access":     "read",
 		"watchNodes": false,
-		"registries": Map{"conf": conf, "ca": mirror.CA.Cert, "pullSecret": "pull"},
+		"registries": Map{"allow": []string{"*.example"}, "conf": conf, "ca": mirror.CA.Cert, "pullSecret": "pull"},
 		// In a pod, a loopback mirror would be the node's.
 		"extraArgs": []string{"--allow-address=" + mirror.Host},
 	})
