@@ -179,6 +179,10 @@ impl<'r> Review<'r> {
         if !self.pins || image.image.contains('@') || status == CacheStatus::Static {
             return;
         }
+        if read.provenance.keeps_tag {
+            let text = "not pinned, since some nodes might not find that digest; see `imgmeta get`";
+            return decision.warn_of_patch(&PodPart::of(image), text);
+        }
         let Some(digest) = read.value.digest() else { return };
         decision.patch.push(Operation::add(path(image), format!("{}@{digest}", image.image)));
         if status == CacheStatus::Stale {
