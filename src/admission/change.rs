@@ -3,8 +3,10 @@
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
-use super::owner::ObjectHead;
-use crate::image::{Failure, Reason, pod::Pod};
+use super::{outline::PodOutline, owner::ObjectHead};
+use crate::image::{Failure, Reason};
+
+const MAX_TERMS: usize = 1000;
 
 /// An object that is being created or, with `old`, updated. Both are JSON.
 pub struct Change<'a> {
@@ -60,10 +62,19 @@ impl Change<'_> {
 
     /// Whether this is an update that touches no image. It is never refused, even for a pod that is
     /// past a limit, or nobody could take a finalizer off that pod.
-    pub(super) fn keeps_images(&self) -> Result<bool, Failure> {
+    pub fn keeps_images(&self) -> Result<bool, Failure> {
         let Some(old) = self.old else { return Ok(false) };
-        let (old, new): (Pod, Pod) = (read(old)?, read(self.object)?);
-        Ok(old.spec.images().map(|it| it.image).eq(new.spec.images().map(|it| it.image)))
+        Ok(read::<PodOutline>(old)?.names_same_images(&read(self.object)?))
+    }
+
+    /// Each term of the required node affinity is copied and added to, for each system.
+    pub(super) fn check_terms(&self) -> Result<(), Failure> {
+        if self.object.len() > 3 * MAX_TERMS && read::<PodOutline>(self.object)?.terms() > MAX_TERMS
+        {
+            let why = format!("the pod has more than the limit of {MAX_TERMS} nodeSelectorTerms");
+            return Err(Reason::TooLarge.because(why));
+        }
+        Ok(())
     }
 
     /// Whether this is an update that starts no rollout, such as a change of replicas.

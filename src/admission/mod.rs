@@ -7,6 +7,7 @@ mod affinity;
 mod change;
 mod decision;
 mod inherited;
+mod outline;
 mod owner;
 mod patch;
 mod review;

@@ -60,6 +60,9 @@ impl<'r> Review<'r> {
         }
         let pod = Pod::parse(change.object)?;
         let is_pod = change.kind == ObjectKind::Pod;
+        if is_pod && rules.platforms && change.old.is_none() {
+            change.check_terms()?;
+        }
         // Each of a new template's images is pulled anew, whether it has changed or not.
         let old = if is_pod { change.old.map(OldPod::parse).transpose()? } else { None };
         let patches = is_pod && webhook.patches();

@@ -10,17 +10,18 @@ use super::{
     Api, Caller,
     convert::duration,
     limit::CallPermit,
-    memory::{self, CallMemory, Overhead, ReplyMemory},
+    memory::{CallMemory, ReplyMemory},
+    turned_away,
 };
 use crate::{
     cluster::Permission,
     credentials::{Authorized, Scope},
-    image::{CacheStatus, Failure},
-    metrics::{self, Rpc},
+    image::{CacheStatus, Failure, Reason},
+    metrics::{self, Rpc, connections::TurnedAway},
     proto,
     resolver::{Answered, Request},
     support::printable,
-    sync::budget::{Reservation, Tenant},
+    sync::budget::Tenant,
 };
 
 /// One call, from the authentication of its caller until its reply is ready.
@@ -39,6 +40,10 @@ impl Call {
     /// Comes before the transport waits for the request, and again if it turns out longer.
     /// `length` is that of the whole body, as far as it is known.
     pub async fn reserve_request(&self, length: usize) -> Result<(), Failure> {
+        // The message, and what is parsed out of it.
+        if self.caller.is_carried(2 * length).await.inspect_err(report)? {
+            return Ok(());
+        }
         self.memory.reserve_request(length).await.inspect_err(report)
     }
 
@@ -107,6 +112,9 @@ pub(super) fn observed<T>(
 /// Operations report their own failures. A transport calls this for a request that it cannot read.
 pub fn report(failure: &Failure) {
     metrics::error(failure.reason);
+    if failure.reason == Reason::Overloaded {
+        turned_away(TurnedAway::Call, failure);
+    }
     tracing::debug!(reason = failure.reason.as_str(), error = %printable(&failure.message), "call failed");
 }
 
@@ -127,16 +135,6 @@ impl Api {
             began.checked_add(timeout - (timeout / 10).min(Duration::from_secs(1)))
         });
         Ok(Call { caller, tenant, began, deadline, _permit: Some(permit), memory })
-    }
-
-    /// To be kept for as long as the connection is open.
-    pub fn reserve_connection(&self) -> Result<Reservation, Failure> {
-        memory::reserve_connection(&self.budget).inspect_err(report)
-    }
-
-    /// For a call to health or reflection.
-    pub fn reserve_overhead(&self, share: Overhead) -> Result<ReplyMemory, Failure> {
-        ReplyMemory::for_overhead(&self.budget, share).inspect_err(report)
     }
 
     /// Checks that the caller may read images as `identity`.

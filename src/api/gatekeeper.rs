@@ -155,6 +155,7 @@ impl Api {
     }
 
     async fn for_json_key(&self, call: &Call, key: &str) -> Result<Data, Failure> {
+        call.reserve_json(key.as_bytes()).await?;
         if let Ok(key) = serde_json::from_str::<PodKey>(key) {
             let pod = Pod::parse(key.pod.get().as_bytes()).inspect_err(report)?;
             let resolution = self.resolve_for_policy(call, &key.namespace, &pod).await?;

@@ -14,7 +14,6 @@ use crate::{
     sync::budget::{Budget, Reservation, Tenant},
 };
 
-const CONNECTION_BYTES: usize = 128 << 10;
 /// An HTTP/2 stream's state and its task.
 const STREAM_BYTES: usize = 24 << 10;
 /// The smallest buffer that a transport has for a message.
@@ -29,11 +28,7 @@ const LARGE_BYTES: usize = STREAM_BYTES + (256 << 10);
 
 /// Shares of the budget for work that no namespace answers for, or none yet.
 #[derive(Clone, Copy, Hash)]
-pub enum Overhead {
-    Connections,
-    HealthChecks,
-    /// Health watches and reflection.
-    SideStreams,
+enum Overhead {
     /// Calls whose request has not been read.
     NewCalls,
     /// Apart from the rest, so that a flood of them keeps no ordinary pod out.
@@ -73,7 +68,7 @@ pub(super) struct CallMemory {
 impl CallMemory {
     /// Holds nothing until the request is reserved.
     pub fn new(budget: &Arc<Budget>, caller: Option<Tenant>) -> Self {
-        Self { caller, held: Mutex::new(budget.account(Overhead::NewCalls.of(caller))) }
+        Self { caller, held: Mutex::new(budget.account_for(Overhead::NewCalls.of(caller), caller)) }
     }
 
     /// For part of a stream, whose memory is reserved with the stream's.
@@ -106,6 +101,16 @@ impl CallMemory {
         Ok(())
     }
 
+    /// For what is parsed out of an unusual request, on top of the request itself.
+    pub fn reserve_more(&self, bytes: usize) -> Result<(), Failure> {
+        let mut held = self.held.lock();
+        let is_new = held.tenant() == Overhead::NewCalls.of(self.caller);
+        if is_new && held.bytes() + bytes > LARGE_BYTES {
+            held.charge_to(Overhead::LargeRequests.of(self.caller))?;
+        }
+        Ok(held.try_grow(bytes)?)
+    }
+
     /// The operation has consumed the request, so the reply uses what was reserved for that.
     pub async fn reserve_reply(&self, length: usize) -> Result<ReplyMemory, Failure> {
         let mut held = self.take();
@@ -124,13 +129,6 @@ pub struct ReplyMemory {
 }
 
 impl ReplyMemory {
-    /// For health and reflection, whose calls are small and have no caller.
-    pub(super) fn for_overhead(budget: &Arc<Budget>, share: Overhead) -> Result<Self, Failure> {
-        let mut held = budget.account(share.of(None));
-        held.try_grow(call_bytes(0, REPLY_COPIES))?;
-        Ok(Self { held, is_stream: true })
-    }
-
     /// For a reply of many messages. This lasts as long as the stream, and each message counts on top.
     pub fn into_stream(self) -> Self {
         Self { is_stream: true, ..self }
@@ -146,12 +144,6 @@ impl ReplyMemory {
         carried.record((encoded.len() + BUFFER_BYTES).saturating_sub(carried.bytes()));
         carried.attach(encoded)
     }
-}
-
-pub(super) fn reserve_connection(budget: &Arc<Budget>) -> Result<Reservation, Failure> {
-    let mut held = budget.account(Overhead::Connections.of(None));
-    held.try_grow(CONNECTION_BYTES)?;
-    Ok(held)
 }
 
 #[cfg(test)]

@@ -7,11 +7,14 @@ mod bindings;
 mod call;
 mod caller;
 mod checks;
+mod connections;
 mod convert;
 pub mod gatekeeper;
 mod images;
 mod limit;
 mod memory;
+mod overload;
+mod parsing;
 mod pod;
 pub mod push;
 mod streams;
@@ -23,8 +26,11 @@ use std::sync::Arc;
 pub use call::{Call, report};
 pub use caller::*;
 use checks::CallerChecks;
+pub use connections::{Arrival, Connections, Peer, Port};
 use limit::Limit;
-pub use memory::{Overhead, ReplyMemory};
+pub use memory::ReplyMemory;
+pub use overload::turned_away;
+pub use parsing::SMALL_REQUEST_BYTES;
 pub use streams::Replies;
 pub use tokens::TokenFile;
 
@@ -53,6 +59,7 @@ pub struct Api {
     workloads: Option<Workloads>,
     lifecycle: Lifecycle,
     budget: Arc<Budget>,
+    connections: Arc<Connections>,
     calls: Limit,
     streams: Limit,
 }
@@ -78,15 +85,26 @@ impl Api {
             resolver,
             workloads,
             lifecycle,
+            connections: Connections::new(budget.clone()),
             budget,
             calls: Limit::new("calls in flight (--max-calls)", limits.calls),
             streams: Limit::new("open streams (--max-streams)", limits.streams),
         })
     }
 
+    pub fn connections(&self) -> Arc<Connections> {
+        self.connections.clone()
+    }
+
+    /// From the first signal on, while calls are still served.
+    pub fn is_stopping(&self) -> bool {
+        !self.lifecycle.is_ready()
+    }
+
     /// Brings the gauges up to date.
     pub fn report_metrics(&self) {
         crate::metrics::memory(self.budget.usage());
+        self.connections.report_metrics();
         self.resolver.report_metrics();
         if let Some(workloads) = &self.workloads {
             workloads.cluster.report_metrics();

@@ -8,7 +8,6 @@ use std::io;
 pub use build::App;
 use config::{Config, LogFormat};
 use tokio::{
-    net::TcpListener,
     runtime::Handle,
     signal::unix::{Signal, SignalKind, signal},
     task::JoinSet,
@@ -20,11 +19,12 @@ use tracing_subscriber::{
 };
 
 use crate::{
-    api::CallerPolicy,
+    api::{CallerPolicy, Port},
     metrics,
     server::{
-        Address, Listener, admin,
+        Address, Listener, admin, bind_tcp,
         grpc::{self, Router, SERVICE_NAME},
+        raise_file_limit,
     },
     support::{Lifecycle, resident},
     warming,
@@ -70,17 +70,15 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     let App { api, lifecycle, trust, authentication, tls, mut http, mut background } =
         App::build(&config, Vec::new()).await.map_err(Error::Settings)?;
 
+    raise_file_limit();
     let mut listeners = Vec::new();
     for address in &config.listeners.listen {
         listeners.push(
-            Listener::bind(address)
-                .await
-                .map_err(|error| Error::Bind(address.to_string(), error))?,
+            Listener::bind(address).map_err(|error| Error::Bind(address.to_string(), error))?,
         );
     }
     let admin_failed = |error| Error::Bind(config.listeners.admin_listen.to_string(), error);
-    let admin_listener =
-        TcpListener::bind(config.listeners.admin_listen).await.map_err(admin_failed)?;
+    let admin_listener = bind_tcp(config.listeners.admin_listen).map_err(admin_failed)?;
     let admin_address = admin_listener.local_addr().map_err(admin_failed)?;
     let scrapers =
         admin::Scrapers::new(admin_address, http.metrics_tokens.take(), authentication.clone());
@@ -89,19 +87,28 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     set_ready(&lifecycle, &health, true).await;
     let mut servers = JoinSet::new();
     // First, so that every port is open once a gRPC call has been answered.
-    http.serve(&api, &trust, authentication.as_ref(), &lifecycle, &mut servers).await?;
+    http.serve(&api, &trust, authentication.as_ref(), &lifecycle, &mut servers)?;
     for (listener, address) in listeners {
         let authentication = authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
-        let router =
-            Router::new(api.clone(), CallerPolicy::new(&trust, authentication), health.clone());
+        let callers = CallerPolicy::new(&trust, authentication);
+        let port = callers.port(Port::Grpc);
+        let router = Router::new(api.clone(), callers, health.clone());
         let handler = move |connection, draining| grpc::serve(router.clone(), connection, draining);
-        servers.spawn(listener.serve(handler, tls.clone(), lifecycle.draining()));
+        servers.spawn(listener.serve(
+            api.connections(),
+            port,
+            tls.clone(),
+            handler,
+            lifecycle.draining(),
+        ));
         tracing::info!(server = "grpc", %address, "listening");
     }
 
     background.spawn(resident::keep_returning());
+    background.spawn(api.connections().keep_up());
     background.spawn(admin::serve(
         admin_listener,
+        api.connections(),
         scrapers,
         recorder,
         lifecycle.clone(),

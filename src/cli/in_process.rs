@@ -12,7 +12,7 @@ use super::{
     files::{own_docker_config, read_docker_config},
 };
 use crate::{
-    api::CallerPolicy,
+    api::{CallerPolicy, Port},
     app::{
         self, App,
         config::{Config, LogFormat, ReachFlags},
@@ -78,10 +78,11 @@ pub async fn start(
 
     let App { api, trust, mut background, .. } =
         App::build(&config, helpers).await.map_err(app::Error::Settings)?;
+    let peer = api.connections().admit(Port::Local, None).await;
     let router = Router::new(api, CallerPolicy::new(&trust, None), Default::default());
 
     let (client_end, server_end) = tokio::io::duplex(64 << 10);
-    background.spawn(grpc::serve(router, Connection::plain(server_end), Default::default()));
+    background.spawn(grpc::serve(router, Connection::plain(server_end, peer), Default::default()));
     let mut client_end = Some(TokioIo::new(client_end));
     let connector = tower::service_fn(move |_| {
         future::ready(client_end.take().ok_or("the in-process connection closed"))

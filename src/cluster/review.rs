@@ -104,13 +104,14 @@ impl Reviewer {
         }
     }
 
-    /// The token must be for one of `audiences`.
+    /// The token must be for one of `audiences`. Until it is known, it waits in the share of `sender`.
     pub async fn authenticate_any(
         &self,
         token: &Secret,
         audiences: &[String],
+        sender: Tenant,
     ) -> Result<Arc<User>, Failure> {
-        let question = || OfToken { token: token.clone(), audiences: audiences.to_vec() };
+        let question = || OfToken { token: token.clone(), audiences: audiences.to_vec(), sender };
         let parts = [token.expose()].into_iter().chain(audiences.iter().map(String::as_bytes));
         let key = Key::of(&SmallVec::<[_; 4]>::from_iter(parts));
         let answer = self.users.get(key, question).await?;
@@ -181,6 +182,7 @@ fn decision_key(user: &User, permission: Permission, namespace: Option<&str>) ->
 struct OfToken {
     token: Secret,
     audiences: Vec<String>,
+    sender: Tenant,
 }
 
 impl Question for OfToken {
@@ -189,6 +191,10 @@ impl Question for OfToken {
 
     fn tenant(&self) -> Option<Tenant> {
         None
+    }
+
+    fn sender(&self) -> Tenant {
+        self.sender
     }
 
     fn review(&self) -> TokenReview {
@@ -225,6 +231,10 @@ impl Question for OfAccess {
 
     fn tenant(&self) -> Option<Tenant> {
         Some(User::tenant(&self.user))
+    }
+
+    fn sender(&self) -> Tenant {
+        User::tenant(&self.user)
     }
 
     fn review(&self) -> SubjectAccessReview {

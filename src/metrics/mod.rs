@@ -70,6 +70,7 @@ macro_rules! declare {
 }
 
 // After the macro, which they use.
+pub mod connections;
 pub mod http;
 mod identity;
 mod open;
@@ -111,6 +112,7 @@ static LOOKUP_HANDLES: LazyLock<[([Counter; RESULTS.len()], Histogram); RPCS.len
 pub fn install() -> Result<PrometheusHandle, BuildError> {
     let handle = PrometheusBuilder::new().set_buckets(LATENCY_BUCKETS)?.install_recorder()?;
     describe();
+    connections::start();
     http::start();
     identity::start();
     registry::start();

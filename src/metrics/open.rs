@@ -3,12 +3,13 @@
 /// Totals that name nothing of a tenant's, and that a refused look-up moves alike whether or not
 /// another tenant has read the image. The counts of registry requests, of cache entries and of the
 /// tiers' operations fail that test: a cached image is checked by HEAD, and an unknown one by GET.
-const OPEN: [&str; 18] = [
+const OPEN: [&str; 20] = [
     "imgmeta_admission_refusals_total",
     "imgmeta_admissions_total",
     "imgmeta_bindings",
     "imgmeta_build_info",
     "imgmeta_cache_warming_skipped_total",
+    "imgmeta_connections",
     "imgmeta_errors_total",
     "imgmeta_http_requests_total",
     "imgmeta_lookup_duration_seconds",
@@ -17,6 +18,7 @@ const OPEN: [&str; 18] = [
     "imgmeta_memory_refusals_total",
     "imgmeta_push_events_total",
     "imgmeta_streams",
+    "imgmeta_turned_away_total",
     "imgmeta_warm_remaining",
     "imgmeta_warm_total",
     "imgmeta_watch_errors_total",

@@ -47,10 +47,15 @@ fn path_to_error(message: MessageDescriptor, json: &[u8]) -> Path {
 
 #[expect(clippy::expect_used, reason = "the descriptors and the types are generated together")]
 fn descriptor<T: Name>() -> MessageDescriptor {
-    /// Built on first use, since most daemons speak only gRPC.
+    descriptors().get_message_by_name(&T::full_name()).expect("a message of the API")
+}
+
+#[expect(clippy::expect_used, reason = "build.rs wrote them")]
+pub(super) fn descriptors() -> &'static DescriptorPool {
+    /// Built on first use, since most daemons get only small gRPC calls.
     static POOL: LazyLock<DescriptorPool> =
-        LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("build.rs wrote them"));
-    POOL.get_message_by_name(&T::full_name()).expect("a message of the API")
+        LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("valid descriptors"));
+    &POOL
 }
 
 // The rest encode the fields whose form is not serde's own. `build.rs` names these functions.

@@ -3,6 +3,7 @@
 #![allow(clippy::enum_variant_names, reason = "generated")]
 
 pub mod json;
+pub mod wire;
 
 use std::fmt;
 

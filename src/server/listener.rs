@@ -2,28 +2,34 @@
 
 use std::{
     fmt, fs, io,
-    net::{SocketAddr, ToSocketAddrs},
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
     os::unix::fs::{FileTypeExt, PermissionsExt},
     path::PathBuf,
+    pin::pin,
     str::FromStr,
+    sync::Arc,
     time::Duration,
 };
 
-use futures::{Stream, StreamExt, future, stream};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream, UnixListener},
-    time::timeout,
+    net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream},
+    time::{sleep, timeout},
 };
-use tokio_rustls::server::TlsStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::Tls;
-use crate::api::Proof;
+use super::{Connection, Tls};
+use crate::{
+    api::{Connections, Peer, Port, turned_away},
+    metrics::connections::TurnedAway,
+};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-const CONCURRENT_HANDSHAKES: usize = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// A burst waits here for room among the unproven connections.
+const BACKLOG: u32 = 4096;
+/// Well above what the pools of connections can hold.
+const MAX_FILES: u64 = 1 << 16;
 
 /// Where to listen.
 #[derive(Clone, Debug)]
@@ -66,33 +72,16 @@ impl fmt::Display for Address {
     }
 }
 
-/// Any kind of socket, with or without TLS.
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
-
-/// An accepted connection, after its handshake.
-pub struct Connection {
-    /// Boxed, so that HTTP is compiled once for every kind of socket.
-    pub(super) io: Box<dyn Io>,
-    /// What the handshake proved of the peer.
-    pub(super) proof: Proof,
-}
-
-impl Connection {
-    pub fn plain(io: impl Io + 'static) -> Self {
-        Self { io: Box::new(io), proof: Proof::None }
-    }
-
-    fn secured((io, proof): (TlsStream<TcpStream>, Proof)) -> Self {
-        Self { io: Box::new(io), proof }
-    }
-}
-
 /// A bound socket.
 pub enum Listener {
     Tcp(TcpListener),
     Unix(UnixListener, SocketFile),
+}
+
+/// A socket that has just been accepted.
+enum Accepted {
+    Tcp(TcpStream, IpAddr),
+    Unix(UnixStream),
 }
 
 /// Removes the socket when its listener is done.
@@ -106,10 +95,10 @@ impl Drop for SocketFile {
 
 impl Listener {
     /// The listener, and its address with the port that it got.
-    pub async fn bind(address: &Address) -> io::Result<(Self, Address)> {
+    pub fn bind(address: &Address) -> io::Result<(Self, Address)> {
         let path = match address {
             Address::Tcp(address) => {
-                let listener = TcpListener::bind(address).await?;
+                let listener = bind_tcp(*address)?;
                 let bound = Address::Tcp(listener.local_addr()?);
                 return Ok((Self::Tcp(listener), bound));
             }
@@ -133,58 +122,108 @@ impl Listener {
     /// for them all. `tls` applies to TCP.
     pub async fn serve<F: Future<Output = ()> + Send + 'static>(
         self,
-        handler: impl Fn(Connection, CancellationToken) -> F,
+        connections: Arc<Connections>,
+        port: Port,
         tls: Option<Tls>,
+        handler: impl Fn(Connection, CancellationToken) -> F + Send + Sync + 'static,
         draining: impl Future<Output = ()>,
     ) {
-        let listener = match self {
-            Self::Unix(listener, _file) => {
-                let connections =
-                    accepted(stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some)));
-                return serve(handler, connections.map(Connection::plain), draining).await;
+        let open = TaskTracker::new();
+        let closing = CancellationToken::new();
+        let handler = Arc::new(handler);
+        let mut draining = pin!(draining);
+        loop {
+            let socket = tokio::select! {
+                () = &mut draining => break,
+                socket = self.accept() => socket,
+            };
+            let peer = connections.admit(port, socket.source()).await;
+            let handler = handler.clone();
+            let tls = tls.clone();
+            let closing = closing.child_token();
+            open.spawn(async move {
+                let serve = async {
+                    if let Some(connection) = socket.handshake(tls, peer.clone()).await {
+                        handler(connection, closing).await;
+                    }
+                };
+                tokio::select! {
+                    biased;
+                    () = peer.evicted() => {}
+                    () = serve => {}
+                }
+            });
+            // So that a flood is accepted no faster than those before it are served.
+            tokio::task::yield_now().await;
+        }
+        // A client that comes during the drain is refused at once.
+        drop(self);
+        closing.cancel();
+        open.close();
+        open.wait().await;
+    }
+
+    /// Outlasts a failed accept, as when file descriptors run out.
+    async fn accept(&self) -> Accepted {
+        loop {
+            let attempt = match self {
+                Self::Tcp(listener) => {
+                    listener.accept().await.map(|(socket, from)| Accepted::Tcp(socket, from.ip()))
+                }
+                Self::Unix(listener, _file) => {
+                    listener.accept().await.map(|(socket, _)| Accepted::Unix(socket))
+                }
+            };
+            match attempt {
+                Ok(socket) => return socket,
+                // The client gave up while it waited.
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    turned_away(TurnedAway::Connection, format_args!("cannot accept: {error}"));
+                    sleep(ACCEPT_RETRY).await;
+                }
             }
-            Self::Tcp(listener) => listener,
-        };
-        let connections = accepted(stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some)));
-        let connections = connections.inspect(|connection| _ = connection.set_nodelay(true));
-        let Some(tls) = tls else {
-            return serve(handler, connections.map(Connection::plain), draining).await;
-        };
-        let handshakes =
-            connections.map(|connection| timeout(HANDSHAKE_TIMEOUT, tls.accept(connection)));
-        let secured = handshakes.buffer_unordered(CONCURRENT_HANDSHAKES).filter_map(|handshake| {
-            future::ready(handshake.ok().and_then(|result| {
-                result.inspect_err(|error| tracing::debug!(%error, "TLS handshake failed")).ok()
-            }))
-        });
-        serve(handler, secured.map(Connection::secured), draining).await;
+        }
     }
 }
 
-/// Outlasts a failed accept, as when file descriptors run out.
-fn accepted<C, A>(attempts: impl Stream<Item = io::Result<(C, A)>>) -> impl Stream<Item = C> {
-    attempts.filter_map(|attempt| async {
-        if let Err(error) = &attempt {
-            tracing::warn!(%error, "cannot accept a connection");
-            tokio::time::sleep(ACCEPT_RETRY).await;
+impl Accepted {
+    fn source(&self) -> Option<IpAddr> {
+        match self {
+            Self::Tcp(_, source) => Some(*source),
+            Self::Unix(_) => None,
         }
-        attempt.ok().map(|(connection, _)| connection)
-    })
+    }
+
+    async fn handshake(self, tls: Option<Tls>, peer: Peer) -> Option<Connection> {
+        let socket = match self {
+            Self::Tcp(socket, _) => socket,
+            Self::Unix(socket) => return Some(Connection::plain(socket, peer)),
+        };
+        _ = socket.set_nodelay(true);
+        let Some(tls) = tls else { return Some(Connection::plain(socket, peer)) };
+        match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await.ok()? {
+            Ok((io, proof)) => Some(Connection { io: Box::new(io), proof, peer }),
+            Err(error) => {
+                tracing::debug!(%error, "TLS handshake failed");
+                None
+            }
+        }
+    }
 }
 
-async fn serve<F: Future<Output = ()> + Send + 'static>(
-    handler: impl Fn(Connection, CancellationToken) -> F,
-    connections: impl Stream<Item = Connection>,
-    draining: impl Future<Output = ()>,
-) {
-    let (open, closing) = (TaskTracker::new(), CancellationToken::new());
-    let start = |connection: Connection| {
-        open.spawn(handler(connection, closing.child_token()));
-        future::ready(())
-    };
-    // This consumes the listener, so a client that comes during the drain is refused at once.
-    connections.take_until(draining).for_each(start).await;
-    closing.cancel();
-    open.close();
-    open.wait().await;
+pub fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// A container may start with 1,024 open files at most, which strangers alone could nearly use up.
+pub fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.map_or(MAX_FILES, |maximum| maximum.min(MAX_FILES));
+    if limit.current.is_some_and(|current| current < wanted) {
+        _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    }
 }

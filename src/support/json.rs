@@ -2,15 +2,20 @@
 
 use serde::{Deserialize, Deserializer};
 
-/// About how many values a document holds at any depth, found without building one of them.
+/// How many values a document holds at any depth, found without building one of them.
 pub fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut is_in_string) = (1, false);
+    let mut count = 1;
+    let mut is_in_string = false;
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => _ = bytes.next(),
             b'"' => is_in_string = !is_in_string,
             b',' if !is_in_string => count += 1,
+            // The first item has no comma.
+            b'[' | b'{' if !is_in_string => {
+                count += usize::from(!matches!(bytes.as_slice().first(), Some(b']' | b'}')));
+            }
             _ => {}
         }
     }
@@ -32,6 +37,11 @@ mod tests {
 
     #[test]
     fn commas_in_strings_are_no_values() {
-        assert_eq!(count_values(br#"{"a,": ["\",", "\\", 3], "b": {"c": ",,"}}"#), 4);
+        assert_eq!(count_values(br#"{"a,": ["\",", "\\", 3], "b": {"c": ",["}}"#), 7);
+    }
+
+    #[test]
+    fn nested_values_count_though_no_comma_parts_them() {
+        assert_eq!(count_values(br#"[[{"a": {"a": []}}]]"#), 5);
     }
 }

@@ -1,7 +1,8 @@
 //! The one memory budget. Bytes are reserved before they are read or copied.
 //!
 //! A tenant may hold at most four times what it leaves free. So the heaviest is refused first, one
-//! tenant alone can use four fifths, and there is always memory for a light one.
+//! tenant alone can use four fifths, and there is always memory for a light one. A caller can work
+//! for many tenants, so all that it holds together has a limit of the same kind.
 //!
 //! Reservations are estimates. So a large one must also fit beside what is really resident.
 
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 
 const HELD_PER_FREE: u64 = 4;
+const CALLER_HELD_PER_FREE: u64 = 8;
 const TIMEOUT: Duration = Duration::from_millis(250);
 /// Code, stacks, small caches and the allocator's own slack.
 const UNCOUNTED: u64 = 40 << 20;
@@ -62,6 +64,7 @@ struct Ledger {
     long_lived: HashMap<&'static str, u64>,
     long_lived_total: u64,
     held: HashMap<Tenant, u64>,
+    held_by_caller: HashMap<Tenant, u64>,
     held_total: u64,
     refusals: u64,
 }
@@ -80,6 +83,8 @@ pub struct Usage {
 pub struct Reservation {
     budget: Arc<Budget>,
     tenant: Tenant,
+    /// Who asked for the work, unless that is the daemon or a trusted caller.
+    caller: Option<Tenant>,
     bytes: u64,
 }
 
@@ -95,7 +100,12 @@ impl Budget {
 
     /// Holds nothing until it grows.
     pub fn account(self: &Arc<Self>, tenant: Tenant) -> Reservation {
-        Reservation { budget: self.clone(), tenant, bytes: 0 }
+        self.account_for(tenant, None)
+    }
+
+    /// The same, for work that also counts against its `caller`.
+    pub fn account_for(self: &Arc<Self>, tenant: Tenant, caller: Option<Tenant>) -> Reservation {
+        Reservation { budget: self.clone(), tenant, caller, bytes: 0 }
     }
 
     #[cfg(test)]
@@ -115,6 +125,17 @@ impl Budget {
         ledger.long_lived_total = ledger.long_lived_total - before + bytes;
     }
 
+    /// What the other long-lived parts leave of the limit, for `part` and for work in flight.
+    pub fn left_for(&self, part: &'static str) -> u64 {
+        let ledger = self.ledger.lock();
+        let others = ledger.long_lived_total - ledger.long_lived.get(part).unwrap_or(&0);
+        self.limit.saturating_sub(self.uncounted() + others)
+    }
+
+    fn uncounted(&self) -> u64 {
+        UNCOUNTED.min(self.limit / 4)
+    }
+
     pub fn usage(&self) -> Usage {
         let Ledger { long_lived_total: long_lived, held_total: in_flight, refusals, .. } =
             *self.ledger.lock();
@@ -126,48 +147,66 @@ impl Budget {
         }
     }
 
-    fn try_take(&self, tenant: Tenant, bytes: u64) -> bool {
-        self.try_move(None, tenant, bytes)
+    fn try_take(&self, tenant: Tenant, caller: Option<Tenant>, bytes: u64) -> bool {
+        self.try_move(None, tenant, caller, bytes)
     }
 
     /// Gives `bytes` to `tenant` if they fit. Either way, `from` no longer holds them.
-    fn try_move(&self, from: Option<Tenant>, tenant: Tenant, bytes: u64) -> bool {
+    fn try_move(
+        &self,
+        from: Option<Tenant>,
+        tenant: Tenant,
+        caller: Option<Tenant>,
+        bytes: u64,
+    ) -> bool {
         let resident = if bytes > LARGE_BYTES { (self.resident)() } else { None };
         let unused = resident.map(|it| (self.limit - self.limit / SMALL_SHARE).saturating_sub(it));
         let mut ledger = self.ledger.lock();
         if let Some(from) = from {
-            ledger.remove(from, bytes);
+            ledger.remove(from, caller, bytes);
         }
-        let fixed = UNCOUNTED.min(self.limit / 4) + ledger.long_lived_total;
+        let fixed = self.uncounted() + ledger.long_lived_total;
         // A third is for large buffers that are freed but still resident. However much is long-lived,
         // calls must still be answered.
         let pool = (self.limit.saturating_sub(fixed) / 3 * 2).max(self.limit / 16);
         // What is reserved may not be resident yet, so it comes off what is unused too.
         let pool = unused.map_or(pool, |unused| pool.min(unused));
         let left = pool.saturating_sub(ledger.held_total).saturating_sub(bytes);
-        let held = ledger.held.get(&tenant).copied().unwrap_or(0).saturating_add(bytes);
-        let fits = held.div_ceil(HELD_PER_FREE) <= left;
+        let fits_in = |held: &HashMap<Tenant, u64>, holder, held_per_free| {
+            held.get(&holder).unwrap_or(&0).saturating_add(bytes).div_ceil(held_per_free) <= left
+        };
+        let fits = fits_in(&ledger.held, tenant, HELD_PER_FREE)
+            && caller.is_none_or(|it| fits_in(&ledger.held_by_caller, it, CALLER_HELD_PER_FREE));
         if fits {
-            ledger.add(tenant, bytes);
+            ledger.add(tenant, caller, bytes);
         }
         fits
     }
 }
 
 impl Ledger {
-    fn add(&mut self, tenant: Tenant, bytes: u64) {
+    fn add(&mut self, tenant: Tenant, caller: Option<Tenant>, bytes: u64) {
         *self.held.entry(tenant).or_default() += bytes;
+        if let Some(caller) = caller {
+            *self.held_by_caller.entry(caller).or_default() += bytes;
+        }
         self.held_total += bytes;
     }
 
-    fn remove(&mut self, tenant: Tenant, bytes: u64) {
-        self.held_total -= bytes;
-        if let Some(held) = self.held.get_mut(&tenant) {
-            *held -= bytes;
-            if *held == 0 {
-                self.held.remove(&tenant);
+    fn remove(&mut self, tenant: Tenant, caller: Option<Tenant>, bytes: u64) {
+        let subtract = |all: &mut HashMap<Tenant, u64>, holder| {
+            if let Some(held) = all.get_mut(&holder) {
+                *held -= bytes;
+                if *held == 0 {
+                    all.remove(&holder);
+                }
             }
+        };
+        subtract(&mut self.held, tenant);
+        if let Some(caller) = caller {
+            subtract(&mut self.held_by_caller, caller);
         }
+        self.held_total -= bytes;
     }
 }
 
@@ -182,12 +221,13 @@ impl Reservation {
 
     /// Waits briefly for memory to be freed.
     pub async fn grow(&mut self, bytes: usize) -> Result<(), Exhausted> {
-        let (budget, tenant, bytes) = (&self.budget, self.tenant, bytes as u64);
-        if bytes > 0 && !budget.try_take(tenant, bytes) {
+        let Self { ref budget, tenant, caller, .. } = *self;
+        let bytes = bytes as u64;
+        if bytes > 0 && !budget.try_take(tenant, caller, bytes) {
             let taken = async {
                 loop {
                     let freed = budget.freed.notified();
-                    if budget.try_take(tenant, bytes) {
+                    if budget.try_take(tenant, caller, bytes) {
                         return;
                     }
                     _ = timeout(RECHECK_INTERVAL, freed).await;
@@ -201,7 +241,7 @@ impl Reservation {
     }
 
     pub fn try_grow(&mut self, bytes: usize) -> Result<(), Exhausted> {
-        if bytes > 0 && !self.budget.try_take(self.tenant, bytes as u64) {
+        if bytes > 0 && !self.budget.try_take(self.tenant, self.caller, bytes as u64) {
             return Err(self.refuse());
         }
         self.bytes += bytes as u64;
@@ -211,7 +251,7 @@ impl Reservation {
     /// Counts bytes that exist already. The tenant's next reservation pays for any excess.
     pub fn record(&mut self, bytes: usize) {
         if bytes > 0 {
-            self.budget.ledger.lock().add(self.tenant, bytes as u64);
+            self.budget.ledger.lock().add(self.tenant, self.caller, bytes as u64);
             self.bytes += bytes as u64;
         }
     }
@@ -219,7 +259,7 @@ impl Reservation {
     pub fn shrink_to(&mut self, bytes: usize) {
         let excess = self.bytes.saturating_sub(bytes as u64);
         if excess > 0 {
-            self.budget.ledger.lock().remove(self.tenant, excess);
+            self.budget.ledger.lock().remove(self.tenant, self.caller, excess);
             self.bytes -= excess;
             self.budget.freed.notify_waiters();
         }
@@ -231,7 +271,7 @@ impl Reservation {
         if from == tenant || self.bytes == 0 {
             return Ok(());
         }
-        let fits = self.budget.try_move(Some(from), tenant, self.bytes);
+        let fits = self.budget.try_move(Some(from), tenant, self.caller, self.bytes);
         self.budget.freed.notify_waiters();
         if !fits {
             self.bytes = 0;
@@ -255,7 +295,7 @@ impl Reservation {
     pub fn split_off(&mut self, bytes: usize) -> Self {
         let bytes = self.bytes.min(bytes as u64);
         self.bytes -= bytes;
-        Self { budget: self.budget.clone(), tenant: self.tenant, bytes }
+        Self { budget: self.budget.clone(), tenant: self.tenant, caller: self.caller, bytes }
     }
 
     fn refuse(&self) -> Exhausted {
@@ -291,6 +331,21 @@ mod tests {
         let mut other = budget.reserve(light, 16 * MIB).await.unwrap();
         assert!(other.charge_to(heavy).is_err());
         assert_eq!((budget.usage().refusals, budget.usage().in_flight), (2, 80 << 20));
+    }
+
+    #[test]
+    fn a_caller_that_works_for_many_tenants_leaves_a_ninth_to_other_callers() {
+        let budget = budget();
+        let take_all = |tenant: usize, caller: &str| {
+            let mut held = budget.account_for(Tenant::of(tenant), Some(Tenant::of(caller)));
+            while held.try_grow(MIB).is_ok() {}
+            held
+        };
+        let greedy = [0, 1, 2].map(|tenant| take_all(tenant, "greedy"));
+        assert_eq!(greedy.each_ref().map(|held| held.bytes() / MIB), [80, 8, 0]);
+        assert_eq!(take_all(3, "modest").bytes() / MIB, 9);
+        drop(greedy);
+        assert!(budget.ledger.lock().held_by_caller.is_empty());
     }
 
     #[tokio::test(start_paused = true)]

@@ -372,3 +372,27 @@ async fn commands_that_valkey_refuses_are_logged_and_counted() {
     assert_eq!((&line["level"], &line["code"]), (&json!("WARN"), &json!("OOM")));
     assert!(daemon.metric("imgmeta_shared_cache_refusals_total", &[("code", "OOM")]).await > 0.);
 }
+
+#[tokio::test]
+async fn a_huge_value_or_notice_is_not_read_whole() {
+    let Some(valkey) = Valkey::start().await else { return };
+    let (registry, image, first) = known(&valkey).await;
+    let alice = registry.login("alice");
+    let request = InvalidateRequest { image: image.clone(), identity: Some(alice.clone()) };
+    first.client().invalidate(request).await.unwrap();
+    written(&first).await;
+    drop(first);
+    let enlarge = "
+        if redis.call('TYPE', KEYS[1]).ok == 'stream' then
+          redis.call('XADD', KEYS[1], '*', 'v', string.rep('x', 100000000))
+        else redis.call('SETRANGE', KEYS[1], 100000000, 'x') end";
+    let keys: Vec<String> = valkey.query(&["KEYS", "*"]);
+    for key in &keys {
+        valkey.query::<()>(&["EVAL", enlarge, "1", key]);
+    }
+
+    let second = replica(&valkey, &PATIENT).await;
+    let idle = second.resident_bytes();
+    assert_eq!(second.config(&image, &alice).await.unwrap().cache(), CacheStatus::Miss);
+    assert!(second.peak_bytes() - idle < 90 << 20, "{} after {idle}", second.peak_bytes());
+}

@@ -14,6 +14,7 @@ pub mod cluster;
 mod daemon;
 mod distribution;
 mod folder;
+pub mod http2;
 mod image;
 mod login;
 mod process;

@@ -15,6 +15,7 @@ func (w *world) startDaemon() {
 	if w.flags == nil {
 		w.flags = append(w.r.Confined(), "--ttl="+ttl.String(), "--max-stale="+maxStale.String(), "--secret-ttl="+secretTTL.String(),
 			"--negative-ttl="+negativeTTL.String(), "--registry-timeout="+registryTimeout.String())
+		w.flags = append(w.flags, httpFlags(w.r)...)
 	}
 	d := w.r.DaemonOf(w.binary, w.r.Cores.All, w.registry.Host, w.cluster, w.flags...)
 	bench.Check(d.AwaitWatches(w.r.Ctx))

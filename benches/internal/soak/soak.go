@@ -27,7 +27,7 @@ import (
 const step = 500 * time.Millisecond
 
 // A run that never met one of these has not tested it.
-var expected = []string{"hit", "miss", "revalidated", "stale", "binding", "CREDENTIALS_REJECTED", "REGISTRY_UNAVAILABLE", hostileServed, hostileRefused}
+var expected = []string{"hit", "miss", "revalidated", "stale", "binding", "CREDENTIALS_REJECTED", "REGISTRY_UNAVAILABLE", hostileServed, hostileRefused, newcomerAnswered, denseRefused}
 
 // Run is the soak.
 func Run(r *bench.Run, table *report.Table) {
@@ -45,6 +45,7 @@ func Run(r *bench.Run, table *report.Table) {
 	r.Cleanup(func() { stop(); running.Wait() })
 	running.Go(func() { c.run(ctx) })
 	running.Go(func() { h.run(ctx) })
+	running.Go(func() { (&stranger{callers: c}).run(ctx) })
 	levels := w.stir(r.Soak)
 	stop()
 	running.Wait()

@@ -92,6 +92,24 @@ groups:
           summary: Calls are refused for want of memory.
           description: "{{ $labels.job }} is refusing its heaviest callers as OVERLOADED. Slow them down, or raise its memory limit."
 
+      - alert: ImgmetaTurningCallersAway
+        # One refusal can be a pod that was not made, so this does not wait.
+        expr: sum by (namespace, job, what) (increase(imgmeta_turned_away_total{what=~"call|connection"}[5m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Callers are being turned away.
+          description: "{{ $labels.job }} has no room for some callers' {{ $labels.what }}s. Its log line `turning callers away` names the limit."
+
+      - alert: ImgmetaConnectionFlood
+        expr: sum by (namespace, job) (rate(imgmeta_turned_away_total{what="unproven_connection"}[5m])) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Something with no role opens more connections than the daemon keeps.
+          description: "{{ $labels.job }} is closing connections that made no authorised call. Its log line `turning callers away` has their address."
+
       - alert: ImgmetaSharedCacheFailing
         expr: sum by (namespace, job) (rate(imgmeta_shared_cache_operations_total{result="error"}[5m])) > 0
         for: 15m

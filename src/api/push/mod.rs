@@ -9,12 +9,13 @@ use std::sync::Arc;
 
 use debounce::Debouncer;
 
-use super::{Api, Call, report};
+use super::{Api, Arrival, Call, report};
 pub use crate::cache::replicas::{HEADER as REPLICA_HEADER, PATH as REPLICA_PATH};
 use crate::{
     cache::Extent,
     image::{Failure, Name, Reason},
     resolver::Resolver,
+    sync::budget::Tenant,
 };
 
 /// A tag that was pushed or deleted, or anything in a repository.
@@ -65,8 +66,9 @@ impl Pushes {
 
 impl Api {
     /// Takes the invalidations that another replica has accepted. Their seal is its proof.
-    pub async fn hear_replica(&self, sealed: &[u8]) -> Result<(), Failure> {
+    pub async fn hear_replica(&self, sealed: &[u8], arrival: &Arrival) -> Result<(), Failure> {
         if self.resolver.hear_replica(sealed).await {
+            arrival.prove(Tenant::of(REPLICA_PATH));
             return Ok(());
         }
         Err(Reason::CallerUnknown.because("only a replica may send this (--replicas)"))

@@ -6,7 +6,7 @@ use tokio::task::JoinSet;
 
 use super::{Problems, callers};
 use crate::{
-    api::{Api, Authentication, CallerPolicy, TokenFile, Trust},
+    api::{Api, Authentication, CallerPolicy, Port, TokenFile, Trust},
     app::{Error, config::Config},
     cluster::Cluster,
     server::{
@@ -70,7 +70,7 @@ impl HttpListeners {
     }
 
     /// Binds each listener, and serves it in `servers` until the drain.
-    pub async fn serve(
+    pub fn serve(
         self,
         api: &Arc<Api>,
         trust: &Trust,
@@ -82,17 +82,23 @@ impl HttpListeners {
         let routes = Routes::new(api.clone(), Settings { admission_tokens, ..self.settings });
         let authentication = authentication.cloned().or(self.authentication);
         for address in &self.addresses {
-            let (listener, address) = Listener::bind(address)
-                .await
-                .map_err(|error| Error::Bind(address.to_string(), error))?;
+            let (listener, address) =
+                Listener::bind(address).map_err(|error| Error::Bind(address.to_string(), error))?;
             let routes = routes.clone();
             let authentication =
                 authentication.clone().filter(|_| matches!(address, Address::Tcp(_)));
             let callers = CallerPolicy::new(trust, authentication);
+            let port = callers.port(Port::Http);
             let handler = move |connection, draining| {
                 http::serve(routes.clone(), callers.clone(), connection, draining)
             };
-            servers.spawn(listener.serve(handler, self.tls.clone(), lifecycle.draining()));
+            servers.spawn(listener.serve(
+                api.connections(),
+                port,
+                self.tls.clone(),
+                handler,
+                lifecycle.draining(),
+            ));
             tracing::info!(server = "http", %address, "listening");
         }
         Ok(())

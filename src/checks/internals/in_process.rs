@@ -6,7 +6,7 @@ use http_body_util::{BodyExt, Full};
 use tokio::task::JoinSet;
 
 use crate::{
-    api::{CallerPolicy, Proof},
+    api::{CallerPolicy, Peer, Port, Proof},
     app::{App, config::Config},
     metrics,
     server::grpc::Router,
@@ -14,6 +14,7 @@ use crate::{
 
 pub struct InProcess {
     router: Router,
+    peer: Peer,
     _background: JoinSet<()>,
 }
 
@@ -25,15 +26,17 @@ impl InProcess {
         let recorder = metrics::install().unwrap();
         let App { api, trust, mut background, .. } = App::build(&config, Vec::new()).await.unwrap();
         background.spawn(metrics::keep_up(recorder));
+        let peer = api.connections().admit(Port::Local, None).await;
         let router = Router::new(api, CallerPolicy::new(&trust, None), Default::default());
-        Self { router, _background: background }
+        Self { router, peer, _background: background }
     }
 
     /// Sends one gRPC frame to `path`, and returns the reply's. A failed call gives no bytes.
     pub async fn call(&self, path: &'static str, frame: Bytes) -> Bytes {
         let mut request = http::Request::new(Full::new(frame));
         *request.uri_mut() = http::Uri::from_static(path);
-        let reply = self.router.call(request, &Proof::None).await.into_body();
+        let arrival = self.peer.arrive(&request);
+        let reply = self.router.call(request, &Proof::None, arrival).await.into_body();
         reply.collect().await.unwrap().to_bytes()
     }
 }

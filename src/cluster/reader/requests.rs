@@ -63,8 +63,8 @@ impl Requests {
             queues: [
                 RequestQueue::new(Capacity::new(64, 16), pending),
                 RequestQueue::new(Capacity::new(64, 32), pending),
-                // Each holds a token that a stranger may have chosen.
-                RequestQueue::new(Capacity::new(32, 32), Capacity::new(1024, 1024)),
+                // Each holds a token that a stranger may have chosen. They are shared by address.
+                RequestQueue::new(Capacity::new(32, 24), Capacity::new(1024, 256)),
                 RequestQueue::new(Capacity::new(64, 16), pending),
             ],
             large_bodies: Arc::new(FairQueue::new(LARGE_BODIES)),

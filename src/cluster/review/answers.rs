@@ -25,6 +25,9 @@ pub trait Question: Send + Sync + 'static {
     /// `None` if only the answer can say.
     fn tenant(&self) -> Option<Tenant>;
 
+    /// Whose share it waits in while it has no tenant.
+    fn sender(&self) -> Tenant;
+
     /// The object to create.
     fn review(&self) -> Self::Review;
 
@@ -92,7 +95,7 @@ async fn ask<Q: Question>(
 ) -> Result<Option<Q::Answer>, StoreError> {
     let (class, tenant) = match question.tenant().or_else(|| last?.tenant()) {
         Some(tenant) => (RequestClass::Review, tenant),
-        None => (RequestClass::FirstReview, Tenant::of(())),
+        None => (RequestClass::FirstReview, question.sender()),
     };
     let path = Q::Review::url_path(&(), None);
     let done = requests.create(class, tenant, &path, question.review(), &overdue).await?;

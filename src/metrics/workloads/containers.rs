@@ -3,6 +3,7 @@
 
 use std::fmt::{Display, Write};
 
+use bytes::Bytes;
 use metrics_exporter_prometheus::formatting::{
     sanitize_label_value, write_help_line, write_type_line,
 };
@@ -21,7 +22,7 @@ const CAP: [(&str, &str); 3] = [
     ("imgmeta_workload_series_dropped", "Series left out for the cap."),
 ];
 
-static PUBLISHED: RwLock<String> = RwLock::new(String::new());
+static PUBLISHED: RwLock<Bytes> = RwLock::new(Bytes::new());
 
 /// The metrics that have a series for each container.
 #[derive(Clone, Copy)]
@@ -79,11 +80,11 @@ pub fn publish_per_container(kept: &[ContainerSeries], limit: usize, dropped: us
         _ = writeln!(text, "{} {value}", gauge.0);
     }
     let bytes = text.len();
-    *PUBLISHED.write() = text;
+    *PUBLISHED.write() = text.into();
     bytes
 }
 
 /// To append to a scrape. Empty without `--workload-metrics`.
-pub fn per_container() -> String {
+pub fn per_container() -> Bytes {
     PUBLISHED.read().clone()
 }

@@ -6,16 +6,8 @@ use tonic::body::Body;
 
 use crate::api::ReplyMemory;
 
-/// `guard` lasts as long as the body.
-pub fn counted(
-    response: Response<Body>,
-    mut memory: ReplyMemory,
-    guard: impl Send + 'static,
-) -> Response<Body> {
+pub fn counted(response: Response<Body>, mut memory: ReplyMemory) -> Response<Body> {
     response.map(|body| {
-        Body::new(body.map_frame(move |frame| {
-            let _guard = &guard;
-            frame.map_data(|data| memory.attach(data))
-        }))
+        Body::new(body.map_frame(move |frame| frame.map_data(|data| memory.attach(data))))
     })
 }

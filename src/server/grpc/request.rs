@@ -19,6 +19,7 @@ const PREFIX_BYTES: usize = 5;
 /// The same body, cut off after its first message, which is all that any call of the API takes.
 pub async fn reserved(
     call: &Call,
+    path: &str,
     body: impl http_body::Body<Data = Bytes, Error = Status> + Send + Unpin + 'static,
 ) -> Result<Body, Status> {
     let mut rest = body.into_data_stream();
@@ -45,6 +46,20 @@ pub async fn reserved(
         return Err(failure.into());
     }
     call.reserve_request(length).await?;
+    if length > api::SMALL_REQUEST_BYTES {
+        let mut whole = Vec::with_capacity(PREFIX_BYTES + length);
+        whole.extend_from_slice(&start);
+        while whole.len() < PREFIX_BYTES + length
+            && let Some(more) = rest.try_next().await?
+        {
+            whole.extend_from_slice(&more);
+        }
+        // One that was cut short is never decoded.
+        if let Some(message) = whole.get(PREFIX_BYTES..PREFIX_BYTES + length) {
+            call.reserve_protobuf(path, message).await?;
+        }
+        start = whole.into();
+    }
 
     let frames = stream::iter([Ok(start)]).chain(rest).map_ok(Frame::data);
     let limited = Limited::new(StreamBody::new(frames), PREFIX_BYTES + length);

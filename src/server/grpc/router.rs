@@ -8,6 +8,7 @@ use std::{
 use bytes::Bytes;
 use futures::FutureExt;
 use http::{HeaderMap, Request, Response, StatusCode};
+use http_body_util::BodyExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Status, body::Body, server::NamedService, service::Routes};
 use tonic_health::{
@@ -22,21 +23,27 @@ use super::{
 };
 use crate::{
     api::{
-        self, Api, Caller, CallerPolicy, Overhead, Proof, ReplyMemory,
+        self, Api, Arrival, Caller, CallerPolicy, Proof, ReplyMemory,
         push::{REPLICA_HEADER, REPLICA_PATH},
     },
     image::{Failure, Reason},
     proto::{DESCRIPTORS, image_metadata_service_server::ImageMetadataServiceServer},
-    server::body_timeout::{BodyTimeout, until_idle},
-    sync::budget::Reservation,
+    server::{
+        body_timeout::{BodyTimeout, until_idle},
+        connection::STREAM_WINDOW,
+    },
 };
 
 type Health = HealthServer<HealthService>;
 
 pub const SERVICE_NAME: &str = ImageMetadataServiceServer::<Api>::NAME;
 const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
-/// Health watches and reflection streams. A client needs one or two.
+/// Health watches. A client needs one or two.
 const SIDE_STREAMS_PER_CONNECTION: usize = 64;
+/// A reflection stream counts as this many of those, since its requests can pile up unread.
+const REFLECTION_WEIGHT: u32 = 16;
+/// tonic's buffer for each direction.
+const SIDE_CALL_BYTES: usize = 16 << 10;
 const MAX_SIDE_REQUEST_BYTES: usize = 4 << 10;
 
 /// Built on first use, since most daemons are never asked.
@@ -74,10 +81,8 @@ impl Router {
         Self { api, callers, health, side_streams: side_streams() }
     }
 
-    /// The router for one connection, and that connection's memory.
-    pub(super) fn connect(self) -> Result<(Self, Reservation), Failure> {
-        let memory = self.api.reserve_connection()?;
-        Ok((Self { side_streams: side_streams(), ..self }, memory))
+    pub(super) fn for_one_connection(self) -> Self {
+        Self { side_streams: side_streams(), ..self }
     }
 
     /// `connection` is what the caller's handshake proved.
@@ -85,6 +90,7 @@ impl Router {
         &self,
         request: Request<B>,
         connection: &Proof,
+        arrival: Arrival,
     ) -> impl Future<Output = Response<Body>> + Send + use<B>
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static,
@@ -92,42 +98,52 @@ impl Router {
         let service = request.uri().path().split('/').nth(1);
         let is_health = service == Some(Health::NAME);
         let response = if service == Some(SERVICE_NAME) {
-            let caller = self.callers.caller(request.headers(), connection);
+            let caller = self.callers.caller(request.headers(), connection, arrival);
             call_api(self.api.clone(), caller, request.map(BodyTimeout::new)).boxed()
         } else if request.uri().path() == REPLICA_PATH {
-            hear_replica(self.api.clone(), request.into_parts().0.headers).boxed()
+            hear_replica(self.api.clone(), request.into_parts().0.headers, arrival).boxed()
         } else {
-            let reserved = self.reserve_side_call(request.uri().path());
+            let permit = self.admit_side_call(request.uri().path(), is_health, &arrival);
             let mut health = self.health.clone();
             Box::pin(async move {
-                let (memory, permit) = reserved?;
+                let permit = permit?;
                 let Ok(response) = if is_health {
                     health.call(request.map(BodyTimeout::new)).await
                 } else {
                     REFLECTION.clone().call(request.map(until_idle)).await
                 };
-                Ok(reply::counted(response, memory, permit))
+                Ok(response.map(|body| {
+                    Body::new(body.map_frame(move |frame| {
+                        let _permit = &permit;
+                        frame
+                    }))
+                }))
             })
         };
         response.map(|result| result.unwrap_or_else(Status::into_http))
     }
 
-    /// Health checks have a share to themselves, so that only a flood of them can shed one.
-    fn reserve_side_call(
+    /// Health and reflection have no caller, so what they take counts against their connection.
+    fn admit_side_call(
         &self,
         path: &str,
-    ) -> Result<(ReplyMemory, Option<OwnedSemaphorePermit>), Failure> {
-        if path == HEALTH_CHECK {
-            return Ok((self.api.reserve_overhead(Overhead::HealthChecks)?, None));
-        }
-        let full = |_| {
-            Reason::Overloaded.because(format!(
-                "this connection has the limit of {SIDE_STREAMS_PER_CONNECTION} health watches and reflection streams open"
-            ))
+        is_health: bool,
+        arrival: &Arrival,
+    ) -> Result<OwnedSemaphorePermit, Failure> {
+        let (weight, unread_bytes) = match path {
+            HEALTH_CHECK => (0, 0),
+            _ if is_health => (1, 0),
+            _ => (REFLECTION_WEIGHT, STREAM_WINDOW as usize),
         };
-        let permit =
-            self.side_streams.clone().try_acquire_owned().map_err(full).inspect_err(api::report)?;
-        Ok((self.api.reserve_overhead(Overhead::SideStreams)?, Some(permit)))
+        let full = |_| {
+            Reason::Overloaded.because(
+                "this connection has the limit of health watches and reflection streams open",
+            )
+        };
+        let permit = self.side_streams.clone().try_acquire_many_owned(weight);
+        let permit = permit.map_err(full).inspect_err(api::report)?;
+        arrival.hold(SIDE_CALL_BYTES + unread_bytes);
+        Ok(permit)
     }
 }
 
@@ -142,20 +158,24 @@ async fn call_api(
 ) -> Result<Response<Body>, Status> {
     let (mut head, body) = request.into_parts();
     let call = api.begin(caller, timeout(&head.headers)).await?;
-    let body = request::reserved(&call, body).await?;
+    let body = request::reserved(&call, head.uri.path(), body).await?;
     head.extensions.insert(Arc::new(call));
     let mut server =
         ImageMetadataServiceServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES);
     let Ok(mut response) = server.call(Request::from_parts(head, body)).await;
     Ok(match response.extensions_mut().remove::<Arc<ReplyMemory>>().and_then(Arc::into_inner) {
-        Some(memory) => reply::counted(response, memory, ()),
+        Some(memory) => reply::counted(response, memory),
         None => response,
     })
 }
 
-async fn hear_replica(api: Arc<Api>, headers: HeaderMap) -> Result<Response<Body>, Status> {
+async fn hear_replica(
+    api: Arc<Api>,
+    headers: HeaderMap,
+    arrival: Arrival,
+) -> Result<Response<Body>, Status> {
     let sealed = headers.get(REPLICA_HEADER).map(|value| value.as_bytes());
-    api.hear_replica(sealed.unwrap_or_default()).await?;
+    api.hear_replica(sealed.unwrap_or_default(), &arrival).await?;
     let mut response = Response::new(Body::empty());
     *response.status_mut() = StatusCode::NO_CONTENT;
     Ok(response)

@@ -98,10 +98,11 @@ async fn admit(
         caller
     } else {
         let unknown = || HttpError::unknown_caller("the path's token is not in --admit-token-file");
-        tokens.as_ref().and_then(|tokens| tokens.holder(&token)).ok_or_else(unknown)?
+        let holder = tokens.as_ref().and_then(|tokens| tokens.holder(&token));
+        caller.replaced_by(holder.ok_or_else(unknown)?)
     };
     let call = api.begin(caller, Some(parameters.timeout_or(DEFAULT_TIMEOUT)?)).await?;
-    let body = match body::read(&mut body, Some(&call), MAX_REQUEST_MIB).await {
+    let body = match body::read(&mut body, &call, MAX_REQUEST_MIB).await {
         // An HTTP error would admit the pod under `failurePolicy: Ignore`.
         Err(error) if error.failure.reason == Reason::TooLarge => {
             let Some(uid) = uid_of_unread(&mut body).await else { return Err(error) };

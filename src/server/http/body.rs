@@ -16,16 +16,36 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::reply::HttpError;
-use crate::api::Call;
+use crate::api::{Call, Caller};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the rest of a refused request is read and dropped.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Without a call, the caller must bound how many bodies it reads at once.
-pub async fn read(
+/// Who answers for a body's memory.
+#[derive(Clone, Copy)]
+enum Payer<'a> {
+    Budget(&'a Call),
+    Connection(&'a Caller),
+}
+
+pub async fn read(body: &mut Body, call: &Call, limit_mib: usize) -> Result<Vec<u8>, HttpError> {
+    read_for(Payer::Budget(call), body, limit_mib).await
+}
+
+/// For a body that is itself its sender's proof, such as a signed one. It counts against its
+/// connection as it arrives, so one that stalls holds next to nothing, and gives way in the end.
+pub async fn read_unproven(
     body: &mut Body,
-    call: Option<&Call>,
+    caller: &Caller,
+    limit_mib: usize,
+) -> Result<Vec<u8>, HttpError> {
+    read_for(Payer::Connection(caller), body, limit_mib).await
+}
+
+async fn read_for(
+    payer: Payer<'_>,
+    body: &mut Body,
     limit_mib: usize,
 ) -> Result<Vec<u8>, HttpError> {
     let too_large =
@@ -37,7 +57,9 @@ pub async fn read(
     }
     let mut bytes = Vec::new();
     let read = async {
-        grow_to(&mut bytes, stated, call).await?;
+        if let Payer::Budget(_) = payer {
+            grow_to(&mut bytes, stated, payer).await?;
+        }
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|_| HttpError::invalid("the request was cut short"))?;
             let Some(data) = frame.data_ref() else { continue };
@@ -46,7 +68,7 @@ pub async fn read(
                 return Err(too_large());
             }
             if needed > bytes.capacity() {
-                grow_to(&mut bytes, needed.next_power_of_two().min(limit), call).await?;
+                grow_to(&mut bytes, needed.next_power_of_two().min(limit), payer).await?;
             }
             bytes.extend_from_slice(data);
         }
@@ -60,9 +82,10 @@ pub async fn read(
     Ok(bytes)
 }
 
-async fn grow_to(bytes: &mut Vec<u8>, total: usize, call: Option<&Call>) -> Result<(), HttpError> {
-    if let Some(call) = call {
-        call.reserve_request(total).await?;
+async fn grow_to(bytes: &mut Vec<u8>, total: usize, payer: Payer<'_>) -> Result<(), HttpError> {
+    match payer {
+        Payer::Budget(call) => call.reserve_request(total).await?,
+        Payer::Connection(caller) => caller.hold(total - bytes.capacity()),
     }
     bytes.reserve_exact(total - bytes.len());
     Ok(())

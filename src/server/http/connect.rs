@@ -95,7 +95,10 @@ impl FromRequest<Arc<Api>> for UnaryRequest {
         let caller = Caller::from_request_parts(&mut head, api).await?;
         let call = api.begin(caller, timeout(&head.headers)?).await?;
         let codec = Codec::of(&head.headers)?;
-        let body = body::read(&mut body, Some(&call), MAX_REQUEST_MIB).await?;
+        let body = body::read(&mut body, &call, MAX_REQUEST_MIB).await?;
+        if let Codec::Proto = codec {
+            call.reserve_protobuf(head.uri.path(), &body).await?;
+        }
         Ok(Self { call, codec, body })
     }
 }

@@ -83,7 +83,8 @@ async fn answer(
 ) -> Result<Response, HttpError> {
     let kinds = key_kinds(mode, parameters)?;
     let call = api.begin(caller, Some(parameters.timeout_or(DEFAULT_TIMEOUT)?)).await?;
-    let body = body::read(&mut body, Some(&call), MAX_REQUEST_MIB).await?;
+    let body = body::read(&mut body, &call, MAX_REQUEST_MIB).await?;
+    call.reserve_json(&body).await?;
     let keys =
         parse::<ProviderRequest>("a ProviderRequest", &body)?.request.keys.unwrap_or_default();
     let found = match api.external_data(&call, &keys, &kinds).await {

@@ -7,7 +7,6 @@
 mod admission;
 mod body;
 mod connect;
-pub(super) mod connection;
 mod extract;
 mod gatekeeper;
 mod push;
@@ -22,16 +21,19 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::FutureExt;
-use http::{StatusCode, Uri, header::ORIGIN};
+use http::{
+    HeaderValue, StatusCode, Uri, Version,
+    header::{CONNECTION, ORIGIN},
+};
 use hyper::body::Incoming;
 use reply::HttpError;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{Connection, grpc::SERVICE_NAME};
+use super::{Connection, connection::Dialect, grpc::SERVICE_NAME};
 use crate::{
     admission::Rules,
-    api::{Api, Caller, CallerPolicy, TokenFile},
+    api::{Api, Caller, CallerPolicy, Proof, TokenFile},
     metrics,
 };
 
@@ -64,15 +66,22 @@ pub async fn serve(
     connection: Connection,
     draining: CancellationToken,
 ) {
-    let Ok(_memory) = routes.api.reserve_connection() else { return };
-    let Connection { io, proof } = connection;
-    let answer = move |mut request: Request<Incoming>| {
-        let caller = callers.caller(request.headers(), &proof);
+    let answer = move |mut request: Request<Incoming>, proof: &Proof, arrival| {
+        let caller = callers.caller(request.headers(), proof, arrival);
         request.extensions_mut().insert(caller);
         trim_slashes(request.uri_mut());
-        routes.router.clone().oneshot(request).map(|Ok(reply)| reply)
+        let is_http1 = request.version() < Version::HTTP_2;
+        let api = routes.api.clone();
+        routes.router.clone().oneshot(request).map(move |Ok(mut reply)| {
+            // HTTP/1 has no other way to say goodbye. A client whose idle connection is closed
+            // under it may be sending just then, and does not try a POST again.
+            if is_http1 && api.is_stopping() {
+                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            reply
+        })
     };
-    connection::serve(io, answer, draining).await;
+    connection.serve(Dialect::Http, answer, draining).await;
 }
 
 impl Routes {

@@ -1,7 +1,15 @@
 //! One caller cannot use up what all of them need.
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use tonic::Code;
+use bytes::Bytes;
+use futures::{
+    StreamExt,
+    future::join_all,
+    stream::{self, FuturesUnordered},
+};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use tonic::{Code, Status, body::Body, transport::Channel};
+use tower::ServiceExt;
 
 use super::{EVERYTHING, Service, assert_denied};
 use crate::{
@@ -60,4 +68,68 @@ async fn one_caller_leaves_half_of_the_streams_and_calls_to_others() {
     service.call(Call::ListBindings, &modest, team).await.unwrap();
     gate.open();
     assert!(calls.all(async |answer| answer.is_ok()).await);
+}
+
+/// Makes a call that states a length and then sends nothing, and again whenever it has ended.
+async fn stalled_call(channel: Channel, token: &str, length: u32) {
+    loop {
+        let prefix = Frame::data(Bytes::from([&[0][..], &length.to_be_bytes()].concat()));
+        let body = stream::iter([Ok::<_, Status>(prefix)]).chain(stream::pending());
+        let request = http::Request::post("/imgmeta.v1.ImageMetadataService/ResolvePod")
+            .header("authorization", format!("Bearer {token}"))
+            .body(Body::new(StreamBody::new(body)));
+        _ = channel.clone().oneshot(request.unwrap()).await;
+        tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    }
+}
+
+#[tokio::test]
+async fn requests_that_never_come_take_nothing_without_a_role_and_only_a_share_with_one() {
+    let Some(service) = Service::start(&["--memory-limit", "256MiB"]).await else { return };
+    let Service { daemon, ca, scene, .. } = &service;
+    let modest = service.caller(&EVERYTHING).await.1;
+    let reserved =
+        async || daemon.metric("imgmeta_memory_reserved_bytes", &[("for", "in_flight")]).await;
+    let refused = async |reason| daemon.metric("imgmeta_errors_total", &[("reason", reason)]).await;
+
+    for (rules, reason) in [(&[][..], "NAMESPACE_NOT_ALLOWED"), (&EVERYTHING, "OVERLOADED")] {
+        let token = service.caller(rules).await.1;
+        let channels = [(); 3].map(|()| daemon.tls_channel(ca, None));
+        let lengths = [4_000_000, 500_000, 60_000, 60_000, 60_000].into_iter().cycle();
+        let calls = channels.iter().cycle().zip(lengths).take(600);
+        let flood =
+            join_all(calls.map(|(channel, length)| stalled_call(channel.clone(), &token, length)));
+        let beside = async {
+            until("refusals", async || refused(reason).await > 100.).await;
+            assert!(!rules.is_empty() || reserved().await == 0.);
+            service.get(&service.with_token(Some(&modest)), &scene.team).await.unwrap();
+        };
+        tokio::select! {
+            () = beside => {}
+            _ = flood => panic!("the flood ended first"),
+        }
+    }
+    let logs = daemon.logs();
+    let mut said = logs.iter().filter(|line| line["message"] == "turning callers away");
+    assert!(said.clone().count() < 50 && said.any(|line| line["what"] == "call"), "{logs:?}");
+    assert!(daemon.metric("imgmeta_turned_away_total", &[("what", "call")]).await > 100.);
+}
+
+#[tokio::test]
+async fn a_new_callers_first_calls_may_be_many_or_large() {
+    let Some(service) = Service::start(&["--memory-limit", "256MiB"]).await else { return };
+    let team = &service.scene.team;
+    let eager = service.with_token(Some(&service.caller(&EVERYTHING).await.1));
+    for answer in join_all((0..1500).map(|_| service.call(Call::ListBindings, &eager, team))).await
+    {
+        answer.unwrap();
+    }
+
+    let container =
+        serde_json::json!({"image": service.subject.image, "args": ["x".repeat(2 << 20)]});
+    let pod_json = serde_json::json!({"spec": {"containers": [container]}}).to_string().into();
+    let large = ResolvePodRequest { namespace: team.clone(), pod_json, ..Default::default() };
+    let mut allowed = service.with_token(Some(&service.caller(&EVERYTHING).await.1));
+    allowed.resolve_pod(large.clone()).await.unwrap();
+    assert_denied(service.with_token(Some(&service.caller(&[]).await.1)).resolve_pod(large).await);
 }

@@ -8,19 +8,7 @@ use tokio::{
 use tonic::transport::Endpoint;
 use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
 
-use crate::support::*;
-
-const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-const HEADERS: u8 = 1;
-const RESET: u8 = 3;
-const SETTINGS: u8 = 4;
-const PING: u8 = 6;
-const GOAWAY: u8 = 7;
-
-fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    let length = (payload.len() as u32).to_be_bytes();
-    [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-}
+use crate::support::{http2::*, *};
 
 #[tokio::test]
 async fn a_client_that_makes_no_call_is_closed_and_one_that_made_one_is_not() {
@@ -34,8 +22,7 @@ async fn a_client_that_makes_no_call_is_closed_and_one_that_made_one_is_not() {
     let mut watch = daemon.client().watch_image(watch).await.unwrap().into_inner();
     api::next(&mut watch).await.unwrap();
 
-    let openings =
-        [Vec::new(), PREFACE[..5].to_vec(), [PREFACE, &frame(SETTINGS, 0, 0, b"")].concat()];
+    let openings = [Vec::new(), PREFACE[..5].to_vec(), opening()];
     let closed = openings.map(async |opening| {
         let mut connection = TcpStream::connect(daemon.address()).await.unwrap();
         connection.write_all(&opening).await.unwrap();
@@ -62,12 +49,10 @@ async fn a_reflection_stream_that_asks_nothing_is_ended_without_an_error() {
 #[tokio::test]
 async fn cancelling_many_calls_at_once_keeps_the_connection() {
     let daemon = Daemon::start(&[]).await;
-    let path = b"/imgmeta.v1.ImageMetadataService/ResolvePod";
-    // POST, http and the path, in HPACK.
-    let head = [&[0x83, 0x86, 0x04, path.len() as u8][..], path].concat();
-    let mut burst = [PREFACE, &frame(SETTINGS, 0, 0, b"")].concat();
+    let head = post_head("/imgmeta.v1.ImageMetadataService/ResolvePod", &[]);
+    let mut burst = opening();
     for stream in (1..1000).step_by(2) {
-        burst.extend(frame(HEADERS, 4, stream, &head));
+        burst.extend(frame(HEADERS, END_HEADERS, stream, &head));
         burst.extend(frame(RESET, 0, stream, &8_u32.to_be_bytes()));
     }
     burst.extend(frame(PING, 0, 0, b"anybody?"));

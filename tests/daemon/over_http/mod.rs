@@ -8,4 +8,6 @@ mod json;
 mod policies;
 mod push;
 mod replicas;
+mod stopping;
+mod strangers;
 mod webhook;

@@ -35,6 +35,9 @@ tests:
       - {series: 'imgmeta_cache_warming_skipped_total{job="enlarged"}', values: 0+5x30 150x40}
 
       - {series: 'imgmeta_memory_refusals_total{job="swamped"}', values: 0+5x70}
+      - {series: 'imgmeta_turned_away_total{job="crowded",what="call"}', values: 0x68 1 1}
+      - {series: 'imgmeta_turned_away_total{job="recovered",what="connection"}', values: 0x50 9x20}
+      - {series: 'imgmeta_turned_away_total{job="flooded",what="unproven_connection"}', values: 0+900x70}
       - {series: 'imgmeta_memory_refusals_total{job="burst"}', values: 0x65 90x5}
 
       - {series: 'imgmeta_shared_cache_operations_total{job="full",result="error"}', values: 0+5x70}
@@ -65,6 +68,8 @@ tests:
           - {labels: '{alertname="ImgmetaWatchLag",job="never-listed"}', value: 1}
           - {labels: '{alertname="ImgmetaCacheTooSmall",job="outgrown"}', value: 1}
           - {labels: '{alertname="ImgmetaMemoryExhausted",job="swamped"}', value: 1}
+          - {labels: '{alertname="ImgmetaTurningCallersAway",job="crowded"}', value: 1}
+          - {labels: '{alertname="ImgmetaConnectionFlood",job="flooded"}', value: 1}
           - {labels: '{alertname="ImgmetaSharedCacheFailing",job="full"}', value: 1}
           - {labels: '{alertname="ImgmetaDiskCacheFailing",job="read-only"}', value: 1}
           - {labels: '{alertname="ImgmetaPodsUnchecked",job="blind"}', value: 1}

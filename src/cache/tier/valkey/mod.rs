@@ -13,6 +13,9 @@ use redis::{Cmd, FromRedisValue, cmd};
 use super::{NOTICES_PER_READ, TURN_LENGTH, Tier, TierFuture};
 
 const NOTICES_KEPT: usize = 10_000;
+/// More than the daemon ever stores. A longer value is read in part, and so fails its seal.
+const MAX_VALUE_BYTES: usize = 17 << 20;
+const MAX_NOTICE_BYTES: usize = 16 << 10;
 
 /// Sets a value unless the stored one has a later time: see `seal`.
 const SET_IF_NEWER: &str = "
@@ -25,6 +28,15 @@ const APPEND_NOTICE: &str = "
 if redis.call('TYPE', KEYS[1]).ok ~= 'stream' then redis.call('DEL', KEYS[1]) end
 redis.call('XADD', KEYS[1], 'MAXLEN', '~', ARGV[3], '*', 'v', ARGV[1])
 return redis.call('PEXPIRE', KEYS[1], ARGV[2])";
+
+/// Anyone who may write to Valkey could add a huge entry. It is read as an empty one.
+const READ_NOTICES: &str = "
+local entries = redis.call('XRANGE', KEYS[1], ARGV[1], '+', 'COUNT', ARGV[2])
+for _, entry in ipairs(entries) do
+  local value = entry[2][#entry[2]]
+  entry[2] = #value <= tonumber(ARGV[3]) and value or ''
+end
+return entries";
 
 /// The tier that replicas share.
 pub struct Valkey {
@@ -54,7 +66,8 @@ impl Valkey {
 
 impl Tier for Valkey {
     fn get<'a>(&'a self, name: &'a str) -> TierFuture<'a, Option<Vec<u8>>> {
-        self.run(cmd("GET").arg(name))
+        let value = self.run::<Vec<u8>>(cmd("GETRANGE").arg(name).arg(0).arg(MAX_VALUE_BYTES));
+        value.map_ok(|value| if value.is_empty() { None } else { Some(value) }).boxed()
     }
 
     fn put<'a>(&'a self, name: &'a str, value: Vec<u8>) -> TierFuture<'a, ()> {
@@ -88,13 +101,9 @@ impl Tier for Valkey {
         Box::pin(async move {
             self.link.connect_if_down().await;
             let from = if from.is_empty() { "-" } else { from };
-            let read: Vec<(String, Vec<Vec<u8>>)> = self
-                .run(cmd("XRANGE").arg(&[log, from, "+", "COUNT"]).arg(NOTICES_PER_READ))
-                .await?;
-            Ok(read
-                .into_iter()
-                .map(|(id, mut fields)| (id, fields.pop().unwrap_or_default()))
-                .collect())
+            let mut read = cmd("EVAL");
+            read.arg(READ_NOTICES).arg(1).arg(log).arg(from);
+            self.run(read.arg(NOTICES_PER_READ).arg(MAX_NOTICE_BYTES)).await
         })
     }
 }

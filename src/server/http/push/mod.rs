@@ -9,7 +9,6 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderMap, StatusCode};
 use senders::Sender;
 use serde_json::{Map, Value};
-use tokio::sync::Semaphore;
 
 use super::{
     body,
@@ -18,23 +17,22 @@ use super::{
 };
 use crate::{
     api::{
-        Api, Call, TokenFile,
+        Api, Call, Caller, TokenFile,
         push::{Push, Pushes},
     },
-    image::Reason,
     metrics,
+    support::json::count_values,
 };
 
 const MAX_REQUEST_MIB: usize = 1;
-const MAX_UNVERIFIED: usize = 8;
+/// A registry's event has some hundreds.
+const MAX_VALUES: usize = 10_000;
 
 /// The state of the push paths.
 struct Receiver {
     api: Arc<Api>,
     tokens: TokenFile,
     pushes: Pushes,
-    /// A signature can be checked only once its body is read, so strangers get a little memory.
-    unverified: Semaphore,
 }
 
 /// Without `tokens`, the paths only say how to turn them on.
@@ -42,8 +40,7 @@ pub fn routes(api: Arc<Api>, tokens: Option<TokenFile>) -> Router {
     let handler = match tokens {
         Some(tokens) => {
             let pushes = Pushes::new(&api);
-            let unverified = Semaphore::new(MAX_UNVERIFIED);
-            post(notify).with_state(Arc::new(Receiver { api, tokens, pushes, unverified }))
+            post(notify).with_state(Arc::new(Receiver { api, tokens, pushes }))
         }
         None => post(async || HttpError::not_found("push events are off: set --push-token-file")),
     };
@@ -56,10 +53,11 @@ async fn notify(
     Wildcard(kind): Wildcard,
     parameters: Parameters,
     headers: HeaderMap,
+    caller: Caller,
     body: Body,
 ) -> Result<Response, HttpError> {
     let sender = Sender::named(&kind).map_err(|why| HttpError::not_found(&why))?;
-    let count = receiver.receive(sender, &parameters, &headers, body).await;
+    let count = receiver.receive(sender, &parameters, &headers, caller, body).await;
     let result = match count {
         Ok(0) => "ignored",
         Ok(_) => "accepted",
@@ -76,9 +74,16 @@ impl Receiver {
         sender: Sender,
         parameters: &Parameters,
         headers: &HeaderMap,
+        caller: Caller,
         body: Body,
     ) -> Result<usize, HttpError> {
-        let (call, body) = self.authenticate(parameters, headers, body).await?;
+        let (call, body) = self.authenticate(parameters, headers, caller, body).await?;
+        let values = count_values(&body);
+        if values > MAX_VALUES {
+            let why = format!("the event exceeds the limit of {MAX_VALUES} values");
+            return Err(HttpError::too_large(why));
+        }
+        call.reserve_tree(values).await?;
         let event = Value::Object(parse::<Map<_, _>>("an event", &body)?);
         let names = sender.names(&event).ok_or_else(|| {
             HttpError::invalid(&format!("the body is not an event for /push/{}", sender.name))
@@ -102,12 +107,13 @@ impl Receiver {
         &self,
         parameters: &Parameters,
         headers: &HeaderMap,
+        caller: Caller,
         mut body: Body,
     ) -> Result<(Call, Vec<u8>), HttpError> {
         let holder = presented(parameters, headers).find_map(|token| self.tokens.holder(&token));
         if let Some(holder) = holder {
-            let call = self.api.begin(holder, None).await?;
-            let body = body::read(&mut body, Some(&call), MAX_REQUEST_MIB).await?;
+            let call = self.api.begin(caller.replaced_by(holder), None).await?;
+            let body = body::read(&mut body, &call, MAX_REQUEST_MIB).await?;
             return Ok((call, body));
         }
         let unknown = || {
@@ -118,13 +124,9 @@ impl Receiver {
         let signature = header(headers, "x-hub-signature-256");
         let signature = signature.and_then(|it| hex::decode(it.strip_prefix("sha256=")?).ok());
         let signature = signature.ok_or_else(unknown)?;
-        let _permit = self.unverified.try_acquire().map_err(|_| {
-            let failure = Reason::Overloaded.because("too many signed events are arriving at once");
-            HttpError::of(StatusCode::TOO_MANY_REQUESTS, failure)
-        })?;
-        let body = body::read(&mut body, None, MAX_REQUEST_MIB).await?;
+        let body = body::read_unproven(&mut body, &caller, MAX_REQUEST_MIB).await?;
         let signer = self.tokens.signer(&body, &signature).ok_or_else(unknown)?;
-        Ok((self.api.begin(signer, None).await?, body))
+        Ok((self.api.begin(caller.replaced_by(signer), None).await?, body))
     }
 }
 

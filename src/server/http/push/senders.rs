@@ -6,6 +6,13 @@
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::Value;
 
+use crate::support::json::count_values;
+
+/// Longer than any image's name. Each of an event's many names may repeat such a text.
+const MAX_TEXT_BYTES: usize = 512;
+/// Google's event within an event has three.
+const MAX_INNER_VALUES: usize = 100;
+
 /// `host/path:tag`, or `host/path` where any tag may have changed.
 type Names = Vec<String>;
 
@@ -41,7 +48,7 @@ impl Sender {
 }
 
 fn text(value: &Value) -> Option<&str> {
-    value.as_str().filter(|text| !text.is_empty())
+    value.as_str().filter(|text| (1..=MAX_TEXT_BYTES).contains(&text.len()))
 }
 
 /// The tag, or without one the whole repository.
@@ -75,7 +82,7 @@ fn distribution_event(event: &Value) -> Option<Names> {
 
 fn is_blob(target: &Value) -> bool {
     target["mediaType"] == "application/octet-stream"
-        || text(&target["url"]).is_some_and(|url| url.rsplit('/').nth(1) == Some("blobs"))
+        || target["url"].as_str().is_some_and(|url| url.rsplit('/').nth(1) == Some("blobs"))
 }
 
 /// Harbor names one of an artifact's tags at most, and not always the one that moved. Each type has
@@ -160,7 +167,10 @@ fn github(event: &Value) -> Option<Names> {
 }
 
 fn google(push: &Value) -> Option<Names> {
-    let data = STANDARD.decode(text(&push["message"]["data"])?).ok()?;
+    let data = STANDARD.decode(push["message"]["data"].as_str()?).ok()?;
+    if count_values(&data) > MAX_INNER_VALUES {
+        return None;
+    }
     let event: Value = serde_json::from_slice(&data).ok()?;
     Some(match (text(&event["action"])?, text(&event["tag"]), text(&event["digest"])) {
         ("INSERT", Some(tagged), _) | (_, Some(tagged), None) => vec![tagged.to_owned()],

@@ -1,7 +1,7 @@
 //! Bounds what is read from a connection at a time.
 //!
 //! h2 builds a stream for every request that the socket holds before it hands over the first, and
-//! keeps each until its reply is written. A few bytes open one, and none is reserved by then.
+//! keeps each until its reply is written. A few bytes open one, and none is counted by then.
 
 use std::{
     future::poll_fn,
@@ -10,16 +10,19 @@ use std::{
     pin::{Pin, pin},
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     task::{Context, Poll, ready},
 };
 
-use futures::task::AtomicWaker;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// Some hundreds of the smallest requests.
-const BYTES_AT_A_TIME: usize = 16 << 10;
+use crate::api::Peer;
+
+/// The most that is read from a peer that takes no replies.
+const MAX_UNANSWERED_BYTES: usize = 16 << 10;
+/// hyper's buffers are no smaller, so only a read that must be has to be cut short.
+const FULL_READ_BYTES: usize = 8 << 10;
 
 /// A connection that is read only within its [`ReadAllowance`], and while its peer takes replies.
 pub struct BackPressure<T> {
@@ -30,81 +33,99 @@ pub struct BackPressure<T> {
 }
 
 /// What may still be read. It is renewed once every request that was read has been started.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct ReadAllowance(Arc<Counts>);
 
-#[derive(Default)]
 struct Counts {
-    bytes: AtomicUsize,
-    unstarted: AtomicUsize,
-    connection: AtomicWaker,
+    peer: Peer,
+    /// Since the last renewal.
+    read: AtomicUsize,
+    written: AtomicUsize,
+    /// A read is waiting for a renewal.
+    is_used_up: AtomicBool,
 }
 
-struct Unstarted(Arc<Counts>);
-
 impl ReadAllowance {
+    pub fn new(peer: Peer) -> Self {
+        let (read, written, is_used_up) = Default::default();
+        Self(Arc::new(Counts { peer, read, written, is_used_up }))
+    }
+
     pub fn limit<T>(&self, io: T) -> BackPressure<T> {
         BackPressure { io, allowance: self.clone(), unanswered: None }
     }
 
     /// The allowance is not renewed until `call` is first polled.
     pub fn including<F: Future>(&self, call: F) -> impl Future<Output = F::Output> + use<F> {
-        self.0.unstarted.fetch_add(1, Ordering::SeqCst);
-        let unstarted = Unstarted(self.0.clone());
+        let mut pause = Some(self.0.peer.pause());
         async move {
-            drop(unstarted);
-            call.await
+            let mut call = pin!(call);
+            poll_fn(|cx| {
+                // It lasts through the first poll, in which the call may take a pause of its own.
+                let _pause = pause.take();
+                call.as_mut().poll(cx)
+            })
+            .await
         }
     }
 
     /// Polls the connection that reads from `limit`, and renews its allowance.
-    pub async fn drive<F: Future>(&self, connection: F) -> F::Output {
-        let mut connection = pin!(connection);
-        let is_over = || self.0.unstarted.load(Ordering::SeqCst) == 0;
+    pub async fn drive<T>(
+        &self,
+        mut connection: Pin<&mut (dyn Future<Output = T> + Send + '_)>,
+    ) -> T {
+        let Counts { peer, read, is_used_up, .. } = &*self.0;
         poll_fn(|cx| {
-            if is_over() {
-                self.0.bytes.store(0, Ordering::Relaxed);
+            if is_used_up.load(Ordering::Relaxed) && !peer.is_paused() {
+                is_used_up.store(false, Ordering::Relaxed);
+                read.store(0, Ordering::Relaxed);
             }
             let polled = connection.as_mut().poll(cx);
-            if self.is_used_up() {
-                self.0.connection.register(cx.waker());
-                if is_over() {
-                    self.0.connection.wake();
-                }
+            if is_used_up.load(Ordering::Relaxed) {
+                peer.wake_when_unpaused(cx.waker());
             }
             polled
         })
         .await
     }
 
-    fn is_used_up(&self) -> bool {
-        self.0.bytes.load(Ordering::Relaxed) >= BYTES_AT_A_TIME
-    }
-}
-
-impl Drop for Unstarted {
-    fn drop(&mut self) {
-        if self.0.unstarted.fetch_sub(1, Ordering::SeqCst) == 1 {
-            self.0.connection.wake();
-        }
+    /// All that has been written to the connection. The count wraps.
+    pub fn written(&self) -> usize {
+        self.0.written.load(Ordering::Relaxed)
     }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for BackPressure<T> {
     fn poll_read(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        // `drive` wakes the task from the first, and the write that goes through from the second.
-        if self.allowance.is_used_up() || self.unanswered >= Some(BYTES_AT_A_TIME) {
+        let Self { io, allowance, unanswered } = self.get_mut();
+        let Counts { peer, read, is_used_up, .. } = &*allowance.0;
+        let at_a_time = peer.bytes_at_a_time();
+        // `drive` wakes the task.
+        if read.load(Ordering::Relaxed) >= at_a_time {
+            is_used_up.store(true, Ordering::Relaxed);
+            return Poll::Pending;
+        }
+        // The write that goes through wakes the task.
+        if *unanswered >= Some(MAX_UNANSWERED_BYTES) {
             return Poll::Pending;
         }
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
+        if at_a_time < FULL_READ_BYTES {
+            let length = at_a_time.min(buffer.remaining());
+            let mut part = ReadBuf::new(buffer.initialize_unfilled_to(length));
+            ready!(Pin::new(io).poll_read(cx, &mut part))?;
+            let count = part.filled().len();
+            buffer.advance(count);
+        } else {
+            ready!(Pin::new(io).poll_read(cx, buffer))?;
+        }
         let count = buffer.filled().len() - before;
-        self.allowance.0.bytes.fetch_add(count, Ordering::Relaxed);
-        self.unanswered = self.unanswered.map(|bytes| bytes + count);
+        read.fetch_add(count, Ordering::Relaxed);
+        *unanswered = unanswered.map(|bytes| bytes + count);
         Poll::Ready(Ok(()))
     }
 }
@@ -124,9 +145,12 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for BackPressure<T> {
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.io).poll_write_vectored(cx, parts);
+        if let Poll::Ready(Ok(count)) = written {
+            self.allowance.0.written.fetch_add(count, Ordering::Relaxed);
+        }
         if written.is_pending() {
             self.unanswered.get_or_insert(0);
-        } else if mem::take(&mut self.unanswered) >= Some(BYTES_AT_A_TIME) {
+        } else if mem::take(&mut self.unanswered) >= Some(MAX_UNANSWERED_BYTES) {
             cx.waker().wake_by_ref();
         }
         written
@@ -152,11 +176,13 @@ mod tests {
 
     use super::*;
 
+    const BYTES_AT_A_TIME: usize = 16 << 10;
     const SOCKET_BYTES: usize = 4 * BYTES_AT_A_TIME;
 
     /// With all that the socket holds waiting to be read.
     async fn flooded() -> (ReadAllowance, BackPressure<DuplexStream>, DuplexStream) {
-        let ((near, mut peer), allowance) = (duplex(SOCKET_BYTES), ReadAllowance::default());
+        let ((near, mut peer), allowance) =
+            (duplex(SOCKET_BYTES), ReadAllowance::new(Peer::alone().await));
         peer.write_all(&[0; SOCKET_BYTES]).await.unwrap();
         (allowance.clone(), allowance.limit(near), peer)
     }
@@ -171,7 +197,7 @@ mod tests {
                 total += back_pressure.read(&mut [0; 4096]).await.unwrap();
             }
         };
-        allowance.drive(read).now_or_never();
+        allowance.drive(pin!(read)).now_or_never();
         total
     }
 
