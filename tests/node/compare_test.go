@@ -49,7 +49,8 @@ type recording struct {
 }
 
 func TestTheDaemonAnswersAsTheNode(t *testing.T) {
-	cases := slices.Concat(loginCases, mirrorCases, indexCases, jsonCases, descriptorCases, unrunnableCases, podCases, heldCases)
+	cases := slices.Concat(loginCases, mirrorCases, indexCases, jsonCases, descriptorCases, unrunnableCases, podCases, heldCases,
+		userCases, processCases, storeCases, failingMirrorCases)
 	inTable := len(cases)
 	for seed := range *generated {
 		cases = append(cases, generate(*firstSeed+seed))
@@ -70,7 +71,7 @@ func TestTheDaemonAnswersAsTheNode(t *testing.T) {
 				if i < inTable {
 					w.count("table", judgeListed(t, c, node, daemon))
 				} else {
-					w.count("generated", judgeGenerated(t, node, daemon))
+					w.count("generated", judgeGenerated(t, s, node, daemon))
 				}
 			})
 		}
@@ -109,12 +110,17 @@ func judgeListed(t *testing.T, c testCase, node, daemon outcome) string {
 	return "DISAGREE"
 }
 
-// A caveat excuses a description of what this node fails to run. Nothing excuses describing something else than what ran.
-func judgeGenerated(t *testing.T, node, daemon outcome) string {
+// A caveat excuses a description of what this node fails to run. Only a mirror that serves the node and not the daemon
+// excuses describing something else than what ran.
+func judgeGenerated(t *testing.T, s *scene, node, daemon outcome) string {
 	sameLogins := maps.EqualFunc(node.Logins, daemon.Logins, slices.Equal)
 	switch {
 	case node.agrees(daemon):
 		return agreement(node)
+	case s.hidesMirror && slices.Contains(daemon.caveats, mirrorUnread):
+		return "differ by a mirror that fails only for the daemon, with the caveat " + mirrorUnread
+	case s.hidesMirror && daemon.failed():
+		return "are refused, behind a mirror that fails only for the daemon"
 	case node.failed() && !daemon.failed() && len(daemon.caveats) > 0:
 		return "fail on the node, with the caveat " + daemon.caveats[0]
 	case !node.failed() && daemon.Failure == "NOT_AN_IMAGE" && sameLogins:

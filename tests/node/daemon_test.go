@@ -26,6 +26,8 @@ type resolved struct {
 	Failure         *struct{ Reason, Message string }
 	PinnedReference string
 	Command         []string
+	UID             *int
+	UIDInPasswd     bool
 	Config          struct {
 		User, WorkingDir string
 		Env              []string
@@ -115,6 +117,7 @@ func secretServer(t *testing.T, secrets []rig.Object) string {
 		"nodes": {"metadata": rig.Object{"resourceVersion": "1"}, "items": []rig.Object{{"metadata": rig.Object{
 			"name": "node", "labels": rig.Object{"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"},
 		}}}},
+		"runtimeclasses": {"metadata": rig.Object{"resourceVersion": "1"}},
 	}
 	for _, secret := range secrets {
 		objects[secret["metadata"].(rig.Object)["name"].(string)] = secret

@@ -2,6 +2,7 @@ package node
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/base64"
 	"fmt"
 	"math/rand/v2"
@@ -53,7 +54,7 @@ func (g *generator) some(most int, usual, harmful []string) (members []string) {
 
 var (
 	runtimeMembers = []string{
-		`"User":"0"`, `"user":"2000"`, `"USER":"app"`, `"User":"3000:4000"`, `"User":null`, `"User":""`, `"U\u017fer":"5000"`,
+		`"User":"0"`, `"user":"2000"`, `"USER":"app"`, `"User":"3000:4000"`, `"User":"root"`, `"User":"0:7"`, `"User":"app:7"`, `"User":null`, `"User":""`, `"U\u017fer":"5000"`,
 		`"Cmd":["a","b c"]`, `"cmd":["$(A)","$$"]`, `"Cmd":[]`, `"Cmd":null`, `"Cmd":[null,"x",null]`, `"Cmd":[""]`,
 		`"Cmd":["\ud800","\ud83d\ude00\udc00","\u00e9\/\n"]`, "\"Cmd\":[\"\xff\xf0\x9f\"]", `"\u0043md":["escaped"]`,
 		`"Entrypoint":["/other"]`, `"entrypoint":[null,"second"]`, `"ENTRYPOINT":["/other","x","y"]`,
@@ -65,7 +66,7 @@ var (
 	harmfulRuntimeMembers = []string{
 		`"User":0`, `"Cmd":"a"`, `"Cmd":[1]`, `"Cmd":["\u0000"]`, `"Env":["A"]`, `"Env":[null]`, `"Env":["=x"]`, `"Env":["A=\u0000"]`, `"Env":{}`,
 		`"WorkingDir":"etc"`, `"Labels":{"a":1}`, `"Labels":[]`, `"ExposedPorts":{"80":[]}`, `"Volumes":["/data"]`,
-		`"ArgsEscaped":"true"`, `"StopSignal":9`, `"Cmd":["\x"]`, "\"Cmd\":[\"\t\"]", `"x":01`, `"User":"1:2:3"`, `"User":"-1"`,
+		`"ArgsEscaped":"true"`, `"StopSignal":9`, `"Cmd":["\x"]`, "\"Cmd\":[\"\t\"]", `"x":01`, `"User":"1:2:3"`, `"User":"-1"`, `"Entrypoint":["","x"]`,
 	}
 	fileMembers = []string{
 		`"created":"2024-01-02T03:04:05.678Z"`, `"created":"0001-01-01T00:00:00+01:00"`, `"created":null`, `"Created":"2024-01-02T3:04:05Z"`,
@@ -228,6 +229,9 @@ func (g *generator) access(content rig.Content) {
 		}
 		line := pick(g, "", "", `capabilities = ["pull", "resolve"]`, `capabilities = ["pull"]`, `capabilities = ["resolve"]`, `header = { X-Team = "blue" }`)
 		g.note("  holds %s; %s", holds, line)
+		if g.oneIn(3) {
+			g.fail(mirror)
+		}
 		sections, keys = append(sections, section(mirror, line)), append(keys, mirror.Host)
 	}
 	if len(sections) > 0 {
@@ -249,6 +253,34 @@ func (g *generator) access(content rig.Content) {
 	}
 }
 
+// fail makes a mirror fail for everyone, or only for the daemon.
+func (g *generator) fail(mirror *rig.Registry) {
+	agent, status := pick(g, "", "", "imgmeta"), pick(g, 400, 403, 429, 500, 502, 503)
+	g.hidesMirror = g.hidesMirror || agent != ""
+	before, fails := mirror.Intercept, failing(agent, status)
+	mirror.Intercept = func(request *http.Request) int {
+		if before == nil {
+			return fails(request)
+		}
+		return cmp.Or(fails(request), before(request))
+	}
+	g.note("  answers %q with %d", agent, status)
+}
+
+func (g *generator) securityContext() rig.Object {
+	context := rig.Object{}
+	if g.oneIn(3) {
+		context["runAsUser"] = pick(g, 0, 7, 1234)
+	}
+	if g.oneIn(2) {
+		context["runAsNonRoot"] = !g.oneIn(3)
+	}
+	if g.oneIn(4) {
+		context["runAsGroup"] = pick(g, 0, 3000)
+	}
+	return context
+}
+
 func (g *generator) container(content rig.Content) {
 	if g.oneIn(6) {
 		g.pin(content.Digest())
@@ -264,6 +296,15 @@ func (g *generator) container(content rig.Content) {
 	}
 	if g.oneIn(2) {
 		rig.Spec(g.pod)["nodeSelector"] = rig.Object{"kubernetes.io/os": "linux"}
+	}
+	if g.oneIn(2) {
+		rig.Spec(g.pod)["securityContext"] = g.securityContext()
+	}
+	if g.oneIn(3) {
+		g.set("securityContext", g.securityContext())
+	}
+	if g.oneIn(8) {
+		g.set("workingDir", pick(g, "/etc", "/own", "own"))
 	}
 	g.note("pod: %v", rig.Spec(g.pod))
 }

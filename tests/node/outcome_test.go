@@ -6,6 +6,7 @@ import (
 	"path"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"imgmeta.example/nodetests/rig"
@@ -80,8 +81,12 @@ func (s *scene) predicted(answer resolvedPod) outcome {
 	for _, word := range container.Command {
 		o.Argv = append(o.Argv, expand(word, variables(own)))
 	}
-	user, _, _ := strings.Cut(container.Config.User, ":")
-	o.UID = cmp.Or(map[string]string{"": "0", "root": "0", rig.NamedUser: rig.NamedUID}[user], user)
+	if container.UID != nil {
+		o.UID = strconv.Itoa(*container.UID)
+	} else if container.UIDInPasswd {
+		user, _, _ := strings.Cut(container.Config.User, ":")
+		o.UID = map[string]string{"root": "0", rig.NamedUser: rig.NamedUID}[user]
+	}
 	ownDir, _ := rig.Container(s.pod)["workingDir"].(string)
 	o.Dir = path.Clean(cmp.Or(ownDir, container.Config.WorkingDir, "/"))
 	return o

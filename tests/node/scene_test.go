@@ -29,6 +29,8 @@ type scene struct {
 	change  func()
 	// The daemon notices a changed hosts.toml only after a moment.
 	awaitsReload bool
+	// A mirror fails for the daemon and not for the node.
+	hidesMirror bool
 
 	notes []string // what the generator chose
 }
