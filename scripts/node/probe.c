@@ -17,6 +17,8 @@ int main(int argc, char **argv, char **env) {
   report(log, "dir", text);
   snprintf(text, sizeof text, "%u", getuid());
   report(log, "uid", text);
+  snprintf(text, sizeof text, "%u", getgid());
+  report(log, "gid", text);
   for (int i = 0; i < argc; i++) report(log, "arg", argv[i]);
   for (; *env; env++) report(log, "env", *env);
   if (fclose(log)) return 1;

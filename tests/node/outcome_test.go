@@ -3,6 +3,7 @@ package node
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"path"
 	"regexp"
 	"slices"
@@ -18,6 +19,7 @@ type outcome struct {
 	Digest  string                 `json:"digest,omitempty"`
 	Argv    []string               `json:"argv,omitempty"`
 	UID     string                 `json:"uid,omitempty"`
+	GID     string                 `json:"gid,omitempty"`
 	Env     map[string]string      `json:"env,omitempty"`
 	Dir     string                 `json:"dir,omitempty"`
 	Logins  map[string][]rig.Login `json:"logins,omitempty"`
@@ -36,6 +38,10 @@ func (o outcome) failed() bool { return o.Failure != "" }
 // agrees ignores the reason for a failure, since the two sides have different words for it.
 func (o outcome) agrees(other outcome) bool {
 	if o.failed() && other.failed() {
+		// Without a sandbox, the node asks no registry.
+		if o.Failure == rig.NoSandbox || other.Failure == rig.NoSandbox {
+			return true
+		}
 		o.Failure = other.Failure
 	}
 	return o.String() == other.String()
@@ -52,7 +58,7 @@ func (s *scene) logins(agent string) map[string][]rig.Login {
 }
 
 func (s *scene) observed(ran rig.Ran) outcome {
-	return outcome{Failure: ran.Failure, Digest: s.nameOf(ran.Digest), Argv: ran.Argv, UID: ran.UID,
+	return outcome{Failure: ran.Failure, Digest: s.nameOf(ran.Digest), Argv: ran.Argv, UID: ran.UID, GID: ran.GID,
 		Env: variables(ran.Env), Dir: ran.Dir, Logins: s.logins("containerd"), message: ran.Message}
 }
 
@@ -87,9 +93,23 @@ func (s *scene) predicted(answer resolvedPod) outcome {
 		user, _, _ := strings.Cut(container.Config.User, ":")
 		o.UID = map[string]string{"root": "0", rig.NamedUser: rig.NamedUID}[user]
 	}
+	o.GID = s.group(o.UID)
 	ownDir, _ := rig.Container(s.pod)["workingDir"].(string)
 	o.Dir = path.Clean(cmp.Or(ownDir, container.Config.WorkingDir, "/"))
 	return o
+}
+
+// group is runAsGroup, or else the user's in /etc/passwd, or else 0.
+func (s *scene) group(uid string) string {
+	for _, holder := range []rig.Object{rig.Container(s.pod), rig.Spec(s.pod)} {
+		if context, _ := holder["securityContext"].(rig.Object); context["runAsGroup"] != nil {
+			return fmt.Sprint(context["runAsGroup"])
+		}
+	}
+	if uid == rig.NamedUID {
+		return rig.NamedUID
+	}
+	return "0"
 }
 
 // variables leaves out those that the node adds to every container.

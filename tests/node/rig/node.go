@@ -37,9 +37,9 @@ type Ran struct {
 	// Failure is the kubelet's reason, such as ErrImagePull, with Message. Empty if the container ran.
 	Failure, Message string
 
-	Digest    string // of what the image's name resolved to
-	Argv, Env []string
-	UID, Dir  string
+	Digest        string // of what the image's name resolved to
+	Argv, Env     []string
+	UID, GID, Dir string
 }
 
 const podTimeout = 4 * time.Minute
@@ -148,6 +148,9 @@ func (n *Node) Wait(t testing.TB, namespace, name string) Ran {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), podTimeout)
 	defer cancel()
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	go n.watchSandbox(ctx, namespace, name, giveUp)
 	path := "/api/v1/namespaces/" + namespace + "/pods?watch=1&resourceVersion=0&fieldSelector=metadata.name=" + name
 	body, err := n.Call(ctx, http.MethodGet, path, nil)
 	if err != nil {
@@ -158,6 +161,9 @@ func (n *Node) Wait(t testing.TB, namespace, name string) Ran {
 	for events := json.NewDecoder(body); ; {
 		var event struct{ Object struct{ Status podStatus } }
 		if err := events.Decode(&event); err != nil {
+			if message, ok := context.Cause(ctx).(sandboxError); ok {
+				return Ran{Pod: name, Failure: NoSandbox, Message: string(message)}
+			}
 			t.Fatalf("waiting for pod %s: %v; its last status was %+v", name, err, last)
 		}
 		last = event.Object.Status
@@ -167,6 +173,30 @@ func (n *Node) Wait(t testing.TB, namespace, name string) Ran {
 		if ran, ok := last.outcome(); ok {
 			ran.Pod = name
 			return ran
+		}
+	}
+}
+
+// NoSandbox is the Failure of a pod for which the runtime can describe no sandbox. It pulls nothing.
+const NoSandbox = "FailedCreatePodSandBox"
+
+type sandboxError string
+
+func (e sandboxError) Error() string { return string(e) }
+
+// watchSandbox reports such a pod, whose status says only that it is being created.
+func (n *Node) watchSandbox(ctx context.Context, namespace, name string, report context.CancelCauseFunc) {
+	path := "/api/v1/namespaces/" + namespace + "/events?watch=1&fieldSelector=reason=" + NoSandbox + ",involvedObject.name=" + name
+	body, err := n.Call(ctx, http.MethodGet, path, nil)
+	if err != nil {
+		return // The wait for the pod then runs out.
+	}
+	defer body.Close()
+	var event struct{ Object state }
+	for events := json.NewDecoder(body); events.Decode(&event) == nil; {
+		// Other failures come from a busy machine, and pass.
+		if strings.Contains(event.Object.Message, "failed to generate") {
+			report(sandboxError(event.Object.Message))
 		}
 	}
 }
@@ -213,6 +243,8 @@ func parseReport(report string) (ran Ran) {
 			ran.Dir = value
 		case "uid":
 			ran.UID = value
+		case "gid":
+			ran.GID = value
 		case "arg":
 			ran.Argv = append(ran.Argv, value)
 		case "env":
