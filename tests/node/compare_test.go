@@ -50,7 +50,7 @@ type recording struct {
 
 func TestTheDaemonAnswersAsTheNode(t *testing.T) {
 	cases := slices.Concat(loginCases, mirrorCases, indexCases, jsonCases, descriptorCases, unrunnableCases, podCases, heldCases,
-		userCases, processCases, storeCases, failingMirrorCases)
+		userCases, processCases, storeCases, failingMirrorCases, twinCases)
 	inTable := len(cases)
 	for seed := range *generated {
 		cases = append(cases, generate(*firstSeed+seed))

@@ -1,6 +1,9 @@
 package node
 
 import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
 	"net/http"
 	"strings"
 
@@ -95,7 +98,45 @@ var failingMirrorCases = []testCase{
 		build: mirrorFailing("imgmeta", http.StatusServiceUnavailable)},
 	{name: "a mirror that throttles only the daemon", caveat: mirrorUnread, unknowable: true,
 		build: mirrorFailing("imgmeta", http.StatusTooManyRequests)},
+	{name: "a login replaces a header of the same name", build: func(s *scene) {
+		private(mirrored(s, `header = { Authorization = "Bearer stale" }`))
+		s.secret(s.origin.Host, right)
+	}},
 	{name: "a mirror that answers with a web page", caveat: mirrorUnread, unknowable: true, build: func(s *scene) {
 		s.pushTo(mirrored(s), rig.Content{MediaType: "text/html", Data: []byte("<html>Sign in</html>")})
 	}},
+}
+
+// zstdTwin is the image as `podman manifest push --add-compression zstd` lists it a second time.
+func zstdTwin(image *rig.Image) rig.Entry {
+	manifest, layer := image.Manifest(), image.Layers[1]
+	// One frame of one raw block.
+	frame := binary.LittleEndian.AppendUint32([]byte{0x28, 0xb5, 0x2f, 0xfd, 0xa0}, uint32(len(layer.Data)))
+	frame = append(frame, binary.LittleEndian.AppendUint32(nil, uint32(len(layer.Data))<<3|1)[:3]...)
+	packed := rig.Content{MediaType: rig.OCILayer + "+zstd", Data: append(frame, layer.Data...)}
+	manifest.Data = bytes.Replace(manifest.Data, []byte(layer.Descriptor()), []byte(packed.Descriptor()), 1)
+	manifest.Children = append(manifest.Children, packed)
+	return entry(manifest, rig.Platform(image.Platform), `"annotations":{"io.github.containers.compression.zstd":"true"}`)
+}
+
+// sociIndex is the lazy-loading table that `soci convert` lists under the image's own platform.
+func sociIndex(image *rig.Image) rig.Entry {
+	const kind = "application/vnd.amazon.soci.index.v2+json"
+	config := rig.Content{MediaType: kind, Data: []byte("{}")}
+	table := rig.Content{MediaType: "application/octet-stream", Data: []byte("ztoc")}
+	data := fmt.Appendf(nil, `{"schemaVersion":2,"mediaType":%q,"config":%s,"layers":[%s]}`, rig.OCIManifest, config.Descriptor(), table.Descriptor())
+	return entry(rig.Content{MediaType: rig.OCIManifest, Data: data, Children: []rig.Content{config, table}}, rig.Platform(image.Platform),
+		fmt.Sprintf(`"artifactType":%q,"annotations":{"com.amazon.soci.image-manifest-digest":%q}`, kind, image.Manifest().Digest()))
+}
+
+func beside(twin func(*rig.Image) rig.Entry) func(*scene) {
+	return func(s *scene) {
+		image := marked("image", "1000")
+		s.push(rig.Index(image.Entry(), twin(image)))
+	}
+}
+
+var twinCases = []testCase{
+	{name: "an index with a zstd twin is ordinary", build: beside(zstdTwin)},
+	{name: "an index with a SOCI entry is ordinary", build: beside(sociIndex)},
 }
