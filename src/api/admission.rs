@@ -88,6 +88,7 @@ impl Api {
                 // A pin lasts for the pod's life, so it must not be that of a tag which has moved.
                 revalidates_tags: true,
                 checks_digests: rules.pullable,
+                checks_layers: false,
                 is_for_pinning: true,
             },
         };

@@ -60,7 +60,11 @@ impl Api {
             namespace: &message.namespace,
             is_update: false,
             freshness: message.freshness,
-            options: PodOptions { digests_only: message.digests_only, ..Default::default() },
+            options: PodOptions {
+                digests_only: message.digests_only,
+                checks_layers: message.check_layers,
+                ..Default::default()
+            },
         };
         let skips = message.skip_with_command;
         let is_wanted =

@@ -104,7 +104,7 @@ impl Invalidation {
         subject: &Subject,
     ) -> Vec<Self> {
         let part = match subject {
-            Subject::Manifest(Selector::Digest(_)) => return Vec::new(),
+            Subject::Manifest(Selector::Digest(_)) | Subject::Layer(_) => return Vec::new(),
             Subject::Manifest(Selector::Tag(tag)) => &**tag,
             Subject::Tags => TAG_LIST,
             Subject::Referrers(_) => WHOLE,

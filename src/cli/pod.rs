@@ -41,6 +41,7 @@ pub async fn run(args: args::PodArgs) -> Result<(), Error> {
             digests_only: args.digests_only,
             freshness: args.freshness.message(),
             all_platforms: args.all_platforms,
+            check_layers: args.check_layers,
         })?;
         let in_owner = |status: tonic::Status| {
             let message = format!("{owner}: {}", status.message());

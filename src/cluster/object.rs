@@ -235,7 +235,7 @@ impl<S: Spec> Object<S> {
             name: one.name.into(),
             user: one.user,
             is_never_pulled: one.policy == PullPolicy::Never,
-            overrides: one.container.map(|container| container.overrides()),
+            overrides: one.overrides(),
             policy: annotations::policy(annotated.iter().copied(), one.name),
         });
         let mut slots = collect_within_limit(slots)?;

@@ -21,6 +21,8 @@ pub enum Subject {
     Manifest(Selector),
     Tags,
     Referrers(Digest),
+    /// Only whether the registry has it.
+    Layer(Digest),
 }
 
 impl Subject {
@@ -30,6 +32,7 @@ impl Subject {
             Self::Manifest(Selector::Digest(digest)) => [b"digest", digest.hash()],
             Self::Tags => [b"tags", b""],
             Self::Referrers(digest) => [b"referrers", digest.hash()],
+            Self::Layer(digest) => [b"layer", digest.hash()],
         }
     }
 }

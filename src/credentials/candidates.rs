@@ -153,7 +153,7 @@ fn resolves(endpoint: &Endpoint, subject: &Subject, is_upstream: bool) -> bool {
     let can = endpoint.capabilities;
     match subject {
         Subject::Manifest(Selector::Tag(_)) => can.resolve && can.pull,
-        Subject::Manifest(Selector::Digest(_)) => can.pull,
+        Subject::Manifest(Selector::Digest(_)) | Subject::Layer(_) => can.pull,
         // A mirror lists only what it happens to hold, and a list must be complete.
         Subject::Tags => is_upstream,
         Subject::Referrers(_) => can.referrers || is_upstream,

@@ -214,6 +214,12 @@ impl Descriptor {
             )
     }
 
+    /// Whether it is a layer that the registry must have. Old Windows images name some elsewhere.
+    pub fn is_hosted_layer(&self) -> bool {
+        let is_foreign = |mark| self.media_type.contains(mark);
+        self.is_layer() && ![".foreign.", ".nondistributable."].into_iter().any(is_foreign)
+    }
+
     /// Whether a node needs a key to unpack it.
     pub(super) fn is_encrypted_layer(&self) -> bool {
         self.is_layer() && self.media_type.split('+').any(|suffix| suffix == "encrypted")

@@ -57,6 +57,8 @@ pub struct Pick {
     pub(super) doubt: Option<Doubt>,
     /// Whether every runtime that takes it would drop an entrypoint of one empty word.
     pub(super) drops_empty_entrypoint: bool,
+    /// Whether some runtime that takes it refuses a pod that sets a group and no user.
+    pub(super) refuses_group_alone: bool,
     /// Only where it was asked for.
     pub(super) raw_config: Option<Bytes>,
 }
@@ -64,6 +66,11 @@ pub struct Pick {
 impl Pick {
     pub fn encode(&self) -> Bytes {
         self.image.encode(self.listed_as.as_ref(), self.raw_config.as_ref())
+    }
+
+    /// `None` for a static entry or an artifact.
+    pub fn manifest(&self) -> Option<Arc<Manifest>> {
+        manifest_of(&self.image)
     }
 
     pub fn platform(&self) -> Option<&Platform> {
@@ -118,6 +125,7 @@ impl Walk<'_> {
                 (Ok(Some(mut pick)), Ok(Some(other))) if is_same_image(&pick, &other) => {
                     pick.doubt = pick.doubt.or(other.doubt);
                     pick.drops_empty_entrypoint &= other.drops_empty_entrypoint;
+                    pick.refuses_group_alone |= other.refuses_group_alone;
                     Ok(Some(pick))
                 }
                 (Ok(Some(pick)), _) | (_, Ok(Some(pick))) => {
@@ -227,7 +235,11 @@ impl Walk<'_> {
         {
             self.source.get(Need::Blob(Box::new(manifest.config.clone())))?;
         }
-        Ok(Pick { drops_empty_entrypoint: rules.drops_empty_entrypoint, ..pick })
+        Ok(Pick {
+            drops_empty_entrypoint: rules.drops_empty_entrypoint,
+            refuses_group_alone: rules.refuses_group_alone,
+            ..pick
+        })
     }
 
     /// Calls `visit` with each entry that is not opened as an index, and the platform that it is
@@ -339,6 +351,7 @@ impl Walk<'_> {
             is_artifact,
             doubt,
             drops_empty_entrypoint: true,
+            refuses_group_alone: false,
             raw_config: None,
         })
     }

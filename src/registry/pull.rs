@@ -90,6 +90,19 @@ impl<'a> Puller<'a> {
         }
     }
 
+    /// Fails unless the registry would serve the layer. A proxy may refuse HEAD for one that it
+    /// has yet to fetch, so only a GET says no. Its body is dropped.
+    pub async fn find_layer(self, digest: &Digest) -> Result<(), Error> {
+        let url = self.requester.exchange().repository_url(&format!("blobs/{digest}"))?;
+        let get = RegistryRequest::get(url, limits::IGNORED);
+        match self.requester.send(RegistryRequest { method: Method::HEAD, ..get.clone() }).await {
+            Err(Error::Refused(refusal)) if refusal.status != StatusCode::UNAUTHORIZED => {}
+            Err(Error::Unexpected { .. }) => {}
+            result => return result.map(drop),
+        }
+        self.requester.send(get).await.map(drop)
+    }
+
     /// The config that `manifest` names, or holds inline.
     pub async fn image(self, manifest: &Manifest) -> Result<Content, Error> {
         let config = match &manifest.inline_config {

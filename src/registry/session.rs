@@ -105,6 +105,10 @@ impl Session {
                     }
                 }
             }
+            Subject::Layer(digest) => {
+                self.puller().find_layer(digest).await?;
+                Ok((Granted::Digest(digest.clone()), None))
+            }
             Subject::Tags => {
                 let tags = TagLister::new(&self.requester, progress).list().await?;
                 Ok((Granted::Tags(tags), None))

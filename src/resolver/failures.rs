@@ -166,6 +166,7 @@ fn subject(access: &Access) -> String {
     match access.subject() {
         Subject::Manifest(Selector::Tag(tag)) => format!("{repository}:{tag}"),
         Subject::Manifest(Selector::Digest(digest)) => format!("{repository}@{digest}"),
+        Subject::Layer(digest) => format!("the layer {digest} of {repository}"),
         Subject::Tags => format!("the tag list of {repository}"),
         Subject::Referrers(digest) => format!("the referrers of {repository}@{digest}"),
     }

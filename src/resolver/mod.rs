@@ -351,7 +351,9 @@ impl Resolver {
         }
         let named_by = match subject {
             Subject::Manifest(Selector::Tag(_)) | Subject::Tags => NamedBy::Tag,
-            Subject::Manifest(Selector::Digest(_)) | Subject::Referrers(_) => NamedBy::Digest,
+            Subject::Manifest(Selector::Digest(_)) | Subject::Referrers(_) | Subject::Layer(_) => {
+                NamedBy::Digest
+            }
         };
         let route = self.client.hosts().route(repository, named_by, runtime)?;
         Ok(Target::new(route, repository, subject))

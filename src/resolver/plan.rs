@@ -71,7 +71,7 @@ impl Target {
             _ if self.route.stays_at_first_endpoint => false,
             Subject::Manifest(Selector::Tag(_)) => sources.count() > 1,
             Subject::Manifest(Selector::Digest(_)) => sources.any(|it| !it.capabilities.pull),
-            Subject::Tags | Subject::Referrers(_) => false,
+            Subject::Tags | Subject::Referrers(_) | Subject::Layer(_) => false,
         }
     }
 }

@@ -197,10 +197,9 @@ func (w *world) play(t *testing.T, c testCase, s *scene) (node, daemon outcome) 
 			w.node.Create(t, "/api/v1/namespaces/default/secrets", secret)
 		}
 	}
-	var freshness []string
 	if s.earlier != nil {
 		// Warming may have read the earlier pod's tag, and that answer is good for --ttl. So ask as a policy does.
-		freshness = []string{"--max-age=0s"}
+		s.flags = append(s.flags, "--max-age=0s")
 		if w.node != nil {
 			if ran := w.node.Run(t, "default", s.earlier); ran.Failure != "" {
 				t.Fatalf("the earlier pod failed: %+v", ran)
@@ -209,7 +208,7 @@ func (w *world) play(t *testing.T, c testCase, s *scene) (node, daemon outcome) 
 		s.change()
 	}
 	node = w.askNode(t, c, s)
-	daemon = s.predicted(w.daemon.resolve(t, s.pod, freshness...))
+	daemon = s.predicted(w.daemon.resolve(t, s.pod, s.flags...))
 	for end := time.Now().Add(reloadPatience); s.awaitsReload && !node.agrees(daemon) && time.Now().Before(end); {
 		time.Sleep(200 * time.Millisecond)
 		daemon = s.predicted(w.daemon.resolve(t, s.pod))

@@ -31,6 +31,8 @@ type scene struct {
 	awaitsReload bool
 	// A mirror fails for the daemon and not for the node.
 	hidesMirror bool
+	// For `imgmeta pod`.
+	flags []string
 
 	notes []string // what the generator chose
 }

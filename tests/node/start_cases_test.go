@@ -74,6 +74,17 @@ var storeCases = []testCase{
 	{name: "IfNotPresent runs a digest that the registry refuses", refusal: "CREDENTIALS_REJECTED: ", caveat: mayHoldOlder, unknowable: true,
 		build: dropped("IfNotPresent", http.StatusForbidden)},
 	{name: "Always does not run a digest that the registry dropped", refusal: "IMAGE_NOT_FOUND: ", build: dropped("Always", http.StatusNotFound)},
+	{name: "a layer that the registry lacks", refusal: "IMAGE_NOT_FOUND: layer", build: func(s *scene) {
+		s.push(withoutChild(plain("torn"), 2))
+		s.flags = []string{"--check-layers"}
+	}},
+	{name: "a layer that the mirror lacks comes from the origin", build: func(s *scene) {
+		image, mirror := plain("both"), s.host("mirror")
+		s.push(image)
+		s.pushTo(mirror, withoutChild(image, 2))
+		s.mirrors(section(mirror))
+		s.flags = []string{"--check-layers"}
+	}},
 	{name: "an encrypted layer", caveat: "LAYERS_ENCRYPTED", unknowable: true,
 		build: edited(func(i *rig.Image) { i.Layers[1].MediaType = rig.OCILayer + "+encrypted" })},
 }

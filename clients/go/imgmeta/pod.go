@@ -44,6 +44,11 @@ func AllPlatforms() PodOption {
 	return func(r *imgmetav1.ResolvePodRequest) { r.AllPlatforms = true }
 }
 
+// CheckLayers fails a container if the registry lacks one of its image's layers. It costs a request for each.
+func CheckLayers() PodOption {
+	return func(r *imgmetav1.ResolvePodRequest) { r.CheckLayers = true }
+}
+
 // MaxAge limits the age of a cached answer. Zero asks the registry again.
 func MaxAge(age time.Duration) PodOption {
 	return func(r *imgmetav1.ResolvePodRequest) {

@@ -157,6 +157,9 @@ pub struct PodArgs {
     /// Show the config of each platform that the pod may land on
     #[arg(long)]
     pub all_platforms: bool,
+    /// Fail an image if the registry lacks one of its layers; costs a request for each
+    #[arg(long, conflicts_with = "digests_only")]
+    pub check_layers: bool,
     #[command(flatten)]
     pub freshness: Freshness,
     #[command(flatten)]

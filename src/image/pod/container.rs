@@ -85,11 +85,12 @@ impl Container {
         words.clone().command(&self.args, starts_with_line)
     }
 
-    pub fn overrides(&self) -> Overrides {
+    pub(super) fn overrides(&self, pod: &SecurityContext) -> Overrides {
         Overrides {
             command: FirstWord::of(&self.command),
             args: FirstWord::of(&self.args),
             working_dir: !self.working_dir.is_empty(),
+            has_group_alone: pod.has_group_alone(),
             defect: self.defect(),
         }
     }

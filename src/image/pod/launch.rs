@@ -29,7 +29,7 @@ impl Launch {
         };
         view.check_user_on(named.user, nodes)?;
         let command = container.effective_command(&view.words, starts_with_line(&view.chosen));
-        container.overrides().check(named.user, image, view)?;
+        container.overrides(named.pod_context).check(named.user, image, view)?;
         // A Windows command line may hold no word.
         if command.is_empty() {
             return Err(no_command(image));

@@ -85,9 +85,15 @@ pub struct PodImage<'a> {
     pub run_as_user: Option<u32>,
     /// `None` for a volume.
     pub container: Option<&'a Container>,
+    pod_context: &'a SecurityContext,
 }
 
 impl PodImage<'_> {
+    /// `None` for a volume.
+    pub fn overrides(&self) -> Option<Overrides> {
+        Some(self.container?.overrides(self.pod_context))
+    }
+
     /// Whether machine code of `view` will run. None of a volume's does.
     pub fn runs_native_code(&self, view: &ImageView) -> bool {
         self.container.is_some_and(|container| program::is_native(view, container.command()))
@@ -174,23 +180,30 @@ impl PodSpec {
 
     /// Those of `containers`, then image volumes.
     pub fn images(&self) -> impl Iterator<Item = PodImage<'_>> {
-        fn of_volume((position, volume): (usize, &Volume)) -> Option<PodImage<'_>> {
-            let VolumeSource { reference: image, pull_policy } = volume.image.as_ref()?;
-            Some(PodImage {
-                role: Role::Volume,
-                position,
-                name: &volume.name,
-                image,
-                policy: PullPolicy::of(pull_policy, image),
-                user: UserRule::default(),
-                run_as_user: None,
-                container: None,
-            })
-        }
         self.images_of(Role::Init, &self.init_containers)
             .chain(self.images_of(Role::Regular, &self.containers))
             .chain(self.images_of(Role::Ephemeral, &self.ephemeral_containers))
-            .chain(self.volumes.iter().enumerate().filter_map(of_volume))
+            .chain(
+                self.volumes
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(at, one)| self.image_of_volume(at, one)),
+            )
+    }
+
+    fn image_of_volume<'a>(&'a self, position: usize, volume: &'a Volume) -> Option<PodImage<'a>> {
+        let VolumeSource { reference: image, pull_policy } = volume.image.as_ref()?;
+        Some(PodImage {
+            role: Role::Volume,
+            position,
+            name: &volume.name,
+            image,
+            policy: PullPolicy::of(pull_policy, image),
+            user: UserRule::default(),
+            run_as_user: None,
+            container: None,
+            pod_context: &self.security_context,
+        })
     }
 
     fn images_of<'a>(
@@ -207,6 +220,7 @@ impl PodSpec {
             user: container.user_rule(&self.security_context),
             run_as_user: container.run_as_user(&self.security_context),
             container: Some(container),
+            pod_context: &self.security_context,
         })
     }
 

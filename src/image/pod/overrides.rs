@@ -11,6 +11,8 @@ pub struct Overrides {
     pub(super) command: FirstWord,
     pub(super) args: FirstWord,
     pub(super) working_dir: bool,
+    /// Its pod sets `runAsGroup` and no `runAsUser`. The sandbox gets only the pod's settings.
+    pub(super) has_group_alone: bool,
     pub(super) defect: Option<InvalidContainer>,
 }
 
@@ -33,6 +35,8 @@ pub(super) enum InvalidContainer {
     WorkingDir,
     #[error("its command, or else its args, begin with an empty word")]
     Program,
+    #[error("the pod sets runAsGroup and no runAsUser, for which containerd makes no sandbox")]
+    GroupAlone,
 }
 
 impl FirstWord {
@@ -57,9 +61,12 @@ impl Overrides {
     pub fn check(self, user: UserRule, image: &ImageRef, view: &ImageView) -> Result<(), Failure> {
         self.check_command(image, view)?;
         let is_windows = view.chosen.platform().is_some_and(Platform::is_windows);
+        let is_group_refused = self.has_group_alone
+            && [&view.chosen].into_iter().chain(view.others()).any(|pick| pick.refuses_group_alone);
         match self.defect {
             None | Some(InvalidContainer::WorkingDir) if is_windows => Ok(()),
             Some(defect) => Err(defect.into()),
+            None if is_group_refused => Err(InvalidContainer::GroupAlone.into()),
             None => self.check_process(&view.chosen.image.process, user).map_err(Failure::from),
         }
     }

@@ -8,11 +8,16 @@ use crate::image::{Failure, ImageUser, Platform, Reason};
 lenient! {
     pub(super) struct SecurityContext {
         run_as_user: Option<Number>,
+        run_as_group: Option<Number>,
         run_as_non_root: Option<bool>,
     }
 }
 
 impl SecurityContext {
+    pub(super) fn has_group_alone(&self) -> bool {
+        self.run_as_group.is_some() && self.run_as_user.is_none()
+    }
+
     /// Its own `runAsUser`, or else the pod's. `None` too for a number that is no ID.
     pub(super) fn run_as_user(&self, pod: &Self) -> Option<u32> {
         let id = self.run_as_user.as_ref().or(pod.run_as_user.as_ref())?.as_f64()?;

@@ -34,6 +34,8 @@ pub struct ImageRules {
     pub mounts_artifacts: bool,
     /// Whether an entrypoint of one empty word counts as none.
     pub drops_empty_entrypoint: bool,
+    /// Whether it makes no sandbox for a pod that sets a group and no user.
+    pub refuses_group_alone: bool,
 }
 
 pub const CONTAINERD_1: ImageRules = ImageRules {
@@ -43,6 +45,7 @@ pub const CONTAINERD_1: ImageRules = ImageRules {
     pulls_rivals: true,
     mounts_artifacts: false,
     drops_empty_entrypoint: true,
+    refuses_group_alone: true,
 };
 
 pub const CONTAINERD_2_1: ImageRules = ImageRules { rank: by_os_version_too, ..CONTAINERD_1 };
@@ -56,6 +59,7 @@ pub const CRI_O: ImageRules = ImageRules {
     pulls_rivals: false,
     mounts_artifacts: true,
     drops_empty_entrypoint: false,
+    refuses_group_alone: false,
 };
 
 fn by_distance<'a>(entry: &'a IndexEntry, node: &Platform) -> Option<Rank<'a>> {

@@ -1,5 +1,6 @@
 //! Every image of one pod, read with that pod's keyring.
 
+mod layers;
 mod resolution;
 
 use std::{borrow::Cow, time::Duration};
@@ -28,6 +29,8 @@ pub struct PodOptions {
     pub revalidates_tags: bool,
     /// Also ask for the digest that each tag names, as a node does.
     pub checks_digests: bool,
+    /// Also ask whether the registry has each layer.
+    pub checks_layers: bool,
     /// The answer is for pinning, so a digest is wanted even where the image cannot be read.
     pub is_for_pinning: bool,
 }
@@ -99,7 +102,7 @@ impl PodLookups<'_> {
         let image = reference(named).ok()?;
         let is_checked =
             self.options.checks_digests && matches!(image.selector(), Selector::Tag(_));
-        if self.options.digests_only || is_checked {
+        if self.options.digests_only || self.options.checks_layers || is_checked {
             return None;
         }
         let request = self.request_for(named, &image);
@@ -116,8 +119,7 @@ impl PodLookups<'_> {
         let read = if self.options.digests_only {
             self.read_digest(&request, &image).await
         } else {
-            let view = self.resolver.config(&request, &image, &query_for(named, query)).await;
-            view.map(|view| view.map(|view| ImageRead::of_view(image.clone(), view)))
+            self.read_view(&request, &image, &query_for(named, query)).await
         };
         match read {
             Ok(read) => match self.check_digest_is_served(&image, &read).await {
@@ -129,6 +131,20 @@ impl PodLookups<'_> {
             }
             Err(failure) => Lookup::failed(failure),
         }
+    }
+
+    async fn read_view(
+        &self,
+        request: &Request,
+        image: &ImageRef,
+        query: &ConfigQuery,
+    ) -> Result<Answered<ImageRead>, Failure> {
+        let view = self.resolver.config(request, image, query).await?;
+        if self.options.checks_layers {
+            layers::check(self.resolver, request, image, &view.value, query.preferred_runtime())
+                .await?;
+        }
+        Ok(view.map(|view| ImageRead::of_view(image.clone(), view)))
     }
 
     async fn read_digest(

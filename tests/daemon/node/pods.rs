@@ -87,6 +87,32 @@ async fn options_save_requests() {
     assert_eq!(fresh.containers[0].digest, moved.digest());
 }
 
+#[tokio::test]
+async fn layers_are_checked_only_on_request_and_only_a_get_says_that_one_is_missing() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&[]).await);
+    let failure = async |image: &str, check_layers| {
+        let question = ResolvePodRequest { check_layers, ..request(&pod_of(&[image])) };
+        resolve(&daemon, question).await.containers.remove(0).failure
+    };
+    let image = Manifest::image("/app");
+    let layer = sha256(&image.blobs[1]);
+    let [whole, proxied, torn] =
+        ["whole:1", "proxied:1", "torn:1"].map(|name| registry.push(name, &image));
+    let missing = layer.clone();
+    registry.replace(move |request| {
+        let is_lacking =
+            request.repository == "torn" || (request.repository == "proxied" && request.is_head());
+        (is_lacking && request.path.ends_with(&missing)).then_some(StatusCode::NOT_FOUND)
+    });
+
+    assert_eq!(failure(&torn, false).await, None);
+    assert_eq!(failure(&whole, true).await, None);
+    assert_eq!(registry.count(|request| request.path.ends_with(&layer)), 1);
+    assert_eq!(failure(&proxied, true).await, None);
+    let failure = failure(&torn, true).await.unwrap();
+    assert!(failure.reason == "IMAGE_NOT_FOUND" && failure.message.contains(&layer), "{failure:?}");
+}
+
 fn protobuf(value: &Value) -> prost_types::Value {
     let kind = match value {
         Value::Null => ValueKind::NullValue(0),
