@@ -24,34 +24,46 @@ pub struct EntryUsage {
     pub last_read: Instant,
 }
 
-/// The entries to drop, `new` perhaps among them, so that the rest weigh about `goal`.
+/// The entries to drop so that `new` fits. It may be among them.
 pub fn choose(
     held: &mut Vec<EntryUsage>,
     new: EntryUsage,
     capacity: u64,
     goal: u64,
 ) -> Vec<EntryUsage> {
-    let weight_of = |some: &[EntryUsage]| some.iter().map(|one| one.weight).sum::<u64>();
-    let excess = (weight_of(held) + new.weight).saturating_sub(goal);
+    if new.weight > capacity {
+        return vec![new];
+    }
+    if !new.is_list_or_artifact {
+        held.push(new);
+        return down_to(held, capacity, goal);
+    }
     let mut lists: Vec<_> = held.extract_if(.., |one| one.is_list_or_artifact).collect();
-    let available =
-        if new.is_list_or_artifact { capacity.saturating_sub(weight_of(held)) } else { capacity };
+    let available = capacity.saturating_sub(weight_of(held));
     if new.weight > available {
         return vec![new];
     }
-    if new.is_list_or_artifact {
-        // Only what must go, or a cache that is nearly full of images would keep no list at all.
-        let excess = (weight_of(&lists) + new.weight)
-            .saturating_sub(available - (available - new.weight) / 4);
-        lists.push(new);
-        return heaviest_first(&mut lists, excess);
-    }
+    // Only what must go, or a cache that is nearly full of images would keep no list at all.
+    let excess =
+        (weight_of(&lists) + new.weight).saturating_sub(available - (available - new.weight) / 4);
+    lists.push(new);
+    heaviest_first(&mut lists, excess)
+}
+
+/// The entries to drop so that the rest weigh about `goal`.
+pub fn down_to(held: &mut Vec<EntryUsage>, capacity: u64, goal: u64) -> Vec<EntryUsage> {
+    let excess = weight_of(held).saturating_sub(goal);
+    let mut lists: Vec<_> = held.extract_if(.., |one| one.is_list_or_artifact).collect();
     let over_share = weight_of(&lists).saturating_sub(capacity / LIST_SHARE);
     let mut victims = heaviest_first(&mut lists, excess.min(over_share));
-    held.extend(lists.into_iter().chain([new]));
+    held.extend(lists);
     let left = excess.saturating_sub(weight_of(&victims));
     victims.extend(heaviest_first(held, left));
     victims
+}
+
+fn weight_of(entries: &[EntryUsage]) -> u64 {
+    entries.iter().map(|entry| entry.weight).sum()
 }
 
 /// Takes `bytes` out of `all`, each time from whichever tenant then holds most.

@@ -23,7 +23,10 @@ pub use record::{Fallback, FreshGrant, Grant, Record, StaleGrant};
 use replicas::Replicas;
 use store::{Store, Stored};
 use tier::SealedTier;
-use tokio::time::Instant;
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, timeout},
+};
 use views::Views;
 
 use crate::{
@@ -332,10 +335,15 @@ impl Cache {
         metrics::cache_size(self.settle(), self.values.len() + self.refusals.entry_count());
     }
 
-    /// Frees what has expired or been replaced, which moka does only when it is used.
+    /// Evicts on a thread that serves no caller, and frees what has expired or been replaced, which
+    /// moka does only when it is used.
     pub async fn keep_up(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(UPKEEP_INTERVAL).await;
+            if timeout(UPKEEP_INTERVAL, self.values.nearly_full()).await.is_ok() {
+                self.settle();
+                let cache = self.clone();
+                _ = spawn_blocking(move || cache.values.evict_ahead()).await;
+            }
             self.settle();
         }
     }

@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 
 use super::eviction::{self, EntryUsage};
 use crate::{
@@ -24,6 +24,8 @@ use crate::{
 const MAX_READERS: usize = 4;
 /// One part in this many is evicted at a time, since that takes a pass over every entry.
 const SLACK: u64 = 16;
+/// Eviction begins in the background once less than one part in this many is free.
+const HEADROOM: u64 = 64;
 /// For how many grant lifetimes warming adds nothing to a full cache for a tenant that lost an entry in use.
 const LOSS_REMEMBERED_FOR: u32 = 12;
 
@@ -60,6 +62,7 @@ pub struct Store<V> {
     /// Never less than the true size: moka's own figure lags behind inserts.
     size: AtomicU64,
     losses: Mutex<HashMap<Tenant, RecentLoss>>,
+    nearly_full: Notify,
     budget: Arc<Budget>,
 }
 
@@ -67,7 +70,15 @@ impl<V: Stored> Store<V> {
     pub fn new(capacity: u64, ttl: Duration, retention: Duration, budget: Arc<Budget>) -> Self {
         let weigh = |held: &Held<V>| size_of::<Mutex<Reads>>() + held.value.weight();
         let entries = bounded_cache(capacity, weigh).time_to_idle(retention).build();
-        Self { entries, capacity, ttl, size: 0.into(), losses: Mutex::default(), budget }
+        Self {
+            entries,
+            capacity,
+            ttl,
+            size: 0.into(),
+            losses: Mutex::default(),
+            nearly_full: Notify::new(),
+            budget,
+        }
     }
 
     /// With no `reader`, the entry is looked at but not counted as in use.
@@ -87,7 +98,8 @@ impl<V: Stored> Store<V> {
         self.entries.invalidate(key);
     }
 
-    /// Calls must not overlap. The value is left out if it is itself what should give way.
+    /// Calls must not overlap. It evicts only if [`Self::evict_ahead`] has not left room, and the
+    /// value is then left out if it is itself what should give way.
     pub fn insert(&self, key: Key, value: V, reader: Tenant) {
         let weight = ENTRY_OVERHEAD + size_of::<Mutex<Reads>>() + value.weight();
         let new = || Reads { readers: SmallVec::new(), last: Instant::now(), weight: 0 };
@@ -95,6 +107,7 @@ impl<V: Stored> Store<V> {
         reads.lock().note(reader);
         let before = std::mem::replace(&mut reads.lock().weight, weight as u32);
         let growth = (weight as u64).saturating_sub(before.into());
+        let may_displace_images = !value.is_list_or_artifact();
         let held = Held { value, reads };
 
         let overflows = |size: u64| size + growth > self.capacity;
@@ -107,6 +120,22 @@ impl<V: Stored> Store<V> {
         self.entries.insert(key, held);
         let size = self.size.fetch_add(growth, Ordering::Relaxed) + growth;
         self.budget.set_long_lived("cache", size);
+        if may_displace_images && self.is_nearly_full() {
+            self.nearly_full.notify_one();
+        }
+    }
+
+    /// Completes once [`Self::evict_ahead`] may have work to do.
+    pub async fn nearly_full(&self) {
+        self.nearly_full.notified().await;
+    }
+
+    /// Makes room before an insert needs it. It reads every entry, and may overlap inserts.
+    pub fn evict_ahead(&self) {
+        if self.is_nearly_full() {
+            let mut all = self.entries.iter().map(|(key, held)| held.usage(*key)).collect();
+            self.evict(&eviction::down_to(&mut all, self.capacity, self.goal()));
+        }
     }
 
     /// Whether anything more for `tenant` would only push out something else that it uses.
@@ -134,13 +163,26 @@ impl<V: Stored> Store<V> {
     fn evict_for(&self, key: Key, new: &Held<V>) -> bool {
         let others = self.entries.iter().filter(|(other, _)| **other != key);
         let mut all: Vec<_> = others.map(|(key, held)| held.usage(*key)).collect();
-        let (now, new) = (Instant::now(), new.usage(key));
-        let goal = self.capacity - self.capacity / SLACK;
-        let victims = eviction::choose(&mut all, new, self.capacity, goal);
+        let victims = eviction::choose(&mut all, new.usage(key), self.capacity, self.goal());
+        self.evict(&victims);
+        self.settle();
+        victims.iter().all(|victim| victim.key != key)
+    }
 
+    fn is_nearly_full(&self) -> bool {
+        self.size.load(Ordering::Relaxed) > self.capacity - self.capacity / HEADROOM
+    }
+
+    /// The size that an eviction leaves.
+    fn goal(&self) -> u64 {
+        self.capacity - self.capacity / SLACK
+    }
+
+    fn evict(&self, victims: &[EntryUsage]) {
+        let now = Instant::now();
         let mut losses = self.losses.lock();
         losses.retain(|_, loss| now < loss.until);
-        for victim in &victims {
+        for victim in victims {
             self.entries.invalidate(&victim.key);
             metrics::cache_eviction(victim.is_list_or_artifact);
             if !victim.is_list_or_artifact && now - victim.last_read < self.ttl {
@@ -152,9 +194,6 @@ impl<V: Stored> Store<V> {
                 }
             }
         }
-        drop(losses);
-        self.settle();
-        victims.iter().all(|victim| victim.key != key)
     }
 }
 
@@ -177,5 +216,63 @@ impl<V: Stored> Held<V> {
             readers: reads.readers.clone(),
             last_read: reads.last,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    const CAPACITY: u64 = 1 << 20;
+
+    #[derive(Clone)]
+    struct Item {
+        is_list: bool,
+    }
+
+    impl Stored for Item {
+        fn weight(&self) -> usize {
+            1024
+        }
+
+        fn is_list_or_artifact(&self) -> bool {
+            self.is_list
+        }
+    }
+
+    /// Inserts until the headroom is reached, and gives the count.
+    fn fill(store: &Store<Item>, item: Item) -> u64 {
+        let mut count = 0_u64;
+        while !store.is_nearly_full() {
+            store.insert(Key::of(&[&count.to_le_bytes()]), item.clone(), Tenant::of("shop"));
+            count += 1;
+        }
+        count
+    }
+
+    fn store() -> Store<Item> {
+        Store::new(CAPACITY, Duration::from_secs(60), Duration::from_secs(600), Budget::new(None))
+    }
+
+    #[test]
+    fn room_is_made_in_the_background_before_an_insert_needs_it() {
+        let store = store();
+        let count = fill(&store, Item { is_list: false });
+        store.settle();
+        assert_eq!(store.len(), count);
+        assert!(store.nearly_full().now_or_never().is_some());
+
+        store.evict_ahead();
+        assert!(store.settle() <= store.goal());
+        assert!(store.contains(&Key::of(&[&(count - 1).to_le_bytes()])));
+    }
+
+    #[test]
+    fn a_list_starts_no_eviction() {
+        let store = store();
+        fill(&store, Item { is_list: true });
+        assert!(store.nearly_full().now_or_never().is_none());
     }
 }
