@@ -24,6 +24,13 @@ impl Api {
         webhook: Webhook,
         change: Change<'_>,
     ) -> Result<Decision, Failure> {
+        let reserved = async {
+            call.reserve_json(change.object).await?;
+            call.reserve_json(change.old.unwrap_or_default()).await
+        };
+        if let Err(failure) = reserved.await {
+            return self.admit_unparsed(rules, webhook, change, failure);
+        }
         let mut decision = match Review::of(rules, webhook, &change) {
             Ok(Some(mut review)) => match self
                 .decide(call, rules, webhook, &change, &mut review)
@@ -47,6 +54,25 @@ impl Api {
             decision.patch.extend(lost_affinity(&change)?);
         }
         record(webhook, &change, &decision);
+        Ok(decision)
+    }
+
+    /// The decision on an object that has too many values to be parsed.
+    fn admit_unparsed(
+        &self,
+        rules: &Rules,
+        webhook: Webhook,
+        change: Change<'_>,
+        failure: Failure,
+    ) -> Result<Decision, Failure> {
+        if !matches!(failure.reason, Reason::TooLarge | Reason::Overloaded) {
+            return Err(failure);
+        }
+        if change.kind == ObjectKind::Pod && change.keeps_images()? {
+            return Ok(Decision::new(webhook, change.kind));
+        }
+        let decision = Decision::for_unread(rules, webhook, change.kind, &failure);
+        record(webhook, &Change { object: &[], old: None, ..change }, &decision);
         Ok(decision)
     }
 

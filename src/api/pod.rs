@@ -26,6 +26,10 @@ use crate::{
 };
 
 const MAX_REPLY_BYTES: usize = 16 << 20;
+/// The reservation for a request's length covers this many.
+const ORDINARY_CONTAINERS: usize = 16;
+/// A container and its look-up, while a registry is waited for.
+const CONTAINER_BYTES: usize = 1 << 10;
 const NO_CLUSTER: &str =
     "the pod's pull secrets were not read, since there is no cluster (--kubeconfig)";
 
@@ -46,6 +50,8 @@ impl Api {
         call: &Call,
         message: proto::ResolvePodRequest,
     ) -> Result<proto::ResolvePodResponse, Failure> {
+        let reserved = call.reserve_json(&message.pod_json).await;
+        reserved.inspect_err(|_| call.count_error(Rpc::ResolvePod))?;
         let pod = match message.pod {
             None => Pod::parse(&message.pod_json),
             Some(_) if !message.pod_json.is_empty() => {
@@ -103,6 +109,10 @@ impl Api {
             let misses_secrets = self.workloads.is_none() && !scope.pull_secrets.is_empty();
             let scope = self.checks.authorize_pod(&call.caller, scope).await?;
             let request = self.request(call, scope, question.freshness)?;
+            let unusual = pod.spec.images().count().saturating_sub(ORDINARY_CONTAINERS);
+            if unusual > 0 {
+                call.memory.reserve_more(unusual * CONTAINER_BYTES)?;
+            }
             let on_end = &|status| call.count(rpc, status);
             let lookups =
                 PodLookups { resolver: &self.resolver, request: &request, options, on_end };

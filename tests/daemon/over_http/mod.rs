@@ -3,6 +3,7 @@
 mod admission;
 mod callers;
 mod client;
+mod dense;
 mod gatekeeper;
 mod json;
 mod policies;

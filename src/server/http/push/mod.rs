@@ -25,8 +25,6 @@ use crate::{
 };
 
 const MAX_REQUEST_MIB: usize = 1;
-/// A registry's event has some hundreds.
-const MAX_VALUES: usize = 10_000;
 
 /// The state of the push paths.
 struct Receiver {
@@ -78,12 +76,7 @@ impl Receiver {
         body: Body,
     ) -> Result<usize, HttpError> {
         let (call, body) = self.authenticate(parameters, headers, caller, body).await?;
-        let values = count_values(&body);
-        if values > MAX_VALUES {
-            let why = format!("the event exceeds the limit of {MAX_VALUES} values");
-            return Err(HttpError::too_large(why));
-        }
-        call.reserve_tree(values).await?;
+        call.reserve_tree(count_values(&body)).await?;
         let event = Value::Object(parse::<Map<_, _>>("an event", &body)?);
         let names = sender.names(&event).ok_or_else(|| {
             HttpError::invalid(&format!("the body is not an event for /push/{}", sender.name))
