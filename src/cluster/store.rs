@@ -43,10 +43,11 @@ impl ClusterStore {
     ) -> Arc<Self> {
         let breaker = cluster.requests.breaker(RequestClass::Read);
         let quota = ReadQuota::new();
+        let budget = cluster.budget.clone();
         Arc::new(Self {
             cluster: cluster.clone(),
-            secrets: ObjectReader::new(settings, breaker.clone(), quota.clone()),
-            service_accounts: ObjectReader::new(settings, breaker, quota),
+            secrets: ObjectReader::new(settings, breaker.clone(), quota.clone(), budget.clone()),
+            service_accounts: ObjectReader::new(settings, breaker, quota, budget),
             fingerprinter,
             annotation_keys: annotation_keys.into(),
         })

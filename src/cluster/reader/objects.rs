@@ -14,10 +14,15 @@ use super::{
 };
 use crate::{
     credentials::{Read, ReadPurpose, Reading},
-    sync::{Priority, SingleFlight, Stopping},
+    sync::{
+        Priority, SingleFlight, Stopping,
+        budget::{Budget, Reservation},
+    },
 };
 
 const CAPACITY: u64 = 16 << 20;
+/// The tasks and futures of a read that waits. A pod may name dozens of objects.
+const WAITING_BYTES: usize = 4 << 10;
 /// How long another read of an absent object may wait for the quota.
 const REREAD_QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
 const OVER_QUOTA: &str =
@@ -30,6 +35,7 @@ type ObjectKey = Vec<u8>;
 pub struct ObjectReader<T: Payload> {
     reader: Arc<Reader<ObjectKey, T>>,
     quota: Arc<ReadQuota>,
+    budget: Arc<Budget>,
     first_reads: SingleFlight<(ObjectKey, ReadPurpose), Read<T>>,
     /// Apart by priority, or a caller would join the long queue that warming is in.
     rereads: SingleFlight<(ObjectKey, Priority), Read<T>>,
@@ -40,10 +46,12 @@ impl<T: Payload> ObjectReader<T> {
         settings: ReadSettings,
         breaker: Arc<CircuitBreaker>,
         quota: Arc<ReadQuota>,
+        budget: Arc<Budget>,
     ) -> Self {
         Self {
             reader: Reader::new(settings, settings.ttl, CAPACITY, breaker),
             quota,
+            budget,
             first_reads: SingleFlight::default(),
             rereads: SingleFlight::default(),
         }
@@ -66,12 +74,18 @@ impl<T: Payload> ObjectReader<T> {
         if let Some(read) = self.cached(namespace, name, purpose) {
             return read;
         }
+        let mut memory = self.budget.account(query.tenant);
+        if let Err(exhausted) = memory.try_grow(WAITING_BYTES) {
+            return unanswered(exhausted);
+        }
+        // Shared with a read that outlasts its caller.
+        let memory = Arc::new(memory);
         let key = key_of(namespace, name).to_vec();
         match self.reader.last(&key).and_then(|last| last.loaded().map(read_of_answer)) {
             Some(Read { value: Ok(Some(_)), .. }) => self.reader.get(&key, purpose, || query).await,
             _ if is_watched => self.reader.get(&key, purpose, || query).await,
-            Some(absent) => self.reread(key, purpose, query, absent).await,
-            None => self.first_read(key, purpose, query).await,
+            Some(absent) => self.reread(key, purpose, query, absent, memory.clone()).await,
+            None => self.first_read(key, purpose, query, memory.clone()).await,
         }
     }
 
@@ -81,7 +95,13 @@ impl<T: Payload> ObjectReader<T> {
     }
 
     /// For a name that was never read, or never answered.
-    async fn first_read(&self, key: ObjectKey, purpose: ReadPurpose, query: ApiRead<T>) -> Read<T> {
+    async fn first_read(
+        &self,
+        key: ObjectKey,
+        purpose: ReadPurpose,
+        query: ApiRead<T>,
+        memory: Arc<Reservation>,
+    ) -> Read<T> {
         let paced_timeout = match (purpose.reading, purpose.priority) {
             // What may be a hit goes on without the object.
             (Reading::Reuse, Priority::Foreground) => Duration::from_millis(500),
@@ -90,6 +110,7 @@ impl<T: Payload> ObjectReader<T> {
         let reader = self.reader.clone();
         let quota = self.quota.clone();
         let mut ticket = self.first_reads.join((key.clone(), purpose), || async move {
+            let _memory = memory;
             let mut permit = quota.unpaced(query.tenant, purpose.priority).await;
             if permit.is_none() {
                 let queueing = quota.paced(query.tenant, purpose.priority);
@@ -110,6 +131,7 @@ impl<T: Payload> ObjectReader<T> {
         purpose: ReadPurpose,
         query: ApiRead<T>,
         absent: Read<T>,
+        memory: Arc<Reservation>,
     ) -> Read<T> {
         let priority = match purpose.reading {
             Reading::Reuse => Priority::Background,
@@ -119,6 +141,7 @@ impl<T: Payload> ObjectReader<T> {
         let quota = self.quota.clone();
         let unchanged = absent.clone();
         let mut ticket = self.rereads.join((key.clone(), priority), || async move {
+            let _memory = memory;
             let queueing = quota.paced(query.tenant, priority);
             let Ok(permit) = timeout(REREAD_QUEUE_TIMEOUT, queueing).await else {
                 return unchanged;

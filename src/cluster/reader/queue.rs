@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::breaker::{CircuitBreaker, Overdue};
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
 
 /// From the sending of a request.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(5);
+/// The longest wait for a turn while the API server answers.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(20);
 /// A request is overdue after this many ticks, and one more for each that is in flight beside it.
 /// A daemon that is short of CPU ticks late, as it also reads the reply late.
@@ -47,16 +48,25 @@ impl RequestQueue {
 
     /// Waits for the right to send. All go in the foreground, since a caller may join any read.
     pub async fn acquire(&self, tenant: Tenant) -> Result<[Permit<Tenant>; 2], StoreError> {
-        if let Ok(pending) = self.pending.try_acquire(tenant, Priority::Foreground)
-            && let Ok(running) =
-                timeout(QUEUE_TIMEOUT, self.running.acquire(tenant, Priority::Foreground)).await
-        {
-            return Ok([pending, running]);
+        let pending = self.pending.try_acquire(tenant, Priority::Foreground);
+        let pending = pending.map_err(|_| self.refusal())?;
+        let outage = async {
+            sleep(READ_TIMEOUT).await;
+            self.breaker.opens().await;
+        };
+        tokio::select! {
+            biased;
+            running = self.running.acquire(tenant, Priority::Foreground) => Ok([pending, running]),
+            () = outage => Err(no_answer()),
+            () = sleep(QUEUE_TIMEOUT) => Err(self.refusal()),
         }
+    }
+
+    fn refusal(&self) -> StoreError {
         if self.breaker.is_open() {
-            return Err(StoreError::Unavailable("it leaves requests unanswered".to_owned()));
+            return StoreError::Unavailable("it leaves requests unanswered".to_owned());
         }
-        Err(StoreError::Overloaded("too many of its requests wait for their turn".to_owned()))
+        StoreError::Overloaded("too many of its requests wait for their turn".to_owned())
     }
 
     /// Whether requests wait here although the API server answers.

@@ -45,7 +45,7 @@ impl Scene {
             watch_secrets: false,
             watch_nodes: false,
         };
-        let cluster = Cluster::new(client, &settings, Budget::measured_by(Some(32 << 20), || None));
+        let cluster = Cluster::new(client, &settings, Budget::measured_by(Some(48 << 20), || None));
         let reads = ReadSettings { ttl: 10 * SECOND, max_stale: 3600 * SECOND, renewal_rate: 10 };
         let store = checks::store(&cluster, reads);
         let (keyrings, authority) = checks::keyrings(Some(store), &Default::default());
@@ -125,7 +125,7 @@ async fn a_pod_with_many_large_secrets_keeps_to_its_share_of_memory() {
     let scene = Scene::new(2);
     let entries = (0..2500).map(|n| format!(r#""r{n}.example":{{"auth":"dTpw"}}"#));
     let config = format!(r#"{{"auths":{{{}}}}}"#, Vec::from_iter(entries).join(","));
-    let names = Vec::from_iter((0..16).map(|n| format!("large-{n}")));
+    let names = Vec::from_iter((0..20).map(|n| format!("large-{n}")));
     names.iter().for_each(|name| scene.server.apply(secret(0, name, &config)));
     let heavy = scene.keyring(0, &Vec::from_iter(names.iter().map(String::as_str))).await;
     assert!(heavy.unreadable.as_ref().unwrap().message.contains("--memory-limit"));
