@@ -88,8 +88,9 @@ impl Lookup {
             return if failure.reason == Reason::PlatformNotFound { Some(&[]) } else { None };
         }
         let view = self.read.as_ref()?.value.view()?;
-        let runs_anywhere =
-            view.index.is_none() && (named.container.is_none() || view.chosen.platform().is_none());
+        // A node takes a lone manifest whatever platform it states.
+        let runs_anywhere = view.index.is_none()
+            && (view.chosen.platform().is_none() || !named.runs_native_code(view));
         if runs_anywhere { None } else { Some(&view.runs_on) }
     }
 }

@@ -49,7 +49,11 @@ async fn every_kind_of_image_is_pinned_as_spelled_and_a_second_pass_changes_noth
     assert_eq!(spec["initContainers"][0]["image"], format!("{untagged}:latest@{}", app.digest()));
     assert_eq!(spec["volumes"][1]["image"]["reference"], format!("{volume}@{}", data.digest()));
     assert_eq!(image_of(&first.pod, 1), image_of(&pod, 1));
-    assert_eq!(first.warnings, "[]");
+    assert_eq!(first.warnings.matches("imgmeta: ").count(), 1, "{first:?}");
+    assert!(
+        first.warnings.contains("volume data: AMBIGUOUS_IMAGE: it is an artifact"),
+        "{first:?}"
+    );
     assert_eq!(registry.count(|request| request.repository == "preloaded"), 0);
 
     assert_eq!(http.admit(&first.pod, None).await.pod, first.pod);

@@ -130,6 +130,9 @@ async fn an_operator_bundle_runs_on_any_node_and_an_ordinary_program_does_not() 
     let bundle = on_arm("bundle:1", data().set("Labels", labels)).await;
     assert_eq!((bundle.status, &*bundle.warnings), (201, ""), "{bundle:?}");
     assert!(!bundle.object["spec"]["affinity"].to_string().contains("amd64"), "{bundle:?}");
+    let module = Image::new("/app.wasm").platform("wasip1/wasm").build();
+    let module = site.pod("module", &publish(&site.scene.registry, "module:1", &module));
+    assert_eq!(site.try_as(TENANT, &module).await.status, 201);
     for (name, image) in [("program:1", Image::new("/app")), ("program:2", data())] {
         assert!(on_arm(name, image).await.is_refused_for("PLATFORM_NOT_FOUND"), "{name}");
     }

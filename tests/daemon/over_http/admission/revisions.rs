@@ -32,11 +32,7 @@ impl Revision {
         let created = site.create_as(CONTROLLER, &self.pod(site, name)).await;
         let id = sha256(name);
         site.report(&created.object, json!({"running": {}}), &id).await;
-        until("the daemon to see the pod run", async || {
-            let bindings = site.daemon.bindings(&site.scene.team).await;
-            bindings.is_ok_and(|bindings| format!("{bindings:?}").contains(&id))
-        })
-        .await;
+        until("the daemon to see the pod run", async || site.sees_running(&id).await).await;
         created
     }
 
@@ -49,11 +45,7 @@ impl Revision {
 /// Deletes a pod, and waits until the daemon has seen that.
 async fn delete(site: &Site, name: &str) {
     site.scene.cluster.delete("Pod", &site.scene.team, name).await;
-    until("the daemon to see the pod go", async || {
-        let bindings = site.daemon.bindings(&site.scene.team).await;
-        bindings.is_ok_and(|bindings| !format!("{bindings:?}").contains(&sha256(name)))
-    })
-    .await;
+    until("the daemon to see the pod go", async || !site.sees_running(&sha256(name)).await).await;
 }
 
 /// Has the registry collect the manifest that `pinned` names.

@@ -202,6 +202,15 @@ impl Site {
         }
     }
 
+    /// Whether the daemon's watch shows a pod that runs `image_id`.
+    pub async fn sees_running(&self, image_id: &str) -> bool {
+        let namespace = self.scene.team.clone();
+        let mut client = api::client(self.daemon.tls_channel(&self.ca, None), None);
+        let page = client.list_bindings(api::ListBindingsRequest { namespace, ..<_>::default() });
+        let bindings = page.await.unwrap().into_inner().bindings;
+        bindings.iter().flat_map(|binding| &binding.running).any(|one| one.digest == image_id)
+    }
+
     /// Writes the status of a pod's first container, as its kubelet would.
     pub async fn report(&self, pod: &Value, state: Value, image_id: &str) {
         let image = &pod["spec"]["containers"][0]["image"];
