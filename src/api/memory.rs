@@ -10,7 +10,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::{
-    image::Failure,
+    image::{Failure, Reason},
     sync::budget::{Budget, Reservation, Tenant},
 };
 
@@ -25,6 +25,8 @@ const REPLY_COPIES: usize = 2;
 /// A larger reservation is refused at once if it does not fit. While it waited, an unread request
 /// would fill the window of a connection that other tenants share, and a reply would go uncounted.
 const LARGE_BYTES: usize = STREAM_BYTES + (256 << 10);
+/// A daemon that is not overloaded at all may have no room for more than this.
+const OUTSIZE_BYTES: usize = 8 << 20;
 
 /// Shares of the budget for work that no namespace answers for, or none yet.
 #[derive(Clone, Copy, Hash)]
@@ -108,7 +110,13 @@ impl CallMemory {
         if is_new && held.bytes() + bytes > LARGE_BYTES {
             held.charge_to(Overhead::LargeRequests.of(self.caller))?;
         }
-        Ok(held.try_grow(bytes)?)
+        match held.try_grow(bytes) {
+            // Or a tenant could pad a pod until it passed unchecked, as in an outage.
+            Err(_) if bytes > OUTSIZE_BYTES => Err(Reason::TooLarge.because(
+                "the request has too many values for the memory that is free (--memory-limit)",
+            )),
+            result => Ok(result?),
+        }
     }
 
     /// The operation has consumed the request, so the reply uses what was reserved for that.
@@ -181,6 +189,15 @@ mod tests {
         assert_eq!(reserved(&budget) / MIB, 6);
         let _encoded = reply.attach(vec![0; 3 * MIB].into());
         assert_eq!(reserved(&budget) / MIB, 3);
+    }
+
+    #[tokio::test]
+    async fn only_a_request_that_could_fit_later_is_refused_as_overload() {
+        let (budget, call) = call_with_request(300).await;
+        budget.set_long_lived("cache", 256 << 20);
+        assert_eq!(call.reserve_more(40 * MIB).unwrap_err().reason, Reason::TooLarge);
+        call.reserve_more(8 * MIB).unwrap();
+        assert_eq!(call.reserve_more(8 * MIB).unwrap_err().reason, Reason::Overloaded);
     }
 
     #[tokio::test]

@@ -1,11 +1,14 @@
 package deploy
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
 	"net/http"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -96,4 +99,52 @@ func TestAGivenCAAndTokenStayBesideTheirSuccessors(t *testing.T) {
 	rendered, err := rig.Helm(t, values(Map{"caBundle": newCA.Cert, "token": newToken, "previousToken": oldToken}), "template", rig.ServiceChart)
 	succeeds(t, err)
 	equal(t, strings.Contains(rendered, *client.Service.Path), true)
+}
+
+func TestARollingRestartLosesNoCall(t *testing.T) {
+	registry := rig.StartRegistry(t)
+	image := registry.PushApp("team/app:v1", "/app")
+	home, shop := newNamespace(t), newTenant(t, registry)
+	release := home.Install(rig.ServiceChart, Map{"admission": Map{"enabled": true}, "imgmeta": registry.Values(nil)})
+	var endpoint atomic.Value
+	start := func() *rig.Process {
+		replica := release.Schedule().StartDaemon()
+		endpoint.Store(replica.Address(t, "http"))
+		return replica
+	}
+	replica := start()
+	release.ForwardEach("https", func() string { return endpoint.Load().(string) })
+	optIn(t, release, shop)
+	// Under failurePolicy Ignore, a lost call shows as a pod that is not pinned.
+	create := func() error {
+		spec, err := admit(t, podOf(shop, image.Reference, "pull"))
+		if err == nil && spec.Containers[0].Image != image.Pinned() {
+			return fmt.Errorf("the image is %s", spec.Containers[0].Image)
+		}
+		return err
+	}
+	rig.Eventually(t, create)
+
+	ctx, stop := context.WithCancel(t.Context())
+	var creators sync.WaitGroup
+	var created atomic.Int64
+	defer func() {
+		stop()
+		creators.Wait()
+		t.Logf("%d pods", created.Load())
+	}()
+	for range 8 {
+		creators.Go(func() {
+			for ; ctx.Err() == nil; created.Add(1) {
+				if err := create(); err != nil {
+					t.Error(err)
+				}
+			}
+		})
+	}
+	for range 2 {
+		old := replica
+		replica = start()
+		old.Terminate(t)
+	}
 }

@@ -12,6 +12,12 @@ import (
 // Forward stands in for kube-proxy: it passes a named port of the release's Service, whose address is on
 // loopback, to another address until the test ends.
 func (r *Release) Forward(port, target string) {
+	r.Namespace.t.Helper()
+	r.ForwardEach(port, func() string { return target })
+}
+
+// ForwardEach asks for the target of each new connection. As with kube-proxy, open ones stay where they are.
+func (r *Release) ForwardEach(port string, target func() string) {
 	t := r.Namespace.t
 	t.Helper()
 	service := Get[corev1.Service](r.Namespace, "services/"+r.Name).Spec
@@ -25,7 +31,7 @@ func (r *Release) Forward(port, target string) {
 	}
 	go func() {
 		for client, err := listener.Accept(); err == nil; client, err = listener.Accept() {
-			server, err := net.Dial("tcp", target)
+			server, err := net.Dial("tcp", target())
 			if err != nil {
 				client.Close()
 				continue
