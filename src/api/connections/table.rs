@@ -19,7 +19,9 @@ use crate::{api::turned_away, metrics::connections::TurnedAway, sync::budget::Te
 /// An idle connection's TLS state, its buffers and its task.
 pub(super) const CONNECTION_BYTES: usize = 40 << 10;
 const MAX_GRACE: Duration = Duration::from_secs(1);
-const GRACE_STEP: Duration = Duration::from_millis(10);
+const GRACE_STEP: Duration = Duration::from_millis(5);
+/// An unproven connection of this age gets no grace.
+const SQUATTING_AGE: Duration = Duration::from_secs(3);
 const PROVEN: usize = Port::Local as usize;
 
 /// The kind of listener that a connection came to. Each has a pool of its own.
@@ -80,10 +82,12 @@ struct ConnectionPool {
     bytes: usize,
     /// The part of `bytes` that evicted connections have yet to let go of.
     closing_bytes: usize,
-    /// How old a connection must be to give way to a new one, which waits in the kernel until then.
-    /// An eviction halves it and a proof doubles it. So a burst of callers evicts none of its own,
-    /// and a flood of strangers holds nobody up.
+    /// How long a full pool may stand still before a connection gives way to a new one, which waits
+    /// in the kernel until then. Evictions shorten it and proofs lengthen it. So a burst of callers
+    /// evicts none of its own, and a flood of strangers holds nobody up for long.
     grace: Duration,
+    /// When a connection last left by a proof or an eviction.
+    moved_at: Option<Instant>,
 }
 
 struct OpenConnection {
@@ -161,7 +165,8 @@ impl ConnectionTable {
             return;
         }
         let Some(connection) = pool.remove(handle.id) else { return };
-        pool.grace = (pool.grace * 2 + GRACE_STEP).min(MAX_GRACE);
+        pool.grace = (pool.grace * 5 / 4 + GRACE_STEP).min(MAX_GRACE);
+        pool.moved_at = Some(Instant::now());
         handle.is_proven.store(true, Ordering::Relaxed);
         pools.by_port[PROVEN].insert(OpenConnection { owner, since: Instant::now(), ..connection });
         self.settle(&mut pools, from);
@@ -276,8 +281,9 @@ impl ConnectionPool {
         if self.bytes - self.closing_bytes > room
             && let Some((victim, age)) = self.victim()
         {
-            if age < self.grace {
-                return Err(self.grace - age);
+            let still_for = self.moved_at.map_or(age, |at| at.elapsed().min(age));
+            if still_for < self.grace && age < SQUATTING_AGE {
+                return Err(self.grace - still_for);
             }
             self.evict(victim);
         }
@@ -307,7 +313,8 @@ impl ConnectionPool {
         connection.is_closing = true;
         connection.handle.evicted.cancel();
         self.closing_bytes += connection.bytes;
-        self.grace /= 2;
+        self.grace = (self.grace / 4).saturating_sub(GRACE_STEP);
+        self.moved_at = Some(Instant::now());
         let from = connection.handle.source.map_or("a socket file".to_owned(), |it| it.to_string());
         if connection.handle.pool() == PROVEN {
             let why = "callers' connections fill their part of --memory-limit";

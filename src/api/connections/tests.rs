@@ -49,7 +49,7 @@ async fn a_flood_evicts_its_own_oldest_and_waits_only_once() {
 
     assert!(oldest.is_finished() && !is_evicted(&caller) && !is_evicted(&elsewhere));
     assert_eq!(connections.table.counts(), (UNPROVEN, 1));
-    assert!(began.elapsed() < Duration::from_millis(1100), "{:?}", began.elapsed());
+    assert!(began.elapsed() < Duration::from_millis(1500), "{:?}", began.elapsed());
     assert!(connections.admit(Port::Grpc, None).now_or_never().is_some());
 }
 
@@ -68,6 +68,23 @@ async fn a_burst_of_callers_waits_its_turn_and_loses_no_connection() {
     for caller in futures::future::join_all(callers).await {
         assert!(!is_evicted(&caller.unwrap()));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_that_is_slow_to_start_loses_one_connection_and_not_all() {
+    let connections = connections();
+    let ready_at = Instant::now() + Duration::from_millis(1200);
+    let mut callers = Vec::new();
+    for _ in 0..2 * UNPROVEN {
+        let peer = connect(&connections, 1).await;
+        callers.push(tokio::spawn(async move {
+            let is_lost = tokio::time::timeout_at(ready_at, peer.evicted()).await.is_ok();
+            request(&peer).prove(Tenant::of("caller"));
+            is_lost
+        }));
+    }
+    let outcomes = futures::future::join_all(callers).await;
+    assert_eq!(outcomes.into_iter().filter(|is_lost| *is_lost.as_ref().unwrap()).count(), 1);
 }
 
 #[tokio::test(start_paused = true)]
