@@ -9,6 +9,7 @@ use crate::image::{Failure, Reason};
 const MAX_TERMS: usize = 1000;
 
 /// An object that is being created or, with `old`, updated. Both are JSON.
+#[derive(Clone, Copy)]
 pub struct Change<'a> {
     pub namespace: &'a str,
     pub user: &'a str,

@@ -1,6 +1,6 @@
 //! The outcome of admission, and how much of it each webhook tells the API server.
 
-use super::{ObjectKind, Rules, Webhook, patch::Operation};
+use super::{Facts, ObjectKind, Rules, Webhook, patch::Operation};
 use crate::{
     image::{
         Digest, Failure,
@@ -17,6 +17,8 @@ pub const MAX_REFUSALS: usize = 8;
 pub struct Decision {
     pub patch: Vec<Operation>,
     pub refusals: Vec<PodRefusal>,
+    /// Those of the images that were looked up. Only [`Webhook::Mutate`] has any.
+    pub facts: Facts,
     /// What the pod's author can do nothing about, such as a slow registry. It is only logged.
     pub notes: Vec<String>,
     /// About the patch, so they go wherever it does.
@@ -59,6 +61,7 @@ impl Decision {
         Self {
             patch: Vec::new(),
             refusals: Vec::new(),
+            facts: Facts::default(),
             notes: Vec::new(),
             patch_warnings: Vec::new(),
             warnings: Vec::new(),
@@ -130,7 +133,7 @@ impl Decision {
         add_warning(&mut self.patch_warnings, subject, text);
     }
 
-    pub(super) fn refuse(&mut self, subject: PodPart, failure: Failure, is_waived: bool) {
+    pub fn refuse(&mut self, subject: PodPart, failure: Failure, is_waived: bool) {
         // Counted apart, so that waived ones cannot crowd out one that counts.
         let alike = self.refusals.iter().filter(|other| other.is_waived == is_waived);
         if alike.count() < MAX_REFUSALS {

@@ -10,13 +10,23 @@ use crate::image::pod::{PodImage, Role};
 pub struct Operation {
     op: &'static str,
     path: String,
-    value: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<Value>,
 }
 
 impl Operation {
     /// Also replaces a field that is there.
     pub fn add(path: String, value: impl Into<Value>) -> Self {
-        Self { op: "add", path, value: value.into() }
+        Self { op: "add", path, value: Some(value.into()) }
+    }
+
+    pub fn remove(path: String) -> Self {
+        Self { op: "remove", path, value: None }
+    }
+
+    /// The string that it puts at `path`, if it does.
+    pub fn text_at(&self, path: &str) -> Option<&str> {
+        if self.path == path { self.value.as_ref()?.as_str() } else { None }
     }
 }
 

@@ -3,7 +3,8 @@
 use super::{Api, Call, pod::PodCall, report};
 use crate::{
     admission::{
-        Change, Decision, MAX_REFUSALS, ObjectKind, PodPart, Review, Rules, Webhook, lost_affinity,
+        Change, Decision, Facts, MAX_REFUSALS, ObjectKind, PodPart, Review, Rules, Sealer, Webhook,
+        lost_affinity,
     },
     image::{Failure, Reason},
     metrics::{self, Rpc},
@@ -16,6 +17,40 @@ use crate::{
 };
 
 impl Api {
+    /// [`Api::admit_pod`] with facts: `/mutate` writes and seals them, and `/validate` checks the seal.
+    pub async fn admit_with_facts(
+        &self,
+        call: &Call,
+        rules: &Rules,
+        webhook: Webhook,
+        change: Change<'_>,
+        sealer: &Sealer,
+    ) -> Result<Decision, Failure> {
+        // A pod that cannot be parsed is left to `admit_pod`, which says why.
+        let is_sealable = change.kind == ObjectKind::Pod
+            && matches!(webhook, Webhook::Mutate | Webhook::Validate)
+            && call.reserve_json(change.object).await.is_ok()
+            && call.reserve_json(change.old.unwrap_or_default()).await.is_ok();
+        if is_sealable
+            && webhook == Webhook::Validate
+            && !sealer.keys.is_empty()
+            && let Some(failure) =
+                sealer.check(&change).ok().and_then(|sealed| sealed.refusal(false))
+        {
+            let mut decision = Decision::new(webhook, change.kind);
+            decision.refuse(PodPart::of_pod([]), failure, false);
+            record(webhook, &change, &decision);
+            return Ok(decision);
+        }
+        let mut decision = self.admit_pod(call, rules, webhook, change).await?;
+        if is_sealable && webhook == Webhook::Mutate {
+            let facts = std::mem::take(&mut decision.facts);
+            let stamp = sealer.stamp(&change, &decision.patch, facts);
+            decision.patch.extend(stamp.unwrap_or_default());
+        }
+        Ok(decision)
+    }
+
     /// Fails only if the request is malformed, or its caller may not name the namespace.
     pub async fn admit_pod(
         &self,
@@ -132,6 +167,9 @@ impl Api {
             self.add_hints(&request, &mut resolution).await;
         }
         let mut decision = review.decide(&resolution);
+        if webhook == Webhook::Mutate {
+            decision.facts = Facts::of(&resolution, review.is_replacement(&resolution));
+        }
         // A refusal has named them already.
         if webhook.judges()
             && decision.refusals.is_empty()

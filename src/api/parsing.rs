@@ -68,7 +68,6 @@ impl Call {
 
 impl Caller {
     /// As [`Call::reserve_json`], for a body that must be parsed to find its sender's proof.
-    #[allow(dead_code)]
     pub fn hold_json(&self, json: &[u8]) -> Result<(), Failure> {
         self.hold(extra_for_json(json).inspect_err(report)?);
         Ok(())

@@ -6,7 +6,11 @@ use aws_lc_rs::{constant_time::verify_slices_are_equal, hmac};
 use parking_lot::RwLock;
 
 use super::{Caller, Trust};
-use crate::support::{Secret, reload, without_bom};
+use crate::{
+    admission::{Change, Sealed, Sealer},
+    image::Failure,
+    support::{Secret, reload, without_bom},
+};
 
 const MIN_LENGTH: usize = 16;
 const MAX_PRESENTED: usize = 8;
@@ -47,6 +51,20 @@ impl TokenFile {
         self.holder_if(|known| {
             hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, known), message, signature).is_ok()
         })
+    }
+
+    /// Seals under each of them.
+    pub fn sealer(&self) -> Sealer {
+        let key = |token: &Secret| hmac::Key::new(hmac::HMAC_SHA256, token.expose());
+        Sealer::new(self.accepted.read().iter().map(key).collect())
+    }
+
+    /// The caller that has just had this very pod sealed. `None` if there is nothing to judge.
+    pub fn sealed_for(&self, change: &Change) -> Result<Option<Caller>, Failure> {
+        match self.sealer().check(change)? {
+            Sealed::Pod => Ok(Some(self.holder.clone())),
+            other => other.refusal(true).map_or(Ok(None), Err),
+        }
     }
 
     fn holder_if(&self, is_proved: impl Fn(&[u8]) -> bool) -> Option<Caller> {

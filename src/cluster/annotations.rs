@@ -8,11 +8,12 @@ use serde::{
 };
 
 use super::workload::PolicyText;
+use crate::image::Fact;
 
 const PREFIX: &str = "imgmeta/";
 const NAMES: [&str; 3] = ["policy", "pattern", "extract"];
 
-/// The others are never copied. One of them often holds the whole object, a Secret's data included.
+/// Admission's facts and all others are never copied. One of them often holds the whole object, a Secret's data included.
 #[derive(Clone, Default)]
 pub struct Annotations(pub BTreeMap<String, String>);
 
@@ -31,7 +32,7 @@ impl<'de> Visitor<'de> for Annotations {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(key) = map.next_key::<String>()? {
-            if key.starts_with(PREFIX) {
+            if key.starts_with(PREFIX) && Fact::of_annotation(&key).is_none() {
                 self.0.insert(key, map.next_value()?);
             } else {
                 map.next_value::<IgnoredAny>()?;

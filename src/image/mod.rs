@@ -6,10 +6,12 @@ mod config;
 mod content;
 mod digest;
 mod endpoint;
+mod fact;
 mod failure;
 mod image_spec;
 mod index;
 mod invalid;
+mod labels;
 mod listing;
 mod manifest;
 mod node;
@@ -35,10 +37,12 @@ pub use config::Image;
 pub use content::Content;
 pub use digest::Digest;
 pub use endpoint::{Capabilities, Endpoint, MirrorLogins, TlsSettings};
+pub use fact::Fact;
 pub use failure::{Failure, Reason};
 pub use image_spec::MAX_INDEX_ENTRIES;
 pub use index::{Index, IndexEntry};
 pub use invalid::InvalidImage;
+pub use labels::standard_labels;
 pub use listing::{Discovery, Referrer, Tags};
 pub use manifest::{
     Descriptor, DocumentKind, InvalidContent, MANIFEST_MEDIA_TYPES, Manifest, ManifestHeader,

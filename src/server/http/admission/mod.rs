@@ -1,5 +1,7 @@
 //! AdmissionReview v1.
 
+mod tokenless;
+
 use std::{
     sync::{Arc, LazyLock},
     time::Duration,
@@ -17,8 +19,8 @@ use super::{
     reply::{HttpError, json_reply, parse},
 };
 use crate::{
-    admission::{AdmissionResponse, Change, ObjectKind, Rules, Webhook},
-    api::{Api, Call, Caller, TokenFile},
+    admission::{AdmissionResponse, Change, ObjectKind, Rules, Sealer, Webhook},
+    api::{Api, Caller, TokenFile},
     image::Reason,
 };
 
@@ -76,10 +78,18 @@ struct User {
 /// Without `rules`, the paths only say how to turn them on.
 pub fn routes(api: Arc<Api>, rules: Option<Rules>, tokens: Option<TokenFile>) -> Router {
     let admission = rules.map(|rules| Arc::new(Admission { api, rules, tokens }));
-    Webhook::ALL.into_iter().fold(Router::new(), |router, webhook| {
+    let off = || post(async || HttpError::not_found("admission is off: set --admit"));
+    let (reset, sealed) = match &admission {
+        Some(admission) => {
+            (post(tokenless::reset), post(tokenless::sealed).with_state(admission.clone()))
+        }
+        None => (off(), off()),
+    };
+    let tokenless = Router::new().route("/reset", reset).route("/sealed", sealed);
+    Webhook::ALL.into_iter().fold(tokenless, |router, webhook| {
         let handler = match &admission {
             Some(admission) => post(admit).with_state((admission.clone(), webhook)),
-            None => post(async || HttpError::not_found("admission is off: set --admit")),
+            None => off(),
         };
         let path = format!("/{}", webhook.name());
         router.route(&path, handler.clone()).route(&format!("{path}/{{*token}}"), handler)
@@ -107,27 +117,28 @@ async fn admit(
         Err(error) if error.failure.reason == Reason::TooLarge => {
             let Some(uid) = uid_of_unread(&mut body).await else { return Err(error) };
             let decision = api.admit_unread(rules, webhook, &error.failure);
-            return reply(&call, uid, response(decision.into_response())).await;
+            return json_reply(&call, 0, envelope(uid, decision.into_response())).await;
         }
         body => body?,
     };
-    let Review { api_version, request } = parse("an AdmissionReview", &body)?;
+    let request = request_in(&body)?;
+    let sealer = tokens.as_ref().map_or_else(|| Sealer::new(Vec::new()), TokenFile::sealer);
+    let response = match change(&request)? {
+        Some(change) => {
+            api.admit_with_facts(&call, rules, webhook, change, &sealer).await?.into_response()
+        }
+        None => AdmissionResponse::default(),
+    };
+    // What was reserved for the request covers a patch to it.
+    json_reply(&call, 0, envelope(request.uid, response)).await
+}
+
+fn request_in(body: &[u8]) -> Result<Request<'_>, HttpError> {
+    let Review { api_version, request } = parse("an AdmissionReview", body)?;
     if api_version != API_VERSION {
         return Err(HttpError::invalid(&format!("apiVersion must be {API_VERSION}")));
     }
-    let answer = match change(&request)? {
-        Some(change) => api.admit_pod(&call, rules, webhook, change).await?.into_response(),
-        None => AdmissionResponse::default(),
-    };
-    reply(&call, request.uid, response(answer)).await
-}
-
-async fn reply(call: &Call, uid: String, mut response: Value) -> Result<Response, HttpError> {
-    response["uid"] = uid.into();
-    let review =
-        json!({"apiVersion": API_VERSION, "kind": "AdmissionReview", "response": response});
-    // What was reserved for the request covers a patch to it.
-    json_reply(call, 0, review).await
+    Ok(request)
 }
 
 /// A refusal must name its review. The API server writes the uid first, ahead of any pod.
@@ -162,13 +173,15 @@ fn change<'a>(request: &'a Request) -> Result<Option<Change<'a>>, HttpError> {
     }))
 }
 
-fn response(answer: AdmissionResponse) -> Value {
-    let mut response = json!({"allowed": answer.refusal.is_none(), "warnings": answer.warnings});
+/// The AdmissionReview that answers the one with this uid.
+fn envelope(uid: String, answer: AdmissionResponse) -> Value {
+    let mut response =
+        json!({"uid": uid, "allowed": answer.refusal.is_none(), "warnings": answer.warnings});
     if let Some(message) = answer.refusal {
         response["status"] = json!({"code": 403, "reason": "Forbidden", "message": message});
     } else if !answer.patch.is_empty() {
         response["patchType"] = "JSONPatch".into();
         response["patch"] = STANDARD.encode(json!(answer.patch).to_string()).into();
     }
-    response
+    json!({"apiVersion": API_VERSION, "kind": "AdmissionReview", "response": response})
 }
