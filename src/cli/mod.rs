@@ -3,6 +3,7 @@
 mod args;
 mod bindings;
 mod commands;
+mod doctor;
 mod document;
 mod environment;
 mod files;
@@ -71,6 +72,7 @@ fn run(command: Command) -> Result<(), Error> {
     let result = match command {
         Command::Serve(config) => runtime.block_on(app::serve(*config)).map_err(Error::from),
         Command::Ask(query) => runtime.block_on(commands::run(*query)),
+        Command::Doctor(flags) => runtime.block_on(doctor::run(flags)),
         Command::Completion { shell } => invocation::print_completion_script(shell),
     };
     // A DNS query that hangs must not hold up the exit.

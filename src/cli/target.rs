@@ -62,8 +62,7 @@ impl Destination {
         if !self.follows_kubectl && self.kubeconfig.is_none() {
             return Ok(None);
         }
-        let of_context = self.find_context()?.map(|context| Location::Context(Box::new(context)));
-        Ok(of_context.or_else(|| Location::in_cluster(Path::new(SERVICE_ACCOUNT_DIR))))
+        kubectl_cluster(self.kubeconfig.as_deref(), self.context.as_deref())
     }
 
     /// The namespace of a command that names none.
@@ -90,8 +89,14 @@ impl Destination {
             None => Ok(String::new()),
         }
     }
+}
 
-    fn find_context(&self) -> Result<Option<Context>, Error> {
-        Context::find(self.kubeconfig.as_deref(), self.context.as_deref()).map_err(Error::Usage)
-    }
+/// The cluster that kubectl would ask, given these two flags.
+pub fn kubectl_cluster(
+    kubeconfig: Option<&Path>,
+    context: Option<&str>,
+) -> Result<Option<Location>, Error> {
+    let context = Context::find(kubeconfig, context).map_err(Error::Usage)?;
+    let of_context = context.map(|context| Location::Context(Box::new(context)));
+    Ok(of_context.or_else(|| Location::in_cluster(Path::new(SERVICE_ACCOUNT_DIR))))
 }

@@ -4,6 +4,7 @@ mod context;
 mod lenient;
 mod login;
 mod tidy;
+mod user_client;
 
 use std::{
     env, fs,
@@ -14,6 +15,7 @@ use std::{
 pub use context::Context;
 use kube::{Client, Config, config::ExecInteractiveMode};
 pub(super) use login::login_failure;
+pub use user_client::{ApiRefusal, ApiReply, UserClient};
 
 use super::watch::WATCH_SECONDS;
 use crate::{credentials::Claims, support::excerpt};

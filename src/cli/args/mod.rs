@@ -1,5 +1,6 @@
 //! The command line.
 
+mod doctor;
 mod policy;
 mod shared;
 mod workload;
@@ -7,6 +8,7 @@ mod workload;
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+pub use doctor::DoctorArgs;
 use policy::PolicyArgs;
 use shared::Freshness;
 pub use shared::{Common, Daemon, Format, IdentityArgs, LookupArgs, SubjectArgs};
@@ -14,7 +16,7 @@ pub use workload::WorkloadArgs;
 
 use crate::app::config::{Config, duration};
 
-const EXIT_CODES: &str = "Exit codes: 0 success, 1 other failure, 2 bad usage or input, 3 not found, 4 refused, 5 unavailable, 6 listed by --check.";
+const EXIT_CODES: &str = "Exit codes: 0 success, 1 other failure, 2 bad usage or input, 3 not found, 4 refused, 5 unavailable, 6 listed by --check, or a fault found by doctor.";
 
 /// Tells what is in a container image, read with the credentials that a pod would pull with.
 #[derive(Parser)]
@@ -27,6 +29,8 @@ pub enum Command {
     Serve(Box<Config>),
     #[command(flatten)]
     Ask(Box<ClientCommand>),
+    /// Check an installation of the chart from end to end, and name the mend for each fault
+    Doctor(DoctorArgs),
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
 }
