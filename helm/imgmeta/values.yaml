@@ -48,8 +48,13 @@ admission:
   admit: [pin]
   # For an unknown image while its registry is down: allow, with a warning, or deny.
   onOutage: allow
-  # Empty means the namespaces labelled imgmeta/admit=enabled. kube-system and the release's own never take part.
+  # Empty means the namespaces labelled imgmeta/admit=enabled. Either way, the label's values warn and audit
+  # pick those modes. kube-system and the release's own namespace never take part.
   namespaceSelector: {}
+  # Which pods are changed and judged. Empty means all. A tenant chooses its own pods' labels.
+  objectSelector: {}
+  # How long the API server waits for each webhook, from 1 to 30.
+  timeoutSeconds: 10
   # The PEM roots that vouch for tls.secret.
   caBundle: ""
   # The API server proves itself by this secret in the webhook's path. Empty generates one, once.
@@ -58,9 +63,9 @@ admission:
   previousToken: ""
   # Or by a credential from its own AdmissionConfiguration, as this user.
   user: ""
-  # While no replica answers, Ignore admits pods unchanged. Fail blocks them, and needs `user`.
+  # While no replica answers, Ignore admits pods unchanged. Fail refuses them.
   failurePolicy: Ignore
-  # For the MutatingWebhookConfiguration.
+  # For both webhook configurations.
   annotations: {}
 
 gatekeeper:
@@ -91,6 +96,10 @@ podLabels: {}
 imagePullSecrets: []
 # Such as {fsGroup: 65532}, which lets the daemon write to a claim given as imgmeta.diskCache.volume.
 podSecurityContext: {}
+
+# Puts the pods on the node's network, for a control plane that cannot reach the pod network.
+# http.containerPort is then 10263 unless you choose another, and networkPolicy has no effect.
+hostNetwork: false
 
 # Empty creates a class that ranks above ordinary workloads.
 priorityClassName: ""

@@ -32,13 +32,14 @@ func TestOneValueInstallsAWebhookThatPins(t *testing.T) {
 	values := Map{"admission": Map{"enabled": true}, "imgmeta": registry.Values(nil)}
 	release := home.Install(rig.ServiceChart, values)
 	survivesANode(t, release)
-	generated := webhookConfiguration(t, release).Webhooks[0].ClientConfig
+	generated := mutateClient(t, release)
 	release.Upgrade(values)
-	equal(t, webhookConfiguration(t, release).Webhooks[0].ClientConfig, generated)
+	equal(t, mutateClient(t, release), generated)
 
 	daemon := release.Schedule().StartDaemon()
 	release.Forward("https", daemon.Address(t, "http"))
-	optIn(t, release, home, shop)
+	label(t, home, "imgmeta/admit", "enabled")
+	label(t, shop, "imgmeta/admit", "enabled")
 	imageOf := func(n rig.Namespace) string {
 		return admitted(t, podOf(n, image.Reference, "pull")).Containers[0].Image
 	}
@@ -71,11 +72,11 @@ func TestAdmissionValuesChooseWhatIsRefused(t *testing.T) {
 	registry := rig.StartRegistry(t)
 	image := registry.PushApp("team/app:v1", "/app").Reference
 	home, shop := newNamespace(t), newTenant(t, registry)
-	release, _ := installReachable(home, Map{"imgmeta": registry.Values(nil), "admission": Map{
+	release := home.Install(rig.ServiceChart, Map{"imgmeta": registry.Values(nil), "admission": Map{
 		"enabled": true, "admit": []string{"platforms", "pullable"}, "onOutage": "deny",
 		"token": strings.Repeat("t0", 16), "namespaceSelector": Map{"matchLabels": Map{"team": shop.Name}},
 	}})
-	route(t, release, mutating, release.Schedule().StartDaemon().Address(t, "http"))
+	release.Forward("https", release.Schedule().StartDaemon().Address(t, "http"))
 	optIn(t, release, shop)
 	rig.Eventually(t, func() error {
 		_, err := admit(t, podOf(shop, image))
@@ -150,8 +151,8 @@ func TestHTTPValuesAdmitEachKindOfCaller(t *testing.T) {
 	says(post("/push/distribution", pushToken, nil, event)[:2], "20")
 	says(post("/push/distribution", pushToken+"x", nil, event)[:3], "401")
 
-	path := *webhookConfiguration(t, release).Webhooks[0].ClientConfig.Service.Path
-	equal(t, path, "/admission")
+	path := *mutateClient(t, release).Service.Path
+	equal(t, path, "/mutate")
 	review := Map{"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": Map{
 		"uid": "1", "operation": "CREATE", "namespace": bank.Name, "object": podOf(bank, image.Reference, "pull"),
 		"kind": Map{"version": "v1", "kind": "Pod"}, "resource": Map{"version": "v1", "resource": "pods"},

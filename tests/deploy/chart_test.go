@@ -59,7 +59,7 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 		"imgmeta.azure.registries={a.example},imgmeta.azure.clientId=c": "tenantId",
 		"imgmeta.registries.hosts.a.b=-----BEGIN PRIVATE KEY-----":      "hosts",
 		"admission.admit={pins}":                                        "admit",
-		"admission.enabled=true,admission.failurePolicy=Fail":           "admission.user",
+		"admission.timeoutSeconds=31":                                   "timeoutSeconds",
 		"admission.enabled=true,tls.secret=a":                           "admission.caBundle",
 		"http.enabled=true,http.port=50051":                             "http.port",
 		"http.enabled=true,http.containerPort=9464":                     "http.containerPort",
@@ -228,6 +228,17 @@ func TestWebhooksSuitGKEAndAKS(t *testing.T) {
 		equal(t, slices.Contains(container.Args, flag), true)
 	}
 	equal(t, webhookConfiguration(t, service).Annotations["team"], "platform")
+}
+
+func TestOnTheNodesNetworkAPodLeavesTheKubeletsPortAndMakesWay(t *testing.T) {
+	values := Map{"hostNetwork": true, "admission": Map{"enabled": true, "timeoutSeconds": 3}}
+	release := newNamespace(t).Install(rig.ServiceChart, values)
+	deployment := release.Deployment().Spec
+	pod := deployment.Template.Spec
+	equal(t, []any{pod.HostNetwork, pod.DNSPolicy}, []any{true, corev1.DNSClusterFirstWithHostNet})
+	equal(t, slices.Contains(pod.Containers[0].Args, "--http-listen=0.0.0.0:10263"), true)
+	equal(t, deployment.Strategy.RollingUpdate.MaxSurge.IntVal, 0)
+	equal(t, *hookNamed(webhookConfiguration(t, release), "mutate").TimeoutSeconds, 3)
 }
 
 func TestAFolderThatOutlastsItsPodIsHandedOver(t *testing.T) {

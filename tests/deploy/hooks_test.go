@@ -2,6 +2,8 @@ package deploy
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 	"testing"
 
 	registrationv1 "k8s.io/api/admissionregistration/v1"
@@ -17,8 +19,28 @@ const (
 
 func webhookConfiguration(t *testing.T, release *rig.Release) (configuration registrationv1.MutatingWebhookConfiguration) {
 	t.Helper()
-	release.Namespace.Must(t, "GET", mutating+release.GlobalName(), nil, &configuration)
+	release.Namespace.Must(t, "GET", mutating+mutatingName(release), nil, &configuration)
 	return configuration
+}
+
+// mutatingName is that of the release's MutatingWebhookConfiguration.
+func mutatingName(release *rig.Release) string {
+	if release.Chart() == rig.WebhookChart {
+		return release.GlobalName()
+	}
+	return "zz-" + release.GlobalName()
+}
+
+// hookNamed finds one of the service's webhooks by the first label of its name.
+func hookNamed(configuration registrationv1.MutatingWebhookConfiguration, name string) registrationv1.MutatingWebhook {
+	hooks := configuration.Webhooks
+	return hooks[slices.IndexFunc(hooks, func(hook registrationv1.MutatingWebhook) bool { return strings.HasPrefix(hook.Name, name+".") })]
+}
+
+// mutateClient is how the API server calls the service's /mutate.
+func mutateClient(t *testing.T, release *rig.Release) registrationv1.WebhookClientConfig {
+	t.Helper()
+	return hookNamed(webhookConfiguration(t, release), "mutate").ClientConfig
 }
 
 // route checks that a release's webhook names its Service, and gives the API server the pod's own address,

@@ -189,7 +189,8 @@ var (
 // exported checks a query's metrics, and the labels and values that it matches or groups by.
 func exported(query, metrics string) error {
 	selectors := selector.FindAllStringSubmatch(query, -1)
-	if len(selectors) == 0 && query != "prometheus" {
+	// alertsOnUnreachable holds the API server's own metrics against its real output.
+	if len(selectors) == 0 && query != "prometheus" && !strings.Contains(query, "apiserver_") {
 		return fmt.Errorf("no metric is named")
 	}
 	for _, s := range selectors {

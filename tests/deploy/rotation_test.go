@@ -47,7 +47,7 @@ func TestANewCertificateAndTokenLoseNoCall(t *testing.T) {
 	values := Map{"admission": Map{"enabled": true}}
 	release := home.Install(rig.ServiceChart, values)
 	hook := func() (string, []byte) {
-		client := webhookConfiguration(t, release).Webhooks[0].ClientConfig
+		client := mutateClient(t, release)
 		return *client.Service.Path, client.CABundle
 	}
 	oldPath, pasted := hook()
@@ -71,7 +71,7 @@ func TestANewCertificateAndTokenLoseNoCall(t *testing.T) {
 	}
 	failsSaying(t, review(release, ahead, path, oldCA), "unknown authority")
 
-	endOverlap(t, release, mutating+release.GlobalName(), "imgmeta/old-token-until")
+	endOverlap(t, release, mutating+mutatingName(release), "imgmeta/old-token-until")
 	endOverlap(t, release, home.Path("configmaps/"+release.GlobalName()+".ca"), "imgmeta/old-ca-until")
 	release.Upgrade(values)
 	path, roots = hook()
@@ -92,9 +92,9 @@ func TestAGivenCAAndTokenStayBesideTheirSuccessors(t *testing.T) {
 	}
 	release := home.Install(rig.ServiceChart, values(Map{"caBundle": strings.ReplaceAll(oldCA.Cert, "\n", "\r\n"), "token": oldToken}))
 	release.Upgrade(values(Map{"caBundle": newCA.Cert, "token": newToken}))
-	client := webhookConfiguration(t, release).Webhooks[0].ClientConfig
+	client := mutateClient(t, release)
 	equal(t, string(client.CABundle), newCA.Cert+oldCA.Cert)
-	equal(t, *client.Service.Path, "/admission/"+newToken+"/"+oldToken)
+	equal(t, *client.Service.Path, "/mutate/"+newToken+"/"+oldToken)
 
 	rendered, err := rig.Helm(t, values(Map{"caBundle": newCA.Cert, "token": newToken, "previousToken": oldToken}), "template", rig.ServiceChart)
 	succeeds(t, err)

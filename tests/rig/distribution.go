@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 )
 
 const (
@@ -21,13 +22,15 @@ type Registry struct {
 	*Process
 	Host string
 	CA   *Certificate
-	t    *testing.T
+	// Created is the build time of the images that are pushed next.
+	Created time.Time
+	t       *testing.T
 }
 
 // StartRegistry runs one until the test ends.
 func StartRegistry(t *testing.T) *Registry {
 	t.Helper()
-	r := &Registry{Host: FreeAddress(), CA: NewCA(), t: t}
+	r := &Registry{Host: FreeAddress(), CA: NewCA(), Created: time.Date(2020, 1, 1, 0, 0, 0, 0, time.UTC), t: t}
 	dir, serving := t.TempDir(), r.CA.Issue("registry")
 	r.Process = Start(t, nil, Program(t, "docker-registry"), "serve", Write(dir, "config.yml", JSON(Map{
 		"version": "0.1",
@@ -89,7 +92,7 @@ func (r *Registry) Push(name string, configs map[string]Map) Image {
 		if !named {
 			os, architecture = "linux", platform
 		}
-		blob := JSON(Map{"os": os, "architecture": architecture, "created": "2020-01-01T00:00:00Z", "config": config, "rootfs": Map{"type": "layers", "diff_ids": []string{digest(layer)}}})
+		blob := JSON(Map{"os": os, "architecture": architecture, "created": r.Created.Format(time.RFC3339), "config": config, "rootfs": Map{"type": "layers", "diff_ids": []string{digest(layer)}}})
 		upload(blob)
 
 		manifest := JSON(Map{"schemaVersion": 2, "mediaType": manifestType, "layers": []Map{descriptor("application/vnd.oci.image.layer.v1.tar", layer)},

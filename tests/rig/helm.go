@@ -85,6 +85,9 @@ func (r *Release) Uninstall() {
 	}
 }
 
+// Chart is the path of the chart that was installed last.
+func (r *Release) Chart() string { return r.chart }
+
 // GlobalName is the name of the release's objects outside its namespace.
 func (r *Release) GlobalName() string {
 	return r.Name + "." + r.Namespace.Name

@@ -1,4 +1,4 @@
-{{/* The built-in webhook. Takes a dict of root, and generatedCA: PEM, if the chart made the certificate. */}}
+{{/* The built-in webhooks, with their token and CA. Takes a dict of root, and generatedCA: PEM, if the chart made the certificate. */}}
 {{- define "imgmeta.service.admission" -}}
 {{- $root := .root }}
 {{- $values := include "imgmeta.service.http" $root | fromJson }}
@@ -6,28 +6,25 @@
 {{- $name := include "imgmeta.internal.fullname" $root }}
 {{- if $admission.enabled }}
 
-{{- $live := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" (include "imgmeta.internal.globalName" $root) }}
-{{- $liveClient := $live.webhooks | default (list dict) | first | dig "clientConfig" dict }}
+{{- $live := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" (include "imgmeta.service.mutatingName" $root) }}
+{{- $liveClient := $live.webhooks | default (list dict) | last | dig "clientConfig" dict }}
 {{- /* AKS would add to the namespaceSelector, and each later upgrade would conflict with that edit. */}}
 {{- $annotations := merge ($admission.annotations | default dict) (dict "admissions.enforcer/disabled" "true") }}
 
-{{- $path := "/admission" }}
+{{- $inPath := "" }}
 {{- if and $admission.user $admission.token }}
   {{- fail "set only one of admission.user and admission.token" }}
 {{- else if not $admission.user }}
-  {{- if eq $admission.failurePolicy "Fail" }}
-    {{- fail "admission.failurePolicy Fail needs admission.user: a failed call would show the pod's author the webhook's path, and the token in it" }}
-  {{- end }}
   {{- $secret := printf "%s-admission" $name }}
   {{- $kept := lookup "v1" "Secret" $root.Release.Namespace $secret | dig "data" "token" "" | b64dec | splitList "\n" | first }}
   {{- $token := $admission.token | default $kept | default (randAlphaNum 48 | lower) }}
   {{- /* While the token changes, the path holds both, and each pod accepts the one that it knows. */}}
   {{- $tokens := list $token $admission.previousToken | compact | uniq }}
-  {{- $published := dig "service" "path" "" $liveClient | trimPrefix "/admission" | splitList "/" | compact }}
+  {{- $published := dig "service" "path" "" $liveClient | trimPrefix "/mutate" | splitList "/" | compact }}
   {{- $overlap := include "imgmeta.service.overlap" (dict "wanted" $tokens "published" $published "object" $live "key" "imgmeta/old-token-until") | fromJson }}
   {{- $tokens = concat $tokens $overlap.retired }}
   {{- $annotations = merge $annotations $overlap.annotations }}
-  {{- $path = printf "/admission/%s" (join "/" $tokens) }}
+  {{- $inPath = printf "/%s" (join "/" $tokens) }}
 ---
 apiVersion: v1
 kind: Secret
@@ -50,35 +47,6 @@ data:
   {{- $annotations = merge $annotations $cas.annotations }}
 {{- end }}
 
-{{- $selector := $admission.namespaceSelector | default (dict "matchLabels" (dict "imgmeta/admit" "enabled")) }}
-{{- /* Otherwise the webhook could block its own replacement. */}}
-{{- $exempt := dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" (list "kube-system" $root.Release.Namespace | uniq) }}
-{{- $_ := set $selector "matchExpressions" (append ($selector.matchExpressions | default list) $exempt) }}
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: MutatingWebhookConfiguration
-{{ include "imgmeta.internal.metadata" (dict "root" $root "name" (include "imgmeta.internal.globalName" $root) "namespace" "-" "annotations" $annotations) }}
-webhooks:
-  - name: {{ include "imgmeta.service.host" $root }}
-    admissionReviewVersions: [v1]
-    sideEffects: None
-    failurePolicy: {{ $admission.failurePolicy }}
-    timeoutSeconds: 10
-    reinvocationPolicy: IfNeeded
-    clientConfig:
-      service:
-        name: {{ quote $name }}
-        namespace: {{ quote $root.Release.Namespace }}
-        port: {{ int $values.http.port }}
-        path: {{ $path }}
-      {{- with $caBundle }}
-      caBundle: {{ b64enc . }}
-      {{- end }}
-    # Pods only. Pinning a template would set its controller against the webhook.
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, UPDATE]}
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
-    namespaceSelector: {{- toYaml $selector | nindent 6 }}
-    matchConditions: {{- include "imgmeta.internal.imagesChange" $root | nindent 6 }}
+{{ include "imgmeta.service.webhooks" (dict "root" $root "annotations" $annotations "caBundle" $caBundle "token" $inPath) }}
 {{- end }}
 {{- end -}}

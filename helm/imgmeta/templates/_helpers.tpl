@@ -19,9 +19,11 @@ since Helm drops the defaults of a key that a file leaves empty.
 {{- define "imgmeta.service.http" -}}
 {{- $values := merge (pick .Values "http" "admission" "gatekeeper" "push" | deepCopy) (dict
   "http" (dict "port" 8443 "containerPort" 10250)
-  "admission" (dict "admit" (list "pin") "onOutage" "allow" "failurePolicy" "Ignore")
+  "admission" (dict "admit" (list "pin") "onOutage" "allow" "failurePolicy" "Ignore" "timeoutSeconds" 10)
   "gatekeeper" (dict "namespaces" (list "*"))
   "push" dict) }}
+{{- /* On the node's network, that port is the kubelet's. */}}
+{{- if and .Values.hostNetwork (eq (int $values.http.containerPort) 10250) }}{{ $_ := set $values.http "containerPort" 10263 }}{{ end }}
 {{- $wanted := or $values.http.enabled $values.admission.enabled $values.gatekeeper.caSecret $values.push.tokenSecret }}
 {{- if and $wanted (eq (int $values.http.port) (int .Values.port)) }}
   {{- fail "http.port must differ from port" }}

@@ -46,6 +46,10 @@ spec:
       automountServiceAccountToken: false
       # Service links would add IMGMETA_* variables, the prefix of the daemon's settings.
       enableServiceLinks: false
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -137,6 +137,19 @@ groups:
           summary: The webhook admits pods whose images it cannot read.
           description: "{{ $labels.job }} neither pins nor checks those pods. kubectl shows each one's cause as a warning."
 
+      - alert: ImgmetaWebhookUnreachable
+        # A call that never arrives is known only to the API server, so Prometheus must scrape that.
+        expr: |
+          sum by (name) (increase(apiserver_admission_webhook_fail_open_count{name=~"(mutate|validate|warn|audit).*imgmeta.*"}[15m])) > 0
+          or sum by (name) (increase(apiserver_admission_webhook_rejection_count{
+            name=~"(reset|mutate|validate).*imgmeta.*", error_type="calling_webhook_error"}[15m])) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The API server's calls to the webhook fail.
+          description: "Pods pass {{ $labels.name }} unchecked or, under failurePolicy Fail, are refused. `imgmeta doctor` names the cause."
+
   # These need --workload-metrics.
   - name: imgmeta-workloads
     rules:

@@ -1,15 +1,15 @@
 {{/*
 What keeps a Deployment answering when a node dies or drains. These read the parent's top-level values:
-replicas, priorityClassName, controlPlane, nodeSelector, tolerations and affinity.
+replicas, priorityClassName, controlPlane, nodeSelector, tolerations, affinity and hostNetwork.
 */}}
 
-{{/* A folder that outlasts its pod serves one daemon at a time, so the old pod has to go first. */}}
+{{/* A folder that outlasts its pod serves one daemon at a time, and so does a node's port, so the old pod has to go first. */}}
 {{- define "imgmeta.internal.strategy" -}}
 {{- $volume := and .Values.imgmeta.diskCache.enabled .Values.imgmeta.diskCache.volume | default dict }}
 {{- if and $volume.persistentVolumeClaim (gt (int .Values.replicas) 1) }}
   {{- fail "replicas cannot share the claim in imgmeta.diskCache.volume: set replicas to 1, or use a hostPath or Valkey" }}
 {{- end }}
-{{- if or $volume.persistentVolumeClaim $volume.hostPath -}}
+{{- if or $volume.persistentVolumeClaim $volume.hostPath .Values.hostNetwork -}}
 rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
 {{- else -}}
 rollingUpdate: {maxUnavailable: 0, maxSurge: 1}

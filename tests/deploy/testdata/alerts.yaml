@@ -48,6 +48,12 @@ tests:
       - {series: 'imgmeta_admissions_total{job="blind",result="unchecked"}', values: 0+1x70}
       - {series: 'imgmeta_admissions_total{job="strict",result="denied"}', values: 0+1x70}
 
+      - {series: 'apiserver_admission_webhook_fail_open_count{name="mutate.imgmeta.cut-off.svc"}', values: 0+1x70}
+      - {series: 'apiserver_admission_webhook_fail_open_count{name="mutate.imgmeta.mended.svc"}', values: 0+1x30 30x40}
+      - {series: 'apiserver_admission_webhook_fail_open_count{name="mutate.another.example"}', values: 0+1x70}
+      - {series: 'apiserver_admission_webhook_rejection_count{name="validate.imgmeta.closed.svc",error_type="calling_webhook_error"}', values: 0+1x70}
+      - {series: 'apiserver_admission_webhook_rejection_count{name="validate.imgmeta.strict.svc",error_type="no_error"}', values: 0+1x70}
+
       - {series: 'imgmeta_workload_image_status{job="deleted",status="failing",reason="IMAGE_NOT_FOUND"}', values: 1x70}
       - {series: 'imgmeta_workload_image_status{job="outage",status="failing",reason="REGISTRY_UNAVAILABLE"}', values: 1x70}
       - {series: 'imgmeta_workload_image_running_pods{job="moved",drifted="true"}', values: 2x70}
@@ -73,6 +79,7 @@ tests:
           - {labels: '{alertname="ImgmetaSharedCacheFailing",job="full"}', value: 1}
           - {labels: '{alertname="ImgmetaDiskCacheFailing",job="read-only"}', value: 1}
           - {labels: '{alertname="ImgmetaPodsUnchecked",job="blind"}', value: 1}
+          - {labels: '{alertname="ImgmetaWebhookUnreachable"}', value: 2}
           - {labels: '{alertname="ImgmetaImageUnpullable",job="deleted"}', value: 1}
           - {labels: '{alertname="ImgmetaImageDrifted",job="moved"}', value: 1}
           - {labels: '{alertname="ImgmetaWorkloadSeriesDropped",job="capped"}', value: 1}
