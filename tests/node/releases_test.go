@@ -1,4 +1,4 @@
-//go:build charts
+//go:build charts || cluster
 
 package node
 
@@ -22,8 +22,8 @@ import (
 	"imgmeta.example/nodetests/rig"
 )
 
-// releases installs charts and runs their pods. The node has no controllers, pod network or kube-proxy, so this
-// makes one pod from each Deployment, puts it on the node's network, and forwards the Services' ports.
+// releases installs charts and runs their pods. The node has no pod network or kube-proxy, so this forwards the
+// Services' ports. Where it has no controllers either, install makes one pod from a Deployment, on the node's network.
 type releases struct {
 	*rig.Node
 	t *testing.T

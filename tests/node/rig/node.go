@@ -89,6 +89,14 @@ func PullSecret(name, key string, login Login) Object {
 
 // Call asks the API server as its administrator. The caller closes the body. A status over 299 is an error.
 func (n *Node) Call(ctx context.Context, method, path string, body any) (io.ReadCloser, error) {
+	response, err := n.send(ctx, method, path, body)
+	if err != nil {
+		return nil, err
+	}
+	return response.Body, nil
+}
+
+func (n *Node) send(ctx context.Context, method, path string, body any) (*http.Response, error) {
 	var data []byte
 	if body != nil {
 		var err error
@@ -111,7 +119,17 @@ func (n *Node) Call(ctx context.Context, method, path string, body any) (io.Read
 		text, _ := io.ReadAll(response.Body)
 		return nil, fmt.Errorf("%s %s: %s: %s", method, path, response.Status, text)
 	}
-	return response.Body, nil
+	return response, nil
+}
+
+// Admit creates a pod that admission may warn of or refuse.
+func (n *Node) Admit(t testing.TB, namespace string, pod any) (name string, warnings []string, refusal error) {
+	t.Helper()
+	response, err := n.send(t.Context(), http.MethodPost, "/api/v1/namespaces/"+namespace+"/pods", pod)
+	if err != nil {
+		return "", nil, err
+	}
+	return nameIn(t, response.Body), response.Header.Values("Warning"), nil
 }
 
 // Create posts an object to a collection such as "/api/v1/namespaces/default/secrets", and returns its name.
@@ -121,6 +139,11 @@ func (n *Node) Create(t testing.TB, collection string, object any) string {
 	if err != nil {
 		t.Fatal(err)
 	}
+	return nameIn(t, body)
+}
+
+func nameIn(t testing.TB, body io.ReadCloser) string {
+	t.Helper()
 	defer body.Close()
 	var created struct{ Metadata struct{ Name string } }
 	if err := json.NewDecoder(body).Decode(&created); err != nil {
@@ -132,8 +155,13 @@ func (n *Node) Create(t testing.TB, collection string, object any) string {
 // Run creates a pod, waits for its first container to end or fail to start, and deletes it.
 func (n *Node) Run(t testing.TB, namespace string, pod any) Ran {
 	t.Helper()
+	return n.Finish(t, namespace, n.Create(t, "/api/v1/namespaces/"+namespace+"/pods", pod))
+}
+
+// Finish is Run for a pod that has been created.
+func (n *Node) Finish(t testing.TB, namespace, name string) Ran {
+	t.Helper()
 	pods := "/api/v1/namespaces/" + namespace + "/pods"
-	name := n.Create(t, pods, pod)
 	ran := n.Wait(t, namespace, name)
 	body, err := n.Call(t.Context(), http.MethodDelete, pods+"/"+name+"?gracePeriodSeconds=0", nil)
 	if err != nil {

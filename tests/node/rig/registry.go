@@ -50,6 +50,15 @@ func (r *Registry) Push(name string, content Content) string {
 	return r.Host + "/" + name
 }
 
+// Remove deletes the tag in "repository:tag", and the manifest that it names.
+func (r *Registry) Remove(name string) {
+	repository, tag, _ := strings.Cut(name, ":")
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.content, repository+"@"+r.content[repository+"@"+tag].Digest())
+	delete(r.content, repository+"@"+tag)
+}
+
 func (r *Registry) store(repository string, content Content) {
 	r.content[repository+"@"+content.Digest()] = content
 	for _, child := range content.Children {

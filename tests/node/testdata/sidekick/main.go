@@ -4,6 +4,7 @@
 //	sidekick exec COMMAND...    add a "+" to WRAPPED, and become COMMAND
 //	sidekick plugin HOST LOGIN  answer as a kubelet credential plugin
 //	sidekick stop               ask the container's main process to end
+//	sidekick wait               run until killed
 package main
 
 import (
@@ -12,6 +13,7 @@ import (
 	"os"
 	"strings"
 	"syscall"
+	"time"
 )
 
 func main() {
@@ -37,6 +39,10 @@ func run(verb string, args []string) error {
 			"apiVersion": "credentialprovider.kubelet.k8s.io/v1", "kind": "CredentialProviderResponse", "cacheKeyType": "Registry",
 			"auth": map[string]any{args[0]: map[string]string{"username": user, "password": password}},
 		})
+	case "wait":
+		for {
+			time.Sleep(time.Hour)
+		}
 	case "stop":
 		return syscall.Kill(1, syscall.SIGTERM)
 	}
