@@ -34,6 +34,7 @@ var byDefault = []entry{
 	{"hit-cpu", scenario.HitCPU},
 	{"json", scenario.JSON},
 	{"rollout", scenario.Rollout},
+	{"admission", scenario.Admission},
 	{"burst", scenario.Burst},
 	{"shared", scenario.Shared},
 	{"warming", scenario.Warming},

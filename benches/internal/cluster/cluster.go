@@ -25,16 +25,21 @@ func Start(ctx context.Context, dir string, cores proc.Cores) (*Cluster, error) 
 	if err != nil {
 		return nil, err
 	}
-	client, err := kubernetes.NewForConfig(&rest.Config{
-		Host:            "https://" + plane.Address,
-		BearerToken:     control.AdminToken,
-		TLSClientConfig: rest.TLSClientConfig{CAData: []byte(plane.CA.Cert)},
-		ContentConfig:   rest.ContentConfig{ContentType: runtime.ContentTypeProtobuf},
-		QPS:             -1,
-	})
+	client, err := Connect(plane.Address, plane.CA.Cert)
 	if err != nil {
 		plane.Stop()
 		return nil, err
 	}
 	return &Cluster{plane, client}, nil
+}
+
+// Connect returns the administrator's client. The CA is PEM.
+func Connect(address, ca string) (kubernetes.Interface, error) {
+	return kubernetes.NewForConfig(&rest.Config{
+		Host:            "https://" + address,
+		BearerToken:     control.AdminToken,
+		TLSClientConfig: rest.TLSClientConfig{CAData: []byte(ca)},
+		ContentConfig:   rest.ContentConfig{ContentType: runtime.ContentTypeProtobuf},
+		QPS:             -1,
+	})
 }

@@ -75,6 +75,19 @@ func (r *Reader) Remembered(image string) []string {
 	return entrypoint
 }
 
+// Digest asks the registry what a tag names, by HEAD.
+func (r *Reader) Digest(ctx context.Context, keychain authn.Keychain, image string) (string, error) {
+	reference, err := name.ParseReference(image)
+	if err != nil {
+		return "", err
+	}
+	found, err := remote.Head(reference, r.options(ctx, keychain)...)
+	if err != nil {
+		return "", err
+	}
+	return found.Digest.String(), nil
+}
+
 // Tags lists a repository.
 func (r *Reader) Tags(ctx context.Context, keychain authn.Keychain, repository string) ([]string, error) {
 	parsed, err := name.NewRepository(repository)
