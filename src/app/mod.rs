@@ -67,7 +67,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
     let cannot_start = |error: &dyn std::error::Error| Error::Start(error.to_string());
     let mut signals = Signals::new().map_err(|error| cannot_start(&error))?;
     let recorder = metrics::install().map_err(|error| cannot_start(&error))?;
-    let App { api, lifecycle, trust, authentication, tls, mut http, mut background } =
+    let App { api, cache, lifecycle, trust, authentication, tls, mut http, mut background } =
         App::build(&config, Vec::new()).await.map_err(Error::Settings)?;
 
     raise_file_limit();
@@ -138,6 +138,7 @@ pub async fn serve(config: Config) -> Result<(), Error> {
         if timeout(config.listeners.drain_timeout, servers.join_all()).await.is_err() {
             tracing::warn!("closing the connections that outlasted --drain-timeout");
         }
+        cache.flush().await;
     };
     tokio::select! {
         () = drain => Ok(()),

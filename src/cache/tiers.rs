@@ -114,6 +114,11 @@ impl Cache {
         .await;
     }
 
+    /// Completes once the tiers have what was stored so far, or have had their time.
+    pub async fn flush(&self) {
+        join_all(self.tiers.iter().map(SealedTier::flush)).await;
+    }
+
     pub(super) async fn tier_has_seen(&self, access: &Access) -> bool {
         join_all(self.tiers.iter().map(|tier| tier.has_hint(access.hint_key())))
             .await

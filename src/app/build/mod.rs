@@ -19,6 +19,7 @@ use tokio::{sync::watch, task::JoinSet};
 use super::config::Config;
 use crate::{
     api::{self, Api, Authentication, Trust},
+    cache::Cache,
     credentials::{Authorities, MadeBy, Provider},
     image::{Nodes, SeenNodes},
     resolver::{self, Resolver, StaticImages},
@@ -29,6 +30,8 @@ use crate::{
 /// A daemon, wired and not yet listening.
 pub struct App {
     pub api: Arc<Api>,
+    /// To be flushed at the end.
+    pub cache: Arc<Cache>,
     pub lifecycle: Lifecycle,
     /// For the listeners that trust their callers, and for admission tokens.
     pub trust: Trust,
@@ -84,7 +87,15 @@ impl App {
         let authorities = Authorities::new(Wiring(()));
         let workloads = cluster.clone().zip(store).map(|(cluster, store)| {
             let (authority, resolver) = (authorities.workloads, resolver.clone());
-            cluster::workloads(config, authority, cluster, store, resolver, cache, &mut background)
+            cluster::workloads(
+                config,
+                authority,
+                cluster,
+                store,
+                resolver,
+                cache.clone(),
+                &mut background,
+            )
         });
         if let Some(cluster) = &cluster {
             cluster::follow_nodes(config, cluster.clone(), nodes, &mut background).await;
@@ -99,7 +110,7 @@ impl App {
         let (limits, lifecycle) = (api::CallLimits { calls, streams }, Lifecycle::default());
         let api =
             Api::new(limits, budget, authorities.callers, resolver, workloads, lifecycle.clone());
-        Ok(Self { api, lifecycle, trust, authentication, tls, http, background })
+        Ok(Self { api, cache, lifecycle, trust, authentication, tls, http, background })
     }
 }
 
