@@ -184,6 +184,7 @@ async fn a_grant_from_a_clock_that_runs_ahead_does_not_keep_a_refusal_out() {
     ahead.wall += Duration::from_secs(3600);
     tier.put_entry(granted, &StoredRecord { at: ahead, ..tier.entry(granted).await.unwrap() })
         .await;
+    tier.flush().await;
 
     let refusal = StoredRecord { at: Moment::now(), ..tier.entry(refused).await.unwrap() };
     tier.put_entry(granted, &refusal).await;

@@ -192,6 +192,7 @@ async fn an_entry_from_a_clock_that_runs_ahead_is_a_miss_and_stays() {
     let (access, mut ahead) = (tagged("v1").await, Moment::now());
     ahead.wall += Duration::from_secs(3600);
     tier.put_entry(access.grant_key(), &StoredRecord { at: ahead, ..stored_record(&access) }).await;
+    tier.flush().await;
 
     assert!(tier.entry(access.grant_key()).await.is_none());
     assert!(tier.store.get(&tier.seal.name(access.grant_key())).await.unwrap().is_some());
