@@ -96,9 +96,11 @@ impl Api {
                     .await?;
             Ok(found.map(|found| (image, found)))
         };
-        let ((image, (digest, all)), provenance) =
-            convert::parts(call.look_up(Rpc::ListReferrers, lookup).await?);
-        let referrers = all.iter().map(|one| convert::referrer(image.repository(), one)).collect();
+        let Answered { value: (image, (digest, all)), provenance } =
+            call.look_up(Rpc::ListReferrers, lookup).await?;
+        let repository = provenance.qualified.as_ref().unwrap_or(image.repository());
+        let referrers = all.iter().map(|one| convert::referrer(repository, one)).collect();
+        let provenance = Some(provenance.into());
         Ok(proto::ListReferrersResponse { digest: digest.to_string(), referrers, provenance })
     }
 

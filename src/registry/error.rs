@@ -97,11 +97,18 @@ impl fmt::Display for StatusReply {
 pub struct Refusal {
     pub status: u16,
     pub message: String,
+    /// Whether it came after the top manifest had been served.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_midway: bool,
 }
 
 impl Refusal {
     pub fn new(host: &str, answer: &StatusReply) -> Self {
-        Self { status: answer.status.as_u16(), message: format!("{host} answered {answer}") }
+        Self::saying(answer.status, format!("{host} answered {answer}"))
+    }
+
+    pub fn saying(status: StatusCode, message: String) -> Self {
+        Self { status: status.as_u16(), message, is_midway: false }
     }
 
     pub fn is_missing(&self) -> bool {
@@ -115,7 +122,7 @@ impl Refusal {
 
     /// Whether a reply of this status says no, rather than that the request went wrong.
     pub fn is_said_by(status: StatusCode) -> bool {
-        let refusal = Self { status: status.as_u16(), message: String::new() };
+        let refusal = Self::saying(status, String::new());
         matches!(refusal.status, 401 | 403) || refusal.is_missing() || refusal.is_block()
     }
 }

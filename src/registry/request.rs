@@ -101,7 +101,7 @@ impl Requester {
                     && self.has_api_root().await =>
             {
                 let message = format!("{host} answered {status}");
-                return Err(Error::Refused(Refusal { status: status.as_u16(), message }));
+                return Err(Error::Refused(Refusal::saying(*status, message)));
             }
             _ => {}
         }

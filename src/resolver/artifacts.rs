@@ -156,15 +156,19 @@ pub async fn referrers(
             (answered.value, Some(answered.provenance))
         }
     };
-    let target =
-        resolver.target(request, image.repository(), Subject::Referrers(digest.clone()))?;
+    let qualified = by_tag.as_ref().and_then(|named| named.qualified.as_ref());
+    let repository = qualified.unwrap_or(image.repository());
+    let target = resolver.target(request, repository, Subject::Referrers(digest.clone()))?;
     let last = target.route.endpoints.len().saturating_sub(1);
     let hosts = target.route.endpoints.iter().enumerate();
     let hosts = hosts.filter(|(at, endpoint)| endpoint.capabilities.referrers || *at == last);
     let lists = hosts.map(|(_, endpoint)| {
         resolver.look_up_at(request, target.at_only(endpoint), &ReferrersQuery)
     });
-    let answered = merge(join_all(lists).await, artifact_type)?;
+    let mut answered = merge(join_all(lists).await, artifact_type)?;
+    if by_tag.is_some() {
+        answered.provenance.qualified = qualified.cloned();
+    }
     Ok(by_tag.iter().fold(answered, Answered::resting_on).map(|referrers| (digest, referrers)))
 }
 

@@ -5,7 +5,7 @@
 
 use super::{Request, failures::Failures};
 use crate::{
-    cache::{Cache, Fallback},
+    cache::{Cache, Fallback, Record},
     credentials::{Access, Candidates, Login, Material, Subject},
     image::{Caveat, CaveatReason, MirrorLogins, Selector},
     registry::Error,
@@ -56,12 +56,16 @@ pub(super) fn is_past_dead_end(
     access: &Access,
     failures: &Failures,
 ) -> bool {
+    let has_top_manifest = |one: &Access| match cache.record(one) {
+        Some(Record::Refusal { refusal, .. }) => refusal.is_midway,
+        _ => request.fresh_grant(cache, one).is_some(),
+    };
     let mut earlier = candidates.iter().take_while(|one| one.grant_key() != access.grant_key());
     earlier.any(|one| {
         !one.shares_place(access)
             && one.repository() == access.repository()
             && failures.contains(one)
-            && request.fresh_grant(cache, one).is_some()
+            && has_top_manifest(one)
     })
 }
 

@@ -15,7 +15,7 @@ use crate::{
     cache::{Cache, ContentAddress, Grant, Record},
     credentials::{Access, Subject},
     image::{Content, Failure, Need},
-    registry::{Approach, Client, Error, RetryPolicy, Session, Verdict},
+    registry::{Approach, Client, Error, Refusal, RetryPolicy, Session, Verdict},
     support::Key,
     sync::{
         Permit, Priority, SingleFlight, Ticket, WeakMap,
@@ -250,7 +250,9 @@ impl Flights {
                 self.cache.note_absence(&grant, &address, refusal.clone());
             }
             Err(Error::Refused(refusal)) => {
-                _ = self.cache.store(&Verdict::withdrawal(access, refusal.clone())).await
+                let is_midway = grant.digest() != Some(need.object());
+                let refusal = Refusal { is_midway, ..refusal.clone() };
+                self.cache.store(&Verdict::withdrawal(access, refusal)).await;
             }
             Err(_) => {}
         }

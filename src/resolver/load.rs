@@ -2,7 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Answered, Request, Resolver, cached, stale};
+use super::{
+    Answered, Request, Resolver, cached,
+    plan::{Plan, read_keyring},
+    routes::Routes,
+    stale,
+};
 use crate::{
     credentials::Reading,
     image::{ConfigQuery, ImageRef, ImageView},
@@ -18,10 +23,9 @@ pub async fn load_config(
     if resolver.static_image(request, image).is_some() {
         return resolver.peek_config(request, image, query, false).await.ok()?;
     }
-    let plan = resolver
-        .plan_for_image(query.preferred_runtime(), request, image, Reading::Reuse)
-        .await
-        .ok()?;
+    let target = Routes::new(resolver, request, image, query.runtimes()).into_single()?;
+    let keyring = read_keyring(&resolver.keyrings, request, Reading::Reuse).await.ok()?;
+    let plan = Plan::new(target, keyring, true).ok()?;
     let cache = &resolver.cache;
     cache.recover(&plan.candidates).await;
     if plan.candidates.iter().any(|access| cache.is_full_for(access)) {

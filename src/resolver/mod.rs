@@ -186,15 +186,7 @@ impl Resolver {
         if let Some(known) = self.static_image(request, image) {
             return known.view(query).map(statics::marked).map(Some);
         }
-        let plan =
-            self.plan_for_image(query.preferred_runtime(), request, image, Reading::Reuse).await?;
-        let found = match cached::answer(&self.cache, request, &plan, query) {
-            None if is_in_outage => {
-                stale::answer(&self.misses.attempts, request, &plan, query).await
-            }
-            found => found.transpose()?,
-        };
-        Ok(found.map(|found| found.despite(plan.target.route.caveat)))
+        Routes::new(self, request, image, query.runtimes()).peek(query, is_in_outage).await
     }
 
     /// For the first of this scope's candidates that has a grant, and content behind it.

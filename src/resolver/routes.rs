@@ -9,13 +9,16 @@ use futures::future::join_all;
 use smallvec::SmallVec;
 
 use super::{
-    Answered, Request, Resolver,
-    plan::Target,
+    Answered, Request, Resolver, cached,
+    plan::{Plan, Target, read_keyring},
     query::{DigestQuery, Query},
+    stale,
 };
 use crate::{
-    credentials::Subject,
-    image::{CaveatReason, ConfigQuery, Digest, Failure, ImageRef, ImageView, Runtime, Selector},
+    credentials::{Reading, Subject},
+    image::{
+        CaveatReason, ConfigQuery, Digest, Failure, ImageRef, ImageView, Reason, Runtime, Selector,
+    },
 };
 
 /// A question whose answer says which image a reference names.
@@ -92,15 +95,57 @@ impl<'a> Routes<'a> {
         Box::pin(self.compare(query)).await
     }
 
+    /// What `look_up` would answer from the caches alone. Only an outage makes a stale answer do.
+    pub async fn peek(
+        self,
+        query: &ConfigQuery,
+        is_in_outage: bool,
+    ) -> Result<Option<Answered<Arc<ImageView>>>, Failure> {
+        let Self { resolver, request, .. } = self;
+        let keyring = read_keyring(&resolver.keyrings, request, Reading::Reuse).await?;
+        let mut results = Vec::new();
+        for (_, target) in &self.targets {
+            let plan = match target.clone().and_then(|it| Plan::new(it, keyring.clone(), true)) {
+                Ok(plan) => plan,
+                Err(failure) => {
+                    results.push(Some(Err(failure)));
+                    continue;
+                }
+            };
+            let mut found = cached::answer(&resolver.cache, request, &plan, query);
+            if found.is_none() && is_in_outage {
+                found =
+                    stale::answer(&resolver.misses.attempts, request, &plan, query).await.map(Ok);
+            }
+            results.push(found.map(|found| Ok(found?.despite(plan.target.route.caveat))));
+        }
+        let has_answer = results.iter().any(|result| matches!(result, Some(Ok(_))));
+        if !has_answer && results.iter().any(Option::is_none) {
+            return Ok(None);
+        }
+        let unread = || Err(Reason::RegistryUnavailable.because("their image could not be read"));
+        let results = results.into_iter().map(|result| result.unwrap_or_else(unread));
+        self.merge::<ConfigQuery>(results.collect()).map(Some)
+    }
+
     fn is_single(&self) -> bool {
         matches!(&self.targets[..], [(_, Ok(target))] if target.route.is_plain())
     }
 
-    /// The first route's answer that has one, or else the first's failure.
     async fn compare<Q: ImageQuery>(&self, query: &Q) -> Result<Answered<Q::Answer>, Failure> {
         let lookups = (0..self.targets.len()).map(|position| self.follow(position, query));
-        let mut results = join_all(lookups).await;
-        let position = results.iter().position(Result::is_ok).unwrap_or(0);
+        self.merge::<Q>(join_all(lookups).await)
+    }
+
+    /// Of one result for each route: the first answer, or else a failure that may pass, or else any.
+    fn merge<Q: ImageQuery>(
+        &self,
+        mut results: Vec<Result<Answered<Q::Answer>, Failure>>,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        let may_pass =
+            |result: &Result<_, Failure>| result.as_ref().is_err_and(|it| it.reason.is_transient());
+        let position = results.iter().position(Result::is_ok);
+        let position = position.or_else(|| results.iter().position(may_pass)).unwrap_or(0);
         let mut answered = results.remove(position)?;
         let runtime = self.targets[position].0;
         for other in results {

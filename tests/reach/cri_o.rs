@@ -84,6 +84,12 @@ async fn a_short_name_is_the_alias_or_the_first_search_registry_that_has_it() {
     let app = daemon.resolve_pod("team", &pod_of("app:1")).await.unwrap().remove(0);
     assert_eq!(app.command, ["/vendor"]);
     assert_eq!(app.pinned_reference, format!("vendor.test/app:1@{}", app.digest));
+    let signature =
+        Manifest::artifact("application/x.sig", "x").attached_to(&Manifest::image("/vendor"));
+    let reference = vendor.push("app", &signature);
+    let request = ListReferrersRequest { image: "app:1".into(), ..Default::default() };
+    let referrers = daemon.client().list_referrers(request).await.unwrap().into_inner().referrers;
+    assert_eq!(Vec::from_iter(referrers.into_iter().map(|it| it.reference)), [reference]);
     let full = daemon.config("docker.io/library/app:1", &anonymous()).await.unwrap();
     assert_eq!(full.entrypoint(), "registry-1.docker.io");
 }
@@ -213,10 +219,9 @@ async fn nodes_of_two_runtimes_leave_a_caveat_only_where_they_differ() {
     origin.push("app:rival", &with_zstd("/other"));
     let team = cluster.namespace("team").await;
     let account =
-        cluster.account(&[], &[&[rbac::READ_SECRETS][..], &rbac::WATCH_NODES].concat()).await;
+        cluster.account(&[], &[&rbac::default_rules()[..], &rbac::WATCH_NODES].concat()).await;
     let conf = "[[registry]]\nlocation = 'r.test'\n[[registry.mirror]]\nlocation = 'm.test'";
-    let daemon =
-        start(internet.attach(account.daemon()).args(&["--no-watch"]), &folder, conf).await;
+    let daemon = start(internet.attach(account.daemon()), &folder, conf).await;
 
     for (tag, pool, command, expected) in [
         ("1", None, "r.test", &["RUNTIMES_DIFFER"][..]),
@@ -235,6 +240,14 @@ async fn nodes_of_two_runtimes_leave_a_caveat_only_where_they_differ() {
             "{tag} {pool:?}"
         );
     }
+
+    let spec = objects::pod_spec(&["r.test/app:1"], &[]);
+    cluster.apply(&objects::workload("Deployment", &team, "web", spec)).await;
+    until("the binding to have the caveat too", async || {
+        let bindings = daemon.bindings(&team).await.unwrap();
+        bindings.iter().any(|binding| caveats(&binding.provenance).contains(&"RUNTIMES_DIFFER"))
+    })
+    .await;
 }
 
 /// Defines one of OpenShift's kinds, and creates an object of it called `cluster`.

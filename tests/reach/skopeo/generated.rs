@@ -112,7 +112,8 @@ fn generate(case: &mut Case, rng: &mut Rng) -> bool {
         }
         if registry.host != ORIGIN && rng.u8(..8) == 0 {
             let status = StatusCode::from_u16(*rng.choice(&[401, 403, 500, 503]).unwrap()).unwrap();
-            registry.replace(move |request| (request.kind == Kind::Manifest).then_some(status));
+            let kind = if rng.u8(..3) == 0 { Kind::Blob } else { Kind::Manifest };
+            registry.replace(move |request| (request.kind == kind).then_some(status));
             is_unsure = true;
         }
     }

@@ -261,6 +261,15 @@ async fn fallback_and_logins_are_cri_os() {
             "fails",
         ),
         (
+            "and one that refuses the config",
+            |c| {
+                c.first.replace(|it| (it.kind == Kind::Blob).then_some(StatusCode::FORBIDDEN));
+                c.conf = entry(OWN, &[(FIRST, "")]);
+                c.node_logins = vec![FIRST];
+            },
+            "fails",
+        ),
+        (
             "so does one with the index alone",
             |c| {
                 let index = Manifest::multi_platform("/app");
