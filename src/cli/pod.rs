@@ -58,7 +58,8 @@ pub async fn run(args: args::PodArgs) -> Result<(), Error> {
         let mut all = response.containers.into_iter().chain(response.volumes);
         first_failure = first_failure.or(all.find_map(|resolved| resolved.failure));
         if response.no_common_platform {
-            let text = format!("{owner}: its images share no platform to run on");
+            let text =
+                format!("{owner}: its images and the nodes that it may land on share no platform");
             output::note("error", &text);
             first_failure.get_or_insert(Reason::PlatformNotFound.because(text).into());
         }
@@ -93,6 +94,7 @@ fn details(resolved: &proto::ResolvedContainer) -> Result<(), Error> {
     field("  User", [&config.user])?;
     field("  UID", uid(resolved))?;
     field("  Platform", [&config.platform])?;
+    field("  Build", [&config.os_version])?;
     let mut others: Vec<_> =
         resolved.all_configs.iter().map(decode_config).collect::<Result<_, _>>()?;
     others.retain(|other| other.platform != config.platform);

@@ -37,6 +37,11 @@ impl WorkloadReader {
         if is_volume { query.for_volume() } else { query }
     }
 
+    /// What `ResolvePod` would say of where such a pod's image runs.
+    pub fn warnings(&self, placement: &Placement, view: &ImageView) -> Vec<String> {
+        self.resolver.nodes().narrowed(placement).warnings(view).collect()
+    }
+
     /// What the cache would answer with this scope's present credentials. Asks no registry.
     pub async fn peek(
         &self,

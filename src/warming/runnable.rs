@@ -1,7 +1,7 @@
 //! Whether a pod could run an image.
 
 use crate::{
-    image::{ConfigQuery, Failure, ImageView, Platform, Reason, pod::UserRule},
+    image::{ConfigQuery, Failure, ImageView, Platform, Reason, platform_list, pod::UserRule},
     support::excerpt,
 };
 
@@ -14,8 +14,8 @@ pub fn check_runnable(
     if !view.runs_on.is_empty() {
         return view.check_user(user);
     }
-    let wanted = platform_names(&query.platforms);
-    let offered = platform_names(&view.platforms);
+    let wanted = platform_list(query.platforms.iter());
+    let offered = platform_list(view.platforms.iter());
     Err(Reason::PlatformNotFound.because(format!(
         "the pod may land on {wanted} (by its selector, the Nodes and --platforms), but the image offers {offered}"
     )))

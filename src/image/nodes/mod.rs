@@ -11,13 +11,28 @@ use std::{
 };
 
 use super::{
-    ConfigQuery, Node, NodeType, Others, Platform, Runtime,
+    Caveat, CaveatReason, ConfigQuery, ImageView, Node, NodeType, Others, Platform, Runtime,
+    platform_list,
     pod::{Alternative, MAX_NAMED_PLATFORMS, Placement},
 };
 use crate::support::bounded_cache;
 
 /// Holds the queries of some two thousand placements.
 const QUERY_CACHE_BYTES: u64 = 1 << 20;
+
+const UNKNOWN_CLASS: &str = "the daemon sees no RuntimeClass of the pod's runtimeClassName, so that does not narrow its nodes";
+const UNTOLERATED: &str =
+    "the pod does not tolerate the taints of the Nodes that it selects, and is judged as if it did";
+const NO_NODE: &str = "no Node suits the pod, so its pool is taken to be scaled to zero, and its platforms are a guess";
+
+/// The nodes that one pod may land on.
+#[derive(Clone)]
+pub struct Narrowed {
+    /// For one image of each type of them.
+    pub query: ConfigQuery,
+    /// What had to be assumed.
+    pub warning: Option<&'static str>,
+}
 
 /// What the operator says of the nodes, with `--platforms` and `--runtime`.
 #[derive(Clone, Debug, Default)]
@@ -47,9 +62,9 @@ pub struct Nodes {
     runtimes: Vec<Runtime>,
     any_node: ConfigQuery,
     /// For a pod that demands nothing, as most do.
-    any_pod: ConfigQuery,
+    any_pod: Narrowed,
     /// By a hash of the placement whose key no tenant can know.
-    queries: moka::sync::Cache<u64, ConfigQuery>,
+    queries: moka::sync::Cache<u64, Narrowed>,
     hasher: RandomState,
 }
 
@@ -78,7 +93,7 @@ impl Nodes {
             runtimes.push(stated.runtime.unwrap_or_default());
         }
 
-        let weigh = |query: &ConfigQuery| {
+        let weigh = |Narrowed { query, .. }: &Narrowed| {
             let placement = query.unknown_nodes.as_ref().map_or(0, Placement::weight);
             size_of_val(query) + 2 * size_of_val(&*query.node_types) + placement
         };
@@ -89,7 +104,7 @@ impl Nodes {
             platforms,
             runtimes,
             any_node: ConfigQuery::any_of(Vec::new()),
-            any_pod: ConfigQuery::any_of(Vec::new()),
+            any_pod: Narrowed { query: ConfigQuery::any_of(Vec::new()), warning: None },
             queries: bounded_cache(QUERY_CACHE_BYTES, weigh).build(),
             hasher: RandomState::new(),
         };
@@ -132,47 +147,92 @@ impl Nodes {
 
     /// The images to compare for a pod: one for each type of node that it may land on.
     pub fn query_for(&self, placement: &Placement) -> ConfigQuery {
+        self.narrowed(placement).query
+    }
+
+    pub fn narrowed(&self, placement: &Placement) -> Narrowed {
         if placement.demands_nothing() {
             return self.any_pod.clone();
         }
         let key = self.hasher.hash_one(placement);
         self.queries.get(&key).unwrap_or_else(|| {
-            let query = match placement.runtime_class() {
-                Some(name) => self.narrow(&placement.with_class(self.seen.classes.get(name))),
+            let narrowed = match placement.runtime_class() {
+                Some(name) => self.narrow_by_class(placement, name),
                 None => self.narrow(placement),
             };
-            self.queries.insert(key, query.clone());
-            query
+            self.queries.insert(key, narrowed.clone());
+            narrowed
         })
     }
 
-    fn narrow(&self, placement: &Placement) -> ConfigQuery {
-        let query = |types| ConfigQuery {
-            is_required: true,
-            others: Others::Wanted,
-            ..ConfigQuery::any_of(types)
-        };
-        let has_nodes_to_try = !self.seen.nodes.is_empty() && !placement.is_too_large();
-        if has_nodes_to_try && let Some(types) = self.matching_types(placement) {
-            return query(types);
+    fn narrow_by_class(&self, placement: &Placement, name: &str) -> Narrowed {
+        let class = self.seen.classes.get(name);
+        let mut narrowed = self.narrow(&placement.with_class(class));
+        if class.is_none() && !self.seen.nodes.is_empty() {
+            narrowed.warning.get_or_insert(UNKNOWN_CLASS);
         }
+        narrowed
+    }
 
-        let placement = placement.of_platform_alone();
-        let mut platforms = self.admitted(&placement);
-        // Nothing says what such a pool is made of, so the likeliest platforms are read too.
-        if has_nodes_to_try && self.stated.platforms.is_empty() {
-            self.add_named(&mut platforms, usual_platforms().filter(|one| placement.admits(one)));
+    fn narrow(&self, placement: &Placement) -> Narrowed {
+        if self.seen.nodes.is_empty() || placement.is_too_large() {
+            let mut query = self.query_by_platform(placement, &self.platforms);
+            if !self.are_known() {
+                query.unknown_nodes = Some(placement.of_platform_alone());
+            }
+            return Narrowed { query, warning: None };
+        }
+        if let Some(types) = self.matching_types(placement) {
+            return Narrowed { query: query_for_pod(types), warning: None };
+        }
+        // Admission may yet add the toleration, as it does for a pod that asks for a GPU.
+        if placement.alternatives().all(Alternative::names_pool)
+            && let Some(types) = self.matching_types(&placement.tolerating_everything())
+        {
+            return Narrowed { query: query_for_pod(types), warning: Some(UNTOLERATED) };
+        }
+        let query = ConfigQuery {
+            unknown_nodes: Some(placement.of_platform_alone()),
+            is_for_empty_pool: true,
+            ..self.query_by_platform(placement, &self.likely_platforms(placement))
+        };
+        Narrowed { query, warning: Some(NO_NODE) }
+    }
+
+    /// What a pool at zero may be made of. A platform that only tainted Nodes have is kept for
+    /// other pods, unless that leaves none.
+    fn likely_platforms(&self, placement: &Placement) -> Vec<Platform> {
+        let mut platforms = self.platforms.clone();
+        if self.stated.platforms.is_empty() {
+            self.add_named(&mut platforms, usual_platforms());
+        }
+        let is_open = |platform: &Platform| {
+            let takes_pod = |(_, node): &(Arc<str>, Arc<Node>)| {
+                covers(platform, &node.platform) && placement.tolerates(node)
+            };
+            !self.is_seen(platform) || self.seen.nodes.iter().any(takes_pod)
+        };
+        let has_open_node = self.seen.nodes.iter().any(|(_, node)| placement.tolerates(node));
+        if has_open_node && platforms.iter().any(|one| placement.admits(one) && is_open(one)) {
+            platforms.retain(is_open);
+        }
+        platforms
+    }
+
+    /// For those of `possible` that the pod admits, and the platforms that it names.
+    fn query_by_platform(&self, placement: &Placement, possible: &[Platform]) -> ConfigQuery {
+        let mut platforms = possible.to_vec();
+        platforms.retain(|platform| placement.admits(platform));
+        let known =
+            Vec::from_iter(self.platforms.iter().filter(|one| possible.contains(one)).cloned());
+        for alternative in placement.alternatives().take(MAX_NAMED_PLATFORMS) {
+            self.add_named(&mut platforms, alternative.named_platforms(&known));
         }
         // A pod that no node could ever match is the scheduler's to report.
         if platforms.is_empty() {
             platforms.clone_from(&self.platforms);
         }
-        let is_guess = has_nodes_to_try || !self.are_known();
-        ConfigQuery {
-            unknown_nodes: if is_guess { Some(placement) } else { None },
-            is_for_empty_pool: has_nodes_to_try,
-            ..query(self.types_of(&platforms))
-        }
+        query_for_pod(self.types_of(&platforms))
     }
 
     /// The types of the Nodes that match, and of the pools at zero that could. `None` if no Node does.
@@ -181,7 +241,10 @@ impl Nodes {
         let mut of_empty_pools = Vec::new();
         for alternative in placement.alternatives() {
             let own = self.types_that_meet(alternative);
-            if !alternative.lists_machines() {
+            // A pool that has Nodes is not at zero, and another would not have its label.
+            let is_one_pool =
+                alternative.names_pool() && !own.is_empty() && !alternative.names_architecture();
+            if !alternative.lists_machines() && !is_one_pool {
                 // The Nodes speak for their own platforms, unless this term matches none of them.
                 let is_empty_pool = own.is_empty() && alternative.names_architecture();
                 let is_open = |platform: &Platform| is_empty_pool || !self.is_seen(platform);
@@ -235,16 +298,6 @@ impl Nodes {
         types
     }
 
-    /// The known platforms that the pod admits, and those that it names.
-    fn admitted(&self, placement: &Placement) -> Vec<Platform> {
-        let mut admitted = self.platforms.clone();
-        admitted.retain(|platform| placement.admits(platform));
-        for alternative in placement.alternatives().take(MAX_NAMED_PLATFORMS) {
-            self.add_named(&mut admitted, alternative.named_platforms(&self.platforms));
-        }
-        admitted
-    }
-
     /// Adds up to a limit, and none that is there already under a better description.
     fn add_named(&self, platforms: &mut Vec<Platform>, named: impl IntoIterator<Item = Platform>) {
         let limit = self.platforms.len() + MAX_NAMED_PLATFORMS;
@@ -277,6 +330,28 @@ impl Nodes {
     }
 }
 
+impl Narrowed {
+    /// What a pod's author should know of where `view` runs.
+    pub fn warnings(&self, view: &ImageView) -> impl Iterator<Item = String> + use<> {
+        self.warning.map(str::to_owned).into_iter().chain(self.lacked_platforms(view))
+    }
+
+    fn lacked_platforms(&self, view: &ImageView) -> Option<String> {
+        let ConfigQuery { platforms, unknown_nodes, .. } = &self.query;
+        // An image that suits no node, or was not wholly read, says so itself.
+        let is_unread = |caveat: &Caveat| caveat.reason == CaveatReason::PlatformUnread;
+        if view.runs_on.len() >= platforms.len()
+            || view.runs_on.is_empty()
+            || unknown_nodes.is_some()
+            || view.caveats.iter().any(is_unread)
+        {
+            return None;
+        }
+        let lacked = platform_list(platforms.iter().filter(|one| !view.runs_on.contains(one)));
+        Some(format!("the pod may land on {lacked}, for which the image has nothing"))
+    }
+}
+
 impl fmt::Debug for Nodes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.any_node.node_types.iter()).finish()
@@ -291,6 +366,10 @@ impl StatedNodes {
     fn runtime_of(&self, node: &Node) -> Runtime {
         runtime_on(&node.platform, node.runtime.or(self.runtime).unwrap_or_default())
     }
+}
+
+fn query_for_pod(types: Vec<NodeType>) -> ConfigQuery {
+    ConfigQuery { is_required: true, others: Others::Wanted, ..ConfigQuery::any_of(types) }
 }
 
 fn node_type(platform: &Platform, runtime: Runtime) -> NodeType {

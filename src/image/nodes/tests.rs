@@ -122,6 +122,10 @@ fn a_tainted_node_counts_only_for_pods_that_tolerate_it() {
         (tolerating(json!({"operator": "Exists"})), "amd64 arm64 s390x"),
         (json!({"runtimeClassName": "mainframe"}), "s390x"),
         (json!({"runtimeClassName": "unknown"}), "amd64 arm64 s390x"),
+        (selector("pool", "z"), "s390x"),
+        (selector("pool", "gone"), "amd64 arm64 ?"),
+        (json!({"nodeSelector": {"pool": "gone", "kubernetes.io/os": "linux"}}), "amd64 arm64 ?"),
+        (selector(ARCH, "s390x"), "s390x ?"),
     ];
     assert_lands(&mixed(""), &cases);
 }
@@ -142,7 +146,9 @@ fn a_pod_that_no_node_suits_falls_back_to_what_it_names() {
 
     let cases = [
         (selector("pool", "gpu"), "s390x amd64 ?"),
-        (selector("pool", "x86"), "s390x amd64"),
+        (selector("pool", "x86"), "amd64"),
+        (affinity("pool", "In", &["x86", "z"]), "s390x amd64"),
+        (selector("kubernetes.io/os", "linux"), "s390x amd64"),
         (selector("kubernetes.io/hostname", "a"), "amd64"),
         (json!({"nodeName": "a"}), "amd64"),
     ];
@@ -182,6 +188,19 @@ fn without_nodes_only_the_platform_narrows() {
     assert!(!unknown.are_known());
     assert_lands(&unknown, &cases);
     assert_lands(&cluster("linux/amd64 linux/arm64", Vec::new()), &cases);
+}
+
+#[test]
+fn what_was_assumed_is_said() {
+    for (spec, warning) in [
+        (selector("pool", "arm"), None),
+        (selector("pool", "z"), Some(UNTOLERATED)),
+        (json!({"nodeName": "gone"}), Some(NO_NODE)),
+        (json!({"runtimeClassName": "typo"}), Some(UNKNOWN_CLASS)),
+    ] {
+        let placement = serde_json::from_value::<PodSpec>(spec).unwrap().placement();
+        assert_eq!(mixed("").narrowed(&placement).warning, warning);
+    }
 }
 
 #[test]

@@ -108,15 +108,19 @@ impl Placement {
 
     /// With what its RuntimeClass adds. A class that is not known might tolerate any taint.
     pub fn with_class(&self, class: Option<&Self>) -> Self {
+        let Some(class) = class.map(Self::demands) else { return self.tolerating_everything() };
         let mut demands = self.demands().clone();
-        match class.map(Self::demands) {
-            Some(class) => {
-                demands.all.extend_from_slice(&class.all);
-                demands.tolerations.extend_from_slice(&class.tolerations);
-            }
-            None => demands.tolerations = vec![Toleration::of_everything()],
-        }
+        demands.all.extend_from_slice(&class.all);
+        demands.tolerations.extend_from_slice(&class.tolerations);
         demands.into()
+    }
+
+    pub fn tolerating_everything(&self) -> Self {
+        Demands { tolerations: vec![Toleration::of_everything()], ..self.demands().clone() }.into()
+    }
+
+    pub fn tolerates(&self, node: &Node) -> bool {
+        self.demands().tolerate(node)
     }
 
     /// Without the terms by which a DaemonSet's controller ties each pod to one Node.
@@ -178,6 +182,10 @@ impl From<Demands> for Placement {
 }
 
 impl Demands {
+    fn tolerate(&self, node: &Node) -> bool {
+        node.taints.iter().all(|taint| self.tolerations.iter().any(|one| one.tolerates(taint)))
+    }
+
     fn retain(&mut self, is_kept: impl Fn(&Requirement) -> bool) {
         self.all.retain(&is_kept);
         self.terms.iter_mut().for_each(|term| term.retain(&is_kept));
@@ -190,8 +198,7 @@ impl Demands {
 
 impl<'a> Alternative<'a> {
     pub fn is_met_by(self, name: &str, node: &Node) -> bool {
-        let tolerations = &self.demands.tolerations;
-        node.taints.iter().all(|taint| tolerations.iter().any(|one| one.tolerates(taint)))
+        self.demands.tolerate(node)
             && self.requirements().all(|requirement| requirement.is_met_by(name, node))
     }
 
@@ -207,6 +214,10 @@ impl<'a> Alternative<'a> {
     /// Whether it lists its machines, so that no pool which is scaled to zero can meet it.
     pub fn lists_machines(self) -> bool {
         self.requirements().any(Requirement::lists_machines)
+    }
+
+    pub fn names_pool(self) -> bool {
+        self.requirements().any(Requirement::names_pool)
     }
 
     pub fn names_architecture(self) -> bool {

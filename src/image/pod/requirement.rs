@@ -106,6 +106,13 @@ impl Requirement {
         is_on_machine && self.operator == Operator::In
     }
 
+    /// Whether it demands one value of a label that tells pools apart. Any pool may span zones.
+    pub(super) fn names_pool(&self) -> bool {
+        matches!(&self.key, NodeKey::Label(key) if !key.starts_with("topology."))
+            && self.operator == Operator::In
+            && self.values.len() == 1
+    }
+
     /// Whether some node of this platform could meet it.
     pub(super) fn admits(&self, platform: &Platform) -> bool {
         match self.key {

@@ -51,7 +51,7 @@ impl PodLookups<'_> {
         pod: &'p PodSpec,
         is_wanted: impl Fn(&PodImage) -> bool,
     ) -> PodResolution<'p> {
-        let query = self.resolver.query_for(&pod.placement());
+        let nodes = self.resolver.nodes().narrowed(&pod.placement());
         let mut distinct: Vec<PodImage> = Vec::new();
         let mut images = Vec::new();
         for named in pod.images() {
@@ -65,8 +65,13 @@ impl PodLookups<'_> {
             }
             images.push((named, position));
         }
-        let lookups = self.read_all(&distinct, &query).await;
-        PodResolution::new(images, lookups, query.platforms)
+        let mut lookups = self.read_all(&distinct, &nodes.query).await;
+        for read in lookups.iter_mut().filter_map(|lookup| lookup.read.as_mut()) {
+            if let Some(view) = read.value.view() {
+                read.provenance.warnings.extend(nodes.warnings(view));
+            }
+        }
+        PodResolution::new(images, lookups, nodes.query.platforms)
     }
 
     /// In the same order.

@@ -130,6 +130,10 @@ async fn pools_taints_names_and_runtime_classes_narrow_the_nodes() {
         );
     }
 
+    let mixed = ask(&amd64_only, "nodeSelector", json!({})).await.containers.remove(0);
+    let warnings = mixed.provenance.unwrap().warnings;
+    assert_eq!(warnings, ["the pod may land on linux/arm64, for which the image has nothing"]);
+
     // A pool at zero may be of a platform that the cluster has never had.
     let riscv_only = registry.push("app:riscv", &Manifest::index([on("linux/riscv64").build()]));
     let at_zero = ask(&riscv_only, "nodeSelector", json!({"pool": "new"})).await;
@@ -156,12 +160,21 @@ async fn a_pool_at_zero_is_judged_by_the_usual_platforms_and_the_rest_leave_no_c
     scene.registry.make_public("app");
     let platforms = ["linux/amd64", "linux/arm64", "linux/s390x"];
     let index = Manifest::index(platforms.map(|platform| on(platform).build()));
-    let mut pod = pod_of(&[&scene.registry.push("app:1", &index)]);
+    let user_on_amd64 = on("linux/amd64").set("User", "1000".into()).build();
+    let root_on_arm64 = Manifest::index([user_on_amd64, on("linux/arm64").build()]);
+    let mut pod = pod_of(&[
+        &scene.registry.push("app:1", &index),
+        &scene.registry.push("app:2", &root_on_arm64),
+    ]);
     pod["spec"]["nodeSelector"] = json!({"pool": "graviton"});
+    pod["spec"]["containers"][1]["securityContext"] = json!({"runAsNonRoot": true});
 
     let question = ResolvePodRequest { namespace: scene.team.clone(), ..request(&pod) };
     let answer = resolve(&scene.daemon(&[]).await, question).await;
     assert_eq!(answer.platforms, platforms[..2]);
+    // Nothing is refused for a platform that is only a guess.
+    assert_eq!(answer.containers[1].failure, None);
+    assert_eq!(caveats(&answer.containers[1].provenance), ["PLATFORMS_DIFFER"]);
     assert!(caveats(&answer.containers[0].provenance).is_empty(), "{answer:?}");
 }
 
