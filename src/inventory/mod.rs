@@ -118,11 +118,9 @@ impl Inventory {
         let reader = self.warmer.reader();
         let query = reader.query(binding.placement(), binding.slot().is_volume);
         let peeked = reader.peek(binding.scope(), &image, &query, is_stale).await;
-        let read = peeked.and_then(|mut found| {
-            if let Some(Answered { value, provenance }) = &mut found {
-                provenance.warnings.extend(reader.warnings(binding.placement(), value));
-            }
-            found.map(|one| Runnable::of(one, &query, &image, binding)).transpose()
+        let read = peeked.and_then(|found| {
+            let nodes = reader.nodes();
+            found.map(|one| Runnable::of(one, &nodes, &query, &image, binding)).transpose()
         });
         match (read, outcome) {
             (Ok(Some(read)), _) => match self.check_shared_platform(binding, &read.value).await {

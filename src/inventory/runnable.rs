@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use crate::{
-    cluster::Binding,
+    cluster::{Binding, Kind},
     image::{
-        Caveat, CaveatReason, ConfigQuery, Digest, Failure, ImageRef, ImageView, Index, Platform,
-        Selection,
+        Caveat, CaveatReason, ConfigQuery, Digest, Failure, ImageRef, ImageView, Index, Nodes,
+        Platform, Reason, Selection, platform_list,
     },
     resolver::Answered,
     support::excerpt,
@@ -35,6 +35,7 @@ pub struct Runnable {
 impl Runnable {
     pub fn of(
         answered: Answered<Arc<ImageView>>,
+        nodes: &Nodes,
         query: &ConfigQuery,
         image: &ImageRef,
         binding: &Binding,
@@ -44,6 +45,19 @@ impl Runnable {
         check_runnable(&view, query, rule)?;
         if let Some(overrides) = binding.slot().overrides {
             overrides.check(rule, image, &view)?;
+        }
+        let narrowed = nodes.narrowed(binding.placement());
+        provenance.warnings.extend(narrowed.warnings(&view));
+        // Each of its Nodes gets a pod, so nothing can steer it to those that suit the image.
+        if binding.kind == Kind::DaemonSet && narrowed.warning.is_none() {
+            let mut lacked = narrowed.lacked_by(&view);
+            lacked.retain(|platform| nodes.is_seen(platform));
+            if !lacked.is_empty() {
+                return Err(Reason::PlatformNotFound.because(format!(
+                    "the DaemonSet has Nodes of {}, for which the image has nothing",
+                    platform_list(lacked.iter())
+                )));
+            }
         }
         let is_restricted = view.runs_on.len() < query.platforms.len();
         let only_on = if is_restricted { Some(view.runs_on.clone()) } else { None };

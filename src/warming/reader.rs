@@ -8,7 +8,7 @@ use super::job::{ImageLocation, JobKey};
 use crate::{
     cache::Cache,
     credentials::{Authority, PodScope, Principal, Scope},
-    image::{ConfigQuery, Failure, ImageRef, ImageView, pod::Placement},
+    image::{ConfigQuery, Failure, ImageRef, ImageView, Nodes, pod::Placement},
     resolver::{Answered, Request, Resolver},
     support::Key,
 };
@@ -37,9 +37,8 @@ impl WorkloadReader {
         if is_volume { query.for_volume() } else { query }
     }
 
-    /// What `ResolvePod` would say of where such a pod's image runs.
-    pub fn warnings(&self, placement: &Placement, view: &ImageView) -> Vec<String> {
-        self.resolver.nodes().narrowed(placement).warnings(view).collect()
+    pub fn nodes(&self) -> Arc<Nodes> {
+        self.resolver.nodes()
     }
 
     /// What the cache would answer with this scope's present credentials. Asks no registry.

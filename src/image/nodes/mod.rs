@@ -309,7 +309,7 @@ impl Nodes {
     }
 
     /// Whether some Node has it.
-    fn is_seen(&self, platform: &Platform) -> bool {
+    pub fn is_seen(&self, platform: &Platform) -> bool {
         self.seen_types.iter().any(|seen| covers(platform, &seen.platform))
     }
 
@@ -332,23 +332,25 @@ impl Nodes {
 
 impl Narrowed {
     /// What a pod's author should know of where `view` runs.
-    pub fn warnings(&self, view: &ImageView) -> impl Iterator<Item = String> + use<> {
-        self.warning.map(str::to_owned).into_iter().chain(self.lacked_platforms(view))
+    pub fn warnings(&self, view: &ImageView) -> Vec<String> {
+        let lacked = platform_list(self.lacked_by(view).iter());
+        let mut warnings = Vec::from_iter(self.warning.map(str::to_owned));
+        if !lacked.is_empty() {
+            warnings.push(format!("the pod may land on {lacked}, for which the image has nothing"));
+        }
+        warnings
     }
 
-    fn lacked_platforms(&self, view: &ImageView) -> Option<String> {
+    /// The pod's platforms that have no image in `view`.
+    pub fn lacked_by(&self, view: &ImageView) -> Vec<Platform> {
         let ConfigQuery { platforms, unknown_nodes, .. } = &self.query;
         // An image that suits no node, or was not wholly read, says so itself.
         let is_unread = |caveat: &Caveat| caveat.reason == CaveatReason::PlatformUnread;
-        if view.runs_on.len() >= platforms.len()
-            || view.runs_on.is_empty()
-            || unknown_nodes.is_some()
-            || view.caveats.iter().any(is_unread)
+        if view.runs_on.is_empty() || unknown_nodes.is_some() || view.caveats.iter().any(is_unread)
         {
-            return None;
+            return Vec::new();
         }
-        let lacked = platform_list(platforms.iter().filter(|one| !view.runs_on.contains(one)));
-        Some(format!("the pod may land on {lacked}, for which the image has nothing"))
+        platforms.iter().filter(|one| !view.runs_on.contains(one)).cloned().collect()
     }
 }
 

@@ -149,6 +149,13 @@ async fn pools_taints_names_and_runtime_classes_narrow_the_nodes() {
         daemon.metric("imgmeta_bindings", &[("state", "ready")]).await == 1.
     })
     .await;
+
+    // A Deployment's pods can keep to the amd64 Node, and a DaemonSet's cannot.
+    let agent = objects::pod_spec(&[&amd64_only], &[]);
+    scene.cluster.apply(&objects::workload("DaemonSet", team, "agent", agent)).await;
+    let bindings = scene.settled(&daemon, team, 2).await;
+    assert!(bindings[0].failure.as_ref().unwrap().message.contains("linux/arm64"), "{bindings:?}");
+    assert_eq!(bindings[1].status(), BindingStatus::Ready);
 }
 
 #[tokio::test]
