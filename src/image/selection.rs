@@ -63,6 +63,8 @@ pub struct Selection {
     pub runs_on: Vec<Platform>,
     /// One of `runs_on` was out of reach, so nothing is known of its image.
     pub is_partial: bool,
+    /// The platforms are a guess at a pool that is scaled to zero.
+    pub is_for_empty_pool: bool,
     pub caveats: Vec<Caveat>,
 }
 
@@ -98,8 +100,13 @@ impl Selection {
             }
             _ => true,
         };
-        let mut picks = [&self.chosen].into_iter().chain(&self.all).filter(is_taken);
-        picks.try_for_each(|pick| rule.check(pick.image.process.runs_as, pick.platform()))
+        let picks = || [&self.chosen].into_iter().chain(&self.all).filter(is_taken);
+        let check = |pick: &Pick| rule.check(pick.image.process.runs_as, pick.platform());
+        // Nothing is refused for a guess. If it was wrong, the kubelet still refuses.
+        if self.is_for_empty_pool && picks().any(|pick| check(pick).is_ok()) {
+            return Ok(());
+        }
+        picks().try_for_each(check)
     }
 }
 
@@ -170,6 +177,7 @@ impl ConfigQuery {
             platforms: pick.platform().into_iter().cloned().collect(),
             runs_on,
             is_partial: false,
+            is_for_empty_pool: self.is_for_empty_pool,
             caveats: doubt.cloned().into_iter().collect(),
             chosen: pick,
         };
@@ -232,7 +240,17 @@ impl ConfigQuery {
         let (index, runs_on, is_partial) = (Some(index), found.runs_on, found.is_partial);
         self.with_raw(
             &walk,
-            Selection { digest: None, index, chosen, all, platforms, runs_on, is_partial, caveats },
+            Selection {
+                digest: None,
+                index,
+                chosen,
+                all,
+                platforms,
+                runs_on,
+                is_partial,
+                is_for_empty_pool: self.is_for_empty_pool,
+                caveats,
+            },
         )
     }
 
