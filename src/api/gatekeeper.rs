@@ -6,21 +6,25 @@
 use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
-use serde_json::{json, value::RawValue};
+use serde_json::value::RawValue;
 
 use super::{
     Api, Call,
     convert::invalid,
-    pod::{PodCall, container_reply, pod_reply},
+    pod::{PodCall, blame_unread_secrets, image_reply, pod_reply},
     report,
 };
 use crate::{
-    image::{CacheStatus, Failure, Reason, pod::Pod},
+    credentials::PodScope,
+    image::{
+        CacheStatus, Failure, Reason, Selector,
+        pod::{Launch, Placement, Pod, PullPolicy},
+    },
     metrics::Rpc,
     proto::{self, identity::Source},
     resolver::{
         parse_image,
-        pod::{PodOptions, PodResolution},
+        pod::{ImageRead, PodOptions, PodResolution},
     },
 };
 
@@ -76,20 +80,6 @@ struct ImageKey {
     service_account: String,
     #[serde(default)]
     pull_secrets: Vec<String>,
-}
-
-impl ImageKey {
-    fn pod(&self, command: &[&str]) -> Result<Pod, Failure> {
-        let secrets: Vec<_> = self.pull_secrets.iter().map(|name| json!({"name": name})).collect();
-        let container =
-            json!({"image": self.image, "imagePullPolicy": "IfNotPresent", "command": command});
-        let pod = json!({"spec": {
-            "containers": [container],
-            "serviceAccountName": self.service_account,
-            "imagePullSecrets": secrets,
-        }});
-        Pod::parse(pod.to_string().as_bytes())
-    }
 }
 
 impl Api {
@@ -168,32 +158,37 @@ impl Api {
             )
         };
         let key = serde_json::from_str(key).map_err(malformed).inspect_err(report)?;
-        let mut image = match self.resolve_as_container(call, &key, &[]).await {
-            // The key does not say what the container runs, so an image without a command is no fault.
-            Err(failure) if failure.reason == Reason::InvalidRequest => {
-                let image = self.resolve_as_container(call, &key, &["-"]).await?;
-                proto::ResolvedContainer { platforms_agree: false, ..image }
-            }
-            result => result?,
-        };
-        image.command.clear();
-        Ok(Data::Image(Box::new(image)))
+        Ok(Data::Image(Box::new(self.for_image_key(call, key).await?)))
     }
 
-    async fn resolve_as_container(
+    /// The image as any node would run it. The key names no container, so there is no command.
+    async fn for_image_key(
         &self,
         call: &Call,
-        key: &ImageKey,
-        command: &[&str],
+        key: ImageKey,
     ) -> Result<proto::ResolvedContainer, Failure> {
-        let pod = key.pod(command)?;
-        let resolution = self.resolve_for_policy(call, &key.namespace, &pod).await?;
-        let Some((named, Some(lookup))) = resolution.images().next() else {
-            return Err(invalid("the key names no image"));
+        let image = parse_image(&key.image).inspect_err(report)?;
+        let misses_secrets = self.workloads.is_none() && !key.pull_secrets.is_empty();
+        let scope = PodScope::new(key.namespace, key.service_account, key.pull_secrets);
+        let lookup = async {
+            let scope = self.checks.authorize_pod(&call.caller, scope).await?;
+            let mut request = self.request(call, scope, None)?;
+            if matches!(image.selector(), Selector::Tag(_)) {
+                request = request.revalidating();
+            }
+            let query = self.resolver.query_for(&Placement::default());
+            match self.resolver.config(&request, &image, &query).await {
+                Err(failure) if misses_secrets => Err(blame_unread_secrets(failure)),
+                view => view,
+            }
         };
-        let resolved = container_reply(named, lookup, &resolution.common_platforms(), true)
-            .inspect_err(report)?;
-        Ok(proto::ResolvedContainer { image: key.image.clone(), ..resolved })
+        let view = call.look_up(Rpc::Gatekeeper, lookup).await?;
+        let launch = Launch::of_image(&image, &view.value).inspect_err(report)?;
+        let is_static = view.provenance.status == CacheStatus::Static;
+        let of_policy = PullPolicy::IfNotPresent.caveat(&key.image, is_static);
+        let read = view.map(|view| ImageRead::of_view(image, view));
+        let resolved = image_reply(&read, launch, of_policy, true);
+        Ok(proto::ResolvedContainer { image: key.image, command: Vec::new(), ..resolved })
     }
 
     /// What the other engines' policies ask of `ResolvePod`.

@@ -13,14 +13,14 @@ use super::{
 use crate::{
     credentials::PodScope,
     image::{
-        CacheStatus, Failure, Pick, Platform, Reason,
-        pod::{Container, Pod, PodImage, Role, RunsAs},
+        CacheStatus, Caveat, Failure, Pick, Platform, Reason,
+        pod::{Container, Launch, Pod, PodImage, Role, RunsAs},
     },
     metrics::Rpc,
     proto,
     resolver::{
-        Request,
-        pod::{Lookup, PodLookups, PodOptions, PodResolution},
+        Answered, Request,
+        pod::{ImageRead, Lookup, PodLookups, PodOptions, PodResolution},
     },
     support::excerpt,
 };
@@ -130,10 +130,16 @@ fn note_unread_secrets(lookup: &mut Lookup) {
     if let Some(read) = &mut lookup.read {
         read.provenance.warnings.push(NO_CLUSTER.to_owned());
     }
-    if let Some(failure) = &mut lookup.failure
-        && failure.reason == Reason::CredentialsRejected
-    {
-        *failure = Reason::NoCluster.because(format!("{failure}; {NO_CLUSTER}"));
+    lookup.failure = lookup.failure.take().map(blame_unread_secrets);
+}
+
+/// For a scope whose pull secrets were not read, for lack of a cluster.
+pub(super) fn blame_unread_secrets(failure: Failure) -> Failure {
+    match failure.reason {
+        Reason::CredentialsRejected => {
+            Reason::NoCluster.because(format!("{failure}; {NO_CLUSTER}"))
+        }
+        _ => failure,
     }
 }
 
@@ -172,13 +178,25 @@ pub(super) fn pod_reply(
 }
 
 /// Without its name and image.
-pub(super) fn container_reply(
+fn container_reply(
     named: &PodImage,
     lookup: &Lookup,
     nodes: &[Platform],
     all_platforms: bool,
 ) -> Result<proto::ResolvedContainer, Failure> {
     let launch = lookup.launch(named, nodes)?;
+    let Some(read) = &lookup.read else { return Ok(proto::ResolvedContainer::default()) };
+    let of_policy = named.pull_caveat(read.provenance.status == CacheStatus::Static);
+    Ok(image_reply(read, launch, of_policy, all_platforms))
+}
+
+/// What a reply says of an image that was read. `of_policy` is its pull policy's caveat.
+pub(super) fn image_reply(
+    read: &Answered<ImageRead>,
+    launch: Launch,
+    of_policy: Option<Caveat>,
+    all_platforms: bool,
+) -> proto::ResolvedContainer {
     let mut resolved = proto::ResolvedContainer {
         command: launch.command,
         platforms_agree: launch.platforms_agree,
@@ -186,7 +204,6 @@ pub(super) fn container_reply(
         uid_in_passwd: launch.runs_as == Some(RunsAs::Named),
         ..Default::default()
     };
-    let Some(read) = &lookup.read else { return Ok(resolved) };
     resolved.digest = read.value.digest().unwrap_or_default().to_owned();
     resolved.pinned_reference = read.pinned_reference();
     let view = read.value.view();
@@ -200,11 +217,10 @@ pub(super) fn container_reply(
             }
         }
     }
-    let of_policy = named.pull_caveat(read.provenance.status == CacheStatus::Static);
     let of_image = view.into_iter().flat_map(|view| view.caveats.iter().cloned());
     let caveats = of_policy.into_iter().chain(of_image).chain(launch.caveat);
     resolved.provenance = Some(with_caveats(read.provenance.clone().into(), caveats));
-    Ok(resolved)
+    resolved
 }
 
 fn failed_container(named: &PodImage, failure: Failure) -> proto::ResolvedContainer {

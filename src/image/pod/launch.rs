@@ -1,7 +1,9 @@
 //! How a node would start one container from its image.
 
-use super::{Container, PodImage, RunsAs, UserRule, overrides::no_command};
-use crate::image::{Caveat, CaveatReason, Failure, ImageRef, ImageView, Pick, Platform, Words};
+use super::{Container, PodImage, RunsAs, SecurityContext, UserRule, overrides::no_command};
+use crate::image::{
+    Caveat, CaveatReason, Failure, ImageRef, ImageView, Pick, Platform, Reason, Words,
+};
 
 /// What a container will run. An image volume runs nothing.
 #[derive(Default)]
@@ -34,9 +36,34 @@ impl Launch {
         if command.is_empty() {
             return Err(no_command(image));
         }
+        let runs_as = runs_as(named.user, named.run_as_user, view);
+        Ok(Self::with_command(container, named.user, view, command, runs_as))
+    }
 
-        let differences = differences(container, named.user, view, &command);
-        let is_command_unknown = view.is_partial && !container.has_command();
+    /// For an image outside any pod. A container may yet bring a command, so none is no fault.
+    pub fn of_image(image: &ImageRef, view: &ImageView) -> Result<Self, Failure> {
+        let container = Container::default();
+        let user = UserRule::default();
+        let checked = container.overrides(&SecurityContext::default()).check(user, image, view);
+        if let Err(failure) = checked
+            && failure.reason != Reason::InvalidRequest
+        {
+            return Err(failure);
+        }
+        let command = container.effective_command(&view.words, starts_with_line(&view.chosen));
+        Ok(Self::with_command(&container, user, view, command, runs_as(user, None, view)))
+    }
+
+    fn with_command(
+        container: &Container,
+        user: UserRule,
+        view: &ImageView,
+        command: Vec<String>,
+        runs_as: Option<RunsAs>,
+    ) -> Self {
+        let differences = differences(container, user, view, &command);
+        let is_command_unknown =
+            command.is_empty() || (view.is_partial && !container.has_command());
         let platforms_agree = !is_command_unknown && !differences.contains(&"command");
         let mut caveat = None;
         if !differences.is_empty() {
@@ -44,17 +71,17 @@ impl Launch {
             let message = format!("the platforms that the pod may land on differ in {settings}");
             caveat = Some(CaveatReason::PlatformsDiffer.because(message));
         }
-        Ok(Self { command, platforms_agree, runs_as: runs_as(named, view), caveat })
+        Self { command, platforms_agree, runs_as, caveat }
     }
 }
 
-fn runs_as(named: &PodImage, view: &ImageView) -> Option<RunsAs> {
+fn runs_as(user: UserRule, run_as_user: Option<u32>, view: &ImageView) -> Option<RunsAs> {
     let chosen = view.chosen.image.process.runs_as;
     if is_windows(&view.chosen) || view.others().any(is_windows) {
         return None;
     }
-    if named.user.replaces_image_user() {
-        return named.run_as_user.map(RunsAs::Uid);
+    if user.replaces_image_user() {
+        return run_as_user.map(RunsAs::Uid);
     }
     if view.is_partial || view.others().any(|other| other.image.process.runs_as != chosen) {
         return None;

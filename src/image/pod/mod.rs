@@ -101,17 +101,7 @@ impl PodImage<'_> {
 
     /// What a node's own store may change, whether or not the registry has the image.
     pub fn pull_caveat(&self, is_static: bool) -> Option<Caveat> {
-        match self.policy {
-            PullPolicy::Never => Some(CaveatReason::NeverPulled.because(
-                "the pull policy is Never: a node runs the copy that it has, and pinning may stop the pod",
-            )),
-            PullPolicy::IfNotPresent if !is_static && !self.image.contains('@') => {
-                Some(CaveatReason::NodeMayHoldOlder.because(
-                    "a node that has this tag runs its own copy, unless the digest is pinned",
-                ))
-            }
-            _ => None,
-        }
+        self.policy.caveat(self.image, is_static)
     }
 
     /// The same for an image that failed. A node that holds it may run it all the same.
@@ -149,6 +139,21 @@ pub enum PullPolicy {
 }
 
 impl PullPolicy {
+    /// What a node's own store may change about `image` under this policy.
+    pub fn caveat(self, image: &str, is_static: bool) -> Option<Caveat> {
+        match self {
+            Self::Never => Some(CaveatReason::NeverPulled.because(
+                "the pull policy is Never: a node runs the copy that it has, and pinning may stop the pod",
+            )),
+            Self::IfNotPresent if !is_static && !image.contains('@') => {
+                Some(CaveatReason::NodeMayHoldOlder.because(
+                    "a node that has this tag runs its own copy, unless the digest is pinned",
+                ))
+            }
+            _ => None,
+        }
+    }
+
     /// With the API server's default, for a manifest that has not been through it.
     fn of(stated: &str, image: &str) -> Self {
         let is_latest = || {

@@ -22,7 +22,7 @@ enum ReadContent {
 }
 
 impl ImageRead {
-    pub(super) fn of_view(image: ImageRef, view: Arc<ImageView>) -> Self {
+    pub fn of_view(image: ImageRef, view: Arc<ImageView>) -> Self {
         Self { image, content: ReadContent::View(view) }
     }
 
