@@ -1,6 +1,6 @@
 //! The daemon's own API, run in this process on the user's credentials.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use futures::future;
 use hyper_util::rt::TokioIo;
@@ -43,6 +43,7 @@ pub enum Work<'a> {
 /// The API serves the channel until the tasks are dropped.
 pub async fn start(
     reach: ReachFlags,
+    node_auth_file: Option<PathBuf>,
     cluster: Option<Location>,
     work: Work<'_>,
 ) -> Result<(Channel, JoinSet<()>), Error> {
@@ -50,7 +51,8 @@ pub async fn start(
     let mut config = Config::defaults().map_err(|error| Error::Other(error.to_string()))?;
     // A pod's look-up must not succeed on the strength of the user's own logins.
     let acts_as_user = matches!((work, &cluster), (Work::Image(None), _) | (Work::Pods, None));
-    config.sources.docker_config = own_docker_config().filter(|_| acts_as_user);
+    config.sources.docker_config =
+        node_auth_file.or_else(|| own_docker_config().filter(|_| acts_as_user));
     let helpers = match (work, &config.sources.docker_config) {
         (Work::Image(Some(Source::DockerConfig(content))), _) => docker_helpers(content),
         (_, Some(path)) => docker_helpers(&read_docker_config(path)?),

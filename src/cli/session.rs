@@ -36,7 +36,10 @@ impl ApiClient {
     pub async fn open(common: Common, target: &Destination, work: Work<'_>) -> Result<Self, Error> {
         let (channel, tasks) = match &target.address {
             Some(address) => (dial(address, &common.daemon, common.timeout).await?, JoinSet::new()),
-            None => in_process::start(common.reach, target.cluster()?, work).await?,
+            None => {
+                in_process::start(common.reach, common.node_auth_file, target.cluster()?, work)
+                    .await?
+            }
         };
         let client =
             ImageMetadataServiceClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);

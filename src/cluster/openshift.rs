@@ -11,7 +11,7 @@ use kube::client::Body;
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::timeout;
 
-use super::Cluster;
+use super::{Cluster, Kind, index::CLUSTER_SCOPE, watch::WatchHealth};
 use crate::{
     image::{MirrorSet, OpenShiftConfig, RegistrySources},
     support::root_cause,
@@ -48,6 +48,12 @@ struct ConfigSpec {
 }
 
 impl Cluster {
+    /// Whether RBAC hides the Nodes of what is OpenShift, as it does from most of its users.
+    pub async fn hides_openshift_nodes(&self) -> bool {
+        self.health_of(CLUSTER_SCOPE, Kind::Node) == Some(WatchHealth::Forbidden)
+            && matches!(get::<ConfigList>(&self.client, CONFIG_API, "").await, Ok(Some(_)))
+    }
+
     /// `None` if this is not OpenShift. An error says what could not be read, and why.
     pub async fn openshift_config(&self) -> Result<Option<OpenShiftConfig>, String> {
         let client = &self.client;

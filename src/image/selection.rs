@@ -129,7 +129,12 @@ impl ConfigQuery {
 
     /// By preference, and perhaps more than once.
     pub fn runtimes(&self) -> impl Iterator<Item = Runtime> {
-        self.node_types.iter().map(|node| node.runtime)
+        // Only a pod has to run on every system. For one image, another system's nodes are no rivals.
+        let system = self.platforms.first().map(Platform::os);
+        let counts = move |node: &&NodeType| {
+            self.others == Others::Wanted || Some(node.platform.os()) == system
+        };
+        self.node_types.iter().filter(counts).map(|node| node.runtime)
     }
 
     pub fn preferred_runtime(&self) -> Runtime {

@@ -175,16 +175,16 @@ impl Hosts {
     ) -> Result<PullRoute, Failure> {
         let table = self.table.read();
         let unknown = match &table.cri_o {
-            _ if !runtime.is_cri_o() => {
-                return Ok(PullRoute::of_containerd(self.declared_endpoints(&table, repository)?));
-            }
-            CriOSettings::Known(conf) => {
+            CriOSettings::Known(conf) if runtime.is_cri_o() || conf.is_openshifts => {
                 let tls_of = &|host: &str| table.tls_of(host);
                 let route = conf.route(Pull { repository, named_by, runtime, tls_of })?;
                 return self.within_reach(route, repository);
             }
+            _ if !runtime.is_cri_o() => {
+                return Ok(PullRoute::of_containerd(self.declared_endpoints(&table, repository)?));
+            }
             CriOSettings::Unread(cause) => Some(format!("OpenShift's mirrors are unknown: {cause}")),
-            CriOSettings::Unstated => repository.short_name().map(|_| {
+            _ => repository.short_name().map(|_| {
                 "the name has no registry, and without --registries-conf it is a guess that CRI-O takes it for Docker Hub's".to_owned()
             }),
         };

@@ -5,13 +5,13 @@ use std::time::Duration;
 use super::{
     Request, Resolver,
     attempt::AttemptError,
-    failures::Failures,
+    failures::{Failures, ONLY_NODE_LOGIN},
     plan::{Plan, read_keyring},
     query::DigestQuery,
 };
 use crate::{
     credentials::{Access, Candidates, Reading, Subject},
-    image::{Endpoint, Failure, ImageRef, Reason, Repository},
+    image::{Endpoint, Failure, ImageRef, MirrorLogins, Reason, Repository},
     registry::RetryPolicy,
     support::by,
 };
@@ -54,6 +54,14 @@ pub async fn explain(
     warnings.extend(resolver.keyrings.hints(candidates.keyring(), repository).await);
     warnings.extend_from_slice(&candidates.keyring().warnings);
     warnings.extend_from_slice(&target.route.unfollowed);
+    for endpoint in target.route.endpoints.iter() {
+        let name = endpoint.own_name(endpoint.qualified.as_ref().unwrap_or(repository));
+        if endpoint.logins == MirrorLogins::Node {
+            warnings.push(format!("a node asks for {name}; {ONLY_NODE_LOGIN}"));
+        } else if endpoint.path.is_some() {
+            warnings.push(format!("a node asks for {name}"));
+        }
+    }
     if resolver.static_image(request, image).is_some() {
         warnings.push("a static entry answers for this image, unless max_age is zero".to_owned());
     }

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use crate::{
     credentials::{Access, Candidates, ProviderError, Subject},
-    image::{Failure, Reason, Selector},
+    image::{Failure, MirrorLogins, Reason, Selector},
     registry::{Error, RetryPolicy},
     support::Key,
 };
 
 /// Errors travel in gRPC trailers, which clients cap at about 8 KiB.
 const MAX_MESSAGE: usize = 2000;
+
+pub(super) const ONLY_NODE_LOGIN: &str = "CRI-O gives that host no pull secret, only the node's own \
+    login: the daemon's --docker-config, or a command's --node-auth-file";
 
 /// The candidates of one look-up that have failed so far, in the order tried.
 #[derive(Default)]
@@ -158,7 +161,17 @@ fn is_stand_in(access: &Access) -> bool {
 }
 
 fn describe((access, error): &(Access, Error)) -> String {
-    format!("{}: {error}", access.credential().origin)
+    let (endpoint, origin) = (access.endpoint(), &access.credential().origin);
+    let mut text = format!("{origin}: {error}");
+    if endpoint.path.is_some() || endpoint.qualified.is_some() {
+        text = format!("{text} for {}", endpoint.own_name(access.repository()));
+    }
+    let wants_login =
+        matches!(error, Error::Refused(refusal) if matches!(refusal.status, 401 | 403));
+    if wants_login && endpoint.logins == MirrorLogins::Node {
+        text = format!("{text} ({ONLY_NODE_LOGIN})");
+    }
+    text
 }
 
 fn subject(access: &Access) -> String {

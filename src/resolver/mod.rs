@@ -367,7 +367,7 @@ impl Resolver {
         request: &Request,
         image: &ImageRef,
     ) -> Result<Answered<Digest>, Failure> {
-        let routes = Routes::new(self, request, image, self.nodes().runtimes().iter().copied());
+        let routes = Routes::new(self, request, image, self.nodes().query_for_any().runtimes());
         routes.look_up(&DigestQuery).await
     }
 

@@ -173,6 +173,23 @@ async fn an_edited_file_takes_effect_and_a_broken_one_stops_the_start() {
 }
 
 #[tokio::test]
+async fn a_command_takes_the_nodes_login_for_a_mirror_and_says_when_that_is_missing() {
+    let (mirror, folder) = (Registry::start(Auth::Basic), Folder::new());
+    let image = Manifest::image("/mirror");
+    mirror.push_for(&["node"], "copy/app:1", &image);
+    let conf = format!("[[registry]]\nprefix = 'r.test'\nlocation = '{}/copy'", mirror.host);
+    let conf = folder.write("registries.conf", conf);
+    let digest = || Cli::new(&["digest", "r.test/app:1", "--registries-conf", &conf]);
+
+    let refusal = digest().run().await.stderr;
+    assert!(refusal.contains("/copy/app") && refusal.contains("--node-auth-file"), "{refusal}");
+    let auth_file = folder.write("auth.json", mirror.docker_config("node"));
+    assert!(
+        digest().args(&["--node-auth-file", &auth_file]).stdout().await.contains(&image.digest())
+    );
+}
+
+#[tokio::test]
 async fn cri_o_mounts_an_artifact_and_cannot_start_an_empty_entrypoint() {
     let registry = Registry::start(Auth::Anonymous);
     let image = registry.push("app:1", &Image::new("").set("Cmd", json!(["/app"])).build());
@@ -309,6 +326,14 @@ async fn on_openshift_the_mirrors_come_from_the_api_server() {
         "{caveat:?}"
     );
 
+    let developer = cluster.account(&[], &[rbac::READ_SECRETS]).await;
+    let without_nodes = internet.attach(developer.daemon()).args(&["--no-watch"]).start().await;
+    let answer = without_nodes.config("r.test/team/app:1", &anonymous()).await.unwrap();
+    assert_eq!(caveats(&answer.provenance), ["NODE_CONFIG_UNKNOWN"]);
+
+    // As a Windows node does. It gets the same mirrors.
+    add_node(&cluster, "other", "containerd://1.7.28").await;
+    daemon.logged("containerd before 2.1").await;
     cluster.grant(&account.user(), "", &READ_OPENSHIFT).await;
     daemon.logged("read OpenShift's mirror sets").await;
     origin.take_requests();

@@ -15,7 +15,7 @@ use crate::{
     cache::Cache,
     cluster::{self, Cluster, ClusterStore, Location, ReadSettings},
     credentials::Authority,
-    image::{Nodes, Runtime, StatedNodes},
+    image::{Nodes, Runtime, SeenNodes, StatedNodes},
     inventory::{Exporter, Inventory},
     registry::Hosts,
     resolver::Resolver,
@@ -83,8 +83,12 @@ pub async fn follow_nodes(
     nodes: Sender<Arc<Nodes>>,
     background: &mut JoinSet<()>,
 ) {
-    let stated = stated_nodes(config);
+    let mut stated = stated_nodes(config);
     _ = timeout(FIRST_NODES_TIMEOUT, cluster.nodes_listed()).await;
+    if stated.runtime.is_none() && cluster.hides_openshift_nodes().await {
+        stated.runtime = Some(Runtime::CriO1_34);
+        nodes.send_replace(Nodes::new(stated.clone(), SeenNodes::default()));
+    }
     cluster.publish_nodes(&stated, &nodes);
     background.spawn(cluster.follow_nodes(stated, nodes));
 }

@@ -11,8 +11,6 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_secs(10);
-/// For a cluster that has turned out not to be OpenShift.
-const INTERVAL_ELSEWHERE: Duration = Duration::from_secs(300);
 
 /// Asks only while some node runs CRI-O, so no other cluster sees a request.
 pub struct OpenShiftFollower {
@@ -62,8 +60,7 @@ impl OpenShiftFollower {
     pub async fn run(mut self) {
         loop {
             if has_cri_o(&self.nodes.borrow()) {
-                let is_elsewhere = self.settings == CriOSettings::Unstated;
-                sleep(if is_elsewhere { INTERVAL_ELSEWHERE } else { INTERVAL }).await;
+                sleep(INTERVAL).await;
             } else if self.nodes.wait_for(|nodes| has_cri_o(nodes)).await.is_err() {
                 return;
             }

@@ -87,6 +87,9 @@ pub struct Common {
     pub daemon: Daemon,
     #[command(flatten, next_help_heading = "Without a daemon")]
     pub reach: ReachFlags,
+    /// The nodes' own logins, such as OpenShift's global pull secret, in place of yours
+    #[arg(long, value_name = "FILE", help_heading = "Without a daemon")]
+    pub node_auth_file: Option<PathBuf>,
     /// The kubeconfig to use [default where a cluster is needed: KUBECONFIG, else ~/.kube/config]
     #[arg(long, value_name = "FILE", help_heading = "Cluster", value_parser = OsStringValueParser::new().map(PathBuf::from))]
     pub kubeconfig: Option<PathBuf>,

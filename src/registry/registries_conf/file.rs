@@ -23,6 +23,7 @@ struct ConfFile {
     unqualified_search_registries: Option<Vec<String>>,
     short_name_mode: Option<String>,
     aliases: BTreeMap<String, String>,
+    credential_helpers: Vec<String>,
     /// The format's first version.
     registries: Option<OldLists>,
     #[serde(flatten)]
@@ -98,16 +99,8 @@ pub fn load(path: &Path) -> Result<RegistriesConf, String> {
 
 /// Lays one more file over `conf`. It replaces whole entries, and never merges two.
 pub(super) fn add(conf: &mut RegistriesConf, name: &str, bytes: &[u8]) -> Result<(), String> {
-    let file = parse_toml::<ConfFile>(bytes)?.upgraded()?;
-    let of_tables = file.registry.iter().flat_map(|table| {
-        table.unknown.keys().chain(table.mirror.iter().flat_map(|mirror| mirror.unknown.keys()))
-    });
-    for key in file.unknown.keys().chain(of_tables) {
-        let sentence = not_followed(name, key);
-        if !conf.unfollowed.contains(&sentence) {
-            conf.unfollowed.push(sentence);
-        }
-    }
+    let file = parse(bytes)?.upgraded()?;
+    conf.unfollowed.extend(file.unfollowed(name));
     // Within one file, the first entry for a prefix wins.
     for table in file.registry.iter().rev() {
         let (prefix, registry) = table.read()?;
@@ -138,7 +131,51 @@ pub(super) fn add(conf: &mut RegistriesConf, name: &str, bytes: &[u8]) -> Result
     Ok(())
 }
 
+/// Go matches a key in any case.
+fn parse(bytes: &[u8]) -> Result<ConfFile, String> {
+    let written: toml::Table = parse_toml(bytes)?;
+    let folded = with_lower_case_keys(&written);
+    if folded == written {
+        // Only this way does an error have its line.
+        return parse_toml(bytes);
+    }
+    folded.try_into().map_err(|error: toml::de::Error| excerpt(error.message()))
+}
+
+fn with_lower_case_keys(table: &toml::Table) -> toml::Table {
+    fn fold(value: &toml::Value) -> toml::Value {
+        match value {
+            toml::Value::Table(table) => with_lower_case_keys(table).into(),
+            toml::Value::Array(items) => toml::Value::Array(items.iter().map(fold).collect()),
+            other => other.clone(),
+        }
+    }
+    table.iter().map(|(key, value)| (key.to_ascii_lowercase(), fold(value))).collect()
+}
+
 impl ConfFile {
+    /// One sentence for each key that has no effect here. In TOML, a key belongs to the last table
+    /// above it, so most are known keys in the wrong place.
+    fn unfollowed(&self, name: &str) -> Vec<String> {
+        let mut sentences: Vec<_> =
+            self.unknown.keys().map(|key| not_followed(name, key)).collect();
+        if self.credential_helpers.iter().any(|helper| helper != "containers-auth.json") {
+            sentences.push(not_followed(name, "credential-helpers"));
+        }
+        for table in &self.registry {
+            let own = table.unknown.keys().map(|key| (key, "[[registry]]"));
+            let of_mirrors = table.mirror.iter().flat_map(|mirror| mirror.unknown.keys());
+            for (key, heading) in own.chain(of_mirrors.map(|key| (key, "[[registry.mirror]]"))) {
+                sentences.push(format!(
+                    "{name} has the key \"{}\" under {heading} for {}, where CRI-O ignores it too",
+                    excerpt(key),
+                    excerpt(table.identity().rsplit('@').next().unwrap_or_default()),
+                ));
+            }
+        }
+        sentences
+    }
+
     /// With the first version's lists as entries.
     fn upgraded(mut self) -> Result<Self, String> {
         let Some(OldLists { search, insecure, block }) = self.registries.take() else {
@@ -209,8 +246,9 @@ impl RegistryTable {
 
 fn location(text: &str) -> Result<String, String> {
     if text.starts_with("http://") || text.starts_with("https://") {
-        let rest = text.rsplit(['@', '/']).find(|part| !part.is_empty()).unwrap_or_default();
-        return Err(format!("the location ending in \"{}\" has a scheme", excerpt(rest)));
+        let (scheme, rest) = text.split_once("://").unwrap_or_default();
+        let without_login = excerpt(rest.rsplit('@').next().unwrap_or_default());
+        return Err(format!("the location \"{without_login}\" has a scheme; remove {scheme}://"));
     }
     Ok(text.trim_end_matches('/').to_owned())
 }

@@ -23,8 +23,8 @@ pub struct RegistriesConf {
     /// `None` takes back the alias of an earlier file.
     aliases: BTreeMap<String, Option<Repository>>,
     short_name_mode: Option<ShortNameMode>,
-    /// The nodes have aliases that are not in here.
-    lacks_aliases: bool,
+    /// OpenShift's nodes have aliases that are not in here, and its Windows nodes get these mirrors too.
+    pub(super) is_openshifts: bool,
     policy: openshift::ScopePolicy,
     /// One sentence for each key that is not followed.
     pub(super) unfollowed: Vec<String>,
@@ -98,7 +98,7 @@ impl RegistriesConf {
 
     /// The full names that CRI-O tries for what a pod wrote.
     fn candidates(&self, pull: Pull) -> Result<(Vec<Repository>, Option<Caveat>), Failure> {
-        let Some(short) = pull.repository.short_name() else {
+        let Some(short) = pull.repository.short_name().filter(|_| pull.runtime.is_cri_o()) else {
             return Ok((vec![pull.repository.clone()], None));
         };
         if let Some(Some(alias)) = self.aliases.get(short) {
@@ -120,7 +120,7 @@ impl RegistriesConf {
             None | Some(ShortNameMode::Permissive) if may_refuse => Some(
                 "the name has no registry and several could serve it, so CRI-O refuses it unless its short_name_mode is disabled",
             ),
-            _ if self.lacks_aliases => {
+            _ if self.is_openshifts => {
                 Some("the name has no registry, and the nodes may have an alias for it")
             }
             _ => None,

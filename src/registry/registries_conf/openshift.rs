@@ -78,8 +78,7 @@ impl From<&OpenShiftConfig> for RegistriesConf {
             registries: registries.into_iter().map(|(scope, it)| (scope.to_owned(), it)).collect(),
             search_registries,
             short_name_mode: Some(ShortNameMode::Disabled),
-            // They come with the nodes' operating system.
-            lacks_aliases: true,
+            is_openshifts: true,
             policy: ScopePolicy {
                 allowed: scopes.allowed_registries.clone(),
                 blocked: scopes.blocked_registries.clone(),

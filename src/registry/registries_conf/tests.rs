@@ -121,6 +121,14 @@ fn what_cri_o_refuses_is_an_error_and_what_it_skips_is_named() {
     assert!(unfollowed.contains("\"credential-helpers\"") && unfollowed.contains("\"x\""));
 }
 
+#[test]
+fn keys_match_in_any_case_and_a_default_is_no_warning() {
+    let text = "credential-helpers = ['containers-auth.json']\n[[Registry]]\nLocation = 'r.test'\nBlocked = true";
+    let conf = conf(text).unwrap();
+    assert_eq!(asked(&conf, "r.test/app", NamedBy::Tag), "IMAGE_BLOCKED");
+    assert!(conf.unfollowed.is_empty());
+}
+
 fn set(source: &str, mirrors: &str, policy: &str) -> MirrorSet {
     let mirrors = mirrors.split(' ').map(String::from).collect();
     MirrorSet { source: source.into(), mirrors, mirror_source_policy: policy.into() }
