@@ -153,8 +153,6 @@ impl Listener {
                     () = serve => {}
                 }
             });
-            // So that a flood is accepted no faster than those before it are served.
-            tokio::task::yield_now().await;
         }
         // A client that comes during the drain is refused at once.
         drop(self);

@@ -1,7 +1,8 @@
 //! The pools of connections, and the choice of which connection gives way.
 
 use std::{
-    collections::HashMap,
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
     net::IpAddr,
     sync::{
         Arc,
@@ -22,6 +23,8 @@ const MAX_GRACE: Duration = Duration::from_secs(1);
 const GRACE_STEP: Duration = Duration::from_millis(5);
 /// An unproven connection of this age gets no grace.
 const SQUATTING_AGE: Duration = Duration::from_secs(3);
+/// How many give way at once in a flood. Choosing them, and waiting for them to close, costs the same.
+const FLOOD_BATCH: usize = 16;
 const PROVEN: usize = Port::Local as usize;
 
 /// The kind of listener that a connection came to. Each has a pool of its own.
@@ -238,10 +241,14 @@ impl ConnectionTable {
     /// Follows every change to a pool: it evicts what no longer fits.
     fn settle(&self, pools: &mut Pools, index: usize) {
         let pool = &mut pools.by_port[index];
-        while pool.bytes - pool.closing_bytes > pool.capacity
-            && let Some((victim, _)) = pool.victim()
-        {
-            pool.evict(victim);
+        let is_over = |pool: &ConnectionPool| pool.bytes - pool.closing_bytes > pool.capacity;
+        while is_over(pool) {
+            let victims = pool.victims();
+            for (victim, _) in &victims[..batch_of(&victims)] {
+                if is_over(pool) {
+                    pool.evict(*victim);
+                }
+            }
         }
         self.pressures[index].store(pool.pressure() as u8, Ordering::Relaxed);
     }
@@ -278,34 +285,38 @@ impl ConnectionPool {
         if self.bytes <= room {
             return Ok(());
         }
-        if self.bytes - self.closing_bytes > room
-            && let Some((victim, age)) = self.victim()
-        {
-            let still_for = self.moved_at.map_or(age, |at| at.elapsed().min(age));
-            if still_for < self.grace && age < SQUATTING_AGE {
-                return Err(self.grace - still_for);
-            }
+        if self.bytes - self.closing_bytes <= room {
+            return Err(MAX_GRACE);
+        }
+        let victims = self.victims();
+        let age = victims.first().map_or(Duration::ZERO, |(_, age)| *age);
+        let still_for = self.moved_at.map_or(age, |at| at.elapsed().min(age));
+        if still_for < self.grace && age < SQUATTING_AGE {
+            return Err(self.grace - still_for);
+        }
+        let count = if self.grace.is_zero() { batch_of(&victims) } else { 1 };
+        for (victim, _) in victims.into_iter().take(count) {
             self.evict(victim);
         }
         Err(MAX_GRACE)
     }
 
-    /// A connection of the owner that holds most, and its age. It is the one that has held most for
+    /// The connections of the owner that holds most, with their ages. The first has held most for
     /// longest, which among equals is the oldest. A caller loses its idle connections first.
-    fn victim(&self) -> Option<(u64, Duration)> {
+    fn victims(&self) -> Vec<(u64, Duration)> {
         let open = || self.connections.values().filter(|connection| !connection.is_closing);
-        let mut by_owner = HashMap::<Tenant, usize>::new();
+        let mut by_owner = BTreeMap::<Tenant, usize>::new();
         for connection in open() {
             *by_owner.entry(connection.owner).or_default() += connection.bytes;
         }
+        let Some(most) = by_owner.values().max() else { return Vec::new() };
         let now = Instant::now();
-        let victim =
-            open().max_by_key(|OpenConnection { handle, owner, bytes, since, .. }| {
-                let is_idle =
-                    handle.pool() == PROVEN && handle.requests.load(Ordering::Relaxed) == 0;
-                (by_owner.get(owner), is_idle, *bytes as u128 * (now - *since).as_micros(), *bytes)
-            })?;
-        Some((victim.handle.id, now - victim.since))
+        let mut victims = Vec::from_iter(open().filter(|it| by_owner.get(&it.owner) == Some(most)));
+        victims.sort_by_cached_key(|OpenConnection { handle, bytes, since, .. }| {
+            let is_idle = handle.pool() == PROVEN && handle.requests.load(Ordering::Relaxed) == 0;
+            Reverse((is_idle, *bytes as u128 * (now - *since).as_micros(), *bytes))
+        });
+        victims.into_iter().map(|victim| (victim.handle.id, now - victim.since)).collect()
     }
 
     fn evict(&mut self, id: u64) {
@@ -324,4 +335,9 @@ impl ConnectionPool {
             turned_away(TurnedAway::Stranger, format_args!("closed one from {from}: {why}"));
         }
     }
+}
+
+/// Few enough that their owner would still have been chosen for each.
+fn batch_of<T>(victims: &[T]) -> usize {
+    victims.len().div_ceil(8).min(FLOOD_BATCH)
 }

@@ -48,7 +48,8 @@ async fn a_flood_evicts_its_own_oldest_and_waits_only_once() {
     flood(&connections, 1, 5 * UNPROVEN).await;
 
     assert!(oldest.is_finished() && !is_evicted(&caller) && !is_evicted(&elsewhere));
-    assert_eq!(connections.table.counts(), (UNPROVEN, 1));
+    let (unproven, proven) = connections.table.counts();
+    assert!((UNPROVEN - 16..=UNPROVEN).contains(&unproven) && proven == 1, "{unproven}");
     assert!(began.elapsed() < Duration::from_millis(1500), "{:?}", began.elapsed());
     assert!(connections.admit(Port::Grpc, None).now_or_never().is_some());
 }

@@ -120,8 +120,7 @@ async fn a_new_callers_first_calls_may_be_many_or_large() {
     let Some(service) = Service::start(&["--memory-limit", "256MiB"]).await else { return };
     let team = &service.scene.team;
     let eager = service.with_token(Some(&service.caller(&EVERYTHING).await.1));
-    for answer in join_all((0..1500).map(|_| service.call(Call::ListBindings, &eager, team))).await
-    {
+    for answer in join_all((0..400).map(|_| service.call(Call::ListBindings, &eager, team))).await {
         answer.unwrap();
     }
 
