@@ -131,11 +131,16 @@ func (w *admissionWorld) startChart(a *arm, failurePolicy string) {
 	address := bench.Must(daemon.Listener(w.Ctx, d.Process, "http"))
 
 	helm := exec.CommandContext(w.Ctx, "helm", "template", "imgmeta-"+strings.ToLower(failurePolicy), os.Getenv("IMGMETA_CHART"), "--values=-")
-	helm.Stderr = os.Stderr
+	var complaints strings.Builder
+	helm.Stderr = &complaints
 	helm.Stdin = strings.NewReader(fmt.Sprintf(`{"imgmeta": {"image": {"repository": "imgmeta"}}, "tls": {"secret": "unused"}, "admission": {
 		"enabled": true, "failurePolicy": %q, "token": %q, "caBundle": %q, "namespaceSelector": {"matchLabels": {%q: %q}}}}`,
 		failurePolicy, admissionToken, w.control.CA.Cert, corev1.LabelMetadataName, a.namespace))
-	for manifests := yaml.NewYAMLToJSONDecoder(bytes.NewReader(bench.Must(helm.Output()))); ; {
+	rendered, err := helm.Output()
+	if err != nil {
+		bench.Check(fmt.Errorf("helm template: %w: %s", err, &complaints))
+	}
+	for manifests := yaml.NewYAMLToJSONDecoder(bytes.NewReader(rendered)); ; {
 		// It has every field of a validating one too.
 		var configuration registrationv1.MutatingWebhookConfiguration
 		err := manifests.Decode(&configuration)
