@@ -143,7 +143,8 @@ async fn around_handler(
 
 async fn no_such_path() -> HttpError {
     HttpError::not_found(&format!(
-        "the paths are /{SERVICE_NAME}/METHOD, /gatekeeper, /admission and /push/KIND"
+        "the paths are /{SERVICE_NAME}/METHOD, /gatekeeper, /mutate, /validate, /warn, /audit, \
+         /admission and /push/KIND"
     ))
 }
 

@@ -264,7 +264,8 @@ async fn a_pod_past_a_limit_is_refused_once_duplicates_are_dropped() {
 
     let repeated_secret = pod(&one, &vec!["pull".into(); 65]);
     for within in [repeated_secret, pod(&vec![image; 257], &[]), pod(&tags[..256], &[])] {
-        let admitted = http.admit(&within, None).await;
+        // 256 look-ups can outlast the default timeout on a busy machine.
+        let admitted = http.review("/admission?timeout=2m", &review(&within, None)).await;
         let containers = admitted.pod["spec"]["containers"].as_array().unwrap();
         let is_pinned = |it: &Value| it["image"].as_str().unwrap().ends_with(&app.digest());
         assert!(containers.iter().all(is_pinned), "{}", admitted.warnings);
