@@ -157,7 +157,7 @@ impl NamespaceJobs {
 
 fn demands(bindings: &[Binding]) -> HashMap<JobKey, Demand> {
     let mut demands: HashMap<JobKey, Demand> = HashMap::new();
-    for binding in bindings {
+    for binding in bindings.iter().filter(|binding| binding.untracked().is_none()) {
         let demand = demands.entry(JobKey::pull(binding)).or_default();
         demand.bindings += 1;
         demand.touched = demand.touched.max(binding.touched);

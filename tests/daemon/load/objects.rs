@@ -37,6 +37,7 @@ async fn a_workload_past_a_limit_has_a_binding_that_says_so_until_it_is_deleted(
         ]
     );
     daemon.logged("going on without an object").await;
+    assert!(!daemon.process.output().contains("invalid image reference"));
     assert!(daemon.metric("imgmeta_watch_untracked_total", &[("reason", "too_large")]).await >= 2.);
 
     for name in ["long", "many"] {
