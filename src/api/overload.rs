@@ -12,21 +12,48 @@ use crate::{
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
-/// For each [`TurnedAway`], when it was last logged and how many have gone unlogged since.
-static LOGGED: Mutex<[(Option<Instant>, u64); 3]> = Mutex::new([(None, 0); 3]);
+/// For each [`TurnedAway`].
+static UNLOGGED: Mutex<[Unlogged; 3]> = Mutex::new([const { Unlogged::new() }; 3]);
 
-/// Counts every one, and logs one of each kind now and then.
+/// What has been turned away since the last line about its kind.
+struct Unlogged {
+    logged_at: Option<Instant>,
+    count: u64,
+    latest_cause: String,
+}
+
+impl Unlogged {
+    const fn new() -> Self {
+        Self { logged_at: None, count: 0, latest_cause: String::new() }
+    }
+}
+
+/// Counts every one, and logs each kind now and then.
 pub fn turned_away(what: TurnedAway, cause: impl Display) {
     metrics::connections::turned_away(what);
-    let count = {
-        let (last, count) = &mut LOGGED.lock()[what as usize];
-        *count += 1;
-        if last.is_some_and(|last| last.elapsed() < LOG_INTERVAL) {
+    {
+        let mut all = UNLOGGED.lock();
+        all[what as usize].count += 1;
+        all[what as usize].latest_cause = cause.to_string();
+    }
+    log_if_due(what);
+}
+
+/// Logs the end of an episode, which nothing else may come to do.
+pub(super) fn log_remainders() {
+    for what in [TurnedAway::Call, TurnedAway::Connection, TurnedAway::Stranger] {
+        log_if_due(what);
+    }
+}
+
+fn log_if_due(what: TurnedAway) {
+    let Unlogged { count, latest_cause: cause, .. } = {
+        let mut all = UNLOGGED.lock();
+        let unlogged = &mut all[what as usize];
+        if unlogged.count == 0 || unlogged.logged_at.is_some_and(|at| at.elapsed() < LOG_INTERVAL) {
             return;
         }
-        *last = Some(Instant::now());
-        std::mem::take(count)
+        std::mem::replace(unlogged, Unlogged { logged_at: Some(Instant::now()), ..Unlogged::new() })
     };
-    let cause = cause.to_string();
     tracing::warn!(what = what.label(), count, cause = %printable(&cause), "turning callers away");
 }

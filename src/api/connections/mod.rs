@@ -16,6 +16,7 @@ pub use table::Port;
 use table::{Capacities, ConnectionTable};
 use tokio::time::{sleep, timeout};
 
+use super::overload::log_remainders;
 use crate::{metrics, sync::budget::Budget};
 
 const BUDGET_PART: &str = "connections";
@@ -53,6 +54,7 @@ impl Connections {
             sleep(UPKEEP_INTERVAL).await;
             self.table.resize(capacities(&self.budget));
             self.budget.set_long_lived(BUDGET_PART, self.table.bytes() as u64);
+            log_remainders();
         }
     }
 
