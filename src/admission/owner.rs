@@ -23,7 +23,7 @@ lenient! {
         name: String,
         generate_name: String,
         labels: Labels,
-        annotations: Annotations,
+        annotations: OwnerAnnotations,
         owner_references: Vec<Owner>,
     }
 
@@ -46,7 +46,7 @@ struct Labels {
 }
 
 #[derive(Clone, Default, serde::Deserialize)]
-struct Annotations {
+struct OwnerAnnotations {
     #[serde(rename = "kubernetes.io/config.mirror")]
     mirror: Option<String>,
 }

@@ -4,7 +4,7 @@ mod choice;
 
 use std::time::Duration;
 
-use choice::{Judgement, Selector, could_not_be_checked};
+use choice::{BindingChoice, Judgement, could_not_be_checked};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
@@ -35,7 +35,7 @@ const POLL: Duration = Duration::from_millis(100);
 
 pub async fn run(args: args::ImagesArgs) -> Result<(), Error> {
     let args::ImagesArgs { workload, drifted, failing, outdated, common, check, .. } = args;
-    let choice = Selector { workload, drifted, failing, outdated };
+    let choice = BindingChoice { workload, drifted, failing, outdated };
     let (format, target) = (common.output, Destination::of(&common, Concern::Inventory));
     if target.address.is_none() && target.cluster()?.is_none() {
         let advice = "there is no kubeconfig: set KUBECONFIG, or pass --kubeconfig or --addr";
@@ -126,7 +126,7 @@ async fn unknown_digests(
     session: &mut ApiClient,
     namespace: &str,
     image: String,
-    choice: &Selector,
+    choice: &BindingChoice,
     found: &[Binding],
 ) -> Result<Vec<String>, Error> {
     let filter =
@@ -150,7 +150,7 @@ async fn wait_for_reads(
     session: &mut ApiClient,
     namespace: &str,
     image: &str,
-    choice: &Selector,
+    choice: &BindingChoice,
     patience: Duration,
 ) -> Result<u64, Error> {
     let status = BindingStatus::Pending.into();

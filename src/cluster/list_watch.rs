@@ -47,13 +47,13 @@ pub struct ListWatch {
 }
 
 /// An object of a list or an event.
-pub enum Decoded<O> {
+pub enum ListedObject<O> {
     Whole(O),
     /// With only its names and version.
     Untracked(Box<ObjectMeta>, Untracked),
 }
 
-impl<O: Watched> Decoded<O> {
+impl<O: Watched> ListedObject<O> {
     pub fn meta(&self) -> &ObjectMeta {
         match self {
             Self::Whole(object) => object.meta(),
@@ -63,7 +63,7 @@ impl<O: Watched> Decoded<O> {
 }
 
 /// What a watch delivers next.
-pub type NextEvent<O> = Result<WatchEvent<Decoded<O>>, WatchError>;
+pub type NextEvent<O> = Result<WatchEvent<ListedObject<O>>, WatchError>;
 
 #[derive(Deserialize)]
 struct PageEnvelope {
@@ -79,6 +79,7 @@ pub struct PageMetadata {
     pub r#continue: Option<String>,
 }
 
+/// Why a list or a watch ended.
 #[derive(Debug, thiserror::Error)]
 pub enum WatchError {
     #[error("the API server answered {status}{}", login_hint(*status))]
@@ -150,7 +151,7 @@ impl ListWatch {
     pub async fn page<O: DeserializeOwned>(
         &self,
         token: Option<String>,
-        mut apply: impl FnMut(Decoded<O>),
+        mut apply: impl FnMut(ListedObject<O>),
     ) -> Result<PageMetadata, WatchError> {
         let mut params = ListParams::default().limit(PAGE_SIZE);
         params.continue_token = token;
@@ -252,15 +253,15 @@ fn decode<T: DeserializeOwned>(raw: &RawObject) -> Result<T, Untracked> {
     serde_json::from_slice(&raw.json).map_err(|_| Untracked::Undecodable)
 }
 
-fn decode_item<O: DeserializeOwned>(raw: &RawObject) -> Result<Decoded<O>, WatchError> {
-    decode(raw).map(Decoded::Whole).or_else(|why| untracked(raw.head(), why))
+fn decode_item<O: DeserializeOwned>(raw: &RawObject) -> Result<ListedObject<O>, WatchError> {
+    decode(raw).map(ListedObject::Whole).or_else(|why| untracked(raw.head(), why))
 }
 
 fn decode_event<O: DeserializeOwned>(raw: &RawObject) -> NextEvent<O> {
     Ok(match decode(raw) {
-        Ok(WatchEvent::Added(object)) => WatchEvent::Added(Decoded::Whole(object)),
-        Ok(WatchEvent::Modified(object)) => WatchEvent::Modified(Decoded::Whole(object)),
-        Ok(WatchEvent::Deleted(object)) => WatchEvent::Deleted(Decoded::Whole(object)),
+        Ok(WatchEvent::Added(object)) => WatchEvent::Added(ListedObject::Whole(object)),
+        Ok(WatchEvent::Modified(object)) => WatchEvent::Modified(ListedObject::Whole(object)),
+        Ok(WatchEvent::Deleted(object)) => WatchEvent::Deleted(ListedObject::Whole(object)),
         Ok(WatchEvent::Bookmark(mark)) => WatchEvent::Bookmark(mark),
         Ok(WatchEvent::Error(status)) => WatchEvent::Error(status),
         Err(why) => {
@@ -274,10 +275,10 @@ fn decode_event<O: DeserializeOwned>(raw: &RawObject) -> NextEvent<O> {
 }
 
 /// What has no name is no tenant's object, but a fault of the server's.
-fn untracked<O>(head: Head, why: Untracked) -> Result<Decoded<O>, WatchError> {
+fn untracked<O>(head: Head, why: Untracked) -> Result<ListedObject<O>, WatchError> {
     let Head { namespace, name: name @ Some(_), resource_version, .. } = head else {
         return Err(WatchError::Undecodable);
     };
     let metadata = ObjectMeta { namespace, name, resource_version, ..ObjectMeta::default() };
-    Ok(Decoded::Untracked(Box::new(metadata), why))
+    Ok(ListedObject::Untracked(Box::new(metadata), why))
 }

@@ -46,6 +46,7 @@ use crate::{
         Failure, Reason,
         pod::{EarlierPods, RevisionKey},
     },
+    metrics,
     support::{Moment, excerpt},
     sync::budget::Budget,
 };
@@ -57,6 +58,7 @@ const ADMISSION_LIST_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a call waits for a workload that was created just now to come down the watch.
 const WATCH_LAG_TIMEOUT: Duration = Duration::from_millis(250);
 
+/// What is watched, and in which namespaces.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Empty is all.
@@ -66,6 +68,7 @@ pub struct Settings {
     pub watch_nodes: bool,
 }
 
+/// The API server, and an index of what is watched there.
 pub struct Cluster {
     client: kube::Client,
     requests: Arc<Requests>,
@@ -242,6 +245,27 @@ impl Cluster {
     /// Roughly the bytes of memory that the index holds.
     pub fn weight(&self) -> usize {
         self.index.read().weight()
+    }
+
+    /// Runs every watch, for as long as it is polled.
+    pub async fn watch(self: Arc<Self>, store: Arc<ClusterStore>) {
+        watch::follow(self, store, false).await;
+    }
+
+    /// Fills the index and leaves it at that, which takes no right to watch.
+    pub async fn list_once(self: Arc<Self>, store: Arc<ClusterStore>) {
+        watch::follow(self, store, true).await;
+    }
+
+    pub fn report_metrics(&self) {
+        let health = self.health.borrow();
+        let watches: Vec<_> = self.watches.iter().zip(health.iter()).collect();
+        for of_kind in watches.chunk_by(|a, b| a.0.kind == b.0.kind) {
+            metrics::watch_state(
+                of_kind[0].0.kind.name(),
+                of_kind.iter().all(|(_, health)| **health == WatchHealth::Up),
+            );
+        }
     }
 
     pub fn changes(&self) -> channel::Receiver<()> {

@@ -144,6 +144,7 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
     })
 }
 
+/// The part of a workload's spec that leads to its pod.
 pub trait Spec: Clone + Default + DeserializeOwned + Send + Sync + 'static {
     /// With the annotations of the templates that it is in, from the outermost.
     fn pod(&self) -> (&PodSpec, Vec<&Annotations>);

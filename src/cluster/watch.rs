@@ -17,7 +17,7 @@ use super::{
     Cluster, ClusterStore, Kind, Settings,
     account::AccountObject,
     index::{IndexedObject, Item, Stamp},
-    list_watch::{Decoded, LARGE_OBJECTS, ListWatch, NextEvent, WatchError, ends_list},
+    list_watch::{LARGE_OBJECTS, ListWatch, ListedObject, NextEvent, WatchError, ends_list},
     nodes::{NodeObject, RuntimeClass},
     object::{ControllerSpec, Object, Watched, names},
     untracked::Untracked,
@@ -48,6 +48,7 @@ const SOUND_WATCH: Duration = Duration::from_secs(10);
 /// The least time between two log lines about one watch's untracked objects.
 const UNTRACKED_LOG_INTERVAL: Duration = Duration::from_secs(60);
 
+/// One kind of object to list and watch, in one namespace or all.
 pub struct Watch {
     pub kind: Kind,
     /// `None` is every namespace.
@@ -55,6 +56,7 @@ pub struct Watch {
     selector: Option<String>,
 }
 
+/// How far what a watch has delivered can be relied on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WatchHealth {
     NeverListed,
@@ -97,62 +99,40 @@ impl Watch {
     }
 }
 
-impl Cluster {
-    /// Runs every watch, for as long as it is polled.
-    pub async fn watch(self: Arc<Self>, store: Arc<ClusterStore>) {
-        self.follow(store, false).await;
+/// Runs every watch of `cluster`, or only its first list.
+pub(super) async fn follow(cluster: Arc<Cluster>, store: Arc<ClusterStore>, lists_once: bool) {
+    let mut tasks = JoinSet::new();
+    let large_objects = Arc::new(FairQueue::new(LARGE_OBJECTS));
+    for (id, Watch { kind, namespace, selector }) in cluster.watches.iter().enumerate() {
+        let reflector = Reflector {
+            list_watch: ListWatch::new(
+                cluster.client.clone(),
+                *kind,
+                namespace.as_deref(),
+                selector.clone(),
+                large_objects.clone(),
+            ),
+            cluster: cluster.clone(),
+            store: store.clone(),
+            kind: *kind,
+            stamp: Stamp { watch: id as u32, list: 0 },
+            position: Checkpoint::Listing(None),
+            backoff: BACKOFF.build(),
+            grace: DENIAL_GRACE,
+            has_warned: false,
+            paging_time: None,
+            expired_lists: 0,
+            untracked_logged_at: Mutex::default(),
+        };
+        match kind {
+            Kind::Pod => tasks.spawn(reflector.run::<Object<PodSpec>>(lists_once)),
+            Kind::Node => tasks.spawn(reflector.run::<NodeObject>(lists_once)),
+            Kind::RuntimeClass => tasks.spawn(reflector.run::<RuntimeClass>(lists_once)),
+            Kind::ServiceAccount => tasks.spawn(reflector.run::<AccountObject>(lists_once)),
+            _ => tasks.spawn(reflector.run::<Object<ControllerSpec>>(lists_once)),
+        };
     }
-
-    /// Fills the index and leaves it at that, which takes no right to watch.
-    pub async fn list_once(self: Arc<Self>, store: Arc<ClusterStore>) {
-        self.follow(store, true).await;
-    }
-
-    async fn follow(self: Arc<Self>, store: Arc<ClusterStore>, lists_once: bool) {
-        let mut tasks = JoinSet::new();
-        let large_objects = Arc::new(FairQueue::new(LARGE_OBJECTS));
-        for (id, Watch { kind, namespace, selector }) in self.watches.iter().enumerate() {
-            let reflector = Reflector {
-                list_watch: ListWatch::new(
-                    self.client.clone(),
-                    *kind,
-                    namespace.as_deref(),
-                    selector.clone(),
-                    large_objects.clone(),
-                ),
-                cluster: self.clone(),
-                store: store.clone(),
-                kind: *kind,
-                stamp: Stamp { watch: id as u32, list: 0 },
-                position: Checkpoint::Listing(None),
-                backoff: BACKOFF.build(),
-                grace: DENIAL_GRACE,
-                has_warned: false,
-                paging_time: None,
-                expired_lists: 0,
-                untracked_logged_at: Mutex::default(),
-            };
-            match kind {
-                Kind::Pod => tasks.spawn(reflector.run::<Object<PodSpec>>(lists_once)),
-                Kind::Node => tasks.spawn(reflector.run::<NodeObject>(lists_once)),
-                Kind::RuntimeClass => tasks.spawn(reflector.run::<RuntimeClass>(lists_once)),
-                Kind::ServiceAccount => tasks.spawn(reflector.run::<AccountObject>(lists_once)),
-                _ => tasks.spawn(reflector.run::<Object<ControllerSpec>>(lists_once)),
-            };
-        }
-        tasks.join_all().await;
-    }
-
-    pub fn report_metrics(&self) {
-        let health = self.health.borrow();
-        let watches: Vec<_> = self.watches.iter().zip(health.iter()).collect();
-        for of_kind in watches.chunk_by(|a, b| a.0.kind == b.0.kind) {
-            metrics::watch_state(
-                of_kind[0].0.kind.name(),
-                of_kind.iter().all(|(_, health)| **health == WatchHealth::Up),
-            );
-        }
-    }
+    tasks.join_all().await;
 }
 
 /// Where to go on from, also after an error.
@@ -312,7 +292,7 @@ impl Reflector {
     /// Gives the event's resource version.
     fn apply_event<O: Watched>(
         &self,
-        event: WatchEvent<Decoded<O>>,
+        event: WatchEvent<ListedObject<O>>,
     ) -> Result<Option<String>, WatchError> {
         match event {
             WatchEvent::Added(object) | WatchEvent::Modified(object) => {
@@ -412,13 +392,15 @@ impl Reflector {
         SLOWEST_RETRY
     }
 
-    fn apply<O: Watched>(&self, object: &Decoded<O>) {
+    fn apply<O: Watched>(&self, object: &ListedObject<O>) {
         let (namespace, name) = names(object.meta());
         let created = object.meta().creation_timestamp.as_ref();
         let entry = IndexedObject {
             item: match object {
-                Decoded::Whole(object) => object.project(self.kind, self.store.annotation_keys()),
-                Decoded::Untracked(_, why) => Item::Untracked(*why),
+                ListedObject::Whole(object) => {
+                    object.project(self.kind, self.store.annotation_keys())
+                }
+                ListedObject::Untracked(_, why) => Item::Untracked(*why),
             },
             stamp: self.stamp,
             created: created.and_then(|time| time.0.as_second().try_into().ok()).unwrap_or(0),

@@ -70,7 +70,7 @@ pub struct Selection {
 
 /// What the wanted platforms came to.
 #[derive(Default)]
-struct Selected {
+struct Matches {
     picks: Vec<Pick>,
     runs_on: Vec<Platform>,
     /// Those that have only an older architecture's image, which not every runtime pulls.
@@ -281,8 +281,8 @@ impl ConfigQuery {
         walk: &Walk,
         index: &Index,
         offered: &[Platform],
-    ) -> Result<Selected, ReadError> {
-        let mut found = Selected::default();
+    ) -> Result<Matches, ReadError> {
+        let mut found = Matches::default();
         for wanted in self.platforms.iter() {
             let builds = wanted.at_builds_of(offered);
             let nodes = if builds.is_empty() { std::slice::from_ref(wanted) } else { &builds };

@@ -38,7 +38,7 @@ enum Waiting {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Priority {
+enum TryOrder {
     HasGrant,
     InOrder,
     WasRefused,
@@ -243,17 +243,17 @@ impl Fetch<'_> {
         };
         candidates.sorted_by_key(|access| match cache.record(access) {
             Some(Record::Grant(grant)) if request.is_fresh(grant.proved()) && may_lead(&grant) => {
-                Priority::HasGrant
+                TryOrder::HasGrant
             }
-            _ if self.silent_hosts.iter().any(|host| host == access.host()) => Priority::WasSilent,
+            _ if self.silent_hosts.iter().any(|host| host == access.host()) => TryOrder::WasSilent,
             Some(refusal @ Record::Refusal { .. })
                 if refusal.at().instant.elapsed() < request.negative_ttl
                     && !request.accepts(&refusal)
                     && may_wait(access) =>
             {
-                Priority::WasRefused
+                TryOrder::WasRefused
             }
-            _ => Priority::InOrder,
+            _ => TryOrder::InOrder,
         })
     }
 }

@@ -11,7 +11,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{net::TcpListener, sync::Mutex, task::spawn_blocking};
 use tower::ServiceExt;
 
-use super::{Connection, Listener, connection::Dialect};
+use super::{Connection, Listener, connection::HttpVersions};
 use crate::{
     api::{Arrival, Authentication, Caller, Connections, Port, Proof, TokenFile, bearer_token},
     image::{Failure, Reason},
@@ -142,7 +142,7 @@ pub async fn serve(
             request.extensions_mut().insert(arrival);
             routes.clone().oneshot(request).map(|Ok(reply)| reply)
         };
-        connection.serve(Dialect::Http, answer, draining)
+        connection.serve(HttpVersions::Http, answer, draining)
     };
     let never = std::future::pending();
     tokio::select! {

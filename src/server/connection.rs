@@ -64,13 +64,13 @@ pub struct Connection {
 
 /// What a listener's clients speak.
 #[derive(Clone, Copy)]
-pub(super) enum Dialect {
+pub(super) enum HttpVersions {
     /// HTTP/2 alone, on connections that last.
     Grpc,
     Http,
 }
 
-impl Dialect {
+impl HttpVersions {
     fn builder(self) -> auto::Builder<TokioExecutor> {
         let mut builder = auto::Builder::new(TokioExecutor::new());
         builder.http1().max_buf_size(MAX_HEAD_BYTES);
@@ -108,7 +108,7 @@ impl Connection {
     /// Serves until `draining`, then until the requests in flight are done.
     pub(super) fn serve<F, B>(
         self,
-        dialect: Dialect,
+        versions: HttpVersions,
         answer: impl Fn(Request<Incoming>, &Proof, Arrival) -> F + Send + Sync + 'static,
         draining: CancellationToken,
     ) -> BoxFuture<'static, ()>
@@ -117,12 +117,12 @@ impl Connection {
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
     {
         // Boxed, so that a connection that never finishes its handshake does not pay for it.
-        self.run(dialect, answer, draining).boxed()
+        self.run(versions, answer, draining).boxed()
     }
 
     async fn run<F, B>(
         self,
-        dialect: Dialect,
+        versions: HttpVersions,
         answer: impl Fn(Request<Incoming>, &Proof, Arrival) -> F + Send + Sync,
         draining: CancellationToken,
     ) where
@@ -140,11 +140,11 @@ impl Connection {
                 Ok::<_, Infallible>(reply.map(|body| CountedBody { body, arrival }))
             })
         });
-        let builder = dialect.builder();
+        let builder = versions.builder();
         let io = TokioIo::new(allowance.limit(io));
         let mut connection = pin!(builder.serve_connection(io, requests));
         let closing = async {
-            let lull = draining.run_until_cancelled(activity.lull(dialect.idle_timeout())).await;
+            let lull = draining.run_until_cancelled(activity.lull(versions.idle_timeout())).await;
             // A client that has just connected is about to ask.
             if lull.is_none() && !activity.has_begun.load(Ordering::Relaxed) {
                 sleep(STALL_TIMEOUT).await;
@@ -277,7 +277,7 @@ mod tests {
         let connection = Connection::plain(server, Peer::alone().await);
         let reply = move |()| Response::new(Full::new(Bytes::from(vec![b'x'; reply_bytes])));
         let answer = move |_, _: &Proof, _| sleep(work).map(reply);
-        (client, tokio::spawn(connection.serve(Dialect::Http, answer, draining)))
+        (client, tokio::spawn(connection.serve(HttpVersions::Http, answer, draining)))
     }
 
     /// When the server hangs up on a client that sends `text` and reads nothing, and what it wrote.

@@ -7,14 +7,14 @@ use crate::{
 };
 
 /// What the daemon's filter cannot say: one workload, or any of several states.
-pub struct Selector {
+pub struct BindingChoice {
     pub workload: Option<WorkloadArgs>,
     pub drifted: bool,
     pub failing: bool,
     pub outdated: bool,
 }
 
-/// What a `Selector` makes of one binding.
+/// What a `BindingChoice` makes of one binding.
 pub enum Judgement {
     Listed,
     Passed,
@@ -22,7 +22,7 @@ pub enum Judgement {
     Unchecked(String),
 }
 
-impl Selector {
+impl BindingChoice {
     pub fn covers(&self, binding: &Binding) -> bool {
         self.workload.as_ref().is_none_or(|workload| workload.owns(binding))
     }

@@ -9,14 +9,14 @@ lenient! {
     #[derive(Debug, PartialEq, Eq, Hash)]
     pub struct Toleration {
         key: String,
-        operator: Operator,
+        operator: TolerationOperator,
         value: String,
         effect: TaintEffect,
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-enum Operator {
+enum TolerationOperator {
     #[default]
     #[serde(alias = "")]
     Equal,
@@ -27,7 +27,7 @@ enum Operator {
 
 impl Toleration {
     pub(super) fn of_everything() -> Self {
-        Self { operator: Operator::AnyValue, ..Self::default() }
+        Self { operator: TolerationOperator::AnyValue, ..Self::default() }
     }
 
     /// False for those that the API server adds to every pod.
@@ -38,6 +38,6 @@ impl Toleration {
     pub(super) fn tolerates(&self, taint: &Taint) -> bool {
         (self.effect == TaintEffect::Unstated || self.effect == taint.effect)
             && (self.key.is_empty() || *self.key == *taint.key)
-            && (self.operator == Operator::AnyValue || *self.value == *taint.value)
+            && (self.operator == TolerationOperator::AnyValue || *self.value == *taint.value)
     }
 }

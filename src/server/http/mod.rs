@@ -30,7 +30,7 @@ use reply::HttpError;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{Connection, connection::Dialect, grpc::SERVICE_NAME};
+use super::{Connection, connection::HttpVersions, grpc::SERVICE_NAME};
 use crate::{
     admission::Rules,
     api::{Api, Caller, CallerPolicy, Proof, TokenFile},
@@ -81,7 +81,7 @@ pub async fn serve(
             reply
         })
     };
-    connection.serve(Dialect::Http, answer, draining).await;
+    connection.serve(HttpVersions::Http, answer, draining).await;
 }
 
 impl Routes {
