@@ -194,13 +194,18 @@ impl Accepted {
     }
 
     async fn handshake(self, tls: Option<Tls>, peer: Peer) -> Option<Connection> {
-        let socket = match self {
-            Self::Tcp(socket, _) => socket,
+        let (socket, source) = match self {
+            Self::Tcp(socket, source) => (socket, source),
             Self::Unix(socket) => return Some(Connection::plain(socket, peer)),
         };
         _ = socket.set_nodelay(true);
         let Some(tls) = tls else { return Some(Connection::plain(socket, peer)) };
-        match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await.ok()? {
+        let Ok(handshake) = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await else {
+            let cause = format!("closed one from {source}: its TLS handshake took too long");
+            turned_away(TurnedAway::Stranger, cause);
+            return None;
+        };
+        match handshake {
             Ok((io, proof)) => Some(Connection { io: Box::new(io), proof, peer }),
             Err(error) => {
                 tracing::debug!(%error, "TLS handshake failed");

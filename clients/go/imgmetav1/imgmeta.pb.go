@@ -762,8 +762,8 @@ type Caveat struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// Stable: NODE_MAY_HOLD_OLDER, NEVER_PULLED, PLATFORMS_DIFFER, PLATFORM_UNREAD, MIRROR_UNREAD or
-	// AMBIGUOUS_IMAGE. More may be added.
+	// Stable: NODE_MAY_HOLD_OLDER, NEVER_PULLED, PLATFORMS_DIFFER, PLATFORM_UNREAD, MIRROR_UNREAD,
+	// AMBIGUOUS_IMAGE, LAYERS_ENCRYPTED, NODE_CONFIG_UNKNOWN or RUNTIMES_DIFFER. More may be added.
 	Reason  string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
 	Message string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
 }
@@ -1181,7 +1181,8 @@ type GetImageConfigResponse struct {
 
 	// What the reference names: the index, for a multi-platform image.
 	Digest string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
-	// "registry/repository[:tag]@digest".
+	// "registry/repository[:tag]@digest". Here and in other replies, it has no digest where the nodes
+	// might not be able to pull by one, as with a mirror that serves only tags.
 	PinnedReference string       `protobuf:"bytes,2,opt,name=pinned_reference,json=pinnedReference,proto3" json:"pinned_reference,omitempty"`
 	Config          *ImageConfig `protobuf:"bytes,3,opt,name=config,proto3" json:"config,omitempty"`
 	// Every runnable platform on offer.
