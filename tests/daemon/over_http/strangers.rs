@@ -57,6 +57,7 @@ impl Webhook {
         let mut socket =
             self.connector.connect("127.0.0.1".try_into().unwrap(), socket).await.ok()?;
         socket.write_all(bytes).await.ok()?;
+        socket.flush().await.ok()?;
         Some(socket)
     }
 
