@@ -114,7 +114,7 @@ func TestARollingRestartLosesNoCall(t *testing.T) {
 	}
 	replica := start()
 	release.ForwardEach("https", func() string { return endpoint.Load().(string) })
-	optIn(t, release, shop)
+	label(t, shop, "imgmeta/admit", "enabled")
 	// Under failurePolicy Ignore, a lost call shows as a pod that is not pinned.
 	create := func() error {
 		spec, err := admit(t, podOf(shop, image.Reference, "pull"))
