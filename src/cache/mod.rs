@@ -351,7 +351,7 @@ impl Cache {
     fn settle(&self) -> u64 {
         self.refusals.run_pending_tasks();
         self.budget.set_long_lived("refusals", self.refusals.weighted_size());
-        let views = self.views.settle();
+        let views = self.views.settle(self.budget.is_tight());
         self.budget.set_long_lived("views", views);
         let _guard = self.write_lock.lock();
         self.values.settle() + views + self.refusals.weighted_size()

@@ -2,7 +2,10 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -20,12 +23,18 @@ pub struct Views {
     /// By the content's key, and a hash of the query whose key no tenant can know.
     views: moka::sync::Cache<(Key, u64), Arc<ImageView>>,
     hasher: RandomState,
+    /// While memory is tight none is kept, and each hit works its view out again.
+    is_suspended: AtomicBool,
 }
 
 impl Views {
     pub(super) fn new(capacity: u64, lifetime: Duration) -> Self {
         let views = bounded_cache(capacity, |view: &Arc<ImageView>| view.weight());
-        Self { views: views.time_to_live(lifetime).build(), hasher: RandomState::new() }
+        Self {
+            views: views.time_to_live(lifetime).build(),
+            hasher: RandomState::new(),
+            is_suspended: AtomicBool::new(false),
+        }
     }
 
     pub fn get(&self, grant: &FreshGrant, query: &ConfigQuery) -> Option<Arc<ImageView>> {
@@ -34,6 +43,7 @@ impl Views {
 
     pub fn keep(&self, grant: &FreshGrant, query: &ConfigQuery, view: &Arc<ImageView>) {
         if let Some(key) = self.key(grant, query)
+            && !self.is_suspended.load(Ordering::Relaxed)
             && !query.includes_raw
             && view.weight() <= MAX_VIEW_BYTES
         {
@@ -42,7 +52,11 @@ impl Views {
     }
 
     /// Frees what has expired, and gives the bytes that are left.
-    pub(super) fn settle(&self) -> u64 {
+    pub(super) fn settle(&self, is_memory_tight: bool) -> u64 {
+        self.is_suspended.store(is_memory_tight, Ordering::Relaxed);
+        if is_memory_tight {
+            self.views.invalidate_all();
+        }
         self.views.run_pending_tasks();
         self.views.weighted_size()
     }

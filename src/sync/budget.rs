@@ -26,6 +26,8 @@ const UNCOUNTED: u64 = 40 << 20;
 const LARGE_BYTES: u64 = 1 << 20;
 /// One part in this many of the limit is left for small reservations, however much is resident.
 const SMALL_SHARE: u64 = 32;
+/// Memory is tight once less than one part in this many of the limit is unused.
+const TIGHT_SHARE: u64 = 8;
 /// Pages go back to the kernel unannounced.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -96,6 +98,11 @@ impl Budget {
     pub fn measured_by(limit: Option<u64>, resident: fn() -> Option<u64>) -> Arc<Self> {
         let limit = limit.unwrap_or(u64::MAX);
         Arc::new(Self { limit, resident, ledger: Mutex::default(), freed: Notify::new() })
+    }
+
+    /// Whether so much is resident that memory which only saves CPU should be let go.
+    pub fn is_tight(&self) -> bool {
+        (self.resident)().is_some_and(|bytes| bytes > self.limit - self.limit / TIGHT_SHARE)
     }
 
     /// Holds nothing until it grows.
@@ -370,5 +377,12 @@ mod tests {
         });
         assert!(budget.reserve(tenant, 60 * MIB).await.is_ok());
         assert_eq!(budget.usage().in_flight, 0);
+    }
+
+    #[test]
+    fn memory_is_tight_in_the_last_eighth_of_a_limit() {
+        assert!(Budget::measured_by(Some(256 << 20), || Some(225 << 20)).is_tight());
+        assert!(!Budget::measured_by(Some(256 << 20), || Some(223 << 20)).is_tight());
+        assert!(!Budget::measured_by(None, || Some(225 << 20)).is_tight());
     }
 }
