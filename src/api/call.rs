@@ -112,8 +112,12 @@ pub(super) fn observed<T>(
 /// Operations report their own failures. A transport calls this for a request that it cannot read.
 pub fn report(failure: &Failure) {
     metrics::error(failure.reason);
-    if failure.reason == Reason::Overloaded {
-        turned_away(TurnedAway::Call, failure);
+    match failure.reason {
+        Reason::Overloaded => turned_away(TurnedAway::Call, failure),
+        Reason::CallerUnknown | Reason::NamespaceNotAllowed => {
+            turned_away(TurnedAway::Unauthorized, failure);
+        }
+        _ => {}
     }
     tracing::debug!(reason = failure.reason.as_str(), error = %printable(&failure.message), "call failed");
 }

@@ -11,9 +11,10 @@ use crate::{
 };
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+const KINDS: usize = TurnedAway::ALL.len();
 
 /// For each [`TurnedAway`].
-static UNLOGGED: Mutex<[Unlogged; 3]> = Mutex::new([const { Unlogged::new() }; 3]);
+static UNLOGGED: Mutex<[Unlogged; KINDS]> = Mutex::new([const { Unlogged::new() }; KINDS]);
 
 /// What has been turned away since the last line about its kind.
 struct Unlogged {
@@ -41,7 +42,7 @@ pub fn turned_away(what: TurnedAway, cause: impl Display) {
 
 /// Logs the end of an episode, which nothing else may come to do.
 pub(super) fn log_remainders() {
-    for what in [TurnedAway::Call, TurnedAway::Connection, TurnedAway::Stranger] {
+    for what in TurnedAway::ALL {
         log_if_due(what);
     }
 }

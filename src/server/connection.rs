@@ -145,9 +145,13 @@ impl Connection {
         let mut connection = pin!(builder.serve_connection(io, requests));
         let closing = async {
             let lull = draining.run_until_cancelled(activity.lull(versions.idle_timeout())).await;
-            // A client that has just connected is about to ask.
-            if lull.is_none() && !activity.has_begun.load(Ordering::Relaxed) {
-                sleep(STALL_TIMEOUT).await;
+            if activity.has_begun.load(Ordering::Relaxed) {
+                return;
+            }
+            match lull {
+                Some(()) => peer.report_timeout("it made no call in time"),
+                // A client that has just connected is about to ask.
+                None => sleep(STALL_TIMEOUT).await,
             }
         };
         let result = tokio::select! {

@@ -24,7 +24,8 @@ use crate::{
     metrics::connections::TurnedAway,
 };
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// As long as an API server waits for a webhook. It is the pools that keep strangers out.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// A burst waits here for room among the unproven connections.
 const BACKLOG: u32 = 4096;
@@ -194,15 +195,14 @@ impl Accepted {
     }
 
     async fn handshake(self, tls: Option<Tls>, peer: Peer) -> Option<Connection> {
-        let (socket, source) = match self {
-            Self::Tcp(socket, source) => (socket, source),
+        let socket = match self {
+            Self::Tcp(socket, _) => socket,
             Self::Unix(socket) => return Some(Connection::plain(socket, peer)),
         };
         _ = socket.set_nodelay(true);
         let Some(tls) = tls else { return Some(Connection::plain(socket, peer)) };
         let Ok(handshake) = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await else {
-            let cause = format!("closed one from {source}: its TLS handshake took too long");
-            turned_away(TurnedAway::Stranger, cause);
+            peer.report_timeout("its TLS handshake took too long");
             return None;
         };
         match handshake {

@@ -110,6 +110,24 @@ groups:
           summary: Something with no role opens more connections than the daemon keeps.
           description: "{{ $labels.job }} is closing connections that made no authorised call. Its log line `turning callers away` has their address."
 
+      - alert: ImgmetaConnectionsTimingOut
+        # A few are usual: an HTTP client opens spare connections in a burst.
+        expr: sum by (namespace, job) (increase(imgmeta_turned_away_total{what="silent_connection"}[5m])) > 50
+        labels:
+          severity: warning
+        annotations:
+          summary: Many connections make no call in time.
+          description: "{{ $labels.job }} has closed {{ $value | humanize }} of them in 5 minutes. Its log line `turning callers away` has their address."
+
+      - alert: ImgmetaCallersUnauthorized
+        expr: sum by (namespace, job) (rate(imgmeta_turned_away_total{what="unauthorized_call"}[5m])) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Calls keep coming with a wrong token, or with no role.
+          description: "{{ $labels.job }} refuses them. If they are a webhook's, pods pass unchecked or are refused. Its log line `turning callers away` says what they lack."
+
       - alert: ImgmetaSharedCacheFailing
         expr: sum by (namespace, job) (rate(imgmeta_shared_cache_operations_total{result="error"}[5m])) > 0
         for: 15m

@@ -6,6 +6,7 @@
 //!
 //! The pools reserve nothing. The budget learns their size as it does the cache's.
 
+mod grace;
 mod peer;
 mod table;
 

@@ -12,7 +12,7 @@ use futures::task::AtomicWaker;
 use http::Request;
 
 use super::table::{ConnectionHandle, ConnectionTable, Port, Pressure};
-use crate::sync::budget::Tenant;
+use crate::{metrics::connections::TurnedAway, sync::budget::Tenant};
 
 /// A request that has not been begun: its HTTP/2 stream and its task.
 const REQUEST_BYTES: usize = 4 << 10;
@@ -59,6 +59,11 @@ impl Peer {
     /// Completes when the connection must give way. It is then to be dropped at once.
     pub async fn evicted(&self) {
         self.0.handle.evicted.cancelled().await;
+    }
+
+    /// Says that the connection is being closed, having taken too long to make its first call.
+    pub fn report_timeout(&self, why: &str) {
+        self.0.handle.report_closed(TurnedAway::Silent, why);
     }
 
     /// Comes as soon as a request's head has been read.
@@ -168,6 +173,7 @@ impl Drop for PeerState {
 impl Drop for ArrivalState {
     fn drop(&mut self) {
         let PeerState { table, handle, .. } = &*self.peer.0;
+        handle.has_been_answered.store(true, Ordering::Relaxed);
         handle.requests.fetch_sub(1, Ordering::Relaxed);
         let bytes = *self.bytes.get_mut();
         if bytes > 0 {

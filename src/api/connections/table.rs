@@ -1,4 +1,8 @@
 //! The pools of connections, and the choice of which connection gives way.
+//!
+//! `FairQueue` and the budget share out by making a newcomer wait, and never take anything back.
+//! That would let idle connections keep a port for good. So a pool evicts, as the cache does, and by
+//! the same rule: whoever holds most gives way.
 
 use std::{
     cmp::Reverse,
@@ -15,14 +19,13 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
+use super::grace::{CALLER_GRACE, Grace, STRANGER_GRACE};
 use crate::{api::turned_away, metrics::connections::TurnedAway, sync::budget::Tenant};
 
 /// An idle connection's TLS state, its buffers and its task.
 pub(super) const CONNECTION_BYTES: usize = 40 << 10;
-const MAX_GRACE: Duration = Duration::from_secs(1);
-const GRACE_STEP: Duration = Duration::from_millis(5);
-/// An unproven connection of this age gets no grace.
-const SQUATTING_AGE: Duration = Duration::from_secs(3);
+/// Evicted connections say when they have closed, so this wait is seldom used up.
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many give way at once in a flood. Choosing them, and waiting for them to close, costs the same.
 const FLOOD_BATCH: usize = 16;
 const PROVEN: usize = Port::Local as usize;
@@ -70,6 +73,7 @@ pub(super) struct ConnectionHandle {
     pub is_proven: AtomicBool,
     /// Requests that have arrived, and whose reply has not been sent.
     pub requests: AtomicUsize,
+    pub has_been_answered: AtomicBool,
     pub evicted: CancellationToken,
 }
 
@@ -85,12 +89,7 @@ struct ConnectionPool {
     bytes: usize,
     /// The part of `bytes` that evicted connections have yet to let go of.
     closing_bytes: usize,
-    /// How long a full pool may stand still before a connection gives way to a new one, which waits
-    /// in the kernel until then. Evictions shorten it and proofs lengthen it. So a burst of callers
-    /// evicts none of its own, and a flood of strangers holds nobody up for long.
-    grace: Duration,
-    /// When a connection last left by a proof or an eviction.
-    moved_at: Option<Instant>,
+    grace: Grace,
 }
 
 struct OpenConnection {
@@ -103,16 +102,25 @@ struct OpenConnection {
 }
 
 impl ConnectionHandle {
+    pub fn report_closed(&self, what: TurnedAway, why: &str) {
+        let from = self.source.map_or("a socket file".to_owned(), |source| source.to_string());
+        turned_away(what, format_args!("closed one from {from}: {why}"));
+    }
+
     fn pool(&self) -> usize {
         if self.is_proven.load(Ordering::Relaxed) { PROVEN } else { self.port as usize }
+    }
+
+    /// Whether closing it now would lose no call. A new connection's first is on its way.
+    fn is_idle(&self) -> bool {
+        self.has_been_answered.load(Ordering::Relaxed) && self.requests.load(Ordering::Relaxed) == 0
     }
 }
 
 impl ConnectionTable {
     pub fn new(capacities: Capacities) -> Self {
-        let by_port = [(); 4].map(|()| ConnectionPool { grace: MAX_GRACE, ..Default::default() });
         let table = Self {
-            pools: Mutex::new(Pools { by_port, next_id: 0 }),
+            pools: Mutex::new(Pools { by_port: Default::default(), next_id: 0 }),
             pressures: Default::default(),
             freed: Notify::new(),
         };
@@ -137,7 +145,7 @@ impl ConnectionTable {
     ) -> Result<Arc<ConnectionHandle>, Duration> {
         let mut pools = self.pools.lock();
         if port != Port::Local {
-            pools.by_port[port as usize].make_room()?;
+            pools.make_room(port)?;
         }
         pools.next_id += 1;
         let handle = Arc::new(ConnectionHandle {
@@ -146,6 +154,7 @@ impl ConnectionTable {
             source,
             is_proven: AtomicBool::new(port == Port::Local),
             requests: AtomicUsize::new(0),
+            has_been_answered: AtomicBool::new(false),
             evicted: CancellationToken::new(),
         });
         pools.by_port[port as usize].insert(OpenConnection {
@@ -168,8 +177,7 @@ impl ConnectionTable {
             return;
         }
         let Some(connection) = pool.remove(handle.id) else { return };
-        pool.grace = (pool.grace * 5 / 4 + GRACE_STEP).min(MAX_GRACE);
-        pool.moved_at = Some(Instant::now());
+        pool.grace.note_call(connection.owner);
         handle.is_proven.store(true, Ordering::Relaxed);
         pools.by_port[PROVEN].insert(OpenConnection { owner, since: Instant::now(), ..connection });
         self.settle(&mut pools, from);
@@ -244,13 +252,47 @@ impl ConnectionTable {
         let is_over = |pool: &ConnectionPool| pool.bytes - pool.closing_bytes > pool.capacity;
         while is_over(pool) {
             let victims = pool.victims();
-            for (victim, _) in &victims[..batch_of(&victims)] {
+            for victim in batch_of(&victims) {
                 if is_over(pool) {
-                    pool.evict(*victim);
+                    pool.evict(victim.id);
                 }
             }
         }
         self.pressures[index].store(pool.pressure() as u8, Ordering::Relaxed);
+    }
+}
+
+impl Pools {
+    /// New connections fill only half of a pool, and wait in the kernel for that. The rest is for
+    /// their first requests.
+    fn make_room(&mut self, port: Port) -> Result<(), Duration> {
+        let (unproven, proven) = self.by_port.split_at_mut(PROVEN);
+        let pool = &mut unproven[port as usize];
+        pool.grace.pause();
+        let room = (pool.capacity / 2).saturating_sub(CONNECTION_BYTES);
+        if pool.bytes <= room {
+            return Ok(());
+        }
+        if pool.bytes - pool.closing_bytes <= room {
+            return Err(CLOSING_TIMEOUT);
+        }
+        let mut victims = pool.victims();
+        let Some(first) = victims.first().cloned() else { return Err(CLOSING_TIMEOUT) };
+        if first.is_idle() {
+            victims.retain(|victim| victim.is_idle());
+        } else if port != Port::Admin {
+            // No burst of callers comes to the admin port, and its probes cannot wait.
+            let mut callers = proven[0].connections.values();
+            let has_caller = callers.any(|caller| caller.handle.source == first.source);
+            let limit = if has_caller { CALLER_GRACE } else { STRANGER_GRACE };
+            if let Some(wait) = pool.grace.resume(Tenant::of(first.source), limit) {
+                return Err(wait);
+            }
+        }
+        for victim in batch_of(&victims) {
+            pool.evict(victim.id);
+        }
+        Err(CLOSING_TIMEOUT)
     }
 }
 
@@ -279,31 +321,9 @@ impl ConnectionPool {
         }
     }
 
-    /// New connections fill only half of the pool. The rest is for their first requests.
-    fn make_room(&mut self) -> Result<(), Duration> {
-        let room = (self.capacity / 2).saturating_sub(CONNECTION_BYTES);
-        if self.bytes <= room {
-            return Ok(());
-        }
-        if self.bytes - self.closing_bytes <= room {
-            return Err(MAX_GRACE);
-        }
-        let victims = self.victims();
-        let age = victims.first().map_or(Duration::ZERO, |(_, age)| *age);
-        let still_for = self.moved_at.map_or(age, |at| at.elapsed().min(age));
-        if still_for < self.grace && age < SQUATTING_AGE {
-            return Err(self.grace - still_for);
-        }
-        let count = if self.grace.is_zero() { batch_of(&victims) } else { 1 };
-        for (victim, _) in victims.into_iter().take(count) {
-            self.evict(victim);
-        }
-        Err(MAX_GRACE)
-    }
-
-    /// The connections of the owner that holds most, with their ages. The first has held most for
-    /// longest, which among equals is the oldest. A caller loses its idle connections first.
-    fn victims(&self) -> Vec<(u64, Duration)> {
+    /// The connections of the owner that holds most. Idle ones come first, and then the one that has
+    /// held most for longest, which among equals is the oldest.
+    fn victims(&self) -> Vec<Arc<ConnectionHandle>> {
         let open = || self.connections.values().filter(|connection| !connection.is_closing);
         let mut by_owner = BTreeMap::<Tenant, usize>::new();
         for connection in open() {
@@ -313,10 +333,9 @@ impl ConnectionPool {
         let now = Instant::now();
         let mut victims = Vec::from_iter(open().filter(|it| by_owner.get(&it.owner) == Some(most)));
         victims.sort_by_cached_key(|OpenConnection { handle, bytes, since, .. }| {
-            let is_idle = handle.pool() == PROVEN && handle.requests.load(Ordering::Relaxed) == 0;
-            Reverse((is_idle, *bytes as u128 * (now - *since).as_micros(), *bytes))
+            Reverse((handle.is_idle(), *bytes as u128 * (now - *since).as_micros(), *bytes))
         });
-        victims.into_iter().map(|victim| (victim.handle.id, now - victim.since)).collect()
+        victims.into_iter().map(|victim| victim.handle.clone()).collect()
     }
 
     fn evict(&mut self, id: u64) {
@@ -324,20 +343,18 @@ impl ConnectionPool {
         connection.is_closing = true;
         connection.handle.evicted.cancel();
         self.closing_bytes += connection.bytes;
-        self.grace = (self.grace / 4).saturating_sub(GRACE_STEP);
-        self.moved_at = Some(Instant::now());
-        let from = connection.handle.source.map_or("a socket file".to_owned(), |it| it.to_string());
-        if connection.handle.pool() == PROVEN {
+        let handle = &connection.handle;
+        if handle.pool() == PROVEN {
             let why = "callers' connections fill their part of --memory-limit";
-            turned_away(TurnedAway::Connection, format_args!("closed one from {from}: {why}"));
+            handle.report_closed(TurnedAway::Connection, why);
         } else {
             let why = "too many connections have made no authorised call";
-            turned_away(TurnedAway::Stranger, format_args!("closed one from {from}: {why}"));
+            handle.report_closed(TurnedAway::Stranger, why);
         }
     }
 }
 
 /// Few enough that their owner would still have been chosen for each.
-fn batch_of<T>(victims: &[T]) -> usize {
-    victims.len().div_ceil(8).min(FLOOD_BATCH)
+fn batch_of<T>(victims: &[T]) -> &[T] {
+    &victims[..victims.len().div_ceil(8).min(FLOOD_BATCH)]
 }

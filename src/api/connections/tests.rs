@@ -1,10 +1,16 @@
 use futures::FutureExt;
 use tokio::time::Instant;
 
-use super::{table::CONNECTION_BYTES, *};
+use super::{
+    grace::{CALLER_GRACE, STRANGER_GRACE},
+    table::CONNECTION_BYTES,
+    *,
+};
 use crate::sync::budget::Tenant;
 
 const UNPROVEN: usize = (8 << 20) / CONNECTION_BYTES;
+/// Far less than any grace.
+const INSTANT: Duration = Duration::from_millis(200);
 
 fn connections() -> Arc<Connections> {
     Connections::new(Budget::measured_by(Some(256 << 20), || None))
@@ -28,13 +34,31 @@ async fn connect_as(connections: &Connections, caller: &str) -> Peer {
     peer
 }
 
-/// Connects `count` times, and keeps each connection until it is evicted.
-async fn flood(connections: &Connections, host: u8, count: usize) {
+/// Connects `count` times, keeps each connection until it is evicted, and says how long that took.
+async fn flood(connections: &Connections, port: Port, count: usize, send: fn(&Peer)) -> Duration {
+    let began = Instant::now();
     for _ in 0..count {
-        let peer = connect(connections, host).await;
+        let peer = connections.admit(port, Some([10, 0, 0, 9].into())).await;
+        send(&peer);
         tokio::spawn(async move { peer.evicted().await });
         tokio::time::advance(Duration::from_micros(10)).await;
     }
+    began.elapsed()
+}
+
+/// How many of a burst's connections are evicted, if each makes its call after `delay`.
+async fn lost_of_burst(connections: &Connections, count: usize, delay: Duration) -> usize {
+    let mut callers = Vec::new();
+    for _ in 0..count {
+        let peer = connect(connections, 1).await;
+        callers.push(tokio::spawn(async move {
+            timeout(delay, peer.evicted()).await.err()?;
+            request(&peer).prove(Tenant::of("caller"));
+            Some(peer)
+        }));
+    }
+    let callers = futures::future::join_all(callers).await;
+    callers.into_iter().map(Result::unwrap).filter(Option::is_none).count()
 }
 
 #[tokio::test(start_paused = true)]
@@ -42,50 +66,55 @@ async fn a_flood_evicts_its_own_oldest_and_waits_only_once() {
     let connections = connections();
     let caller = connect_as(&connections, "caller").await;
     let elsewhere = connect(&connections, 2).await;
-    let oldest = connect(&connections, 1).await;
+    let oldest = connect(&connections, 9).await;
     let oldest = tokio::spawn(async move { oldest.evicted().await });
-    let began = Instant::now();
-    flood(&connections, 1, 5 * UNPROVEN).await;
+    let took = flood(&connections, Port::Http, 5 * UNPROVEN, |_| {}).await;
 
     assert!(oldest.is_finished() && !is_evicted(&caller) && !is_evicted(&elsewhere));
     let (unproven, proven) = connections.table.counts();
     assert!((UNPROVEN - 16..=UNPROVEN).contains(&unproven) && proven == 1, "{unproven}");
-    assert!(began.elapsed() < Duration::from_millis(1500), "{:?}", began.elapsed());
+    assert!((STRANGER_GRACE..STRANGER_GRACE + INSTANT).contains(&took), "{took:?}");
     assert!(connections.admit(Port::Grpc, None).now_or_never().is_some());
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_burst_of_callers_waits_its_turn_and_loses_no_connection() {
+async fn nobody_waits_for_connections_that_were_answered_nor_on_the_admin_port() {
     let connections = connections();
-    let mut callers = Vec::new();
-    for _ in 0..5 * UNPROVEN {
-        let peer = connect(&connections, 1).await;
-        callers.push(tokio::spawn(async move {
-            sleep(Duration::from_millis(500)).await;
-            request(&peer).prove(Tenant::of("caller"));
-            peer
-        }));
-    }
-    for caller in futures::future::join_all(callers).await {
-        assert!(!is_evicted(&caller.unwrap()));
-    }
+    let newcomer = connect(&connections, 9).await;
+    assert!(
+        flood(&connections, Port::Http, 5 * UNPROVEN, |peer| _ = request(peer)).await < INSTANT
+    );
+    assert!(!is_evicted(&newcomer));
+    assert!(flood(&connections, Port::Admin, 5 * UNPROVEN, |_| {}).await < INSTANT);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_burst_that_is_slow_to_start_loses_one_connection_and_not_all() {
+async fn a_flood_gains_no_time_by_hanging_up_first_or_from_the_calls_of_others() {
     let connections = connections();
-    let ready_at = Instant::now() + Duration::from_millis(1200);
-    let mut callers = Vec::new();
-    for _ in 0..2 * UNPROVEN {
-        let peer = connect(&connections, 1).await;
-        callers.push(tokio::spawn(async move {
-            let is_lost = tokio::time::timeout_at(ready_at, peer.evicted()).await.is_ok();
-            request(&peer).prove(Tenant::of("caller"));
-            is_lost
-        }));
+    let began = Instant::now();
+    for n in 0..20 * UNPROVEN {
+        let peer = connect(&connections, 9).await;
+        tokio::spawn(async move { timeout(STRANGER_GRACE / 4, peer.evicted()).await });
+        if n % 20 == 0 {
+            connect_as(&connections, "caller").await;
+        }
     }
-    let outcomes = futures::future::join_all(callers).await;
-    assert_eq!(outcomes.into_iter().filter(|is_lost| *is_lost.as_ref().unwrap()).count(), 1);
+    assert!(began.elapsed() < STRANGER_GRACE + INSTANT, "{:?}", began.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_of_callers_waits_its_turn_and_loses_no_connection() {
+    assert_eq!(lost_of_burst(&connections(), 5 * UNPROVEN, STRANGER_GRACE - INSTANT).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_callers_address_may_be_slower_and_its_grace_returns_after_a_flood() {
+    let connections = connections();
+    let delay = CALLER_GRACE - INSTANT;
+    assert!(lost_of_burst(&connections, 300, delay).await > 0);
+    sleep(Duration::from_secs(60)).await;
+    let _caller = connect_as(&connections, "caller").await;
+    assert_eq!(lost_of_burst(&connections, 300, delay).await, 0);
 }
 
 #[tokio::test(start_paused = true)]

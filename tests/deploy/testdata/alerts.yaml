@@ -38,6 +38,10 @@ tests:
       - {series: 'imgmeta_turned_away_total{job="crowded",what="call"}', values: 0x68 1 1}
       - {series: 'imgmeta_turned_away_total{job="recovered",what="connection"}', values: 0x50 9x20}
       - {series: 'imgmeta_turned_away_total{job="flooded",what="unproven_connection"}', values: 0+900x70}
+      - {series: 'imgmeta_turned_away_total{job="stalled",what="silent_connection"}', values: 0x68 200 200}
+      - {series: 'imgmeta_turned_away_total{job="spare",what="silent_connection"}', values: 0+2x70}
+      - {series: 'imgmeta_turned_away_total{job="role-lost",what="unauthorized_call"}', values: 0x60 1+1x9}
+      - {series: 'imgmeta_turned_away_total{job="one-typo",what="unauthorized_call"}', values: 0x66 1x3}
       - {series: 'imgmeta_memory_refusals_total{job="burst"}', values: 0x65 90x5}
 
       - {series: 'imgmeta_shared_cache_operations_total{job="full",result="error"}', values: 0+5x70}
@@ -76,6 +80,8 @@ tests:
           - {labels: '{alertname="ImgmetaMemoryExhausted",job="swamped"}', value: 1}
           - {labels: '{alertname="ImgmetaTurningCallersAway",job="crowded"}', value: 1}
           - {labels: '{alertname="ImgmetaConnectionFlood",job="flooded"}', value: 1}
+          - {labels: '{alertname="ImgmetaConnectionsTimingOut",job="stalled"}', value: 1}
+          - {labels: '{alertname="ImgmetaCallersUnauthorized",job="role-lost"}', value: 1}
           - {labels: '{alertname="ImgmetaSharedCacheFailing",job="full"}', value: 1}
           - {labels: '{alertname="ImgmetaDiskCacheFailing",job="read-only"}', value: 1}
           - {labels: '{alertname="ImgmetaPodsUnchecked",job="blind"}', value: 1}
