@@ -24,7 +24,7 @@ use crate::{
         Snapshot,
     },
     proto::{self, watch_bindings_response::Event},
-    sync::budget::{Reservation, Tenant},
+    sync::budget::{Exhausted, Reservation, Tenant},
 };
 
 /// A stream diffs a namespace this long after it changes.
@@ -36,6 +36,10 @@ const DEBOUNCE_PER_BINDING: Duration = Duration::from_micros(50);
 const RESYNC_INTERVAL_PER_BINDING: Duration = Duration::from_millis(2);
 /// A reader may leave a sweep half done for any time, so its rights are checked again after this.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A stream waits out another's burst, since its reader would only list everything again. It ends
+/// after this many waits for memory without catching up, which is a minute.
+const MAX_MEMORY_WAITS: u32 = 120;
+const MEMORY_WAIT: Duration = Duration::from_millis(500);
 
 /// What the reader was last told of a binding.
 #[derive(Clone, Copy, Default)]
@@ -77,6 +81,10 @@ pub struct Watcher {
     resync_at: Instant,
     /// The namespaces left in this sweep.
     left: VecDeque<Arc<str>>,
+    /// This sweep has passed over a namespace that there was no memory for.
+    is_behind: bool,
+    /// Since the last sweep that passed over none.
+    memory_waits: u32,
     /// How many bindings this sweep has compared.
     compared: u32,
     update: Option<Update>,
@@ -109,6 +117,8 @@ impl Watcher {
             is_synced: false,
             resync_at: Instant::now(),
             left: VecDeque::new(),
+            is_behind: false,
+            memory_waits: 0,
             compared: 0,
             update: None,
             sent: BTreeMap::new(),
@@ -130,16 +140,33 @@ impl Watcher {
                     self.check().await?;
                 }
                 Box::pin(self.advance(update)).await;
-                self.account()?;
+                while self.account().is_err() {
+                    self.wait_for_memory().await?;
+                }
             } else if let Some(namespace) = self.left.pop_front() {
-                self.update = Some(self.begin_update(namespace)?);
+                self.update = self.begin_update(namespace).ok();
+                self.is_behind |= self.update.is_none();
+            } else if std::mem::take(&mut self.is_behind) {
+                self.wait_for_memory().await?;
+                self.begin_sweep().await?;
             } else if self.checked_at.is_some() && !self.is_synced {
                 self.is_synced = true;
                 self.events.push_back(event(Event::Synced, None));
             } else {
+                self.memory_waits = 0;
+                self.wait_for_change().await;
                 self.begin_sweep().await?;
             }
         }
+    }
+
+    async fn wait_for_memory(&mut self) -> Result<(), Exhausted> {
+        if self.memory_waits == MAX_MEMORY_WAITS {
+            return Err(Exhausted);
+        }
+        self.memory_waits += 1;
+        sleep(MEMORY_WAIT).await;
+        Ok(())
     }
 
     /// Once it is in step, a stream waits out an outage of the API server.
@@ -157,14 +184,17 @@ impl Watcher {
         Ok(())
     }
 
-    /// Waits for a change, and lists the namespaces to diff.
-    async fn begin_sweep(&mut self) -> Result<(), Failure> {
+    async fn wait_for_change(&mut self) {
         self.digests.commit();
         if self.is_synced {
             let [workloads, jobs] = self.changes.each_mut().map(|one| Box::pin(one.changed()));
             _ = timeout_at(self.resync_at, futures::future::select(workloads, jobs)).await;
             sleep(DEBOUNCE.max(DEBOUNCE_PER_BINDING * std::mem::take(&mut self.compared))).await;
         }
+    }
+
+    /// Lists the namespaces to diff.
+    async fn begin_sweep(&mut self) -> Result<(), Failure> {
         self.changes.iter_mut().for_each(watch::Receiver::mark_unchanged);
         self.check().await?;
         let is_resync = self.resync_at <= Instant::now();
@@ -181,7 +211,7 @@ impl Watcher {
         Ok(())
     }
 
-    fn begin_update(&mut self, namespace: Arc<str>) -> Result<Update, Failure> {
+    fn begin_update(&mut self, namespace: Arc<str>) -> Result<Update, Exhausted> {
         let version = self.inventory.version(&namespace);
         let snapshot = self.inventory.snapshot(&namespace, version, self.memory.tenant())?;
         let old = self.sent.remove(&namespace);
@@ -282,10 +312,10 @@ impl Watcher {
     }
 
     /// Brings the reservation in line with what this stream holds by itself.
-    fn account(&mut self) -> Result<(), Failure> {
+    fn account(&mut self) -> Result<(), Exhausted> {
         let bytes = self.digests.weight() + self.told_count * size_of::<Told>();
         self.memory.shrink_to(bytes);
-        Ok(self.memory.try_grow(bytes - self.memory.bytes())?)
+        self.memory.try_grow(bytes - self.memory.bytes())
     }
 
     fn sees(&self, namespace: &Arc<str>) -> bool {

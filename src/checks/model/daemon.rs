@@ -32,6 +32,7 @@ const SMALL_CACHE: u64 = 16 << 10;
 pub struct Daemon {
     pub process: ProcessId,
     pub api: Arc<Api>,
+    pub budget: Arc<Budget>,
     pub trust: Trust,
     pub authentication: Arc<Authentication>,
     pub pushes: Pushes,
@@ -105,12 +106,12 @@ pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
     let trust = Trust::new(&authorities.callers);
     let api = Api::new(
         limits,
-        budget,
+        budget.clone(),
         authorities.callers,
         resolver,
         Some(workloads),
         Default::default(),
     );
     let pushes = Pushes::new(&api);
-    Arc::new(Daemon { process, api, trust, authentication, pushes, killed })
+    Arc::new(Daemon { process, api, budget, trust, authentication, pushes, killed })
 }

@@ -21,6 +21,7 @@ mod registries;
 mod settings;
 mod setup;
 mod store;
+mod streams;
 mod tier;
 mod warming;
 mod workloads;
