@@ -339,19 +339,21 @@ impl Cache {
     /// moka does only when it is used.
     pub async fn keep_up(self: Arc<Self>) {
         loop {
-            if timeout(UPKEEP_INTERVAL, self.values.nearly_full()).await.is_ok() {
-                self.settle();
+            let is_nearly_full = timeout(UPKEEP_INTERVAL, self.values.nearly_full()).await.is_ok();
+            self.views.set_suspended(self.budget.is_tight());
+            self.settle();
+            if is_nearly_full {
                 let cache = self.clone();
                 _ = spawn_blocking(move || cache.values.evict_ahead()).await;
             }
-            self.settle();
         }
     }
 
+    /// Lets moka catch up, tells the budget, and gives the bytes that are held.
     fn settle(&self) -> u64 {
         self.refusals.run_pending_tasks();
         self.budget.set_long_lived("refusals", self.refusals.weighted_size());
-        let views = self.views.settle(self.budget.is_tight());
+        let views = self.views.settle();
         self.budget.set_long_lived("views", views);
         let _guard = self.write_lock.lock();
         self.values.settle() + views + self.refusals.weighted_size()

@@ -51,12 +51,15 @@ impl Views {
         }
     }
 
-    /// Frees what has expired, and gives the bytes that are left.
-    pub(super) fn settle(&self, is_memory_tight: bool) -> u64 {
-        self.is_suspended.store(is_memory_tight, Ordering::Relaxed);
-        if is_memory_tight {
+    pub(super) fn set_suspended(&self, is_suspended: bool) {
+        self.is_suspended.store(is_suspended, Ordering::Relaxed);
+        if is_suspended {
             self.views.invalidate_all();
         }
+    }
+
+    /// Frees what has expired, and gives the bytes that are left.
+    pub(super) fn settle(&self) -> u64 {
         self.views.run_pending_tasks();
         self.views.weighted_size()
     }
