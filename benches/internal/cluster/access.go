@@ -28,8 +28,13 @@ func (c *Cluster) AddCaller(ctx context.Context, namespace string) (string, erro
 	if _, err := rbac.ClusterRoleBindings().Create(ctx, binding, options); err != nil {
 		return "", err
 	}
+	return c.Token(ctx, namespace)
+}
+
+// Token is that of a tenant's default ServiceAccount, for the daemon's audience.
+func (c *Cluster) Token(ctx context.Context, namespace string) (string, error) {
 	request := &authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{Audiences: []string{Audience}}}
-	issued, err := c.Client.CoreV1().ServiceAccounts(namespace).CreateToken(ctx, "default", request, options)
+	issued, err := c.Client.CoreV1().ServiceAccounts(namespace).CreateToken(ctx, "default", request, metav1.CreateOptions{})
 	return issued.Status.Token, err
 }
 

@@ -217,7 +217,8 @@ func (c *callers) watchBindings(ctx context.Context) {
 			c.record("binding", c.judgeBinding(change.Binding))
 		}
 	}
-	if now := time.Now(); ctx.Err() == nil && !c.ledger.cutOff(question{start: now, end: now}, failureOf(err).GetReason()) {
+	q, failure := question{start: time.Now(), end: time.Now()}, failureOf(err)
+	if ctx.Err() == nil && !c.ledger.cutOff(q, failure.GetReason()) && !c.ledger.cameBeforeLists(q, failure) {
 		c.record("binding", fmt.Errorf("WatchBindings ended: %w", err))
 	}
 }
@@ -265,6 +266,8 @@ func (c *callers) judge(rpc string, q question, failure *pb.Failure, provenance 
 	switch {
 	case c.ledger.cutOff(q, failure.GetReason()):
 		outcome = "cut off by a restart"
+	case c.ledger.cameBeforeLists(q, failure):
+		outcome = "asked for a workload before the first list"
 	case failure != nil:
 		outcome, verdict = failure.Reason, c.ledger.judgeFailure(q, failure.Reason)
 		if (givesConfig || rpc == "ResolveDigest") && c.ledger.isKnown(q) {

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 	health "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/protobuf/types/known/durationpb"
 	pb "imgmeta.example/client/imgmetav1"
@@ -97,6 +96,7 @@ func (h *hostile) run(ctx context.Context) {
 		{32, h.longList},
 		{100, h.largePod},
 		{8, h.idleStreams},
+		{1, h.stalledReaders},
 		{8, h.largeSecrets},
 		{100, h.absentSecrets},
 	}
@@ -213,16 +213,26 @@ func (h *hostile) largePod(ctx context.Context, _ int) error {
 }
 
 // idleStreams opens health watches on a connection of its own, and reads none of them.
-func (h *hostile) idleStreams(ctx context.Context, _ int) error {
-	conn, err := grpc.NewClient("passthrough:///"+h.daemon.Load().Address, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	if err != nil {
-		return err
-	}
+func (h *hostile) idleStreams(ctx context.Context, _ int) (err error) {
+	conn := h.daemon.Load().connect()
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(ctx, 2*waveLength)
 	defer cancel()
 	for i := 0; i < h.r.Size(5000) && err == nil; i++ {
 		_, err = health.NewHealthClient(conn).Watch(ctx, &health.HealthCheckRequest{})
+	}
+	<-ctx.Done()
+	return err
+}
+
+// stalledReaders opens streams of the hoard's bindings, which are far more than a window holds, and reads none.
+func (h *hostile) stalledReaders(ctx context.Context, _ int) (err error) {
+	conn := h.daemon.Load().connect(grpc.WithInitialWindowSize(1 << 16))
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, 2*waveLength)
+	defer cancel()
+	for i := 0; i < h.r.Size(200) && err == nil; i++ {
+		_, err = pb.NewImageMetadataServiceClient(conn).WatchBindings(ctx, &pb.WatchBindingsRequest{Namespace: hoardName})
 	}
 	<-ctx.Done()
 	return err

@@ -36,6 +36,8 @@ type ledger struct {
 	faults []time.Time
 	// outages are the API server's, and restarts the daemon's.
 	outages, restarts []span
+	// firstLists last until a restarted daemon has listed the cluster.
+	firstLists []span
 	// proofs holds when the registry last confirmed each config that the daemon gave out.
 	proofs map[proof]time.Time
 	// answered holds when each namespace last asked for a config and got it.
@@ -211,6 +213,14 @@ func (l *ledger) cutOff(q question, reason string) bool {
 	defer l.mu.Unlock()
 	return slices.Contains([]string{"SHUTTING_DOWN", "Unavailable", "Canceled"}, reason) &&
 		slices.ContainsFunc(l.restarts, func(restart span) bool { return restart.overlaps(q.start.Add(-slack), q.end) })
+}
+
+// cameBeforeLists reports whether a call needed the workloads, which a restarted daemon was still listing.
+func (l *ledger) cameBeforeLists(q question, failure *pb.Failure) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return failure.GetMessage() == "workloads have not been listed yet" &&
+		slices.ContainsFunc(l.firstLists, func(list span) bool { return list.overlaps(q.start.Add(-slack), q.end) })
 }
 
 func (l *ledger) registryFailed(q question) bool {

@@ -6,7 +6,6 @@ import (
 
 	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/rig/daemon"
 )
 
 // level is what the daemon held at one moment.
@@ -22,9 +21,9 @@ func (l level) String() string {
 	return fmt.Sprintf("%s, %.0f tasks, %.0f file descriptors", report.Size(l.resident), l.tasks, l.files)
 }
 
-func sample(d *daemon.Daemon, progress float64) level {
+func sample(d *listening, progress float64) level {
 	usage := bench.Must(d.Usage())
-	tasks, found := bench.Must(d.Metrics())["imgmeta_tasks"]
+	tasks, found := bench.Must(d.MetricsWith(sharedToken))["imgmeta_tasks"]
 	if !found {
 		bench.Check(errors.New("imgmeta_tasks is not among the metrics"))
 	}

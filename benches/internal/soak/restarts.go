@@ -1,35 +1,53 @@
 package soak
 
 import (
+	"fmt"
+	"slices"
 	"time"
 
 	pb "imgmeta.example/client/imgmetav1"
 
 	"imgmeta.example/benches/internal/bench"
+	"imgmeta.example/rig/daemon"
 )
 
 func (w *world) client() pb.ImageMetadataServiceClient { return w.daemon.Load().Client }
 
-// startDaemon gives every daemon of a run the same cache folder.
+// startDaemon gives every daemon of a run the same cache folder. As behind a Service, calls go to it
+// once it is ready, which is before it has listed the cluster.
 func (w *world) startDaemon() {
 	if w.flags == nil {
+		var service []string
+		service, w.tls = serviceFlags(w.r)
 		w.flags = append(w.r.Confined(), "--ttl="+ttl.String(), "--max-stale="+maxStale.String(), "--secret-ttl="+secretTTL.String(),
 			"--negative-ttl="+negativeTTL.String(), "--registry-timeout="+registryTimeout.String())
-		w.flags = append(w.flags, httpFlags(w.r)...)
+		w.flags = append(w.flags, service...)
 	}
-	d := w.r.DaemonOf(w.binary, w.r.Cores.All, w.registry.Host, w.cluster, w.flags...)
-	bench.Check(d.AwaitWatches(w.r.Ctx))
-	w.daemon.Store(d)
+	w.serial++
+	l := &listening{socket: fmt.Sprintf("unix:%s/soak-%d.sock", w.r.Dir, w.serial), ports: map[string]string{}}
+	l.Daemon = w.r.DaemonOf(w.binary, w.r.Cores.All, w.registry.Host, w.cluster, slices.Concat(w.flags, []string{"--listen=" + l.socket})...)
+	for _, server := range []string{"grpc", "http", "admin"} {
+		l.ports[server] = bench.Must(daemon.Listener(w.r.Ctx, l.Process, server))
+	}
+	conn := l.connect()
+	w.r.Cleanup(func() { conn.Close() })
+	l.Client = pb.NewImageMetadataServiceClient(conn)
+	w.daemon.Store(l)
 }
+
+func (w *world) awaitLists() { bench.Check(w.daemon.Load().AwaitWatches(w.r.Ctx)) }
 
 func (w *world) notePeak() { w.peak = max(w.peak, bench.Must(w.daemon.Load().Usage()).Peak) }
 
 func (w *world) replaceDaemon(end func()) {
 	w.notePeak()
 	ended := w.ledger.begin(&w.ledger.restarts, time.Now())
+	listed := w.ledger.begin(&w.ledger.firstLists, time.Now())
 	end()
 	w.startDaemon()
 	ended(time.Now())
+	w.awaitLists()
+	listed(time.Now())
 }
 
 func (w *world) restartDaemon() {

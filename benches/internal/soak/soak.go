@@ -20,14 +20,13 @@ import (
 	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
 	"imgmeta.example/benches/internal/report"
-	"imgmeta.example/rig/daemon"
 	"imgmeta.example/rig/proc"
 )
 
 const step = 500 * time.Millisecond
 
 // A run that never met one of these has not tested it.
-var expected = []string{"hit", "miss", "revalidated", "stale", "binding", "CREDENTIALS_REJECTED", "REGISTRY_UNAVAILABLE", hostileServed, hostileRefused, newcomerAnswered, denseRefused}
+var expected = []string{"hit", "miss", "revalidated", "stale", "binding", "CREDENTIALS_REJECTED", "REGISTRY_UNAVAILABLE", hostileServed, hostileRefused, newcomerAnswered, denseRefused, rolelessRefused}
 
 // Run is the soak.
 func Run(r *bench.Run, table *report.Table) {
@@ -37,6 +36,8 @@ func Run(r *bench.Run, table *report.Table) {
 	var confinement string
 	w.binary, confinement = confine(r)
 	w.startDaemon()
+	w.awaitLists()
+	s := newStranger(c)
 	table.Note = fmt.Sprintf("%.0f s of up to %d calls a second from %d tenants, beside a hostile one, with `%s`, `--cache-dir` "+
 		"and a grant lifetime of %s. %s", r.Soak.Seconds(), callsPerSecond, tenantCount, w.flags[0], ttl, confinement)
 
@@ -45,7 +46,7 @@ func Run(r *bench.Run, table *report.Table) {
 	r.Cleanup(func() { stop(); running.Wait() })
 	running.Go(func() { c.run(ctx) })
 	running.Go(func() { h.run(ctx) })
-	running.Go(func() { (&stranger{callers: c}).run(ctx) })
+	running.Go(func() { s.run(ctx) })
 	levels := w.stir(r.Soak)
 	stop()
 	running.Wait()
@@ -88,7 +89,11 @@ func (w *world) stir(length time.Duration) levels {
 	defer w.faultsFrom.Store(nil)
 	var samples levels
 	// These fall in the first half, so that one process gives all the levels that are compared.
-	upsets, done := []func(){w.restartDaemon, w.restartAPIServer, w.killDaemonInAnOutage}, 0
+	upsets := []struct {
+		what string
+		run  func()
+	}{{"restarted the daemon", w.restartDaemon}, {"restarted the API server", w.restartAPIServer}, {"killed the daemon", w.killDaemonInAnOutage}}
+	done := 0
 	next := pick(w.tenants)
 	ticks := time.Tick(step)
 	for i := 0; (time.Since(start) < length || done < len(upsets)) && w.r.Ctx.Err() == nil; i++ {
@@ -105,7 +110,9 @@ func (w *world) stir(length time.Duration) levels {
 			}
 		}
 		if done < len(upsets) && time.Since(start) > length*time.Duration(done+1)/8 {
-			upsets[done]()
+			began := time.Now()
+			upsets[done].run()
+			log.Printf("soak: %3.0f s: %s, and took no samples for %.0f s", began.Sub(start).Seconds(), upsets[done].what, time.Since(began).Seconds())
 			done++
 		}
 		if i%60 == 0 {
@@ -116,7 +123,7 @@ func (w *world) stir(length time.Duration) levels {
 }
 
 // compareBindings fails if the daemon has lost a container of a live workload, or kept a dead one.
-func (w *world) compareBindings(d *daemon.Daemon, h *hostile) error {
+func (w *world) compareBindings(d *listening, h *hostile) error {
 	workloads := slices.Concat(w.churning, h.workloads)
 	for _, t := range w.tenants {
 		workloads = append(workloads, t.steady)

@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"crypto/tls"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
@@ -11,7 +12,6 @@ import (
 
 	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
-	"imgmeta.example/rig/daemon"
 	"imgmeta.example/rig/registry"
 )
 
@@ -47,9 +47,10 @@ type world struct {
 	// down makes the registry answer 503, whatever the time.
 	down atomic.Bool
 	// daemon changes at each restart.
-	daemon atomic.Pointer[daemon.Daemon]
+	daemon atomic.Pointer[listening]
 	binary string
 	flags  []string
+	tls    *tls.Config
 	// peak is the most memory that any of the daemons has held.
 	peak float64
 }

@@ -91,7 +91,18 @@ func (d *Daemon) Get(path string) (string, error) { return Fetch(adminClient, "h
 
 // Fetch gets a URL and expects 200.
 func Fetch(client *http.Client, url string) (string, error) {
-	response, err := client.Get(url)
+	return fetchWith(client, url, "")
+}
+
+func fetchWith(client *http.Client, url, token string) (string, error) {
+	request, err := http.NewRequest("GET", url, nil)
+	if err != nil {
+		return "", err
+	}
+	if token != "" {
+		request.Header.Set("Authorization", "Bearer "+token)
+	}
+	response, err := client.Do(request)
 	if err != nil {
 		return "", err
 	}
@@ -107,8 +118,11 @@ func Fetch(client *http.Client, url string) (string, error) {
 type Metrics map[string]float64
 
 // Metrics scrapes the daemon.
-func (d *Daemon) Metrics() (Metrics, error) {
-	text, err := d.Get("/metrics")
+func (d *Daemon) Metrics() (Metrics, error) { return d.MetricsWith("") }
+
+// MetricsWith does so with a scraper's token.
+func (d *Daemon) MetricsWith(token string) (Metrics, error) {
+	text, err := fetchWith(adminClient, "http://"+d.admin+"/metrics", token)
 	if err != nil {
 		return nil, err
 	}
