@@ -162,6 +162,9 @@ impl ObjectIndex {
     }
 
     /// An object that would take its namespace past its share is kept as untracked.
+    ///
+    /// The share has the form of the budget's, but is no reservation. A watch does not send an object
+    /// again, so a refusal lasts, and must not turn on what calls happen to hold at that moment.
     pub fn apply(
         &mut self,
         namespace_name: &str,
