@@ -1,12 +1,16 @@
 //! From a namespace's objects to its bindings: pods fold into their owners, and are counted there.
 
+mod fold;
+
 use std::{collections::HashMap, sync::Arc};
+
+use fold::{Admitted, Ancestry, Member};
 
 use super::{
     Kind,
     index::{IndexedObject, Item, Namespace},
     untracked::Untracked,
-    workload::{Report, Slot, Template, Workload},
+    workload::{Report, Slot, Template},
 };
 use crate::{
     credentials::PodScope,
@@ -28,8 +32,14 @@ pub struct Binding {
     pub running: Box<[(Digest, u32)]>,
     /// Whether a kubelet says that it cannot pull the image.
     pub has_failing_pull: bool,
+    /// The reference with a digest that a webhook gave its newest pod, and will give the next.
+    pub pin: Option<Arc<str>>,
     /// Whether one of its pods has a `runAsUser`, as admission on OpenShift gives every pod.
     has_pod_with_user: bool,
+    /// The one that admission gave its newest pod.
+    added_user: Option<u32>,
+    /// Whether `template` is its own copy of a pod's, since admission replaced the image.
+    is_replaced: bool,
     /// When the youngest object that it stands for was created, in Unix seconds.
     pub touched: u32,
     /// If set, this binding stands for the whole workload, and names no container or image.
@@ -62,6 +72,11 @@ impl Binding {
         }
     }
 
+    /// That of a new pod.
+    pub fn run_as_user(&self) -> Option<u32> {
+        self.added_user.or(self.slot().run_as_user)
+    }
+
     /// Why the workload's containers are unknown, if they are.
     pub fn untracked(&self) -> Option<Failure> {
         Some(self.untracked?.failure(&format!("{} {}", self.kind.name(), self.name)))
@@ -78,67 +93,65 @@ impl Binding {
 
     /// Roughly the bytes that it holds beyond what the index does.
     pub fn weight(&self) -> usize {
-        size_of::<Self>() + size_of_val(&*self.running)
+        let copy = if self.is_replaced { self.template.weight() } else { 0 };
+        size_of::<Self>() + size_of_val(&*self.running) + copy
     }
 }
 
-/// An object that holds a workload.
-#[derive(Clone, Copy)]
-struct Member<'a> {
-    kind: Kind,
-    name: &'a Arc<str>,
-    workload: &'a Workload,
-}
-
+/// What the objects that fold into one slot come to.
 struct Tally<'a> {
     member: Member<'a>,
     running: HashMap<&'a Digest, u32>,
     has_failing_pull: bool,
     has_pod_with_user: bool,
     touched: u32,
+    newest: Option<NewestPod<'a>>,
+}
+
+/// The best witness of what admission will make of the next pod.
+struct NewestPod<'a> {
+    created: u32,
+    template: &'a Template,
+    slot: usize,
+    image: Admitted,
+    added_user: Option<u32>,
 }
 
 /// In order of position. A slot that an owner already stands for is left out.
 pub fn of(namespace_name: &str, namespace: &Namespace) -> Vec<Binding> {
     // An entry's name is at an address of its own, which is quicker to hash than its text.
     let mut tallies: HashMap<(*const u8, usize), Tally> = HashMap::new();
-    let mut owners = Vec::new();
     for (kind, name, entry) in namespace.entries() {
         let IndexedObject { item: Item::Workload(workload), created, .. } = entry else { continue };
-        let (member, template) = (Member { kind, name, workload }, &workload.template);
-        owners.clear();
-        owners.extend(
-            std::iter::successors(owner_of(namespace, member), |one| owner_of(namespace, *one))
-                .filter(|owner| {
-                    pulls_alike(namespace, &owner.workload.template.scope, &template.scope)
-                }),
-        );
-        for (position, slot) in template.slots.iter().enumerate() {
-            let highest_with = |image: &str| {
-                let find = |owner: &Member| owner.workload.template.find(image, slot);
-                owners.iter().rev().find_map(|owner| Some((*owner, find(owner)?)))
-            };
-            let covering = highest_with(&slot.image);
-            // A pod that a webhook pinned is a binding of its own, but also runs its owner's tag.
-            let pinned_from = slot.image.split_once('@').filter(|_| covering.is_none());
-            let pinned_from = pinned_from.and_then(|(unpinned, _)| highest_with(unpinned));
-            let bound = [covering.unwrap_or((member, position))].into_iter().chain(pinned_from);
-            let is_pod_with_user = kind == Kind::Pod && slot.user == UserRule::FromPod;
-            for (member, slot) in bound {
-                let tally = tallies.entry((member.name.as_ptr(), slot)).or_insert_with(|| Tally {
-                    member,
-                    running: HashMap::new(),
-                    has_failing_pull: false,
-                    has_pod_with_user: false,
-                    touched: 0,
+        let ancestry = Ancestry::of(namespace, Member { kind, name, workload });
+        for (position, slot) in workload.template.slots.iter().enumerate() {
+            let fold = ancestry.fold(position);
+            let tally = tallies.entry((fold.member.name.as_ptr(), fold.slot)).or_insert(Tally {
+                member: fold.member,
+                running: HashMap::new(),
+                has_failing_pull: false,
+                has_pod_with_user: false,
+                touched: 0,
+                newest: None,
+            });
+            tally.touched = tally.touched.max(*created);
+            if kind != Kind::Pod {
+                continue;
+            }
+            tally.has_pod_with_user |= slot.user == UserRule::FromPod;
+            match workload.reports.get(position) {
+                Some(Report::Runs(digest)) => *tally.running.entry(digest).or_default() += 1,
+                Some(Report::CannotPull) => tally.has_failing_pull = true,
+                Some(Report::Nothing) | None => {}
+            }
+            if tally.newest.as_ref().is_none_or(|newest| newest.created <= *created) {
+                tally.newest = Some(NewestPod {
+                    created: *created,
+                    template: &workload.template,
+                    slot: position,
+                    image: fold.image,
+                    added_user: fold.added_user,
                 });
-                tally.has_pod_with_user |= is_pod_with_user;
-                tally.touched = tally.touched.max(*created);
-                match workload.reports.get(position) {
-                    Some(Report::Runs(digest)) => *tally.running.entry(digest).or_default() += 1,
-                    Some(Report::CannotPull) => tally.has_failing_pull = true,
-                    Some(Report::Nothing) | None => {}
-                }
             }
         }
     }
@@ -162,7 +175,10 @@ fn of_untracked(namespace_name: &str, namespace: &Namespace) -> impl Iterator<It
             slot: 0,
             running: Box::default(),
             has_failing_pull: false,
+            pin: None,
             has_pod_with_user: false,
+            added_user: None,
+            is_replaced: false,
             touched: entry.created,
             untracked: Some(why),
         })
@@ -174,40 +190,50 @@ impl Tally<'_> {
         let mut running: Box<[_]> =
             self.running.into_iter().map(|(digest, pods)| (digest.clone(), pods)).collect();
         running.sort_unstable_by(|a, b| a.0.hash().cmp(b.0.hash()));
-        Binding {
+        let written = &self.member.workload.template;
+        let mut binding = Binding {
             kind: self.member.kind,
             name: self.member.name.clone(),
-            template: self.member.workload.template.clone(),
+            template: written.clone(),
             slot,
             running,
             has_failing_pull: self.has_failing_pull,
+            pin: None,
             has_pod_with_user: self.has_pod_with_user,
+            added_user: self.newest.as_ref().and_then(|pod| pod.added_user),
+            is_replaced: false,
             touched: self.touched,
             untracked: None,
+        };
+        let Some(pod) = self.newest else { return binding };
+        match pod.image {
+            Admitted::AsWritten => {}
+            Admitted::Pinned => binding.pin = Some(pod.template.slots[pod.slot].image.clone()),
+            Admitted::Replaced => {
+                binding.template = Arc::new(pod.in_place_of(written, slot));
+                binding.slot = 0;
+                binding.is_replaced = true;
+            }
         }
+        binding
     }
 }
 
-fn owner_of<'a>(namespace: &'a Namespace, member: Member) -> Option<Member<'a>> {
-    let (kind, name) = member.workload.owner.as_ref()?;
-    let (name, IndexedObject { item: Item::Workload(workload), .. }) =
-        namespace.get(*kind, name)?
-    else {
-        return None;
-    };
-    Some(Member { kind: *kind, name, workload })
-}
-
-/// A Pod has its ServiceAccount's pull secrets copied in, where its owner's template has none.
-fn pulls_alike(namespace: &Namespace, owner: &Arc<PodScope>, owned: &Arc<PodScope>) -> bool {
-    let inherited = || match namespace.get(Kind::ServiceAccount, &owner.service_account) {
-        Some((_, IndexedObject { item: Item::ServiceAccount(account), .. })) => {
-            account.pull_secrets == owned.pull_secrets
+impl NewestPod<'_> {
+    /// Its one container, with its pull secrets. The rest is as its owner has written.
+    fn in_place_of(&self, written: &Template, slot: usize) -> Template {
+        let own = &self.template.slots[self.slot];
+        let slot = Slot {
+            image: own.image.clone(),
+            is_never_pulled: own.is_never_pulled,
+            overrides: own.overrides,
+            ..written.slots[slot].clone()
+        };
+        Template {
+            scope: self.template.scope.clone(),
+            placement: written.placement.clone(),
+            slots: [slot].into(),
+            stray_annotation: written.stray_annotation.clone(),
         }
-        _ => false,
-    };
-    owner == owned
-        || (owner.pull_secrets.is_empty()
-            && owner.service_account == owned.service_account
-            && inherited())
+    }
 }

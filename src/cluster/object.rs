@@ -12,7 +12,7 @@ use super::{
     annotations::{self, Annotations},
     index::Item,
     untracked::{MAX_CONTAINERS, MAX_TEMPLATE_WEIGHT, Untracked},
-    workload::{Report, Slot, Template, Workload, scope_weight},
+    workload::{CurrentPods, Report, Slot, Template, Workload, scope_weight},
 };
 use crate::{
     credentials::{PULL_SECRET_TYPES, PodScope, StoredSecret},
@@ -21,6 +21,9 @@ use crate::{
     },
     support::{Secret, json::nullable},
 };
+
+/// Why a container waits whose node lacks an image that it may not pull.
+const NOT_ON_NODE: &str = "ErrImageNeverPull";
 
 /// `S` is the shape of `spec`. The fields after `status` are a Secret's.
 #[derive(Clone, Default, Deserialize)]
@@ -58,6 +61,7 @@ lenient! {
         namespace: String,
         uid: String,
         resource_version: String,
+        generation: i64,
         creation_timestamp: Option<Time>,
         labels: SlimLabels,
         annotations: Annotations,
@@ -66,7 +70,11 @@ lenient! {
 
     struct Status {
         phase: String,
+        observed_generation: i64,
         current_revision: String,
+        update_revision: String,
+        current_number_scheduled: i64,
+        updated_number_scheduled: i64,
         conditions: Vec<Condition>,
         init_container_statuses: Vec<ContainerStatus>,
         container_statuses: Vec<ContainerStatus>,
@@ -120,7 +128,8 @@ struct ContainerStatus {
 impl ContainerStatus {
     /// Only the digest is taken. The name before it may be one that another namespace pulled it by.
     fn report(&self) -> Report {
-        if PULL_FAILURES.contains(&&*self.state.waiting.reason) {
+        let reason = self.state.waiting.reason.as_str();
+        if PULL_FAILURES.contains(&reason) || reason == NOT_ON_NODE {
             return Report::CannotPull;
         }
         // `NAME@DIGEST`, or a config's digest: bare, after a scheme, or without its algorithm.
@@ -137,6 +146,7 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         uid: Some(slim.uid),
         labels: slim.labels.revision.map(|hash| [(REVISION_LABEL.to_owned(), hash)].into()),
         resource_version: Some(slim.resource_version),
+        generation: Some(slim.generation),
         creation_timestamp: slim.creation_timestamp,
         annotations: Some(slim.annotations.0),
         owner_references: Some(slim.owner_references),
@@ -235,6 +245,7 @@ impl<S: Spec> Object<S> {
             is_volume: one.role == Role::Volume,
             name: one.name.into(),
             user: one.user,
+            run_as_user: one.run_as_user,
             is_never_pulled: one.policy == PullPolicy::Never,
             overrides: one.overrides(),
             policy: annotations::policy(annotated.iter().copied(), one.name),
@@ -257,7 +268,34 @@ impl<S: Spec> Object<S> {
             return Err(Untracked::TooHeavy);
         }
         let reports = self.status.reports(&template.slots);
-        Ok(Workload { reports, template: Arc::new(template), owner, revision: self.revision(kind) })
+        Ok(Workload {
+            reports,
+            template: Arc::new(template),
+            owner,
+            revision: self.revision(kind),
+            current_pods: self.current_pods(kind),
+        })
+    }
+
+    fn current_pods(&self, kind: Kind) -> CurrentPods {
+        let status = &self.status;
+        let generation = self.metadata.generation.unwrap_or_default();
+        let is_observed = generation > 0 && status.observed_generation == generation;
+        let are_all = match kind {
+            // A Job's images cannot change, and an owner makes a new ReplicaSet for new ones.
+            Kind::Job => true,
+            Kind::ReplicaSet => self.is_owned() || generation <= 1,
+            Kind::Pod => generation <= 1,
+            Kind::DaemonSet => {
+                is_observed && status.updated_number_scheduled == status.current_number_scheduled
+            }
+            Kind::StatefulSet if is_observed => {
+                let uid = self.metadata.uid.as_deref().unwrap_or_default();
+                return CurrentPods::Of(RevisionKey::new("apps/v1", uid, &status.update_revision));
+            }
+            _ => false,
+        };
+        if are_all { CurrentPods::All } else { CurrentPods::Unknown }
     }
 
     fn revision(&self, kind: Kind) -> Option<RevisionKey> {

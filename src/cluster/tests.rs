@@ -281,11 +281,10 @@ async fn each_form_of_image_id_is_counted_under_the_pods_highest_owner() {
     finished["status"]["phase"] = "Succeeded".into();
     server.apply(finished);
 
-    assert_eq!(bound_after(1, &cluster).await, ["web/app", "pinned/app"]);
-    let [web, pinned] = &cluster.bindings("team")[..] else { unreachable!() };
+    assert_eq!(bound_after(1, &cluster).await, ["web/app"]);
+    let [web] = &cluster.bindings("team")[..] else { unreachable!() };
     assert_eq!(web.running.len(), 2);
-    assert!(web.running.contains(&(old, 5)) && web.running.contains(&(new.clone(), 1)));
-    assert_eq!(*pinned.running, [(new, 1)]);
+    assert!(web.running.contains(&(old, 5)) && web.running.contains(&(new, 1)));
 }
 
 #[tokio::test(start_paused = true)]

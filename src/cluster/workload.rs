@@ -26,8 +26,18 @@ pub struct Workload {
     pub owner: Option<(Kind, Box<str>)>,
     /// A pod's, if it has a controller. A StatefulSet's is the one that it last rolled out.
     pub revision: Option<RevisionKey>,
+    pub current_pods: CurrentPods,
     /// One for each of the template's slots, or none if no pod status has any.
     pub reports: Box<[Report]>,
+}
+
+/// Which of an object's pods were made from its template as that is now. A pod is its own only
+/// one, until somebody edits it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CurrentPods {
+    All,
+    Of(RevisionKey),
+    Unknown,
 }
 
 /// The same for a controller and its pods, unless a webhook changed them.
@@ -49,6 +59,8 @@ pub struct Slot {
     pub name: Box<str>,
     pub policy: Option<Arc<PolicyText>>,
     pub user: UserRule,
+    /// The container's, or else the pod's.
+    pub run_as_user: Option<u32>,
     /// Its pull policy is `Never`.
     pub is_never_pulled: bool,
     /// `None` for a volume.
@@ -76,7 +88,8 @@ impl Workload {
     /// The bytes of memory that it holds, beside its template.
     pub fn weight(&self) -> usize {
         let owner = self.owner.as_ref().map_or(0, |(_, name)| name.len());
-        SHARED_WEIGHT + owner + size_of_val(&self.revision) + size_of_val(&*self.reports)
+        let revisions = size_of_val(&self.revision) + size_of_val(&self.current_pods);
+        SHARED_WEIGHT + owner + revisions + size_of_val(&*self.reports)
     }
 }
 

@@ -12,6 +12,7 @@ mod image_spec;
 mod index;
 mod invalid;
 mod labels;
+mod lineage;
 mod listing;
 mod manifest;
 mod node;
@@ -43,6 +44,7 @@ pub use image_spec::MAX_INDEX_ENTRIES;
 pub use index::{Index, IndexEntry};
 pub use invalid::InvalidImage;
 pub use labels::standard_labels;
+pub use lineage::Lineage;
 pub use listing::{Discovery, Referrer, Tags};
 pub use manifest::{
     Descriptor, DocumentKind, InvalidContent, MANIFEST_MEDIA_TYPES, Manifest, ManifestHeader,

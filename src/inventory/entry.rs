@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-use super::runnable::Runnable;
+use super::{
+    description::{ContainerUser, Description},
+    runnable::Runnable,
+};
 use crate::{
     cluster::Binding,
-    image::{CacheStatus, Digest, Failure, Reason, Selector},
+    image::{CacheStatus, Digest, Failure, Platform, Reason, Selector},
     proto::BindingStatus,
     resolver::{Answered, Selected, parse_image},
     support::excerpt,
@@ -16,6 +19,8 @@ use crate::{
 pub struct BindingState<'a> {
     pub binding: &'a Binding,
     pub image: Status<Answered<Runnable>>,
+    /// Set while its credentials can read the image, even one that the pod could not run.
+    pub description: Option<Description>,
     /// What its tag policy prefers, if it has one.
     pub choice: Option<Status<Arc<PolicyChoice>>>,
 }
@@ -38,13 +43,33 @@ impl BindingState<'_> {
 
     pub fn status(&self) -> BindingStatus {
         match (&self.image, &self.choice) {
-            (Status::Pending, _) | (_, Some(Status::Pending)) => BindingStatus::Pending,
+            (_, Some(Status::Pending)) => BindingStatus::Pending,
+            (Status::Pending, _) if self.is_left_to_node() => BindingStatus::Ready,
+            (Status::Pending, _) => BindingStatus::Pending,
             (Status::Failing(_), _) => BindingStatus::Failing,
             (Status::Read(read), _) if read.provenance.status == CacheStatus::Stale => {
                 BindingStatus::Stale
             }
             (Status::Read(_), _) => BindingStatus::Ready,
         }
+    }
+
+    /// Whether only its node knows the image, which is never pulled, and has raised no complaint.
+    pub fn is_left_to_node(&self) -> bool {
+        self.binding.slot().is_never_pulled && matches!(self.image, Status::Pending)
+    }
+
+    pub fn user(&self) -> ContainerUser {
+        match &self.description {
+            Some(description) => description.user.clone(),
+            None => ContainerUser::of_pod(self.binding).unwrap_or_default(),
+        }
+    }
+
+    /// Whether a node of this platform could get the pod, and not run the image.
+    pub fn lacks(&self, node: &Platform) -> bool {
+        self.binding.placement().admits(node)
+            && self.description.as_ref().is_some_and(|image| !image.runs_on(node))
     }
 
     /// Whether the reference names `digest` now, or an index that holds it.

@@ -112,8 +112,9 @@ fn series(entry: &BindingState) -> ContainerSeries {
     let reason =
         if let Status::Failing(failure) = &entry.image { failure.reason.as_str() } else { "" };
     let digest = entry.digest().map(ToString::to_string).unwrap_or_default();
-    let user = entry.read().map(|read| excerpt(&read.user)).unwrap_or_default();
-    let platforms = entry.read().map(|read| platform_names(&read.platforms)).unwrap_or_default();
+    let user = excerpt(&entry.user().text);
+    let description = entry.description.as_ref();
+    let platforms = description.map(|it| platform_names(&it.platforms)).unwrap_or_default();
     let labels = [
         ("status", status),
         ("reason", reason),
@@ -127,7 +128,7 @@ fn series(entry: &BindingState) -> ContainerSeries {
         let labels = [("digest", &*digest.to_string()), ("drifted", drifted)];
         add(ContainerFamily::Running, &labels, (*pods).into());
     }
-    if let Some(created) = entry.read().and_then(|read| read.created) {
+    if let Some(created) = description.and_then(|it| it.created) {
         add(ContainerFamily::Created, &[], created.seconds);
     }
     if let Some(newer) = entry.newer() {

@@ -1,6 +1,7 @@
 //! What has become of each binding: what its own credentials can read just now, beside what its
 //! pods run. It asks no registry.
 
+mod description;
 mod digests;
 mod entry;
 mod export;
@@ -10,6 +11,7 @@ mod snapshot;
 
 use std::sync::Arc;
 
+use description::Description;
 pub use digests::{KnownDigests, ShortHash};
 pub use entry::{BindingState, Status};
 pub use export::Exporter;
@@ -21,7 +23,7 @@ use tokio::sync::watch;
 
 use crate::{
     cluster::{Binding, Cluster},
-    image::{Failure, Reason},
+    image::{CacheStatus, Failure, Reason, pod::runs_anywhere},
     resolver::{Answered, parse_image},
     sync::{
         WeakMap,
@@ -98,13 +100,22 @@ impl Inventory {
     async fn entry<'a>(&self, binding: &'a Binding) -> BindingState<'a> {
         // Hits never wait, and a whole cluster of them should not hold the thread.
         tokio::task::consume_budget().await;
-        let image = Box::pin(self.image_status(binding)).await;
+        let mut description = None;
+        let mut image = Box::pin(self.image_status(binding, &mut description)).await;
         let choice = JobKey::select(binding).and_then(|key| self.choice_status(&key, &image));
-        BindingState { binding, image, choice }
+        if let Some(status) = kubelets_word(binding, &image) {
+            image = status;
+            description = None;
+        }
+        BindingState { binding, image, description, choice }
     }
 
     /// It comes from a grant held now, never from a job's memory of one.
-    async fn image_status(&self, binding: &Binding) -> Status<Answered<Runnable>> {
+    async fn image_status(
+        &self,
+        binding: &Binding,
+        description: &mut Option<Description>,
+    ) -> Status<Answered<Runnable>> {
         if let Some(failure) = binding.untracked() {
             return Status::Failing(Arc::new(failure));
         }
@@ -119,6 +130,7 @@ impl Inventory {
         let query = reader.query(binding.placement(), binding.slot().is_volume);
         let peeked = reader.peek(binding.scope(), &image, &query, is_stale).await;
         let read = peeked.and_then(|found| {
+            *description = found.as_ref().map(|one| Description::of(&one.value, binding));
             let nodes = reader.nodes();
             found.map(|one| Runnable::of(one, &nodes, &query, &image, binding)).transpose()
         });
@@ -151,12 +163,14 @@ impl Inventory {
         let reader = self.warmer.reader();
         let query = reader.query(binding.placement(), false);
         let mut shared = own.clone();
-        let others = binding.all_slots().iter().filter(|slot| !slot.is_volume);
+        let others =
+            binding.all_slots().iter().filter(|slot| !slot.is_volume && !slot.is_never_pulled);
         for other in others.take(MAX_CONTAINERS_COMPARED) {
             let Ok(image) = parse_image(&other.image) else { continue };
             // One that cannot be read, or runs nowhere, fails by itself.
             if let Ok(Some(read)) = reader.peek(binding.scope(), &image, &query, false).await
                 && !read.value.runs_on.is_empty()
+                && !runs_anywhere(&read.value, other.overrides)
             {
                 shared.retain(|node| read.value.runs_on.contains(node));
             }
@@ -197,5 +211,21 @@ impl Inventory {
                 Some(Status::Failing(Arc::new(Reason::InvalidRequest.because(message))))
             }
         }
+    }
+}
+
+/// The status of an image that is never pulled, in place of what was `read`. The registry may have
+/// anything under its name, so only the operator's static entry stands.
+fn kubelets_word<T>(binding: &Binding, read: &Status<Answered<T>>) -> Option<Status<Answered<T>>> {
+    match read {
+        _ if !binding.slot().is_never_pulled => None,
+        _ if binding.has_failing_pull => {
+            let message =
+                "the pull policy is Never, and a kubelet says that its node lacks the image";
+            Some(Status::Failing(Arc::new(Reason::ImageNotFound.because(message))))
+        }
+        Status::Read(read) if read.provenance.status == CacheStatus::Static => None,
+        Status::Failing(failure) if failure.reason == Reason::InvalidReference => None,
+        _ => Some(Status::Pending),
     }
 }

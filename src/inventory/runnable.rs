@@ -6,24 +6,16 @@ use crate::{
     cluster::{Binding, Kind},
     image::{
         Caveat, CaveatReason, ConfigQuery, Digest, Failure, ImageRef, ImageView, Index, Nodes,
-        Platform, Reason, Selection, platform_list,
+        Platform, Reason, Selection, platform_list, pod::runs_anywhere,
     },
     resolver::Answered,
-    support::excerpt,
     warming::check_runnable,
 };
-
-/// An image chooses these, and a page repeats them for each of its bindings.
-const MAX_PLATFORMS: usize = 64;
-const MAX_USER_BYTES: usize = 256;
 
 /// An image that its pod could run, cut down to what a binding shows.
 pub struct Runnable {
     /// `None` only for a static entry that states none.
     pub digest: Option<Digest>,
-    pub platforms: Vec<Platform>,
-    pub user: String,
-    pub created: Option<prost_types::Timestamp>,
     pub caveats: Vec<Caveat>,
     /// The nodes that can run it, if some that its pod may land on cannot.
     pub only_on: Option<Vec<Platform>>,
@@ -42,14 +34,17 @@ impl Runnable {
     ) -> Result<Answered<Self>, Failure> {
         let Answered { value: view, mut provenance } = answered;
         let rule = binding.user_rule();
-        check_runnable(&view, query, rule)?;
+        let runs_anywhere = runs_anywhere(&view, binding.slot().overrides);
+        check_runnable(&view, query, rule, runs_anywhere)?;
         if let Some(overrides) = binding.slot().overrides {
             overrides.check(rule, image, &view)?;
         }
         let narrowed = nodes.narrowed(binding.placement());
-        provenance.warnings.extend(narrowed.warnings(&view));
+        if !runs_anywhere {
+            provenance.warnings.extend(narrowed.warnings(&view));
+        }
         // Each of its Nodes gets a pod, so nothing can steer it to those that suit the image.
-        if binding.kind == Kind::DaemonSet && narrowed.warning.is_none() {
+        if binding.kind == Kind::DaemonSet && narrowed.warning.is_none() && !runs_anywhere {
             let mut lacked = narrowed.lacked_by(&view);
             lacked.retain(|platform| nodes.is_seen(platform));
             if !lacked.is_empty() {
@@ -59,30 +54,16 @@ impl Runnable {
                 )));
             }
         }
-        let is_restricted = view.runs_on.len() < query.platforms.len();
+        let is_restricted = !runs_anywhere && view.runs_on.len() < query.platforms.len();
         let only_on = if is_restricted { Some(view.runs_on.clone()) } else { None };
-        let Selection { digest, index, chosen, all, mut platforms, caveats, .. } =
-            Selection::clone(&view);
-        platforms.truncate(MAX_PLATFORMS);
+        let Selection { digest, index, all, caveats, .. } = Selection::clone(&view);
         // Some of its pods would not start, which a client that knows no caveats must see too.
         let unread = caveats.iter().filter(|one| one.reason == CaveatReason::PlatformUnread);
         provenance.warnings.extend(unread.map(|caveat| caveat.message.to_string()));
         let summaries = all.iter().map(|pick| pick.image.summary());
         let parts = summaries.flat_map(|one| [one.manifest_digest, one.config_digest]);
         let parts = parts.filter_map(|digest| digest.parse().ok()).collect();
-        let summary = chosen.image.summary();
-        let user =
-            if summary.user.len() > MAX_USER_BYTES { excerpt(&summary.user) } else { summary.user };
-        let value = Self {
-            digest,
-            platforms,
-            user,
-            created: summary.created,
-            caveats,
-            only_on,
-            index,
-            parts,
-        };
+        let value = Self { digest, caveats, only_on, index, parts };
         Ok(Answered { value, provenance })
     }
 

@@ -100,6 +100,7 @@ macro_rules! by_name {
 by_name! {
     bindingstatus: BindingStatus,
     cachestatus: CacheStatus,
+    pullsecretstate: super::PullSecretState,
     discovery: referrer::Discovery,
     event: watch_bindings_response::Event,
 }

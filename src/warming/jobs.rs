@@ -159,11 +159,19 @@ fn demands(bindings: &[Binding]) -> HashMap<JobKey, Demand> {
     let mut demands: HashMap<JobKey, Demand> = HashMap::new();
     for binding in bindings.iter().filter(|binding| binding.untracked().is_none()) {
         let demand = demands.entry(JobKey::pull(binding)).or_default();
-        demand.bindings += 1;
+        // The registry has no say in the status of an image that is never pulled.
+        demand.bindings += u32::from(!binding.slot().is_never_pulled);
         demand.touched = demand.touched.max(binding.touched);
         demand.running.extend(binding.running.iter().map(|(digest, _)| DigestPrefix::of(digest)));
         if binding.has_failing_pull {
             demand.running.push(DigestPrefix::CANNOT_PULL);
+        }
+        if let Some(key) = JobKey::pull_pinned(binding) {
+            let demand = demands.entry(key).or_default();
+            demand.touched = demand.touched.max(binding.touched);
+            if binding.has_failing_pull {
+                demand.running.push(DigestPrefix::CANNOT_PULL);
+            }
         }
         if let Some(key) = JobKey::select(binding) {
             demands.insert(key, Demand::default());

@@ -10,8 +10,9 @@ pub fn check_runnable(
     view: &ImageView,
     query: &ConfigQuery,
     user: UserRule,
+    runs_anywhere: bool,
 ) -> Result<(), Failure> {
-    if !view.runs_on.is_empty() {
+    if runs_anywhere || !view.runs_on.is_empty() {
         return view.check_user(user);
     }
     let wanted = platform_list(query.platforms.iter());

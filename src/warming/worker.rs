@@ -18,7 +18,10 @@ use super::{
 use crate::{
     cache::tier::Lease,
     cluster::PolicyText,
-    image::{CacheStatus, ConfigQuery, Failure, ImageRef, ImageView, Reason, pod::UserRule},
+    image::{
+        CacheStatus, ConfigQuery, Failure, ImageRef, ImageView, Reason,
+        pod::{UserRule, may_run_anywhere},
+    },
     metrics,
     resolver::{
         Answered, Effort, Provenance, Request, digest_within, load_config, parse_image, select_tag,
@@ -158,7 +161,7 @@ impl Worker {
         query: &ConfigQuery,
         user: UserRule,
     ) -> LookUpResult {
-        check_runnable(&read.value, query, user)?;
+        check_runnable(&read.value, query, user, may_run_anywhere(&read.value))?;
         let location = match read.provenance.proved {
             None => ImageLocation::Static,
             Some(proved) => match self.reader.resolver.grant_handle(request, image).await {

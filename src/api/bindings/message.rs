@@ -28,7 +28,11 @@ pub fn whole(entry: BindingState) -> proto::Binding {
         digest: digest.to_string(),
         count: (*pods).try_into().unwrap_or(i32::MAX),
     });
+    let user = entry.user();
     let mut message = proto::Binding {
+        user: user.text,
+        root: user.is_root,
+        never_pulled: entry.binding.slot().is_never_pulled,
         status: entry.status().into(),
         digest: entry.digest().map(ToString::to_string).unwrap_or_default(),
         running: running.collect(),
@@ -40,11 +44,16 @@ pub fn whole(entry: BindingState) -> proto::Binding {
         policy_failure: entry.policy_failure().map(Into::into),
         ..bare(entry.binding)
     };
+    if let Some(image) = entry.description {
+        message.platforms = image.platforms.iter().map(ToString::to_string).collect();
+        message.platform = image.platform.map(|own| own.to_string()).unwrap_or_default();
+        message.created = image.created;
+        message.base_name = image.lineage.base_name;
+        message.base_digest = image.lineage.base_digest;
+    }
     match entry.image {
         Status::Pending => {}
         Status::Read(read) => {
-            message.platforms = read.value.platforms.iter().map(ToString::to_string).collect();
-            (message.user, message.created) = (read.value.user, read.value.created);
             message.provenance = Some(with_caveats(read.provenance.into(), read.value.caveats));
         }
         Status::Failing(failure) => message.failure = Some(Failure::clone(&failure).into()),

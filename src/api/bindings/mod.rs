@@ -1,11 +1,13 @@
 //! `ListBindings` and `WatchBindings`.
 
+mod details;
 mod message;
 mod stream;
 
 use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use details::Details;
 use stream::Watcher;
 
 use super::{Api, Call, call::observed, caller::Caller, convert::invalid, streams::Replies};
@@ -62,6 +64,7 @@ impl Api {
             size => size.min(MAX_PAGE),
         };
         let filter = InventoryFilter::try_from(message.filter.unwrap_or_default())?;
+        let details = Details::try_from(message.details.unwrap_or_default())?;
         let ([first, kind, name, container], is_volume) = decode_token(&message.page_token)?;
         let after = (&*first, (&*kind, &*name, &*container, is_volume));
 
@@ -94,7 +97,7 @@ impl Api {
                     if page.bindings.len() + 1 == size {
                         last = encode_token(entry.binding);
                     }
-                    page.bindings.push(message::whole(entry));
+                    page.bindings.push(details.message(entry));
                 }
             }
             tokio::task::consume_budget().await;

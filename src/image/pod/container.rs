@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, de::Visitor};
 use super::{
     Overrides, SecurityContext, UserRule, lenient,
     overrides::{FirstWord, InvalidContainer},
+    program::is_wasm_module,
 };
 use crate::image::{Process, Words, process::is_bad_working_dir};
 
@@ -69,10 +70,6 @@ impl Visitor<'_> for VariableValue {
 }
 
 impl Container {
-    pub(super) fn command(&self) -> &[String] {
-        &self.command
-    }
-
     pub fn has_command(&self) -> bool {
         !self.command.is_empty()
     }
@@ -88,6 +85,7 @@ impl Container {
     pub(super) fn overrides(&self, pod: &SecurityContext) -> Overrides {
         Overrides {
             command: FirstWord::of(&self.command),
+            has_wasm_command: self.command.first().is_some_and(|word| is_wasm_module(word)),
             args: FirstWord::of(&self.args),
             working_dir: !self.working_dir.is_empty(),
             has_group_alone: pod.has_group_alone(),

@@ -20,12 +20,13 @@ pub(crate) use lenient::lenient;
 pub use overrides::Overrides;
 use placement::{Affinity, PlacementFields};
 pub use placement::{Alternative, MAX_NAMED_PLATFORMS, Placement};
+pub use program::{may_run_anywhere, runs_anywhere};
 pub use revision::{EarlierImage, EarlierPods, PULL_FAILURES, REVISION_LABEL, RevisionKey};
 pub use toleration::Toleration;
 use user::SecurityContext;
 pub use user::{RunsAs, UserRule};
 
-use super::{Caveat, CaveatReason, Failure, ImageView, Reason};
+use super::{Caveat, CaveatReason, Failure, Reason};
 
 lenient! {
     pub struct Pod {
@@ -92,11 +93,6 @@ impl PodImage<'_> {
     /// `None` for a volume.
     pub fn overrides(&self) -> Option<Overrides> {
         Some(self.container?.overrides(self.pod_context))
-    }
-
-    /// Whether machine code of `view` will run. None of a volume's does.
-    pub fn runs_native_code(&self, view: &ImageView) -> bool {
-        self.container.is_some_and(|container| program::is_native(view, container.command()))
     }
 
     /// What a node's own store may change, whether or not the registry has the image.

@@ -9,6 +9,7 @@ use crate::image::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Overrides {
     pub(super) command: FirstWord,
+    pub(super) has_wasm_command: bool,
     pub(super) args: FirstWord,
     pub(super) working_dir: bool,
     /// Its pod sets `runAsGroup` and no `runAsUser`. The sandbox gets only the pod's settings.

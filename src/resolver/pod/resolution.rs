@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     image::{
         Digest, Failure, ImageRef, ImageView, Platform, Reason,
-        pod::{Launch, PodImage},
+        pod::{Launch, PodImage, runs_anywhere},
     },
     resolver::Answered,
 };
@@ -88,10 +88,7 @@ impl Lookup {
             return if failure.reason == Reason::PlatformNotFound { Some(&[]) } else { None };
         }
         let view = self.read.as_ref()?.value.view()?;
-        // A node takes a lone manifest whatever platform it states.
-        let runs_anywhere = view.index.is_none()
-            && (view.chosen.platform().is_none() || !named.runs_native_code(view));
-        if runs_anywhere { None } else { Some(&view.runs_on) }
+        if runs_anywhere(view, named.overrides()) { None } else { Some(&view.runs_on) }
     }
 }
 
