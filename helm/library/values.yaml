@@ -20,7 +20,7 @@ watchSecrets: false
 
 # Learn the cluster's platforms from its Nodes. That takes a ClusterRole, even with `namespaces`.
 watchNodes: true
-# Platforms that no Node shows, such as those of a pool that is scaled to zero. They are preferred to the Nodes' own.
+# Platforms that no Node shows, such as those of a pool that is scaled to zero.
 platforms: []
 # containerd or cri-o, for where no Node says which. A version may follow, as in containerd://2.3.
 runtime: ""
@@ -49,7 +49,7 @@ registries:
 node:
   # containerd's config_path, such as /etc/containerd/certs.d. In place of registries.hosts.
   certsDir: ""
-  # The folder of CRI-O's registries.conf and registries.conf.d, such as /etc/containers. In place of registries.conf.
+  # The folder of CRI-O's registries.conf, registries.conf.d and policy.json, such as /etc/containers. In place of registries.conf.
   containersDir: ""
   # Run the daemon as user 0, with no capabilities. k3s, RKE2 and Talos let only root read their certsDir.
   readAsRoot: false

@@ -38,7 +38,7 @@ pub async fn candidates(
         &[Arc::new(endpoint)],
         &repository.parse().unwrap(),
         subject,
-        &Step::Resolve,
+        &Step::Resolve { failed_pulls: 0 },
     )
     .unwrap()
 }

@@ -99,10 +99,11 @@ impl Error {
         let code = match self {
             Self::Listed => return 6,
             Self::Usage(_) | Self::App(app::Error::Settings(_)) => Code::InvalidArgument,
-            Self::Call(status) => status.code(),
-            Self::Shown(failure) => {
-                Reason::named(&failure.reason).map_or(Code::Unknown, grpc::code)
+            Self::Call(status) => {
+                let info = status.get_details_error_info();
+                info.and_then(|info| code_for_exit(&info.reason)).unwrap_or(status.code())
             }
+            Self::Shown(failure) => code_for_exit(&failure.reason).unwrap_or(Code::Unknown),
             Self::App(_) | Self::Io(_) | Self::Other(_) => Code::Unknown,
         };
         match code {
@@ -116,4 +117,12 @@ impl Error {
             _ => 1,
         }
     }
+}
+
+/// To a script, a blocked image is a refusal like any other.
+fn code_for_exit(reason: &str) -> Option<Code> {
+    Some(match Reason::named(reason)? {
+        Reason::ImageBlocked => Code::PermissionDenied,
+        reason => grpc::code(reason),
+    })
 }

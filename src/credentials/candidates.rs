@@ -15,16 +15,16 @@ const MAX_CANDIDATES: usize = 128;
 pub struct Candidates {
     keyring: Keyring,
     accesses: SmallVec<[Access; 2]>,
+    has_further_pull: bool,
 }
 
 /// Which half of a pull the candidates are for.
 #[derive(Clone, Debug)]
 pub enum Step {
-    Resolve,
+    /// The pulls with the first `failed_pulls` logins are over, and their logins are left out.
+    Resolve { failed_pulls: usize },
     /// Content by digest. `resolved_by` is the login that named it, if that is known.
-    Fetch {
-        resolved_by: Option<Arc<Origin>>,
-    },
+    Fetch { resolved_by: Option<Arc<Origin>> },
 }
 
 impl Candidates {
@@ -44,7 +44,7 @@ impl Candidates {
                 endpoints.get(position + 1).is_none_or(|next| next.qualified != endpoint.qualified);
             let withheld = keyring.owner().is_stranger() && endpoint.carries_credentials();
             let serves = match step {
-                Step::Resolve => resolves(endpoint, subject, is_upstream),
+                Step::Resolve { .. } => resolves(endpoint, subject, is_upstream),
                 Step::Fetch { .. } => endpoint.is_fetched_from(),
             };
             if withheld || !serves {
@@ -73,10 +73,19 @@ impl Candidates {
                 repository.registry()
             )));
         }
+        let mut has_further_pull = false;
         if endpoints.len() > 1 && endpoints.iter().all(|it| it.logins != MirrorLogins::OwnName) {
-            one_pull_for_each_login(&mut accesses, &keyring.credentials(repository.as_str()), step);
+            let logins = keyring.credentials(repository.as_str());
+            one_pull_for_each_login(&mut accesses, &logins, step);
+            has_further_pull =
+                matches!(step, Step::Resolve { failed_pulls } if failed_pulls + 1 < logins.len());
         }
-        Ok(Self { keyring, accesses })
+        Ok(Self { keyring, accesses, has_further_pull })
+    }
+
+    /// Whether the kubelet has another login after the first of these, which may lead to another host.
+    pub fn has_further_pull(&self) -> bool {
+        self.has_further_pull
     }
 
     /// What this keyring holds for `name`, a `host/path`, to be described. None of it is tried.
@@ -134,14 +143,16 @@ fn one_pull_for_each_login(
     logins: &[Arc<Credential>],
     step: &Step,
 ) {
+    let first_pull = if let Step::Resolve { failed_pulls } = step { *failed_pulls } else { 0 };
     let pull = |access: &Access| {
         if access.endpoint().logins == MirrorLogins::Node {
-            return 0;
+            return first_pull;
         }
         let own = access.credential().fingerprint();
         let position = logins.iter().position(|login| login.fingerprint() == own);
         position.or_else(|| logins.iter().position(|login| is_nodes(login))).unwrap_or(logins.len())
     };
+    accesses.retain(|access| pull(access) >= first_pull);
     accesses.sort_by_key(pull);
     if let Step::Fetch { resolved_by: Some(origin) } = step {
         let first = accesses.iter().find(|it| it.credential().origin == *origin).map_or(0, pull);

@@ -66,6 +66,11 @@ impl Keyring {
         self.sources.passed_over(repository.as_str(), &self.owner, self.account.as_deref())
     }
 
+    /// The operator's sources that are kept for other namespaces.
+    pub fn withheld(&self, repository: &Repository) -> Vec<String> {
+        self.sources.withheld(repository.as_str(), &self.owner)
+    }
+
     /// Entries that look meant for `repository` but do not match it, and where else a node may differ.
     pub fn near_misses(&self, repository: &Repository) -> Vec<String> {
         let tried = self.sources.key_rules.matching(self.entries(), repository.as_str());

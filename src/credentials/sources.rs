@@ -215,6 +215,25 @@ impl Sources {
         unused.filter_map(reason).collect()
     }
 
+    /// A sentence for the Docker config and each plugin that `--source-namespace` keeps from `asker`.
+    /// It does not depend on what the Docker config holds, which is not the asker's to know.
+    pub(super) fn withheld(&self, repository: &str, asker: &Authorized<Scope>) -> Vec<String> {
+        let is_cloud = |provider: &dyn Provider| {
+            let acting = provider.for_accounts();
+            acting.is_some_and(|one| one.terms().own_identity == OwnIdentity::WhenAllowed)
+        };
+        let providers = self.providers.iter().map(|(cached, _)| &*cached.provider);
+        let plugins = providers.filter(|one| one.covers(repository) && !is_cloud(*one));
+        let mut names = Vec::from_iter(plugins.map(|plugin| plugin.name()));
+        if self.docker_config.is_some() {
+            names.insert(0, DOCKER_CONFIG_SOURCE);
+        }
+        names.retain(|name| !asker.is_stranger() && !self.allows(name, asker));
+        let sentence =
+            |name| format!("{name} is not tried: --source-namespace keeps it for others");
+        names.into_iter().map(sentence).collect()
+    }
+
     fn allows_own(&self, provider: &dyn Provider, asker: &Authorized<Scope>) -> bool {
         let has_tokens = self.accounts.is_some();
         let may_be_allowed = match provider.for_accounts().map(|one| one.terms().own_identity) {

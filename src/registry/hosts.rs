@@ -15,7 +15,7 @@ use crate::{
     credentials::host_matches,
     image::{
         CaveatReason, Endpoint, Failure, MirrorLogins, OpenShiftConfig, Reason, Repository,
-        Rewrite, Runtime, TlsSettings, split_port,
+        Rewrite, Runtime, Selector, TlsSettings, split_port,
     },
 };
 
@@ -166,10 +166,11 @@ impl Hosts {
         })
     }
 
-    /// How a node with `runtime` pulls from `repository`.
+    /// How a node with `runtime` pulls from `repository`. `selector` is set for a manifest.
     pub fn route(
         &self,
         repository: &Repository,
+        selector: Option<&Selector>,
         named_by: NamedBy,
         runtime: Runtime,
     ) -> Result<PullRoute, Failure> {
@@ -177,7 +178,7 @@ impl Hosts {
         let unknown = match &table.cri_o {
             CriOSettings::Known(conf) if runtime.is_cri_o() || conf.is_openshifts => {
                 let tls_of = &|host: &str| table.tls_of(host);
-                let route = conf.route(Pull { repository, named_by, runtime, tls_of })?;
+                let route = conf.route(Pull { repository, selector, named_by, runtime, tls_of })?;
                 return self.within_reach(route, repository);
             }
             _ if !runtime.is_cri_o() => {

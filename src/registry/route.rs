@@ -20,6 +20,8 @@ pub struct PullRoute {
     pub caveat: Option<Caveat>,
     /// The node's settings for it that the daemon does not follow.
     pub unfollowed: Vec<String>,
+    /// One sentence for each source that is left out because it is blocked.
+    pub unasked: Vec<String>,
 }
 
 impl PullRoute {
@@ -31,6 +33,7 @@ impl PullRoute {
             changes_when_pinned: false,
             caveat: None,
             unfollowed,
+            unasked: Vec::new(),
         }
     }
 

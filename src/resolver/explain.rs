@@ -53,13 +53,13 @@ pub async fn explain(
     let mut warnings = candidates.keyring().near_misses(repository);
     warnings.extend(resolver.keyrings.hints(candidates.keyring(), repository).await);
     warnings.extend_from_slice(&candidates.keyring().warnings);
+    warnings.extend(candidates.keyring().withheld(repository));
     warnings.extend_from_slice(&target.route.unfollowed);
+    warnings.extend_from_slice(&target.route.unasked);
     for endpoint in target.route.endpoints.iter() {
         let name = endpoint.own_name(endpoint.qualified.as_ref().unwrap_or(repository));
         if endpoint.logins == MirrorLogins::Node {
             warnings.push(format!("a node asks for {name}; {ONLY_NODE_LOGIN}"));
-        } else if endpoint.path.is_some() {
-            warnings.push(format!("a node asks for {name}"));
         }
     }
     if resolver.static_image(request, image).is_some() {

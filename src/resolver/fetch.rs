@@ -85,7 +85,8 @@ impl Fetch<'_> {
         if matches!(failure.reason, Reason::CredentialsRejected | Reason::ImageNotFound) {
             let keyring = plan.candidates.keyring();
             let hints = self.keyrings.hints(keyring, &plan.target.repository);
-            for hint in self.request.wait_for(Party::Secrets, hints).await {
+            let hints = self.request.wait_for(Party::Secrets, hints).await;
+            for hint in plan.target.route.unasked.iter().chain(&hints) {
                 failure.message = format!("{}; {hint}", failure.message);
             }
         }

@@ -13,6 +13,7 @@ mod load;
 mod miss;
 mod plan;
 pub mod pod;
+mod pulls;
 mod query;
 mod request;
 mod routes;
@@ -32,6 +33,7 @@ pub use limits::FetchLimits;
 pub use load::load_config;
 use miss::Misses;
 use plan::{Plan, Target, read_keyring};
+use pulls::Depth;
 use query::{DigestQuery, Query};
 pub use request::{Answered, Effort, Provenance, Request};
 use routes::Routes;
@@ -143,8 +145,8 @@ impl Resolver {
         if let Some(known) = self.static_image(request, image) {
             return known.view(query).map(statics::marked);
         }
-        let answered = Routes::new(self, request, image, query.runtimes()).look_up(query).await?;
-        Ok(with_platform_warning(answered, query))
+        let routes = Routes::new(self, request, image, query.runtimes());
+        Ok(with_platform_warning(routes.look_up(query, Depth::Registry).await?, query))
     }
 
     /// What `config` would answer without waiting, given the request's keyring.
@@ -186,7 +188,11 @@ impl Resolver {
         if let Some(known) = self.static_image(request, image) {
             return known.view(query).map(statics::marked).map(Some);
         }
-        Routes::new(self, request, image, query.runtimes()).peek(query, is_in_outage).await
+        let depth = if is_in_outage { Depth::Stale } else { Depth::Fresh };
+        match Routes::new(self, request, image, query.runtimes()).look_up(query, depth).await {
+            Err(failure) if failure == pulls::not_cached() => Ok(None),
+            result => result.map(Some),
+        }
     }
 
     /// For the first of this scope's candidates that has a grant, and content behind it.
@@ -298,26 +304,13 @@ impl Resolver {
         self.look_up_at(request, self.target(request, repository, subject)?, query).await
     }
 
-    async fn look_up_at<Q: Query>(
+    fn look_up_at<Q: Query>(
         &self,
         request: &Request,
         target: Target,
         query: &Q,
-    ) -> Result<Answered<Q::Answer>, Failure> {
-        let keyring = read_keyring(&self.keyrings, request, Reading::Reuse).await?;
-        let plan = Plan::new(target, keyring, Q::READS_CONTENT)?;
-        let doubt = plan.target.route.caveat.clone();
-        let result = match cached::answer(&self.cache, request, &plan, query) {
-            Some(hit) => hit,
-            // Boxed, so that a hit does not pay for the size of this future.
-            None => Box::pin(self.misses.answer(request, plan, query)).await,
-        };
-        match (result, doubt) {
-            (Err(failure), Some(doubt)) => {
-                Err(Failure { message: format!("{failure}; {}", doubt.message), ..failure })
-            }
-            (result, doubt) => result.map(|answered| answered.despite(doubt)),
-        }
+    ) -> impl Future<Output = Result<Answered<Q::Answer>, Failure>> {
+        pulls::answer(self, request, target, query, Depth::Registry)
     }
 
     /// By the route of the preferred node.
@@ -347,7 +340,9 @@ impl Resolver {
                 NamedBy::Digest
             }
         };
-        let route = self.client.hosts().route(repository, named_by, runtime)?;
+        let selector =
+            if let Subject::Manifest(selector) = &subject { Some(selector) } else { None };
+        let route = self.client.hosts().route(repository, selector, named_by, runtime)?;
         Ok(Target::new(route, repository, subject))
     }
 
@@ -368,7 +363,7 @@ impl Resolver {
         image: &ImageRef,
     ) -> Result<Answered<Digest>, Failure> {
         let routes = Routes::new(self, request, image, self.nodes().query_for_any().runtimes());
-        routes.look_up(&DigestQuery).await
+        routes.look_up(&DigestQuery, Depth::Registry).await
     }
 
     /// Under `imagePullPolicy: Always` a node would not use its preloaded copy either.

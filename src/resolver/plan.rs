@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use super::{Answered, Provenance, Request};
 use crate::{
     credentials::{Candidates, Keyring, Keyrings, Reading, Step, Subject},
-    image::{Digest, Endpoint, Failure, Repository, Selector},
+    image::{Digest, Endpoint, Failure, Reason, Repository, Selector},
     registry::PullRoute,
     support::by,
 };
@@ -52,7 +52,8 @@ pub(super) struct Target {
 
 impl Target {
     pub fn new(route: PullRoute, repository: &Repository, subject: Subject) -> Self {
-        Self { route, repository: repository.clone(), subject, step: Step::Resolve }
+        let step = Step::Resolve { failed_pulls: 0 };
+        Self { route, repository: repository.clone(), subject, step }
     }
 
     pub fn at_only(&self, endpoint: &Arc<Endpoint>) -> Self {
@@ -81,6 +82,29 @@ impl Plan {
         let candidates = target.candidates(keyring)?;
         let has_second_step = reads_content && target.may_change_hosts();
         Ok(Self { target, candidates, has_second_step })
+    }
+
+    /// The plan without its first login, if `failure` ends only one pull and the kubelet has another
+    /// login. That may be let in at another host, whose tag names another image.
+    pub fn next_pull(&self, failure: &Failure) -> Option<Self> {
+        let Target { route, subject, step: Step::Resolve { failed_pulls }, .. } = &self.target
+        else {
+            return None;
+        };
+        let fails_pull = match failure.reason {
+            Reason::PlatformNotFound => true,
+            // containerd pulls much that it then cannot run.
+            Reason::NotAnImage => route.stays_at_first_endpoint,
+            _ => false,
+        };
+        let is_tag = matches!(subject, Subject::Manifest(Selector::Tag(_)));
+        if !fails_pull || !is_tag || !self.candidates.has_further_pull() {
+            return None;
+        }
+        let mut next = self.clone();
+        next.target.step = Step::Resolve { failed_pulls: failed_pulls + 1 };
+        next.update(self.candidates.keyring().clone()).ok()?;
+        Some(next)
     }
 
     /// Takes a keyring that was read again.

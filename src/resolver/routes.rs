@@ -9,16 +9,14 @@ use futures::future::join_all;
 use smallvec::SmallVec;
 
 use super::{
-    Answered, Request, Resolver, cached,
-    plan::{Plan, Target, read_keyring},
+    Answered, Request, Resolver,
+    plan::Target,
+    pulls::{self, Depth},
     query::{DigestQuery, Query},
-    stale,
 };
 use crate::{
-    credentials::{Reading, Subject},
-    image::{
-        CaveatReason, ConfigQuery, Digest, Failure, ImageRef, ImageView, Reason, Runtime, Selector,
-    },
+    credentials::Subject,
+    image::{CaveatReason, ConfigQuery, Digest, Failure, ImageRef, ImageView, Runtime, Selector},
 };
 
 /// A question whose answer says which image a reference names.
@@ -87,53 +85,26 @@ impl<'a> Routes<'a> {
     pub async fn look_up<Q: ImageQuery>(
         mut self,
         query: &Q,
+        depth: Depth,
     ) -> Result<Answered<Q::Answer>, Failure> {
         if self.is_single() {
-            return self.resolver.look_up_at(self.request, self.targets.remove(0).1?, query).await;
+            let target = self.targets.remove(0).1?;
+            return pulls::answer(self.resolver, self.request, target, query, depth).await;
         }
         // Boxed, so that the usual case does not pay for the size of this future.
-        Box::pin(self.compare(query)).await
-    }
-
-    /// What `look_up` would answer from the caches alone. Only an outage makes a stale answer do.
-    pub async fn peek(
-        self,
-        query: &ConfigQuery,
-        is_in_outage: bool,
-    ) -> Result<Option<Answered<Arc<ImageView>>>, Failure> {
-        let Self { resolver, request, .. } = self;
-        let keyring = read_keyring(&resolver.keyrings, request, Reading::Reuse).await?;
-        let mut results = Vec::new();
-        for (_, target) in &self.targets {
-            let plan = match target.clone().and_then(|it| Plan::new(it, keyring.clone(), true)) {
-                Ok(plan) => plan,
-                Err(failure) => {
-                    results.push(Some(Err(failure)));
-                    continue;
-                }
-            };
-            let mut found = cached::answer(&resolver.cache, request, &plan, query);
-            if found.is_none() && is_in_outage {
-                found =
-                    stale::answer(&resolver.misses.attempts, request, &plan, query).await.map(Ok);
-            }
-            results.push(found.map(|found| Ok(found?.despite(plan.target.route.caveat))));
-        }
-        let has_answer = results.iter().any(|result| matches!(result, Some(Ok(_))));
-        if !has_answer && results.iter().any(Option::is_none) {
-            return Ok(None);
-        }
-        let unread = || Err(Reason::RegistryUnavailable.because("their image could not be read"));
-        let results = results.into_iter().map(|result| result.unwrap_or_else(unread));
-        self.merge::<ConfigQuery>(results.collect()).map(Some)
+        Box::pin(self.compare(query, depth)).await
     }
 
     fn is_single(&self) -> bool {
         matches!(&self.targets[..], [(_, Ok(target))] if target.route.is_plain())
     }
 
-    async fn compare<Q: ImageQuery>(&self, query: &Q) -> Result<Answered<Q::Answer>, Failure> {
-        let lookups = (0..self.targets.len()).map(|position| self.follow(position, query));
+    async fn compare<Q: ImageQuery>(
+        &self,
+        query: &Q,
+        depth: Depth,
+    ) -> Result<Answered<Q::Answer>, Failure> {
+        let lookups = (0..self.targets.len()).map(|position| self.follow(position, query, depth));
         self.merge::<Q>(join_all(lookups).await)
     }
 
@@ -170,14 +141,15 @@ impl<'a> Routes<'a> {
         &self,
         position: usize,
         query: &Q,
+        depth: Depth,
     ) -> Result<Answered<Q::Answer>, Failure> {
         let (runtime, target) = self.targets[position].clone();
         let target = target?;
         let changes_when_pinned = target.route.changes_when_pinned;
-        let mut answered = self.resolver.look_up_at(self.request, target, query).await?;
+        let mut answered = pulls::answer(self.resolver, self.request, target, query, depth).await?;
         if changes_when_pinned
             && !answered.provenance.keeps_tag
-            && let Err(obstacle) = self.check_pin(runtime, query, &answered).await
+            && let Err(obstacle) = self.check_pin(runtime, query, depth, &answered).await
         {
             answered.provenance.keeps_tag = true;
             answered.provenance.warnings.push(format!(
@@ -192,6 +164,7 @@ impl<'a> Routes<'a> {
         &self,
         runtime: Runtime,
         query: &Q,
+        depth: Depth,
         answered: &Answered<Q::Answer>,
     ) -> Result<(), String> {
         let Some(digest) = Q::digest(&answered.value) else { return Ok(()) };
@@ -200,7 +173,7 @@ impl<'a> Routes<'a> {
         let registry = self.image.repository().registry();
         let served_by = answered.provenance.mirror.as_deref();
         let keeps_host = target.route.endpoints.iter().any(|it| it.mirror(registry) == served_by);
-        match self.resolver.look_up_at(&self.request.briefly(), target, query).await {
+        match pulls::answer(self.resolver, &self.request.briefly(), target, query, depth).await {
             Ok(pinned) if Q::is_matched_by(&answered.value, &pinned.value) => Ok(()),
             Ok(_) => Err("the first that has it lacks some of its platforms".to_owned()),
             Err(failure) if failure.reason.is_transient() && keeps_host => Ok(()),

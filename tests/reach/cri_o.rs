@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tonic::Code;
 
 use crate::{
-    stand_ins::Internet,
+    stand_ins::{Internet, assert_mentions},
     support::{
         api::*,
         cluster::{objects, rbac},
@@ -349,4 +349,48 @@ async fn on_openshift_the_mirrors_come_from_the_api_server() {
     assert!(
         banned.fails_with(Code::FailedPrecondition, "IMAGE_BLOCKED").contains("blockedRegistries")
     );
+}
+
+#[tokio::test]
+async fn the_nodes_policy_blocks_an_image_warns_of_a_signature_and_keeps_a_tag_unpinned() {
+    let (internet, folder) = (Internet::start().await, Folder::new());
+    let _registries =
+        ["r.test", "signed.test", "other.test"].map(|it| serving(&internet, it, "app"));
+    let policy = json!({"default": [{"type": "reject"}], "transports": {"docker": {
+        "r.test/app:1": [{"type": "insecureAcceptAnything"}],
+        "signed.test": [{"type": "sigstoreSigned", "keyPath": "/etc/pki/key.pub"}],
+    }}});
+    folder.write("policy.json", format!("\u{feff}{policy:#}").replace('\n', "\r\n"));
+    let daemon = start(internet.daemon(), &folder, "").await;
+
+    let by_tag = daemon.config("r.test/app:1", &anonymous()).await.unwrap();
+    assert_eq!(by_tag.pinned_reference, "r.test/app:1");
+    let signed = daemon.config("signed.test/app:1", &anonymous()).await.unwrap();
+    assert_mentions(&signed.warnings(), &["wants a signature", "under signed.test"]);
+    assert!(caveats(&signed.provenance).is_empty(), "{signed:?}");
+
+    let conf = folder.path("registries.conf");
+    let digest = || Cli::new(&["digest", "other.test/app:1", "--registries-conf", &conf]);
+    let digest = || digest().env("HTTPS_PROXY", &format!("http://{}", internet.proxy));
+    assert_mentions(&digest().exits_with(4).await, &["IMAGE_BLOCKED", "policy.json", "by default"]);
+    folder.write("policy.json", "{\"default\": [\n{\"type\": \"accept\"}]}");
+    assert_mentions(&digest().exits_with(2).await, &["policy.json: line 2", "accept"]);
+}
+
+#[tokio::test]
+async fn a_failure_and_explain_name_the_blocked_source_and_what_was_asked_instead() {
+    let (internet, folder) = (Internet::start().await, Folder::new());
+    let _mirror = serving(&internet, "m.test", "copy/app");
+    let conf = "[[registry]]\nlocation = 'r.test'\nblocked = true\n\
+                [[registry.mirror]]\nlocation = 'm.test/copy'";
+    let logins = folder.write("auth.json", docker_config("m.test", "node", "secret"));
+    let flags = ["--docker-config", &logins, "--source-namespace", "docker-config=shop"];
+    let daemon = start(internet.daemon().args(&flags), &folder, conf).await;
+
+    let status = daemon.config("r.test/app:2", &anonymous()).await.unwrap_err();
+    assert_mentions(status.message(), &["m.test/copy/app", "block r.test/app itself"]);
+    let request = ExplainRequest { image: "r.test/app:1".into(), ..Default::default() };
+    let explained = daemon.client().explain(request).await.unwrap().into_inner();
+    let notes = explained.warnings.join("\n");
+    assert_mentions(&notes, &["block r.test/app itself", "docker-config is not tried"]);
 }

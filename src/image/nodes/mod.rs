@@ -86,6 +86,10 @@ impl Nodes {
             }
             add(&mut runtimes, *runtime);
         }
+        // The flag is for pools at zero, which must not take the lead from those that always have Nodes.
+        let added = &platforms[stated.platforms.len()..];
+        let leading = added.iter().take_while(|platform| platform.os() == "linux").count();
+        platforms[..stated.platforms.len() + leading].rotate_right(leading);
         if platforms.is_empty() {
             platforms.extend(usual_platforms());
         }

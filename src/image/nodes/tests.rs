@@ -145,10 +145,10 @@ fn a_pod_that_no_node_suits_falls_back_to_what_it_names() {
     assert_lands(&cluster("", amd64()), &cases);
 
     let cases = [
-        (selector("pool", "gpu"), "s390x amd64 ?"),
+        (selector("pool", "gpu"), "amd64 s390x ?"),
         (selector("pool", "x86"), "amd64"),
-        (affinity("pool", "In", &["x86", "z"]), "s390x amd64"),
-        (selector("kubernetes.io/os", "linux"), "s390x amd64"),
+        (affinity("pool", "In", &["x86", "z"]), "amd64 s390x"),
+        (selector("kubernetes.io/os", "linux"), "amd64 s390x"),
         (selector("kubernetes.io/hostname", "a"), "amd64"),
         (json!({"nodeName": "a"}), "amd64"),
     ];
@@ -210,18 +210,20 @@ fn a_huge_affinity_is_not_tried_on_each_node() {
 }
 
 #[test]
-fn stated_platforms_come_first_and_stand_for_nodes_with_their_labels() {
+fn stated_platforms_stand_for_nodes_with_their_labels_and_set_the_order_if_they_name_all() {
     let nodes = vec![
         node("a", "windows(10.0.17763)/amd64", ""),
         node("b", "linux/arm", "pool=pi"),
         node("c", "linux/amd64", ""),
     ];
     let cases = [
-        (json!({}), "arm/v6 amd64 windows(10.0.17763)/amd64"),
+        (json!({}), "amd64 arm/v6 windows(10.0.17763)/amd64"),
         (selector("pool", "pi"), "arm/v6"),
         (json!({"os": {"name": "windows"}}), "windows(10.0.17763)/amd64"),
     ];
-    assert_lands(&cluster("linux/arm/v6", nodes), &cases);
+    assert_lands(&cluster("linux/arm/v6", nodes.clone()), &cases);
+    let stated_order = [(json!({}), "arm/v6 amd64 windows(10.0.17763)/amd64")];
+    assert_lands(&cluster("linux/arm/v6 linux/amd64", nodes), &stated_order);
 }
 
 #[test]

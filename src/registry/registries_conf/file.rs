@@ -1,4 +1,4 @@
-//! Reads `registries.conf`, and the files in `registries.conf.d` beside it.
+//! Reads `registries.conf`, and `policy.json` and the files in `registries.conf.d` beside it.
 
 use std::{
     collections::BTreeMap,
@@ -7,7 +7,9 @@ use std::{
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{NamedBy, PullSource, RegistriesConf, RegistryEntry, ShortNameMode};
+use super::{
+    NamedBy, PullSource, RegistriesConf, RegistryEntry, ShortNameMode, policy::TrustPolicy,
+};
 use crate::{
     image::Repository,
     registry::node_files::{entries, not_followed, parse_toml, read},
@@ -77,6 +79,8 @@ pub fn load(path: &Path) -> Result<RegistriesConf, String> {
     folder.push(".d");
     let folder = PathBuf::from(folder);
 
+    let policy = main.with_file_name("policy.json");
+
     let mut files = Vec::new();
     if main.exists() || !folder.is_dir() {
         files.push(main);
@@ -93,6 +97,10 @@ pub fn load(path: &Path) -> Result<RegistriesConf, String> {
         let bytes = read(&file)?;
         add(&mut conf, &name, &bytes)
             .map_err(|problem| format!("{}: {problem}", file.display()))?;
+    }
+    if policy.exists() {
+        conf.trust = TrustPolicy::parse(&read(&policy)?)
+            .map_err(|problem| format!("{}: {problem}", policy.display()))?;
     }
     Ok(conf)
 }

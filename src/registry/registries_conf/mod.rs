@@ -2,6 +2,7 @@
 
 mod file;
 mod openshift;
+mod policy;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +12,8 @@ pub use file::load;
 
 use super::PullRoute;
 use crate::image::{
-    Caveat, CaveatReason, Endpoint, Failure, MirrorLogins, Reason, Repository, Runtime, TlsSettings,
+    Caveat, CaveatReason, Endpoint, Failure, MirrorLogins, Reason, Repository, Runtime, Selector,
+    TlsSettings,
 };
 
 /// A node's `registries.conf` with its drop-in files, or what OpenShift would write there.
@@ -26,6 +28,8 @@ pub struct RegistriesConf {
     /// OpenShift's nodes have aliases that are not in here, and its Windows nodes get these mirrors too.
     pub(super) is_openshifts: bool,
     policy: openshift::ScopePolicy,
+    /// From the `policy.json` beside the file, if there is one.
+    trust: policy::TrustPolicy,
     /// One sentence for each key that is not followed.
     pub(super) unfollowed: Vec<String>,
 }
@@ -67,6 +71,8 @@ enum ShortNameMode {
 #[derive(Clone, Copy)]
 pub(super) struct Pull<'a> {
     pub repository: &'a Repository,
+    /// `None` where no one image is meant.
+    pub selector: Option<&'a Selector>,
     pub named_by: NamedBy,
     pub runtime: Runtime,
     /// The CAs and client certificate for a host, which CRI-O takes from its own `certs.d`.
@@ -78,8 +84,17 @@ impl RegistriesConf {
         let (names, caveat) = self.candidates(pull)?;
         let mut route = PullRoute::of_cri_o(self.endpoints(&names, pull)?.into());
         route.unfollowed.clone_from(&self.unfollowed);
+        for name in &names {
+            route.unfollowed.extend(self.trust.unfollowed(name, pull.selector));
+            if self.blocks_source_of(name) {
+                route.unasked.push(format!(
+                    "the nodes' registry settings block {name} itself, so only its mirrors are asked"
+                ));
+            }
+        }
         if pull.named_by == NamedBy::Tag {
-            let pinned = self.endpoints(&names, Pull { named_by: NamedBy::Digest, ..pull });
+            let by_digest = Pull { selector: None, named_by: NamedBy::Digest, ..pull };
+            let pinned = self.endpoints(&names, by_digest);
             route.changes_when_pinned = !pinned.is_ok_and(|pinned| *pinned == *route.endpoints);
             route.caveat = caveat;
         }
@@ -145,6 +160,7 @@ impl RegistriesConf {
     }
 
     fn endpoints_for(&self, name: &Repository, pull: Pull) -> Result<Vec<Endpoint>, Failure> {
+        self.trust.check(name, pull.selector)?;
         let mut endpoints = Vec::new();
         let Some((matched, registry)) = self.registry_of(name) else {
             self.policy.check(name, false)?;
@@ -156,8 +172,7 @@ impl RegistriesConf {
                 continue;
             }
             let moved = source.rename(name, matched)?;
-            // What counts is the entry for the name that is asked for, which may be a mirror's.
-            if !self.registry_of(&moved).is_some_and(|(_, entry)| entry.is_blocked) {
+            if !self.blocks(&moved) {
                 endpoints.push(endpoint(name, &moved, source.is_insecure, pull));
             }
         }
@@ -168,6 +183,17 @@ impl RegistriesConf {
             )));
         }
         Ok(endpoints)
+    }
+
+    /// What counts is the entry for the name that is asked for, which may be a mirror's.
+    fn blocks(&self, asked: &Repository) -> bool {
+        self.registry_of(asked).is_some_and(|(_, entry)| entry.is_blocked)
+    }
+
+    fn blocks_source_of(&self, name: &Repository) -> bool {
+        let Some((matched, registry)) = self.registry_of(name) else { return false };
+        let source = registry.sources.last().and_then(|own| own.rename(name, matched).ok());
+        source.is_some_and(|source| self.blocks(&source))
     }
 
     /// The entry with the longest prefix, and how much of `name` that prefix stands for.

@@ -13,7 +13,7 @@ fn conf(text: &str) -> Result<RegistriesConf, String> {
 fn route_of(conf: &RegistriesConf, name: &str, named_by: NamedBy) -> Result<PullRoute, Failure> {
     let repository = &name.parse().unwrap();
     let tls_of = &|_: &str| TlsSettings::default();
-    conf.route(Pull { repository, named_by, runtime: Runtime::CriO1_34, tls_of })
+    conf.route(Pull { repository, selector: None, named_by, runtime: Runtime::CriO1_34, tls_of })
 }
 
 /// The names that are asked for, or else the failure's reason.

@@ -26,6 +26,24 @@ fn node(name: &str, os: &str, architecture: &str) -> Value {
     node
 }
 
+/// A scene whose daemon may watch the Nodes, and whose repository `app` is public.
+async fn watching_nodes(cluster: Cluster) -> Scene {
+    let scene = Scene::on(cluster).await;
+    scene.cluster.grant(&scene.account.user(), "", &rbac::WATCH_NODES).await;
+    scene.registry.make_public("app");
+    scene
+}
+
+/// An index with an image for `platform` alone.
+fn push_only(scene: &Scene, platform: &str) -> String {
+    let name = format!("app:{}", platform.replace('/', "-"));
+    scene.registry.push(&name, &Manifest::index([on(platform).build()]))
+}
+
+async fn resolve_in(scene: &Scene, daemon: &Daemon, pod: &Value) -> ResolvePodResponse {
+    resolve(daemon, ResolvePodRequest { namespace: scene.team.clone(), ..request(pod) }).await
+}
+
 fn requiring(mut pod: Value, architectures: &[&str]) -> Value {
     let rule = json!({"key": "kubernetes.io/arch", "operator": "In", "values": architectures});
     pod["spec"]["affinity"] = json!({"nodeAffinity": {
@@ -38,17 +56,13 @@ fn requiring(mut pod: Value, architectures: &[&str]) -> Value {
 async fn answers_bindings_and_the_command_line_follow_the_clusters_nodes() {
     let Some(cluster) = Cluster::start().await else { return };
     cluster.apply(&node("first", "linux", "arm64")).await;
-    let scene = Scene::on(cluster).await;
-    scene.cluster.grant(&scene.account.user(), "", &rbac::WATCH_NODES).await;
+    let scene = watching_nodes(cluster).await;
     let (registry, team) = (&scene.registry, scene.team.as_str());
-    registry.make_public("app");
     let all = registry.push("app:all", &root_on_s390x());
-    let amd64_only = registry.push("app:amd64", &Manifest::index([on("linux/amd64").build()]));
+    let amd64_only = push_only(&scene, "linux/amd64");
     scene.deploy(team, "web", &[&amd64_only], &[]).await;
     let daemon = scene.daemon(&[]).await;
-    let ask = async |daemon: &Daemon, pod: Value| {
-        resolve(daemon, ResolvePodRequest { namespace: team.into(), ..request(&pod) }).await
-    };
+    let ask = async |daemon: &Daemon, pod: Value| resolve_in(&scene, daemon, &pod).await;
 
     // The very first answer is for the cluster's own platform.
     let answer = daemon.config(&all, &anonymous()).await.unwrap();
@@ -68,7 +82,7 @@ async fn answers_bindings_and_the_command_line_follow_the_clusters_nodes() {
     assert_eq!(named.platforms, ["linux/arm64", "linux/s390x"]);
     assert_eq!(caveats(&named.containers[0].provenance), ["PLATFORMS_DIFFER"]);
     let with_pool = scene.daemon(&["--platforms", "linux/s390x"]).await;
-    assert_eq!(ask(&with_pool, pod_of(&[&all])).await.platforms, ["linux/s390x", "linux/arm64"]);
+    assert_eq!(ask(&with_pool, pod_of(&[&all])).await.platforms, ["linux/arm64", "linux/s390x"]);
 
     scene.cluster.apply(&node("second", "linux", "amd64")).await;
     until("the binding to be ready", async || {
@@ -99,12 +113,10 @@ async fn pools_taints_names_and_runtime_classes_narrow_the_nodes() {
     let class =
         json!({"metadata": {"name": "mainframe"}, "handler": "runc", "scheduling": scheduling});
     cluster.post("/apis/node.k8s.io/v1/runtimeclasses", &class).await;
-    let scene = Scene::on(cluster).await;
-    scene.cluster.grant(&scene.account.user(), "", &rbac::WATCH_NODES).await;
+    let scene = watching_nodes(cluster).await;
     let (registry, team) = (&scene.registry, scene.team.as_str());
-    registry.make_public("app");
     let all = registry.push("app:all", &root_on_s390x());
-    let amd64_only = registry.push("app:amd64", &Manifest::index([on("linux/amd64").build()]));
+    let amd64_only = push_only(&scene, "linux/amd64");
     let mut spec = objects::pod_spec(&[&amd64_only], &[]);
     spec["nodeSelector"] = json!({"pool": "arm"});
     scene.cluster.apply(&objects::workload("Deployment", team, "web", spec)).await;
@@ -112,7 +124,7 @@ async fn pools_taints_names_and_runtime_classes_narrow_the_nodes() {
     let ask = async |image: &str, field: &str, value: Value| {
         let mut pod = pod_of(&[image]);
         pod["spec"][field] = value;
-        resolve(&daemon, ResolvePodRequest { namespace: team.into(), ..request(&pod) }).await
+        resolve_in(&scene, &daemon, &pod).await
     };
 
     for (field, value, platforms, uid) in [
@@ -135,7 +147,7 @@ async fn pools_taints_names_and_runtime_classes_narrow_the_nodes() {
     assert_eq!(warnings, ["the pod may land on linux/arm64, for which the image has nothing"]);
 
     // A pool at zero may be of a platform that the cluster has never had.
-    let riscv_only = registry.push("app:riscv", &Manifest::index([on("linux/riscv64").build()]));
+    let riscv_only = push_only(&scene, "linux/riscv64");
     let at_zero = ask(&riscv_only, "nodeSelector", json!({"pool": "new"})).await;
     assert_eq!(at_zero.platforms, ["linux/riscv64"]);
     assert!(caveats(&at_zero.containers[0].provenance).is_empty(), "{at_zero:?}");
@@ -162,9 +174,7 @@ async fn pools_taints_names_and_runtime_classes_narrow_the_nodes() {
 async fn a_pool_at_zero_is_judged_by_the_usual_platforms_and_the_rest_leave_no_caveat() {
     let Some(cluster) = Cluster::start().await else { return };
     cluster.apply(&node("system", "linux", "amd64")).await;
-    let scene = Scene::on(cluster).await;
-    scene.cluster.grant(&scene.account.user(), "", &rbac::WATCH_NODES).await;
-    scene.registry.make_public("app");
+    let scene = watching_nodes(cluster).await;
     let platforms = ["linux/amd64", "linux/arm64", "linux/s390x"];
     let index = Manifest::index(platforms.map(|platform| on(platform).build()));
     let user_on_amd64 = on("linux/amd64").set("User", "1000".into()).build();
@@ -176,8 +186,7 @@ async fn a_pool_at_zero_is_judged_by_the_usual_platforms_and_the_rest_leave_no_c
     pod["spec"]["nodeSelector"] = json!({"pool": "graviton"});
     pod["spec"]["containers"][1]["securityContext"] = json!({"runAsNonRoot": true});
 
-    let question = ResolvePodRequest { namespace: scene.team.clone(), ..request(&pod) };
-    let answer = resolve(&scene.daemon(&[]).await, question).await;
+    let answer = resolve_in(&scene, &scene.daemon(&[]).await, &pod).await;
     assert_eq!(answer.platforms, platforms[..2]);
     // Nothing is refused for a platform that is only a guess.
     assert_eq!(answer.containers[1].failure, None);

@@ -22,6 +22,7 @@ const SECOND: &str = "second.test";
 /// The users behind a pod's pull secret for the origin, and the node's own logins.
 const POD: &str = "pod";
 const NODE: &str = "node";
+const POLICY_FILE: &str = ".config/containers/policy.json";
 
 /// One pull, and the registries that it may reach.
 struct Case {
@@ -31,6 +32,8 @@ struct Case {
     second: Registry,
     conf: String,
     drop_in: String,
+    /// The node's `policy.json`.
+    policy: Value,
     image: String,
     platform: &'static str,
     has_pod_login: bool,
@@ -65,6 +68,7 @@ impl Case {
             second,
             conf: String::new(),
             drop_in: String::new(),
+            policy: json!({"default": [{"type": "insecureAcceptAnything"}]}),
             image: format!("{ORIGIN}/team/app:1"),
             platform: "linux/amd64",
             has_pod_login: false,
@@ -77,6 +81,7 @@ impl Case {
         let home = Folder::new();
         let conf = home.write(".config/containers/registries.conf", &self.conf);
         home.write(".config/containers/registries.conf.d/50.conf", &self.drop_in);
+        home.write(POLICY_FILE, self.policy.to_string());
         let login = json!({"auth": STANDARD.encode(format!("{NODE}:{}", password(NODE)))});
         let auths: Map<_, _> =
             self.node_logins.iter().map(|host| (host.to_string(), login.clone())).collect();
@@ -111,7 +116,8 @@ impl Case {
                 .env("SSL_CERT_FILE", &self.internet.ca.file)
                 .env("HTTPS_PROXY", &format!("http://{}", self.internet.proxy))
                 .env("HTTP_PROXY", &format!("http://{}", self.internet.proxy))
-                .args(&["--insecure-policy", "--registries-conf", conf, "--override-os", "linux"])
+                .args(&["--policy", &home.path(POLICY_FILE), "--registries-conf", conf])
+                .args(&["--override-os", "linux"])
                 .args(&["--override-arch", architecture, "--override-variant", variant])
                 .args(&["copy", "--quiet", "--src-authfile", auth_file]);
             if let Some(user) = user {

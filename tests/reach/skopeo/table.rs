@@ -332,3 +332,86 @@ async fn fallback_and_logins_are_cri_os() {
     ])
     .await;
 }
+
+/// The pod's login reaches `image` at the origin's own mirror, and the node's does not.
+fn mirror_for_the_pod_alone(case: &mut Case, image: &Manifest, later: &[(&str, &str)]) {
+    case.origin.push_for(&[POD], "cache/team/app:1", image);
+    case.conf = entry(OWN, &[&[("r.origin.test/cache", "")], later].concat());
+    case.has_pod_login = true;
+    case.node_logins = vec![ORIGIN];
+}
+
+#[tokio::test]
+async fn a_pull_that_fails_on_its_image_is_made_again_with_the_next_login() {
+    fn arm_only() -> Manifest {
+        Manifest::index([listed("/arm", "linux/arm64")])
+    }
+    check(&[
+        ("at the source", |c| mirror_for_the_pod_alone(c, &arm_only(), &[]), "/origin"),
+        (
+            "at a mirror on the way there",
+            |c| mirror_for_the_pod_alone(c, &arm_only(), &[(FIRST, "")]),
+            "/first",
+        ),
+        (
+            "after a nested index",
+            |c| mirror_for_the_pod_alone(c, &Manifest::index([arm_only()]), &[]),
+            "/origin",
+        ),
+        (
+            "but not with no other login",
+            |c| {
+                mirror_for_the_pod_alone(c, &arm_only(), &[]);
+                c.node_logins.clear();
+            },
+            "fails",
+        ),
+        (
+            "and not past a mirror that every pull reaches",
+            |c| {
+                mirror_for_the_pod_alone(c, &arm_only(), &[(FIRST, "")]);
+                publish(&c.first, "team/app", &arm_only());
+            },
+            "fails",
+        ),
+    ])
+    .await;
+}
+
+/// A policy that rejects all but the `accepted` scopes, and then the `rejected` within those.
+fn trust(case: &mut Case, accepted: &[&str], rejected: &[&str]) {
+    case.policy = json!({"default": [{"type": "reject"}], "transports": {"docker": {}}});
+    for (scopes, kind) in [(accepted, "insecureAcceptAnything"), (rejected, "reject")] {
+        for scope in scopes {
+            case.policy["transports"]["docker"][scope] = json!([{"type": kind}]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_narrowest_scope_of_the_nodes_policy_decides() {
+    check(&[
+        ("the default", |c| trust(c, &[FIRST, "r.origin.test/tea"], &[]), "fails"),
+        ("the transport's default", |c| trust(c, &[""], &[]), "/origin"),
+        ("a wildcard", |c| trust(c, &["*.origin.test"], &["*.test"]), "/origin"),
+        ("a path within a host", |c| trust(c, &[ORIGIN], &["r.origin.test/team"]), "fails"),
+        ("one tag", |c| trust(c, &["r.origin.test/team/app:1"], &[ORIGIN]), "/origin"),
+        (
+            "a tag's scope does not cover its digest",
+            |c| {
+                trust(c, &["r.origin.test/team/app:1"], &[]);
+                by_digest(c);
+            },
+            "fails",
+        ),
+        (
+            "the name counts, and not the mirror",
+            |c| {
+                trust(c, &[ORIGIN], &[FIRST]);
+                c.conf = entry(OWN, &[(FIRST, "")]);
+            },
+            "/first",
+        ),
+    ])
+    .await;
+}
