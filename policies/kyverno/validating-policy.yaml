@@ -57,7 +57,7 @@ spec:
       expression: variables.facts.filter(f, f.fact == 'built').map(f, f.value).join(',').split(',')
     - name: caveats
       expression: variables.facts.filter(f, f.fact == 'caveats').map(f, f.value).join(',').split(',')
-    - name: images
+    - name: described
       expression: >-
         variables.added.map(i, {
           'name': string(i.name),
@@ -69,6 +69,11 @@ spec:
           'built': variables.built.filter(e, e.startsWith(i.name + '=')).map(e, e.split('=')[1]).join(''),
           'caveats': variables.caveats.filter(e, e.startsWith(i.name + '=')).map(e, e.split('=')[1]).join('')
         })
+    - name: replaces
+      expression: variables.facts.exists(f, f.fact == 'replacement')
+    # A deleted tag must not take down a workload whose nodes hold the image.
+    - name: images
+      expression: variables.described.filter(i, !variables.replaces || i.digest != '' || i.platforms != '')
     - name: unread
       expression: variables.images.filter(i, i.digest == '' && i.platforms == '').map(i, i.image)
     # The platforms' difference does not matter, since each is judged.
@@ -99,7 +104,7 @@ spec:
     # So that no workload drains as its image ages. Each run of a CronJob is a new Job, with nothing to replace.
     - name: carriesOn
       expression: >-
-        variables.facts.exists(f, f.fact == 'replacement') ||
+        variables.replaces ||
         request.userInfo.username == 'system:serviceaccount:kube-system:job-controller' ||
         (request.userInfo.username == 'system:kube-controller-manager' &&
           object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'Job'))

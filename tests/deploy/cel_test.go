@@ -1,12 +1,14 @@
 package deploy
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"imgmeta.example/rig"
 )
@@ -24,6 +26,35 @@ func TestKyvernosValidatingPolicyHasTheSameRules(t *testing.T) {
 		return rules
 	}
 	equal(t, rules(kyvernoPolicy), rules(celPolicy))
+}
+
+// sparesAReplacement plays the controller of a revision that runs, and then loses its pull secret.
+func sparesAReplacement(e *enforced, pod *corev1.Pod) {
+	t := e.t
+	secret := rig.Get[corev1.Secret](e.shop, "secrets/pull")
+	e.shop.Must(t, "POST", e.shop.Path("secrets"), Map{"metadata": Map{"name": "brief"}, "type": secret.Type, "data": secret.Data}, nil)
+	pod.APIVersion, pod.Kind, pod.GenerateName, pod.Name = "v1", "Pod", "", "first"
+	pod.Spec.ImagePullSecrets = []corev1.LocalObjectReference{{Name: "brief"}}
+	pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: "web", UID: "runs", Controller: new(true)}}
+	create := func(flags ...string) (string, error) {
+		return kubectl(t, e.shop, pod, append(flags, "create", "-f-", "--as=system:kube-controller-manager", "--as-group=system:masters")...)
+	}
+	succeeds(t, second(create()))
+	status := Map{"name": pod.Spec.Containers[0].Name, "image": "app", "imageID": e.app.Digest, "state": Map{"running": Map{}}}
+	succeeds(t, second(e.patch("first/status", Map{"status": Map{"containerStatuses": []Map{status}}})))
+	e.shop.Must(t, "DELETE", e.shop.Path("secrets/brief"), nil, nil)
+
+	pod.Name = "next"
+	rig.Eventually(t, func() error {
+		if output, err := create("--dry-run=server"); err != nil || !strings.Contains(output, "this revision has run") {
+			return fmt.Errorf("not admitted as a replacement: %s", output)
+		}
+		return nil
+	})
+	pod.OwnerReferences[0].UID, pod.Spec.Containers[0].ImagePullPolicy = "new", corev1.PullNever
+	if output, _ := create("--dry-run=server"); !strings.Contains(output, "could not be read") {
+		t.Errorf("a new revision with the node's own copy: %s", output)
+	}
 }
 
 func TestTheAPIServersOwnPolicyJudgesByFacts(t *testing.T) {
@@ -109,6 +140,8 @@ func TestTheAPIServersOwnPolicyJudgesByFacts(t *testing.T) {
 	failsSaying(t, second(e.debug(elder, root, corev1.EnvVar{Name: "imgmeta.users", Value: "1"})), "may run as root")
 	failsSaying(t, second(e.patch(elder.Name, withImage(root))), "may run as root")
 	succeeds(t, second(e.patch(elder.Name, withImage(good))))
+
+	sparesAReplacement(e, podRunning(good))
 
 	unguarded := newTenant(t, registry)
 	label(t, unguarded, "imgmeta/policies", "enabled")
