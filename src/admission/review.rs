@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Change, Decision, MAX_REFUSALS, ObjectKind, PodPart, Rules, Webhook, affinity,
+    Change, Decision, GroupKind, MAX_REFUSALS, ObjectKind, PodPart, Rules, Webhook, affinity,
     change::Scheduling,
     inherited::InheritedPins,
     patch::{Operation, path},
@@ -27,8 +27,8 @@ pub struct Review<'r> {
     kind: ObjectKind,
     pod: Arc<Pod>,
     old: Option<OldPod>,
-    /// Whether this review pins the pod's images.
-    pins: bool,
+    /// The kind of the pod's controller, if the pod is left unpinned for that operator's sake.
+    unpinned_for: Option<&'r GroupKind>,
     /// `None` unless the affinity is to be narrowed, which it cannot be once the pod exists.
     scheduling: Option<Scheduling>,
     /// That of a new pod which names a controller.
@@ -67,10 +67,9 @@ impl<'r> Review<'r> {
         let old = if is_pod { change.old.map(OldPod::parse).transpose()? } else { None };
         let patches = is_pod && webhook.patches();
         let is_from_controller = head.is_from_controller(change.user);
-        let compares_images = is_from_controller
-            && head
-                .controller()
-                .is_some_and(|owner| rules.unpinned_owners.iter().any(|kind| owner.is(kind)));
+        let operated = head.controller().filter(|_| is_from_controller && patches);
+        let unpinned_for =
+            operated.and_then(|owner| rules.unpinned_owners.iter().find(|kind| owner.is(kind)));
         let narrows = patches && rules.platforms && old.is_none();
         Ok(Some(Self {
             rules,
@@ -82,9 +81,19 @@ impl<'r> Review<'r> {
             inherited: InheritedPins::default(),
             pod: Arc::new(pod),
             old,
-            pins: patches && rules.pin && !compares_images,
+            unpinned_for,
             scheduling: if narrows { Some(Scheduling::of(change.object)?) } else { None },
         }))
+    }
+
+    /// The kind whose operator the pod's author must be, for the pod to stay unpinned.
+    pub fn unpinned_for(&self) -> Option<&'r GroupKind> {
+        self.unpinned_for
+    }
+
+    /// For a pod whose author is not the controller that it names after all.
+    pub fn disown(&mut self) {
+        (self.unpinned_for, self.is_from_controller) = (None, false);
     }
 
     pub fn revision(&self) -> Option<RevisionKey> {
@@ -93,7 +102,7 @@ impl<'r> Review<'r> {
 
     /// Takes what is known of the pods that [`Self::revision`] has had.
     pub fn follow(&mut self, earlier: EarlierPods) {
-        if self.pins {
+        if self.pins() {
             self.inherited = InheritedPins::new(&self.pod, &earlier);
         }
         self.earlier = earlier;
@@ -117,10 +126,9 @@ impl<'r> Review<'r> {
 
     /// Whether a controller creates this pod, and each of its images carries on what its revision ran.
     pub fn is_replacement(&self, resolution: &PodResolution) -> bool {
-        let mut lookups = resolution.images().filter_map(|(image, lookup)| Some((image, lookup?)));
-        self.is_from_controller
-            && self.revision.is_some()
-            && lookups.all(|(image, lookup)| self.has_run(image, lookup.read.is_some()))
+        let is_served = |lookup: Option<&Lookup>| lookup.is_some_and(|it| it.read.is_some());
+        self.revision.is_some()
+            && resolution.images().all(|(image, lookup)| self.has_run(image, is_served(lookup)))
     }
 
     pub fn is_update(&self) -> bool {
@@ -179,7 +187,7 @@ impl<'r> Review<'r> {
         let Some(read) = &lookup.read else { return };
         let status = read.provenance.status;
         // A preloaded image may be on the node under its tag alone.
-        if !self.pins || image.image.contains('@') || status == CacheStatus::Static {
+        if !self.pins() || image.image.contains('@') || status == CacheStatus::Static {
             return;
         }
         if read.provenance.keeps_tag {
@@ -241,6 +249,13 @@ impl<'r> Review<'r> {
         }
     }
 
+    fn pins(&self) -> bool {
+        self.rules.pin
+            && self.kind == ObjectKind::Pod
+            && self.webhook.patches()
+            && self.unpinned_for.is_none()
+    }
+
     fn has_run(&self, image: &PodImage, is_served: bool) -> bool {
         self.is_from_controller && self.earlier.is_carried_on_by(image, is_served)
     }
@@ -250,7 +265,7 @@ impl<'r> Review<'r> {
     }
 
     fn lost_pin(&self, image: &PodImage) -> Option<&str> {
-        if self.pins { self.old.as_ref()?.lost_pin(image) } else { None }
+        if self.pins() { self.old.as_ref()?.lost_pin(image) } else { None }
     }
 }
 

@@ -134,6 +134,13 @@ impl Api {
         change: &Change<'_>,
         review: &mut Review<'_>,
     ) -> Result<Decision, Failure> {
+        // Any ServiceAccount can name an owner. A doubt goes to the operator, which a pin would upset.
+        if let (Some(owner), Some(workloads)) = (review.unpinned_for(), &self.workloads) {
+            let (reviewer, kind) = (&workloads.operators, (&*owner.group, &*owner.kind));
+            if let Ok(false) = reviewer.is_operator(change.user, kind, change.namespace).await {
+                review.disown();
+            }
+        }
         // None of this reaches a caller that `resolve_images` goes on to refuse.
         if let (Some(revision), Some(workloads)) = (review.revision(), &self.workloads) {
             review.follow(workloads.cluster.earlier_pods(change.namespace, revision).await);

@@ -35,7 +35,7 @@ pub use streams::Replies;
 pub use tokens::TokenFile;
 
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, Reviewer},
     credentials::Authority,
     image::{Failure, Reason},
     inventory::Inventory,
@@ -68,6 +68,8 @@ pub struct Api {
 pub struct Workloads {
     pub cluster: Arc<Cluster>,
     pub inventory: Arc<Inventory>,
+    /// Tells an operator from another ServiceAccount that claims to be one.
+    pub operators: Reviewer,
 }
 
 impl Api {

@@ -9,6 +9,7 @@ use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
+use kube::core::{ApiResource, GroupVersionKind};
 use smallvec::{SmallVec, smallvec};
 
 use self::{
@@ -152,22 +153,65 @@ impl Reviewer {
         permission: Permission,
         namespace: Option<&str>,
     ) -> Result<bool, Failure> {
-        let question =
-            || OfAccess { user: user.clone(), permission, namespace: namespace.map(str::to_owned) };
-        let key = decision_key(user, permission, namespace);
-        Ok(self.decisions.get(key, question).await?.is_some())
+        let Permission { verb, resource } = permission;
+        self.ask(user, Action { verb, group: API_GROUP, resource, subresource: None, namespace })
+            .await
+    }
+
+    /// Whether the ServiceAccount `name` may write the status of a custom kind, as its operator does.
+    pub async fn is_operator(
+        &self,
+        name: &str,
+        (group, kind): (&str, &str),
+        namespace: &str,
+    ) -> Result<bool, Failure> {
+        let user = Arc::new(User { name: name.to_owned(), ..User::default() });
+        let resource = &ApiResource::from_gvk(&GroupVersionKind::gvk(group, "", kind)).plural;
+        let (subresource, namespace) = (Some("status"), Some(namespace));
+        self.ask(&user, Action { verb: "update", group, resource, subresource, namespace }).await
+    }
+
+    async fn ask(&self, user: &Arc<User>, action: Action<'_>) -> Result<bool, Failure> {
+        let question = || OfAccess { user: user.clone(), attributes: action.attributes() };
+        Ok(self.decisions.get(decision_key(user, action), question).await?.is_some())
+    }
+}
+
+/// What an access review asks about. No `namespace` is every one.
+#[derive(Clone, Copy)]
+struct Action<'a> {
+    verb: &'a str,
+    group: &'a str,
+    resource: &'a str,
+    subresource: Option<&'a str>,
+    namespace: Option<&'a str>,
+}
+
+impl Action<'_> {
+    fn attributes(self) -> ResourceAttributes {
+        ResourceAttributes {
+            verb: Some(self.verb.to_owned()),
+            group: Some(self.group.to_owned()),
+            resource: Some(self.resource.to_owned()),
+            subresource: self.subresource.map(str::to_owned),
+            namespace: self.namespace.map(str::to_owned),
+            ..Default::default()
+        }
     }
 }
 
 /// Covers all that an access review is told. Each text follows a label, so that two different
 /// questions never share a key.
-fn decision_key(user: &User, permission: Permission, namespace: Option<&str>) -> Key {
+fn decision_key(user: &User, action: Action) -> Key {
+    let Action { verb, group, resource, subresource, namespace } = action;
     let User { name, groups, uid, extra } = user;
     let mut pairs: SmallVec<[[&str; 2]; 24]> = smallvec![
-        ["verb", permission.verb],
-        ["resource", permission.resource],
+        ["verb", verb],
+        ["api group", group],
+        ["resource", resource],
         ["user", name.as_str()]
     ];
+    pairs.extend(subresource.map(|subresource| ["subresource", subresource]));
     pairs.extend(namespace.map(|namespace| ["namespace", namespace]));
     pairs.extend(uid.as_deref().map(|uid| ["uid", uid]));
     pairs.extend(groups.iter().map(|group| ["group", group.as_str()]));
@@ -221,8 +265,7 @@ impl Question for OfToken {
 
 struct OfAccess {
     user: Arc<User>,
-    permission: Permission,
-    namespace: Option<String>,
+    attributes: ResourceAttributes,
 }
 
 impl Question for OfAccess {
@@ -238,19 +281,13 @@ impl Question for OfAccess {
     }
 
     fn review(&self) -> SubjectAccessReview {
-        let Self { user, permission, namespace } = self;
+        let Self { user, attributes } = self;
         let spec = SubjectAccessReviewSpec {
             user: Some(user.name.clone()),
             groups: Some(user.groups.clone()),
             uid: user.uid.clone(),
             extra: user.extra.clone(),
-            resource_attributes: Some(ResourceAttributes {
-                group: Some(API_GROUP.to_owned()),
-                resource: Some(permission.resource.to_owned()),
-                verb: Some(permission.verb.to_owned()),
-                namespace: namespace.clone(),
-                ..Default::default()
-            }),
+            resource_attributes: Some(attributes.clone()),
             ..Default::default()
         };
         SubjectAccessReview { spec, ..Default::default() }
@@ -281,14 +318,21 @@ mod tests {
             User { extra: extra("a", &["b"]), ..User::default() },
             User { extra: extra("b", &["b"]), ..User::default() },
         ];
-        let permissions =
-            [Permission::GET_IMAGES, Permission::INVALIDATE_IMAGES, Permission::GET_METRICS];
+        let plain =
+            Action { verb: "", group: "", resource: "", subresource: None, namespace: None };
+        let actions = [
+            plain,
+            Action { verb: "a", ..plain },
+            Action { group: "a", ..plain },
+            Action { resource: "a", ..plain },
+            Action { subresource: Some("a"), ..plain },
+            Action { namespace: Some(""), ..plain },
+            Action { namespace: Some("a"), ..plain },
+        ];
         let mut keys = HashSet::new();
         for user in &users {
-            for permission in permissions {
-                for namespace in [None, Some(""), Some("a")] {
-                    assert!(keys.insert(decision_key(user, permission, namespace)), "{user:?}");
-                }
+            for action in actions {
+                assert!(keys.insert(decision_key(user, action)), "{user:?}");
             }
         }
     }

@@ -13,7 +13,7 @@ use crate::{
     api::Workloads,
     app::config::Config,
     cache::Cache,
-    cluster::{self, Cluster, ClusterStore, Location, ReadSettings},
+    cluster::{self, Cluster, ClusterStore, Location, ReadSettings, Reviewer},
     credentials::Authority,
     image::{Nodes, Runtime, SeenNodes, StatedNodes},
     inventory::{Exporter, Inventory},
@@ -126,5 +126,6 @@ pub fn workloads(
         let max_series = flags.workload_metrics_max_series as usize;
         background.spawn_on(Exporter { inventory: inventory.clone(), max_series }.run(), &thread);
     }
-    Workloads { cluster, inventory }
+    let operators = Reviewer::new(&cluster, read_settings(config, config.callers.auth_ttl));
+    Workloads { cluster, inventory, operators }
 }

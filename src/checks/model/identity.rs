@@ -53,7 +53,7 @@ pub fn authentication(cluster: &Arc<Cluster>) -> Arc<Authentication> {
     Authentication::new(reviewer, vec!["imgmeta".into()])
 }
 
-fn read_settings(ttl: Duration) -> ReadSettings {
+pub fn read_settings(ttl: Duration) -> ReadSettings {
     ReadSettings { ttl, max_stale: MAX_STALE, renewal_rate: RENEWAL_RATE }
 }
 

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use super::settings::*;
+use super::{identity::read_settings, settings::*};
 use crate::{
     api::Workloads,
     cache::Cache,
-    cluster::{Cluster, ClusterStore},
+    cluster::{Cluster, ClusterStore, Reviewer},
     credentials::Authority,
     inventory::Inventory,
     resolver::Resolver,
@@ -29,5 +29,6 @@ pub fn start(
     let inventory = Inventory::new(cluster.clone(), warmer.clone(), budget);
     tokio::spawn(killed.clone().run_until_cancelled_owned(cluster.clone().watch(store)));
     tokio::spawn(killed.clone().run_until_cancelled_owned(warmer.run()));
-    Workloads { cluster, inventory }
+    let operators = Reviewer::new(&cluster, read_settings(AUTH_TTL));
+    Workloads { cluster, inventory, operators }
 }

@@ -4,7 +4,10 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::site::{CONTROLLER, REFUSALS, Reply, Site, TENANT};
-use crate::support::{cluster::objects, *};
+use crate::support::{
+    cluster::{objects, rbac},
+    *,
+};
 
 /// One revision of a workload, whose controller the test plays.
 struct Revision {
@@ -178,7 +181,17 @@ async fn an_operator_that_compares_images_gets_its_pods_unpinned_but_judged() {
     };
     let operator = "system:serviceaccount:cnpg-system:cnpg-manager";
     let cnpg = "postgresql.cnpg.io/v1";
+    let cluster = &site.scene.cluster;
+    let status = rbac::Rule {
+        group: "postgresql.cnpg.io",
+        resources: &["clusters/status"],
+        verbs: &["update"],
+    };
+    cluster.grant(operator, "", &[status]).await;
+    cluster.grant(&site.scene.account.user(), "", &rbac::REVIEW_CALLERS).await;
     assert_eq!(site.try_as(operator, &pod_of(cnpg, &image)).await.image(), image);
+    let pretender = format!("system:serviceaccount:{}:deployer", site.scene.team);
+    assert_eq!(site.try_as(&pretender, &pod_of(cnpg, &image)).await.image(), pinned);
     assert_eq!(site.try_as(TENANT, &pod_of(cnpg, &image)).await.image(), pinned);
     assert_eq!(site.try_as(operator, &pod_of("example.com/v1", &image)).await.image(), pinned);
     let typo = site.try_as(operator, &pod_of(cnpg, &format!("{image}0"))).await;
