@@ -12,7 +12,7 @@ use super::{
 use crate::{
     credentials::{PodScope, StoredAccount, StoredSecret},
     image::{
-        Node, NodeLabel,
+        LabelRun, Node,
         pod::{EarlierImage, Placement, RevisionKey},
     },
 };
@@ -23,8 +23,6 @@ pub const CLUSTER_SCOPE: &str = "";
 /// Bytes of memory for a namespace, and for an object beside its name and its item.
 const NAMESPACE_WEIGHT: usize = 4096;
 const OBJECT_WEIGHT: usize = 120;
-/// For a distinct label of Nodes.
-const LABEL_WEIGHT: usize = 200;
 /// What a container costs outside the index: warming's job for each distinct one, with its failure,
 /// and a binding for each while its namespace is being read.
 const JOB_COST: usize = 700;
@@ -96,7 +94,7 @@ pub struct Namespace {
     workloads: Interner<Workload>,
     templates: Interner<Template>,
     scopes: Interner<PodScope>,
-    node_labels: Interner<NodeLabel>,
+    node_labels: Interner<LabelRun>,
     departed: DepartedPods,
     footprint: Footprint,
     /// For each kind of which objects were left out, the last list that lacks some.
@@ -332,7 +330,7 @@ impl Namespace {
         footprint.untracked += usize::from(matches!(item, Item::Untracked(_)));
         if let Item::Node(Some(node)) = item {
             for label in Arc::get_mut(node).into_iter().flat_map(|node| &mut node.labels) {
-                node_labels.share(label, |_| footprint.bytes += LABEL_WEIGHT);
+                node_labels.share(label, |new| footprint.bytes += new.weight());
             }
         }
         let Item::Workload(workload) = item else { return };
@@ -355,7 +353,7 @@ impl Namespace {
         footprint.untracked -= usize::from(matches!(item, Item::Untracked(_)));
         if let Item::Node(Some(node)) = item {
             let released = node.labels.iter().filter(|label| node_labels.release(label));
-            footprint.bytes -= released.count() * LABEL_WEIGHT;
+            footprint.bytes -= released.map(|run| run.weight()).sum::<usize>();
         }
         let Item::Workload(workload) = item else { return };
         let template = &workload.template;

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{Kind, index::Item, object::Watched};
 use crate::image::{
-    Node, NodeLabel, Platform, Runtime, Taint, TaintEffect,
+    LabelRun, Node, Platform, Runtime, Taint, TaintEffect,
     pod::{Placement, Toleration, lenient},
 };
 
@@ -89,9 +89,6 @@ impl NodeObject {
         let os = label("kubernetes.io/os").unwrap_or(&self.info.operating_system);
         let architecture = label("kubernetes.io/arch").unwrap_or(&self.info.architecture);
         let build = label("node.kubernetes.io/windows-build").map_or("", String::as_str);
-        let labels = labels.iter().map(|(key, value)| {
-            Arc::new(NodeLabel { key: key.as_str().into(), value: value.as_str().into() })
-        });
         let taints = self.taints.iter().filter(|taint| Taint::is_lasting(&taint.key, taint.effect));
         let taints = taints.map(|TaintJson { key, value, effect }| Taint {
             key: key.as_str().into(),
@@ -101,7 +98,7 @@ impl NodeObject {
         Some(Node {
             platform: Platform::new(os, architecture, "")?.with_os_version(build),
             runtime: Runtime::of_node(&self.info.container_runtime_version),
-            labels: labels.collect(),
+            labels: LabelRun::all_of(labels),
             taints: taints.collect(),
         })
     }

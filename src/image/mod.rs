@@ -50,7 +50,7 @@ pub use manifest::{
     Descriptor, DocumentKind, InvalidContent, MANIFEST_MEDIA_TYPES, Manifest, ManifestHeader,
     check_density,
 };
-pub use node::{Node, NodeLabel, NodeType, Taint, TaintEffect};
+pub use node::{LabelRun, Node, NodeType, Taint, TaintEffect};
 pub use nodes::{Nodes, SeenNodes, StatedNodes};
 pub use openshift::{MirrorSet, OpenShiftConfig, RegistrySources};
 pub use platform::Platform;

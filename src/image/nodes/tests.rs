@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::image::{
-    NodeLabel, Taint, TaintEffect,
+    LabelRun, Taint, TaintEffect,
     pod::{PodSpec, Toleration},
 };
 
@@ -10,22 +10,22 @@ const ARCH: &str = "kubernetes.io/arch";
 
 /// `labels` are `key=value`, and `key=value:taint` is a taint.
 fn node(name: &str, platform: &str, labels: &str) -> (Arc<str>, Arc<Node>) {
-    let mut own = vec![NodeLabel { key: "kubernetes.io/hostname".into(), value: name.into() }];
+    let mut own = BTreeMap::from([("kubernetes.io/hostname".to_owned(), name.to_owned())]);
     let mut taints = Vec::new();
     for (key, value) in labels.split_whitespace().filter_map(|label| label.split_once('=')) {
-        let key = key.into();
         match value.strip_suffix(":taint") {
-            Some(value) => {
-                taints.push(Taint { key, value: value.into(), effect: TaintEffect::NoSchedule })
-            }
-            None => own.push(NodeLabel { key, value: value.into() }),
+            Some(value) => taints.push(Taint {
+                key: key.into(),
+                value: value.into(),
+                effect: TaintEffect::NoSchedule,
+            }),
+            None => _ = own.insert(key.into(), value.into()),
         }
     }
-    own.sort_by(|one, other| one.key.cmp(&other.key));
     let node = Node {
         platform: platform.parse().unwrap(),
         runtime: if labels.contains("runtime=cri-o") { Some(Runtime::CriO1_34) } else { None },
-        labels: own.into_iter().map(Arc::new).collect(),
+        labels: LabelRun::all_of(&own),
         taints: taints.into(),
     };
     (name.into(), Arc::new(node))
