@@ -17,6 +17,8 @@ pub struct Process {
     pub user: Setting,
     pub working_dir: Setting,
     pub runs_as: ImageUser,
+    /// Whether its user is the one that counts as root on Windows.
+    pub is_administrator: bool,
     pub has_layers: bool,
     pub has_encrypted_layer: bool,
     pub is_args_escaped: bool,
@@ -68,6 +70,7 @@ impl Process {
             user: Setting(HASHER.hash_one((runs_as, name))),
             working_dir: Setting(HASHER.hash_one(working_dir)),
             runs_as,
+            is_administrator: is_administrator(user),
             has_layers,
             has_encrypted_layer: false,
             is_args_escaped: *args_escaped,
@@ -78,6 +81,11 @@ impl Process {
             has_bad_working_dir: is_bad_working_dir(working_dir),
         }
     }
+}
+
+/// Whether the kubelet takes this Windows user for root.
+pub(super) fn is_administrator(user: &str) -> bool {
+    user.eq_ignore_ascii_case("ContainerAdministrator")
 }
 
 /// Whether Linux could not start a process there. An empty one is left to the next default.

@@ -89,6 +89,7 @@ impl Container {
             args: FirstWord::of(&self.args),
             working_dir: !self.working_dir.is_empty(),
             has_group_alone: pod.has_group_alone(),
+            windows_user: UserRule::on_windows(pod, &self.security_context),
             defect: self.defect(),
         }
     }

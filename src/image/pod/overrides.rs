@@ -14,6 +14,7 @@ pub struct Overrides {
     pub(super) working_dir: bool,
     /// Its pod sets `runAsGroup` and no `runAsUser`. The sandbox gets only the pod's settings.
     pub(super) has_group_alone: bool,
+    pub(super) windows_user: UserRule,
     pub(super) defect: Option<InvalidContainer>,
 }
 
@@ -62,6 +63,12 @@ impl Overrides {
     pub fn check(self, user: UserRule, image: &ImageRef, view: &ImageView) -> Result<(), Failure> {
         self.check_command(image, view)?;
         let is_windows = view.chosen.platform().is_some_and(Platform::is_windows);
+        // Linux is preferred, so this is a pod that only Windows nodes can run.
+        if is_windows {
+            for pick in [&view.chosen].into_iter().chain(view.others()) {
+                self.windows_user.check_on_windows(&pick.image.process)?;
+            }
+        }
         let is_group_refused = self.has_group_alone
             && [&view.chosen].into_iter().chain(view.others()).any(|pick| pick.refuses_group_alone);
         match self.defect {

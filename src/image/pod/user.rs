@@ -1,15 +1,20 @@
-//! `runAsUser` and `runAsNonRoot`, by the kubelet's rules.
+//! `runAsUser`, `runAsUserName` and `runAsNonRoot`, by the kubelet's rules.
 
 use serde_json::Number;
 
 use super::lenient;
-use crate::image::{Failure, ImageUser, Platform, Reason};
+use crate::image::{Failure, ImageUser, Platform, Process, Reason, process::is_administrator};
 
 lenient! {
     pub(super) struct SecurityContext {
         run_as_user: Option<Number>,
         run_as_group: Option<Number>,
         run_as_non_root: Option<bool>,
+        windows_options: WindowsOptions,
+    }
+
+    struct WindowsOptions {
+        run_as_user_name: Option<String>,
     }
 }
 
@@ -81,13 +86,38 @@ impl UserRule {
         }
     }
 
+    /// The same on Windows, where `runAsUserName` takes the place of `runAsUser`.
+    pub(super) fn on_windows(pod: &SecurityContext, container: &SecurityContext) -> Self {
+        let [of_pod, own] =
+            [pod, container].map(|it| it.windows_options.run_as_user_name.as_deref());
+        let must_be_non_root = container.run_as_non_root.or(pod.run_as_non_root) == Some(true);
+        match (own.or(of_pod), must_be_non_root) {
+            (None, false) => Self::FromImage,
+            (None, true) => Self::NonRootFromImage,
+            (Some(name), true) if is_administrator(name) => Self::Contradictory,
+            (Some(_), _) => Self::FromPod,
+        }
+    }
+
+    /// Fails if a Windows kubelet would refuse to start `process`, under a rule from [`Self::on_windows`].
+    pub(super) fn check_on_windows(self, process: &Process) -> Result<(), Failure> {
+        let whose = match self {
+            Self::Contradictory => "runAsUserName",
+            Self::NonRootFromImage if process.is_administrator => "the image's user",
+            _ => return Ok(()),
+        };
+        Err(Reason::RunsAsRoot.because(format!(
+            "the kubelet will not start it: runAsNonRoot is set, and {whose} is ContainerAdministrator; set windowsOptions.runAsUserName to ContainerUser"
+        )))
+    }
+
     pub fn replaces_image_user(self) -> bool {
         matches!(self, Self::FromPod | Self::Contradictory)
     }
 
     /// Fails if the kubelet would refuse to start an image for `platform` that has this user.
     pub fn check(self, user: ImageUser, platform: Option<&Platform>) -> Result<(), Failure> {
-        // Windows has no user ids, and so another rule.
+        // Windows has no user ids, and so a rule of its own.
         if platform.is_some_and(Platform::is_windows) {
             return Ok(());
         }

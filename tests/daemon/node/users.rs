@@ -108,3 +108,34 @@ async fn an_image_does_not_escape_the_rules_for_linux_by_claiming_to_be_for_wind
     pod["spec"]["os"] = json!({"name": "windows"});
     assert!(caveats(&resolve(&daemon, request(&pod)).await.containers[0].provenance).is_empty());
 }
+
+#[tokio::test]
+async fn on_windows_run_as_non_root_fails_only_the_administrator() {
+    const ADMIN: &str = "ContainerAdministrator";
+    let registry = Registry::start(Auth::Anonymous);
+    let daemon = Daemon::start(&["--platforms", "windows/amd64"]).await;
+    let named = |name: &str| json!({"windowsOptions": {"runAsUserName": name}});
+    for (image_user, of_pod, of_container, cause) in [
+        ("ContainerUser", json!({}), json!({}), None),
+        ("", json!({}), json!({}), None),
+        (ADMIN, json!({}), json!({}), Some("the image's user is")),
+        (ADMIN, json!({"runAsUser": 1000}), json!({}), Some("the image's user is")),
+        (ADMIN, named("ContainerUser"), json!({}), None),
+        ("ContainerUser", named("containeradministrator"), json!({}), Some("runAsUserName is")),
+        ("ContainerUser", named(ADMIN), named("ContainerUser"), None),
+        (ADMIN, named(ADMIN), json!({"runAsNonRoot": false}), None),
+    ] {
+        let image = on("windows/amd64").set("User", image_user.into()).build();
+        let mut pod = pod_of(&[&registry.push("app:1", &image)]);
+        pod["spec"]["securityContext"] = of_pod;
+        pod["spec"]["securityContext"]["runAsNonRoot"] = true.into();
+        pod["spec"]["containers"][0]["securityContext"] = of_container;
+        match (resolve(&daemon, request(&pod)).await.containers.remove(0).failure, cause) {
+            (None, None) => {}
+            (Some(failure), Some(cause)) if failure.reason == "RUNS_AS_ROOT" => {
+                assert!(failure.message.contains(cause), "{failure:?}");
+            }
+            other => panic!("{other:?} for {pod}"),
+        }
+    }
+}
