@@ -288,7 +288,8 @@ fn narrow(
     if !is_known || is_scheduled {
         return None;
     }
-    affinity::narrow(&scheduling.affinity, &scheduling.node_selector, common)
+    let platforms = resolution.with_offered_platforms(common);
+    affinity::narrow(&scheduling.affinity, &scheduling.node_selector, &platforms)
 }
 
 fn no_common_platform(resolution: &PodResolution) -> Failure {
