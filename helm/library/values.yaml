@@ -118,6 +118,13 @@ diskCache:
   # Empty means an emptyDir, which outlasts the container but not the pod.
   volume: {}
 
+# Serve the API as JSON too, to the sidecar's own pod. The service has `http.enabled` instead.
+json:
+  # On a Unix socket beside the one for gRPC.
+  enabled: false
+  # Also on this port of 127.0.0.1, which every container of the pod can reach. 0 is none.
+  port: 0
+
 # Where probes and metrics are served. Use "[::]" in an IPv6 cluster.
 bindAddress: 0.0.0.0
 adminPort: 9464

@@ -77,6 +77,7 @@ impl Api {
             accepted: matches!(outcome, Some(Ok(()))),
             failure: outcome.and_then(Result::err).map(Into::into),
             mirror: access.mirror().unwrap_or_default().to_owned(),
+            repository: access.renamed().unwrap_or_default(),
         });
         let attempts = attempts.collect();
         let warnings = [explanation.warnings, explanation.mirror_notes].concat();

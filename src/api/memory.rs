@@ -142,6 +142,11 @@ impl ReplyMemory {
         Self { is_stream: true, ..self }
     }
 
+    /// For a reply that is encoded piece by piece, into a buffer that doubles.
+    pub fn grow_by(&mut self, length: usize) -> Result<(), Failure> {
+        Ok(self.held.try_grow(REPLY_COPIES * length)?)
+    }
+
     /// Makes `encoded` carry its memory along, since what a peer does not read outlasts the reply.
     pub fn attach(&mut self, encoded: Bytes) -> Bytes {
         let mut carried = self.held.split_off(if self.is_stream { 0 } else { usize::MAX });

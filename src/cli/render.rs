@@ -64,7 +64,11 @@ pub fn explanation(response: &proto::ExplainResponse) -> Result<(), Error> {
             None if attempt.accepted => "accepted".to_owned(),
             None => "not tried".to_owned(),
         };
-        [(index + 1).to_string(), read_with(attempt.credential.as_ref(), &attempt.mirror), outcome]
+        let credential = match attempt.repository.as_str() {
+            "" => read_with(attempt.credential.as_ref(), &attempt.mirror),
+            name => format!("{} for {name}", read_with(attempt.credential.as_ref(), "")),
+        };
+        [(index + 1).to_string(), credential, outcome]
     });
     table(&["#", "CREDENTIAL", "OUTCOME"], rows)?;
     response.warnings.iter().try_for_each(|warning| line(&format!("note: {warning}")))

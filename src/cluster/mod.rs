@@ -4,6 +4,7 @@ mod account;
 mod annotations;
 mod binding;
 mod connect;
+mod departures;
 mod history;
 mod index;
 mod interner;
@@ -23,10 +24,15 @@ mod untracked;
 mod watch;
 mod workload;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 pub use binding::Binding;
 pub use connect::*;
+pub use departures::{DepartureLog, LogPosition};
 pub use index::Revision;
 use index::{Item, ObjectIndex};
 pub use kind::Kind;
@@ -44,11 +50,11 @@ use crate::{
     credentials::{PodScope, TokenSource},
     image::{
         Failure, Reason,
-        pod::{EarlierPods, RevisionKey},
+        pod::{EarlierPods, Placement, RevisionKey},
     },
     metrics,
     support::{Moment, excerpt},
-    sync::budget::Budget,
+    sync::budget::{Budget, Tenant},
 };
 
 /// How long a call waits for the first lists, which take a moment after each start.
@@ -80,6 +86,7 @@ pub struct Cluster {
     /// Why the last request of each of `watches` failed, until a page is listed.
     list_errors: Mutex<BTreeMap<u32, String>>,
     index: RwLock<ObjectIndex>,
+    departures: Mutex<Weak<DepartureLog>>,
     changes: channel::Sender<()>,
     /// In Unix seconds.
     started: u64,
@@ -94,6 +101,7 @@ impl Cluster {
             health: channel::Sender::new(vec![WatchHealth::NeverListed; watches.len()]),
             watches,
             list_errors: Mutex::default(),
+            departures: Mutex::default(),
             index: RwLock::new(ObjectIndex::new(budget.usage().limit)),
             budget,
             changes: channel::Sender::new(()),
@@ -216,6 +224,35 @@ impl Cluster {
     pub fn bindings(&self, namespace: &str) -> Vec<Binding> {
         let index = self.index.read();
         index.namespace(namespace).map(|found| binding::of(namespace, found)).unwrap_or_default()
+    }
+
+    /// The log of pods that end, which is written for as long as anyone holds it.
+    pub fn departures(&self) -> Arc<DepartureLog> {
+        let mut held = self.departures.lock();
+        held.upgrade().unwrap_or_else(|| {
+            let log = Arc::new(DepartureLog::new(self.budget.account(Tenant::of("departures"))));
+            *held = Arc::downgrade(&log);
+            log
+        })
+    }
+
+    /// `Kind/name` of a workload that has `image` with this scope and placement, for a log line.
+    pub fn workload_with(
+        &self,
+        scope: &PodScope,
+        image: &str,
+        placement: Option<&Placement>,
+    ) -> Option<String> {
+        let index = self.index.read();
+        let namespace = index.namespace(&scope.namespace)?;
+        let mut matching = namespace.entries().filter(|(.., entry)| {
+            let Item::Workload(workload) = &entry.item else { return false };
+            let template = &workload.template;
+            template.slots.binary_search_by(|slot| (*slot.image).cmp(image)).is_ok()
+                && *template.scope == *scope
+                && placement.is_none_or(|placement| template.placement == *placement)
+        });
+        matching.next().map(|(kind, name, _)| format!("{}/{name}", kind.name()))
     }
 
     /// What is known of the pods that `revision` has had. Nothing is, where pods are not watched.

@@ -191,6 +191,11 @@ pub trait Watched: DeserializeOwned + Send + Sync + 'static {
 
     /// What the index keeps of it. Of a ServiceAccount's annotations, that is `annotation_keys`.
     fn project(&self, kind: Kind, annotation_keys: &[String]) -> Item;
+
+    /// A finished pod with its containers, which the index does not keep.
+    fn finished_pod(&self, _: Kind) -> Option<Workload> {
+        None
+    }
 }
 
 /// An object's namespace and name.
@@ -207,8 +212,18 @@ impl<S: Spec> Watched for Object<S> {
     fn project(&self, kind: Kind, _: &[String]) -> Item {
         match kind {
             Kind::Secret => Item::Secret(Box::new(self.secret())),
-            _ => self.workload(kind).map(Arc::new).map_or_else(Item::Untracked, Item::Workload),
+            _ => {
+                let workload = self.workload(kind, self.is_active(kind));
+                workload.map(Arc::new).map_or_else(Item::Untracked, Item::Workload)
+            }
         }
+    }
+
+    fn finished_pod(&self, kind: Kind) -> Option<Workload> {
+        if kind != Kind::Pod || self.is_active(kind) {
+            return None;
+        }
+        self.workload(kind, true).ok()
     }
 }
 
@@ -224,9 +239,9 @@ impl<S: Spec> Object<S> {
         StoredSecret { type_name: self.type_name.clone(), data: Secret::new(data) }
     }
 
-    fn workload(&self, kind: Kind) -> Result<Workload, Untracked> {
+    /// It has slots only if it `is_active`.
+    fn workload(&self, kind: Kind, is_active: bool) -> Result<Workload, Untracked> {
         let (pod, in_templates) = self.spec.pod();
-        let is_active = self.is_active(kind);
         if is_active && pod.images().count() > MAX_CONTAINERS {
             return Err(Untracked::TooManyContainers);
         }

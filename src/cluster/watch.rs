@@ -14,13 +14,14 @@ use tokio::{
 
 pub use super::list_watch::WATCH_SECONDS;
 use super::{
-    Cluster, ClusterStore, Kind, Settings,
+    Cluster, ClusterStore, DepartureLog, Kind, Settings,
     account::AccountObject,
     index::{IndexedObject, Item, Stamp},
     list_watch::{LARGE_OBJECTS, ListWatch, ListedObject, NextEvent, WatchError, ends_list},
     nodes::{NodeObject, RuntimeClass},
     object::{ControllerSpec, Object, Watched, names},
     untracked::Untracked,
+    workload::Workload,
 };
 use crate::{
     credentials::{DenialGrace, PULL_SECRET_TYPES},
@@ -247,6 +248,10 @@ impl Reflector {
 
     fn finish_list(&mut self, version: String) {
         self.position = Checkpoint::Watching(version);
+        // A list does not show the pods that came and went since the watch was lost.
+        if let Some(log) = self.departures() {
+            log.note_gap();
+        }
         self.sweep();
         self.set_health(WatchHealth::Up);
     }
@@ -301,6 +306,9 @@ impl Reflector {
             }
             WatchEvent::Deleted(object) => {
                 let (namespace, name) = names(object.meta());
+                if let Some((log, pod)) = self.pod_to_replace(namespace, name) {
+                    log.note(name, &pod, None);
+                }
                 self.cluster.index.write().delete(namespace, self.kind, name, self.stamp.watch);
                 self.changed(namespace, name);
                 Ok(object.meta().resource_version.clone())
@@ -405,6 +413,18 @@ impl Reflector {
             stamp: self.stamp,
             created: created.and_then(|time| time.0.as_second().try_into().ok()).unwrap_or(0),
         };
+        if let Some((log, before)) = self.pod_to_replace(namespace, name) {
+            // A short pod's first status with a digest may be its last.
+            let finished = match object {
+                ListedObject::Whole(object) => object.finished_pod(self.kind),
+                ListedObject::Untracked(..) => None,
+            };
+            let now = if let Item::Workload(pod) = &entry.item { Some(&**pod) } else { None };
+            log.note(name, &before, finished.as_ref().or(now));
+            if let Some(finished) = &finished {
+                log.note(name, finished, None);
+            }
+        }
         let applied = self.cluster.index.write().apply(namespace, self.kind, name, entry);
         if applied.has_changed {
             self.changed(namespace, name);
@@ -413,6 +433,25 @@ impl Reflector {
             // The index cannot tell whether such a Secret has changed.
             self.store.invalidate(self.kind, namespace, name);
             self.report_untracked(namespace, name, why);
+        }
+    }
+
+    /// `None` unless this watches pods, and somebody reads the log.
+    fn departures(&self) -> Option<Arc<DepartureLog>> {
+        if self.kind == Kind::Pod { self.cluster.departures.lock().upgrade() } else { None }
+    }
+
+    /// The log, with the pod that the index has under this name, unless that has ended already.
+    fn pod_to_replace(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Option<(Arc<DepartureLog>, Arc<Workload>)> {
+        let log = self.departures()?;
+        let index = self.cluster.index.read();
+        match &index.get(namespace, self.kind, name)?.item {
+            Item::Workload(pod) if !pod.template.slots.is_empty() => Some((log, pod.clone())),
+            _ => None,
         }
     }
 

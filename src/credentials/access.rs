@@ -138,6 +138,14 @@ impl Access {
         self.endpoint.mirror(self.repository.registry())
     }
 
+    /// The `host/path` that is asked for, if the endpoint has the image under another name.
+    pub fn renamed(&self) -> Option<String> {
+        if self.endpoint.path.is_none() && self.endpoint.qualified.is_none() {
+            return None;
+        }
+        Some(self.endpoint.own_name(&self.repository).into_owned())
+    }
+
     pub fn lookup_name(&self) -> Cow<'_, str> {
         self.endpoint.login_name(&self.repository)
     }

@@ -1,10 +1,12 @@
 //! What has become of each binding: what its own credentials can read just now, beside what its
-//! pods run. It asks no registry.
+//! pods run. It asks no registry, but for a pod that has ended.
 
+mod departed;
 mod description;
 mod digests;
 mod entry;
 mod export;
+mod feed_history;
 mod filter;
 mod runnable;
 mod snapshot;
@@ -15,6 +17,8 @@ use description::Description;
 pub use digests::{KnownDigests, ShortHash};
 pub use entry::{BindingState, Status};
 pub use export::Exporter;
+use feed_history::FeedHistories;
+pub use feed_history::{FeedCursor, FeedHistory, Subscription};
 pub use filter::InventoryFilter;
 use futures::{StreamExt, stream};
 use runnable::Runnable;
@@ -44,6 +48,7 @@ pub struct Inventory {
     budget: Arc<Budget>,
     /// By namespace and the revision of its workloads.
     snapshots: WeakMap<(Arc<str>, u64), Snapshot>,
+    feed_histories: FeedHistories,
 }
 
 /// Changes whenever a namespace's workloads do, or what warming has found for them.
@@ -55,7 +60,17 @@ pub struct Generation {
 
 impl Inventory {
     pub fn new(cluster: Arc<Cluster>, warmer: Arc<Warmer>, budget: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { cluster, warmer, budget, snapshots: WeakMap::default() })
+        Arc::new(Self {
+            cluster,
+            warmer,
+            budget,
+            snapshots: WeakMap::default(),
+            feed_histories: FeedHistories::default(),
+        })
+    }
+
+    pub fn feed_histories(&self) -> &FeedHistories {
+        &self.feed_histories
     }
 
     /// One of these changes whenever the version of any namespace does.

@@ -18,6 +18,7 @@ use serde_path_to_error::{Path, Track};
 
 use super::{
     BindingStatus, CacheStatus, DESCRIPTORS, ImageConfig, referrer, watch_bindings_response,
+    watch_digests_response,
 };
 
 /// Why some bytes are not the message that was expected.
@@ -102,7 +103,8 @@ by_name! {
     cachestatus: CacheStatus,
     pullsecretstate: super::PullSecretState,
     discovery: referrer::Discovery,
-    event: watch_bindings_response::Event,
+    watchbindingsresponse: watch_bindings_response::Event,
+    watchdigestsresponse: watch_digests_response::Event,
 }
 
 #[cfg(test)]
@@ -154,7 +156,7 @@ mod tests {
             GetImageConfigResponse ResolveDigestResponse ResolvePodResponse ExplainResponse
             ListBindingsResponse SelectTagResponse ListReferrersResponse GetArtifactResponse
             InvalidateResponse WatchBindingsResponse ListTagsResponse ResolvedContainer ImageConfig
-            WatchImageResponse
+            WatchImageResponse WatchDigestsResponse
         }
     }
 

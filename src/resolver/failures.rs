@@ -156,15 +156,14 @@ enum Weight {
 
 /// Whether it is for a mirror, or for one of the names that a short one may stand for.
 fn is_stand_in(access: &Access) -> bool {
-    let endpoint = access.endpoint();
-    access.mirror().is_some() || endpoint.path.is_some() || endpoint.qualified.is_some()
+    access.mirror().is_some() || access.renamed().is_some()
 }
 
 fn describe((access, error): &(Access, Error)) -> String {
     let (endpoint, origin) = (access.endpoint(), &access.credential().origin);
     let mut text = format!("{origin}: {error}");
-    if endpoint.path.is_some() || endpoint.qualified.is_some() {
-        text = format!("{text} for {}", endpoint.own_name(access.repository()));
+    if let Some(name) = access.renamed() {
+        text = format!("{text} for {name}");
     }
     let wants_login =
         matches!(error, Error::Refused(refusal) if matches!(refusal.status, 401 | 403));

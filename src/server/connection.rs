@@ -39,7 +39,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// More than the answers to a few pings.
 const PROGRESS_BYTES: usize = 1 << 10;
 /// Finds peers that vanished, which would otherwise hold their streams for ever.
-const KEEPALIVE: Duration = Duration::from_secs(60);
+pub const KEEPALIVE: Duration = Duration::from_secs(60);
 /// Above the defaults of `--max-calls` and `--max-streams`, which say why they refuse. This only stalls.
 const MAX_GRPC_STREAMS: u32 = 25_000;
 // What a peer can make the daemon hold before any of it is counted, or after it was.
@@ -52,6 +52,10 @@ const SEND_BUFFER: usize = 32 << 10;
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+/// Marks a reply that may fall silent for long, as a watch does. Its connection is then not idle.
+#[derive(Clone, Copy)]
+pub struct LongLived;
 
 /// An accepted connection, after its handshake.
 pub struct Connection {
@@ -134,10 +138,13 @@ impl Connection {
         let allowance = ReadAllowance::new(peer.clone());
         let requests = service_fn(|request| {
             let busy = activity.begin();
+            let long_lived = Arc::downgrade(&activity.long_lived);
             let arrival = peer.arrive(&request);
             allowance.including(answer(request, &proof, arrival.clone())).map(move |reply| {
                 drop(busy);
-                Ok::<_, Infallible>(reply.map(|body| CountedBody { body, arrival }))
+                let _long_lived =
+                    reply.extensions().get::<LongLived>().and_then(|_| long_lived.upgrade());
+                Ok::<_, Infallible>(reply.map(|body| CountedBody { body, arrival, _long_lived }))
             })
         });
         let builder = versions.builder();
@@ -176,6 +183,8 @@ struct Activity {
     has_begun: AtomicBool,
     /// Each request holds a copy until its reply begins, and then sets it.
     has_answered: Arc<AtomicBool>,
+    /// Each reply that is [`LongLived`] holds a copy until it ends.
+    long_lived: Arc<()>,
 }
 
 struct Busy(Arc<AtomicBool>);
@@ -195,7 +204,7 @@ impl Activity {
     /// Completes after a period without requests.
     async fn lull(&self, period: Duration) {
         sleep(FIRST_REQUEST_TIMEOUT).await;
-        while self.was_busy() {
+        while self.was_busy() || Arc::strong_count(&self.long_lived) > 1 {
             sleep(period).await;
         }
     }
@@ -222,6 +231,7 @@ impl Drop for Busy {
 struct CountedBody<B> {
     body: B,
     arrival: Arrival,
+    _long_lived: Option<Arc<()>>,
 }
 
 struct CountedBytes(Bytes, #[expect(dead_code, reason = "held for its drop")] Arrival);
@@ -312,6 +322,21 @@ mod tests {
             let expected = work + HTTP_IDLE_TIMEOUT..=work + HTTP_IDLE_TIMEOUT * 2 + STALL_TIMEOUT;
             assert!(expected.contains(&after), "{after:?}");
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_watch_keeps_its_connection() {
+        let (mut client, server) = duplex(4096);
+        client.write_all(GET.as_bytes()).await.unwrap();
+        let answer = |_, _: &Proof, _| {
+            let silence = futures::stream::pending::<Result<Bytes, Infallible>>();
+            let mut reply = Response::new(axum::body::Body::from_stream(silence));
+            reply.extensions_mut().insert(LongLived);
+            std::future::ready(reply)
+        };
+        let connection = Connection::plain(server, Peer::alone().await);
+        let serving = connection.serve(HttpVersions::Http, answer, CancellationToken::new());
+        assert!(tokio::time::timeout(HTTP_IDLE_TIMEOUT * 10, serving).await.is_err());
     }
 
     #[tokio::test(start_paused = true)]

@@ -200,6 +200,9 @@ impl Accepted {
             Self::Unix(socket) => return Some(Connection::plain(socket, peer)),
         };
         _ = socket.set_nodelay(true);
+        // HTTP/1 has no ping, so only this ends a silent watch whose reader has vanished.
+        let keepalive = socket2::TcpKeepalive::new().with_time(super::connection::KEEPALIVE);
+        _ = socket2::SockRef::from(&socket).set_tcp_keepalive(&keepalive);
         let Some(tls) = tls else { return Some(Connection::plain(socket, peer)) };
         let Ok(handshake) = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await else {
             peer.report_timeout("its TLS handshake took too long");

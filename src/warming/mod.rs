@@ -94,7 +94,12 @@ impl Warmer {
             jobs: self.jobs.clone(),
             scheduler: self.scheduler.clone(),
         };
-        let worker = Worker::new(self.reader.clone(), self.jobs.clone(), self.scheduler.clone());
+        let worker = Worker::new(
+            self.cluster.clone(),
+            self.reader.clone(),
+            self.jobs.clone(),
+            self.scheduler.clone(),
+        );
         let first_class = if self.has_tiers { Class::Load } else { Class::Backlog };
         tokio::join!(triggers.run(first_class), worker.run(), progress::log(&self.jobs));
     }

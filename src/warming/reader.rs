@@ -52,6 +52,16 @@ impl WorkloadReader {
         self.resolver.peek_config(&self.request(scope), image, query, is_in_outage).await
     }
 
+    /// Brings an image into the cache once, for a scope that has no job for it.
+    pub async fn fetch(
+        &self,
+        scope: &Arc<PodScope>,
+        image: &ImageRef,
+        query: &ConfigQuery,
+    ) -> Result<(), Failure> {
+        self.resolver.config(&self.request(scope), image, query).await.map(drop)
+    }
+
     pub(super) fn request(&self, scope: &Arc<PodScope>) -> Request {
         let scope = self.authority.authorize(Principal::Warmer, Scope::Pod(scope.clone()));
         self.resolver.request(scope)

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     cache::tier::Lease,
-    cluster::PolicyText,
+    cluster::{Cluster, PolicyText},
     image::{
         CacheStatus, ConfigQuery, Failure, ImageRef, ImageView, Reason,
         pod::{UserRule, may_run_anywhere},
@@ -39,6 +39,7 @@ type LookUpResult = Result<(Outcome, Provenance), Failure>;
 
 /// Carries out the jobs.
 pub struct Worker {
+    cluster: Arc<Cluster>,
     reader: Arc<WorkloadReader>,
     jobs: Arc<Jobs>,
     scheduler: Arc<Scheduler>,
@@ -48,9 +49,14 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(reader: Arc<WorkloadReader>, jobs: Arc<Jobs>, scheduler: Arc<Scheduler>) -> Self {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        reader: Arc<WorkloadReader>,
+        jobs: Arc<Jobs>,
+        scheduler: Arc<Scheduler>,
+    ) -> Self {
         let renewals = Renewals::new(reader.ttl);
-        Self { reader, jobs, scheduler, renewals, leases: WeakMap::default() }
+        Self { cluster, reader, jobs, scheduler, renewals, leases: WeakMap::default() }
     }
 
     /// Works for as long as it is polled.
@@ -240,23 +246,25 @@ impl Worker {
             return;
         }
         if let Outcome::Failing { failure, .. } = &outcome {
-            log_failure(&job.key, failure);
+            log_failure(&self.cluster, &job.key, failure);
         }
         self.jobs.announce(job);
     }
 }
 
-fn log_failure(key: &JobKey, failure: &Failure) {
+fn log_failure(cluster: &Cluster, key: &JobKey, failure: &Failure) {
     let namespace = &key.scope.namespace;
     let reason = failure.reason.as_str();
     // What is no reference may hold a password.
     let image = key.image().map(|image| image.to_string());
-    match key.task {
-        Task::Pull { .. } => {
-            tracing::info!(namespace, image, reason, error = %failure, "cannot warm an image");
+    match &key.task {
+        Task::Pull { placement, .. } => {
+            let workload = cluster.workload_with(&key.scope, &key.image, Some(placement));
+            tracing::info!(namespace, workload, image, reason, error = %failure, "cannot warm an image");
         }
         Task::Select(_) => {
-            tracing::info!(namespace, image, reason, error = %failure, "cannot apply a tag policy");
+            let workload = cluster.workload_with(&key.scope, &key.image, None);
+            tracing::info!(namespace, workload, image, reason, error = %failure, "cannot apply a tag policy");
         }
     }
 }

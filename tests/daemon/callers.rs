@@ -15,7 +15,7 @@ use crate::{
     scene::Scene,
     support::{
         api::*,
-        cluster::{Account, rbac},
+        cluster::{Account, objects, rbac},
         *,
     },
 };
@@ -123,6 +123,26 @@ async fn a_token_allowed_in_one_namespace_gets_nothing_of_another_through_any_ca
         seen.push(binding.workload.unwrap().namespace);
     }
     assert_eq!(seen, [team.as_str()]);
+
+    let feed = client.clone().watch_digests(WatchDigestsRequest::default()).await;
+    let mut feed = feed.unwrap().into_inner();
+    let mut short_images = Vec::new();
+    for namespace in [other, team] {
+        let name = format!("short-{namespace}");
+        service.scene.registry.make_public(&name);
+        let image = service.scene.registry.push(&format!("{name}:1"), &Manifest::image(&name));
+        let spec = objects::pod_spec(&[&image], &[]);
+        cluster.apply(&objects::workload("Pod", namespace, "short", spec)).await;
+        cluster.delete("Pod", namespace, "short").await;
+        short_images.push(image);
+    }
+    loop {
+        let Some(binding) = next(&mut feed).await.unwrap().unwrap().binding else { continue };
+        assert_eq!(&binding.workload.unwrap().namespace, team);
+        if binding.image == short_images[1] {
+            break;
+        }
+    }
 }
 
 #[tokio::test]
@@ -159,7 +179,7 @@ async fn each_verb_opens_only_its_own_calls() {
             let needs = match call {
                 Call::Invalidate => "invalidate",
                 Call::ListBindings => "list",
-                Call::WatchBindings => "watch",
+                Call::WatchBindings | Call::WatchDigests => "watch",
                 _ => "get",
             };
             let answer = service.call(call, &client, &service.scene.team).await;
@@ -243,12 +263,17 @@ async fn taking_a_role_away_ends_calls_and_open_streams() {
     let mut images = client.watch_image(request).await.unwrap().into_inner();
     let request = WatchBindingsRequest { namespace: team.clone(), ..Default::default() };
     let mut bindings = client.watch_bindings(request).await.unwrap().into_inner();
+    let request = WatchDigestsRequest { namespace: team.clone(), ..Default::default() };
+    let mut digests = client.watch_digests(request).await.unwrap().into_inner();
     next(&mut images).await.unwrap().unwrap();
 
     cluster.delete("RoleBinding", team, &role).await;
     assert_denied(next(&mut images).await);
     assert_denied(Err::<(), _>(
         eventually("the end", async || next(&mut bindings).await.err()).await,
+    ));
+    assert_denied(Err::<(), _>(
+        eventually("the end", async || next(&mut digests).await.err()).await,
     ));
     assert_denied(service.get(&client, team).await);
 }

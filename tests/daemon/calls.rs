@@ -21,6 +21,7 @@ pub enum Call {
     ResolvePod,
     ListBindings,
     WatchBindings,
+    WatchDigests,
 }
 
 /// What the calls ask about. The repository has a tag in the range `1.x`.
@@ -42,8 +43,8 @@ impl Call {
         Self::GetArtifact,
         Self::Invalidate,
     ];
-    pub const WITH_A_NAMESPACE: [Self; 3] =
-        [Self::ResolvePod, Self::ListBindings, Self::WatchBindings];
+    pub const WITH_A_NAMESPACE: [Self; 4] =
+        [Self::ResolvePod, Self::ListBindings, Self::WatchBindings, Self::WatchDigests];
 
     pub fn all() -> impl Iterator<Item = Self> {
         Self::WITH_AN_IDENTITY.into_iter().chain(Self::WITH_A_NAMESPACE)
@@ -117,6 +118,10 @@ impl Call {
             Self::ListBindings => text(
                 client.list_bindings(ListBindingsRequest { namespace, ..<_>::default() }).await,
             ),
+            Self::WatchDigests => {
+                let request = WatchDigestsRequest { namespace, ..Default::default() };
+                first(client.watch_digests(request).await).await
+            }
             Self::WatchBindings => {
                 first(
                     client

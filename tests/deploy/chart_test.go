@@ -48,6 +48,7 @@ func TestBadValuesAreRefusedWithTheirName(t *testing.T) {
 	for settings, want := range map[string]string{
 		"replica=3":                                "replica",
 		"imgmeta.registries=null":                  "missing property 'registries'",
+		"imgmeta.json.enabled=true":                "http.enabled",
 		"imgmeta.acess=read":                       "acess",
 		"imgmeta.access=all":                       "access",
 		"imgmeta.access=none":                      "read or watch",

@@ -1,8 +1,10 @@
 package deploy
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -159,4 +161,34 @@ func TestARestartedContainerAnswersFromItsVolume(t *testing.T) {
 	client := sidecarClient(t, pod)
 	rig.Eventually(t, func() error { return lookUp(t, client, podOf(tenant, image, "pull")) })
 	failsWith(t, lookUp(t, client, podOf(rival, image)), imgmeta.ErrRegistryUnavailable)
+}
+
+func TestTheSidecarServesJSONOnItsSocketOnlyWhenAskedTo(t *testing.T) {
+	registry := rig.StartRegistry(t)
+	registry.PushApp("team/app:v1", "/app")
+	tenant := newTenant(t, registry)
+	release, _ := installSidecar(tenant, Map{
+		"access": "read", "watchNodes": false, "json": Map{"enabled": true},
+		"registries": Map{"ca": registry.CA.Cert}, "extraArgs": []string{"--allow-address=" + registry.Host},
+	})
+	pod := release.Schedule()
+	pod.StartDaemon()
+
+	socket := pod.Localize("webhook", "/run/imgmeta/json.sock")
+	dial := func(context.Context, string, string) (net.Conn, error) { return net.Dial("unix", socket) }
+	client := &http.Client{Transport: &http.Transport{DialContext: dial}}
+	request := fmt.Sprintf(`{"repository": "%s/team/app", "identity": {"pod": {"namespace": %q, "pullSecrets": ["pull"]}}}`, registry.Host, tenant.Name)
+	reply, err := client.Post("http://imgmeta/imgmeta.v1.ImageMetadataService/ListTags", "application/json", strings.NewReader(request))
+	succeeds(t, err)
+	defer reply.Body.Close()
+	var listed struct{ Tags []string }
+	succeeds(t, json.NewDecoder(reply.Body).Decode(&listed))
+	equal(t, fmt.Sprint(reply.StatusCode, listed.Tags), "200 [v1]")
+
+	for settings, listeners := range map[string]int{"imgmeta.json.enabled=false": 0, "imgmeta.json.enabled=true,imgmeta.json.port=8080": 2} {
+		rendered, err := rig.Helm(t, nil, "template", rig.WebhookChart, "--set", settings)
+		succeeds(t, err)
+		equal(t, strings.Count(rendered, "--http-listen="), listeners)
+		equal(t, strings.Contains(rendered, "--http-listen=127.0.0.1:8080"), listeners > 0)
+	}
 }

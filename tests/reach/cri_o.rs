@@ -391,6 +391,7 @@ async fn a_failure_and_explain_name_the_blocked_source_and_what_was_asked_instea
     assert_mentions(status.message(), &["m.test/copy/app", "block r.test/app itself"]);
     let request = ExplainRequest { image: "r.test/app:1".into(), ..Default::default() };
     let explained = daemon.client().explain(request).await.unwrap().into_inner();
+    assert_eq!(explained.attempts[0].repository, "m.test/copy/app");
     let notes = explained.warnings.join("\n");
     assert_mentions(&notes, &["block r.test/app itself", "docker-config is not tried"]);
 }

@@ -41,6 +41,7 @@ type Interface interface {
 	ListBindings(ctx context.Context, namespace string, filter *imgmetav1.BindingFilter) (*imgmetav1.ListBindingsResponse, error)
 	WatchBindings(ctx context.Context, namespace string) iter.Seq2[*imgmetav1.WatchBindingsResponse, error]
 	WatchMatchingBindings(ctx context.Context, namespace string, filter *imgmetav1.BindingFilter) iter.Seq2[*imgmetav1.WatchBindingsResponse, error]
+	WatchDigests(ctx context.Context, request *imgmetav1.WatchDigestsRequest) iter.Seq2[*imgmetav1.WatchDigestsResponse, error]
 	WatchImage(ctx context.Context, request *imgmetav1.WatchImageRequest) iter.Seq2[*imgmetav1.WatchImageResponse, error]
 	API() imgmetav1.ImageMetadataServiceClient
 	WaitReady(ctx context.Context) error

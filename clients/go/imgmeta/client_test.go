@@ -38,6 +38,8 @@ type scripted struct {
 	resolve  func(context.Context) error
 	images   []turn[pb.WatchImageResponse]
 	bindings []turn[pb.WatchBindingsResponse]
+	digests  []turn[pb.WatchDigestsResponse]
+	cursors  chan string
 	pages    map[string]*pb.ListBindingsResponse
 	streams  atomic.Int32
 	hungUp   chan struct{}
@@ -57,6 +59,11 @@ func (s *scripted) WatchImage(_ *pb.WatchImageRequest, stream grpc.ServerStreami
 
 func (s *scripted) WatchBindings(_ *pb.WatchBindingsRequest, stream grpc.ServerStreamingServer[pb.WatchBindingsResponse]) error {
 	return play(s, s.bindings, stream)
+}
+
+func (s *scripted) WatchDigests(request *pb.WatchDigestsRequest, stream grpc.ServerStreamingServer[pb.WatchDigestsResponse]) error {
+	s.cursors <- request.Cursor
+	return play(s, s.digests, stream)
 }
 
 var errStayOpen = errors.New("stay open")
@@ -334,5 +341,28 @@ func TestAFailureWithoutACodeIsNotOK(t *testing.T) {
 	err := imgmeta.FromFailure(&pb.Failure{Reason: "IMAGE_NOT_FOUND"})
 	if !errors.Is(err, imgmeta.ErrImageNotFound) || status.Code(err) != codes.Unknown || imgmeta.FromFailure(nil) != nil {
 		t.Fatalf("got %v, code %s", err, status.Code(err))
+	}
+}
+
+func TestWatchDigestsResumesAndRepeatsNothingAfterAReset(t *testing.T) {
+	type event = pb.WatchDigestsResponse
+	found := func(digest, cursor string, failure *pb.Failure) *event {
+		return &event{Event: pb.WatchDigestsResponse_EVENT_DIGEST, Digest: digest, Cursor: cursor, Binding: &pb.Binding{Failure: failure}}
+	}
+	reset := &event{Event: pb.WatchDigestsResponse_EVENT_RESET, Cursor: "3"}
+	script := &scripted{cursors: make(chan string, 3), digests: []turn[event]{
+		{[]*event{found("a", "1", nil), found("b", "2", &pb.Failure{})}, draining},
+		{[]*event{reset, found("b", "4", nil), found("a", "5", nil)}, draining},
+		{[]*event{found("c", "6", nil)}, refused},
+	}}
+	var got []string
+	for e, err := range serve(t, script).WatchDigests(context.Background(), &pb.WatchDigestsRequest{Cursor: "saved"}) {
+		if err == nil {
+			got = append(got, e.Digest+e.Cursor)
+		}
+	}
+	got = append(got, <-script.cursors, <-script.cursors, <-script.cursors)
+	if want := "[a1 b2 3 b4 c6 saved 2 5]"; fmt.Sprint(got) != want {
+		t.Errorf("got %v, want %s", got, want)
 	}
 }

@@ -1,8 +1,8 @@
 // Package imgmetatest is an in-memory daemon for the tests of code that uses the imgmeta client.
 //
-// It answers ResolvePod, GetImageConfig, ResolveDigest, ListBindings and WatchBindings from what a
-// test has put in. Every other call is Unimplemented. It matches images by their exact spelling, and
-// knows of pull secrets only their names.
+// It answers ResolvePod, GetImageConfig, ResolveDigest, ListBindings, WatchBindings and WatchDigests
+// from what a test has put in. Every other call is Unimplemented. It matches images by their exact
+// spelling, and knows of pull secrets only their names.
 package imgmetatest
 
 import (

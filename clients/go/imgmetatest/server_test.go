@@ -173,3 +173,26 @@ func TestGetImageConfigDoesNotGuessAPlatformsCommandOrUser(t *testing.T) {
 		})
 	}
 }
+
+func TestEachDigestComesOnceAndACursorResumes(t *testing.T) {
+	server := imgmetatest.NewServer(t)
+	for name, digest := range map[string]string{"a": "sha256:1", "b": "sha256:1"} {
+		server.SetBinding(&pb.Binding{Workload: &pb.WorkloadRef{Name: name}, Digest: digest})
+	}
+	untilSynced := func(from string) (digests, cursor string) {
+		for event, err := range server.Client().WatchDigests(context.Background(), &pb.WatchDigestsRequest{Cursor: from}) {
+			if err != nil {
+				t.Fatal(err)
+			}
+			if digests += event.Digest; event.Event == pb.WatchDigestsResponse_EVENT_SYNCED {
+				return digests, event.Cursor
+			}
+		}
+		return
+	}
+	digests, cursor := untilSynced("")
+	equal(t, digests, "sha256:1")
+	server.SetBinding(&pb.Binding{Digest: "sha256:1", Running: []*pb.RunningImage{{Digest: "sha256:2"}}})
+	digests, _ = untilSynced(cursor)
+	equal(t, digests, "sha256:2")
+}

@@ -28,6 +28,7 @@ const (
 	ImageMetadataService_SelectTag_FullMethodName      = "/imgmeta.v1.ImageMetadataService/SelectTag"
 	ImageMetadataService_WatchImage_FullMethodName     = "/imgmeta.v1.ImageMetadataService/WatchImage"
 	ImageMetadataService_WatchBindings_FullMethodName  = "/imgmeta.v1.ImageMetadataService/WatchBindings"
+	ImageMetadataService_WatchDigests_FullMethodName   = "/imgmeta.v1.ImageMetadataService/WatchDigests"
 	ImageMetadataService_ListReferrers_FullMethodName  = "/imgmeta.v1.ImageMetadataService/ListReferrers"
 	ImageMetadataService_GetArtifact_FullMethodName    = "/imgmeta.v1.ImageMetadataService/GetArtifact"
 	ImageMetadataService_Invalidate_FullMethodName     = "/imgmeta.v1.ImageMetadataService/Invalidate"
@@ -60,6 +61,9 @@ type ImageMetadataServiceClient interface {
 	WatchImage(ctx context.Context, in *WatchImageRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchImageResponse], error)
 	// Sends every binding, then SYNCED, then each change.
 	WatchBindings(ctx context.Context, in *WatchBindingsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchBindingsResponse], error)
+	// Sends each digest that the workloads name or run once, even that of a pod which lived for a
+	// moment. A reader can resume from any message.
+	WatchDigests(ctx context.Context, in *WatchDigestsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDigestsResponse], error)
 	// Lists the signatures, SBOMs and attestations attached to an image.
 	// An empty list means that the registry said there are none.
 	ListReferrers(ctx context.Context, in *ListReferrersRequest, opts ...grpc.CallOption) (*ListReferrersResponse, error)
@@ -195,6 +199,25 @@ func (c *imageMetadataServiceClient) WatchBindings(ctx context.Context, in *Watc
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type ImageMetadataService_WatchBindingsClient = grpc.ServerStreamingClient[WatchBindingsResponse]
 
+func (c *imageMetadataServiceClient) WatchDigests(ctx context.Context, in *WatchDigestsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDigestsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &ImageMetadataService_ServiceDesc.Streams[3], ImageMetadataService_WatchDigests_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchDigestsRequest, WatchDigestsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type ImageMetadataService_WatchDigestsClient = grpc.ServerStreamingClient[WatchDigestsResponse]
+
 func (c *imageMetadataServiceClient) ListReferrers(ctx context.Context, in *ListReferrersRequest, opts ...grpc.CallOption) (*ListReferrersResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListReferrersResponse)
@@ -252,6 +275,9 @@ type ImageMetadataServiceServer interface {
 	WatchImage(*WatchImageRequest, grpc.ServerStreamingServer[WatchImageResponse]) error
 	// Sends every binding, then SYNCED, then each change.
 	WatchBindings(*WatchBindingsRequest, grpc.ServerStreamingServer[WatchBindingsResponse]) error
+	// Sends each digest that the workloads name or run once, even that of a pod which lived for a
+	// moment. A reader can resume from any message.
+	WatchDigests(*WatchDigestsRequest, grpc.ServerStreamingServer[WatchDigestsResponse]) error
 	// Lists the signatures, SBOMs and attestations attached to an image.
 	// An empty list means that the registry said there are none.
 	ListReferrers(context.Context, *ListReferrersRequest) (*ListReferrersResponse, error)
@@ -296,6 +322,9 @@ func (UnimplementedImageMetadataServiceServer) WatchImage(*WatchImageRequest, gr
 }
 func (UnimplementedImageMetadataServiceServer) WatchBindings(*WatchBindingsRequest, grpc.ServerStreamingServer[WatchBindingsResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchBindings not implemented")
+}
+func (UnimplementedImageMetadataServiceServer) WatchDigests(*WatchDigestsRequest, grpc.ServerStreamingServer[WatchDigestsResponse]) error {
+	return status.Error(codes.Unimplemented, "method WatchDigests not implemented")
 }
 func (UnimplementedImageMetadataServiceServer) ListReferrers(context.Context, *ListReferrersRequest) (*ListReferrersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListReferrers not implemented")
@@ -468,6 +497,17 @@ func _ImageMetadataService_WatchBindings_Handler(srv interface{}, stream grpc.Se
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type ImageMetadataService_WatchBindingsServer = grpc.ServerStreamingServer[WatchBindingsResponse]
 
+func _ImageMetadataService_WatchDigests_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchDigestsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(ImageMetadataServiceServer).WatchDigests(m, &grpc.GenericServerStream[WatchDigestsRequest, WatchDigestsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type ImageMetadataService_WatchDigestsServer = grpc.ServerStreamingServer[WatchDigestsResponse]
+
 func _ImageMetadataService_ListReferrers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListReferrersRequest)
 	if err := dec(in); err != nil {
@@ -580,6 +620,11 @@ var ImageMetadataService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "WatchBindings",
 			Handler:       _ImageMetadataService_WatchBindings_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WatchDigests",
+			Handler:       _ImageMetadataService_WatchDigests_Handler,
 			ServerStreams: true,
 		},
 	},

@@ -1,4 +1,5 @@
 {{- $name := include "imgmeta.internal.fullname" . }}
+{{- with .Values.imgmeta.json }}{{ if or .enabled .port }}{{ fail "imgmeta.json is for a sidecar; the service serves JSON with http.enabled" }}{{ end }}{{ end }}
 {{- $dir := "/etc/imgmeta-tls" }}
 {{- $args := list
   (printf "--listen=%s:%d" .Values.imgmeta.bindAddress (int .Values.port))

@@ -1,6 +1,13 @@
 {{/* An item for the pod's initContainers. It starts before the other containers and stops after them. */}}
 {{- define "imgmeta.sidecar" -}}
-{{ include "imgmeta.internal.container" (dict "root" . "args" list "mounts" list "ports" list) }}
+{{- $args := list -}}
+{{- with .Values.imgmeta.json -}}
+  {{- if and .port (not .enabled) }}{{ fail "imgmeta.json.port needs imgmeta.json.enabled" }}{{ end -}}
+  {{- if eq (int .port) (int $.Values.imgmeta.adminPort) }}{{ fail "imgmeta.json.port must differ from imgmeta.adminPort" }}{{ end -}}
+  {{- if .enabled }}{{ $args = append $args (printf "--http-listen=unix:%s" (include "imgmeta.jsonSocket" $)) }}{{ end -}}
+  {{- if .port }}{{ $args = append $args (printf "--http-listen=127.0.0.1:%d" (int .port)) }}{{ end -}}
+{{- end -}}
+{{ include "imgmeta.internal.container" (dict "root" . "args" $args "mounts" list "ports" list) }}
   restartPolicy: Always
 {{- end -}}
 
@@ -19,6 +26,11 @@
 {{/* Where those containers find it. */}}
 {{- define "imgmeta.address" -}}
 unix:/run/imgmeta/imgmeta.sock
+{{- end -}}
+
+{{/* The path of the socket that serves JSON, with imgmeta.json.enabled. */}}
+{{- define "imgmeta.jsonSocket" -}}
+/run/imgmeta/json.sock
 {{- end -}}
 
 {{/*

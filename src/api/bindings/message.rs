@@ -27,6 +27,7 @@ pub fn whole(entry: BindingState) -> proto::Binding {
     let running = entry.binding.running.iter().map(|(digest, pods)| proto::RunningImage {
         digest: digest.to_string(),
         count: (*pods).try_into().unwrap_or(i32::MAX),
+        drifted: entry.is_drift(digest),
     });
     let user = entry.user();
     let mut message = proto::Binding {

@@ -1,6 +1,7 @@
-//! `ListBindings` and `WatchBindings`.
+//! `ListBindings`, `WatchBindings` and `WatchDigests`.
 
 mod details;
+mod feed;
 mod message;
 mod stream;
 
@@ -8,6 +9,7 @@ use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use details::Details;
+use feed::DigestFeed;
 use stream::Watcher;
 
 use super::{Api, Call, call::observed, caller::Caller, convert::invalid, streams::Replies};
@@ -47,6 +49,19 @@ impl Api {
             self.until_drain(call, Box::new(watcher), Watcher::next)
         };
         observed("WatchBindings", open).await
+    }
+
+    pub async fn watch_digests(
+        self: &Arc<Self>,
+        call: &Call,
+        message: proto::WatchDigestsRequest,
+    ) -> Result<Replies<proto::WatchDigestsResponse>, Failure> {
+        let open = async {
+            self.visible(&call.caller, Permission::WATCH_BINDINGS, &message.namespace).await?;
+            let feed = DigestFeed::open(self, call, message)?;
+            self.until_drain(call, Box::new(feed), DigestFeed::next)
+        };
+        observed("WatchDigests", open).await
     }
 
     async fn binding_page(

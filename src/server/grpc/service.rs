@@ -64,4 +64,5 @@ service! {
     list_tags(ListTagsRequest) -> ListTagsResponse as ListTagsStream;
     watch_image(WatchImageRequest) -> WatchImageResponse as WatchImageStream;
     watch_bindings(WatchBindingsRequest) -> WatchBindingsResponse as WatchBindingsStream;
+    watch_digests(WatchDigestsRequest) -> WatchDigestsResponse as WatchDigestsStream;
 }

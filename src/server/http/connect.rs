@@ -1,4 +1,4 @@
-//! The unary calls, in the Connect protocol.
+//! Every call, in the Connect protocol.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,18 +9,20 @@ use axum::{
     routing::post,
 };
 use bytes::Bytes;
+use futures::TryStreamExt;
 use http::{HeaderMap, StatusCode};
 use prost::{Message, Name};
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::{json, value::RawValue};
 
 use super::{
     body,
     extract::{Wildcard, header},
-    reply::{HttpError, JSON, json_length, json_reply, malformed, parse, reply},
+    reply::{HttpError, JSON, json_length, json_reply, malformed, no_json_form, parse, reply},
+    streaming::{CONNECT_JSON, CONNECT_PROTO, ENVELOPE_BYTES, Framing, open_envelope},
 };
 use crate::{
-    api::{Api, Call, Caller},
+    api::{Api, Call, Caller, Replies},
     proto::{self, json::DecodeError},
     server::grpc::SERVICE_NAME,
     support::{excerpt, json::count_values, without_bom},
@@ -39,9 +41,11 @@ enum Codec {
 }
 
 /// A call that has been begun, and whose body has then been read.
-struct UnaryRequest {
+struct ConnectRequest {
     call: Call,
     codec: Codec,
+    /// Whether the body is in an envelope, as the protocol has it for a stream.
+    is_enveloped: bool,
     body: Vec<u8>,
 }
 
@@ -51,11 +55,28 @@ pub fn routes(api: Arc<Api>) -> Router {
         ($operation:ident, $decode:expr) => {{
             async fn handler(
                 State(api): State<Arc<Api>>,
-                UnaryRequest { call, codec, body }: UnaryRequest,
+                ConnectRequest { call, codec, is_enveloped, body }: ConnectRequest,
             ) -> Result<Response, HttpError> {
+                if is_enveloped {
+                    return Err(unsupported_type());
+                }
                 let request = $decode(codec, body)?;
                 let message = Box::pin(api.$operation(&call, request)).await?;
                 codec.encode(&call, message).await
+            }
+            post(handler)
+        }};
+    }
+    /// The same for one that gives a stream.
+    macro_rules! streaming {
+        ($operation:ident) => {{
+            async fn handler(
+                State(api): State<Arc<Api>>,
+                request: ConnectRequest,
+            ) -> Result<Response, HttpError> {
+                let (call, framing, message) = request.for_stream()?;
+                let open = async { Ok(Box::pin(api.$operation(&call, message?)).await?) };
+                framing.reply(&call, open.await).await
             }
             post(handler)
         }};
@@ -71,35 +92,85 @@ pub fn routes(api: Arc<Api>) -> Router {
         .route(&path("ListReferrers"), unary!(list_referrers, Codec::decode))
         .route(&path("GetArtifact"), unary!(get_artifact, Codec::decode))
         .route(&path("Invalidate"), unary!(invalidate, Codec::decode))
+        .route(&path("ListTags"), post(list_tags))
+        .route(&path("WatchImage"), streaming!(watch_image))
+        .route(&path("WatchBindings"), streaming!(watch_bindings))
+        .route(&path("WatchDigests"), streaming!(watch_digests))
         .route(&path("{*method}"), post(other_method))
         .route(&format!("/{SERVICE_NAME}"), post(other_method))
         .with_state(api)
 }
 
+/// In plain JSON the batches make one reply, so that the first cannot pass for the whole list.
+async fn list_tags(
+    State(api): State<Arc<Api>>,
+    request: ConnectRequest,
+) -> Result<Response, HttpError> {
+    let (call, framing, message) = request.for_stream()?;
+    let open = async { Ok(Box::pin(api.list_tags(&call, message?)).await?) };
+    let opened: Result<Replies<proto::ListTagsResponse>, HttpError> = open.await;
+    if framing != Framing::Lines {
+        return framing.reply(&call, opened).await;
+    }
+    let mut batches = opened?;
+    let mut memory = call.reserve_reply(0).await?;
+    let mut text = Vec::from(br#"{"tags":["#);
+    let mut last = proto::ListTagsResponse::default();
+    while let Some(batch) = batches.try_next().await? {
+        memory.grow_by(json_length(batch.encoded_len()))?;
+        for tag in &batch.tags {
+            serde_json::to_writer(&mut text, tag).map_err(no_json_form)?;
+            text.push(b',');
+        }
+        last = batch;
+    }
+    text.pop_if(|byte| *byte == b',');
+    let provenance = json!(last.provenance);
+    text.extend(format!(r#"],"provenance":{provenance},"listed":"{}"}}"#, last.listed).bytes());
+    Ok(reply(StatusCode::OK, JSON, memory.attach(text.into())))
+}
+
 /// Takes the request, so that a stranger is refused here as by any method.
-async fn other_method(Wildcard(method): Wildcard, _: UnaryRequest) -> HttpError {
-    match method.as_str() {
-        "ListTags" | "WatchImage" | "WatchBindings" => HttpError::new(
-            StatusCode::NOT_IMPLEMENTED,
-            &format!("{method} is a stream; call it over gRPC"),
-        ),
-        _ => HttpError::not_found(&format!("there is no method \"{}\"", excerpt(&method))),
+async fn other_method(Wildcard(method): Wildcard, _: ConnectRequest) -> HttpError {
+    HttpError::not_found(&format!("there is no method \"{}\"", excerpt(&method)))
+}
+
+fn unsupported_type() -> HttpError {
+    let why = "send \"Content-Type: application/json\", as `curl --json` does";
+    HttpError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, why)
+}
+
+impl ConnectRequest {
+    /// The message's error is kept apart, since a stream in envelopes reports it in the last.
+    fn for_stream<T: Name + Default>(
+        self,
+    ) -> Result<(Call, Framing, Result<T, HttpError>), HttpError> {
+        let Self { call, codec, is_enveloped, body } = self;
+        let framing = match (codec, is_enveloped) {
+            (Codec::Json, false) => return Ok((call, Framing::Lines, codec.decode(body))),
+            (Codec::Proto, false) => return Err(unsupported_type()),
+            (Codec::Json, true) => Framing::ConnectJson,
+            (Codec::Proto, true) => Framing::ConnectProto,
+        };
+        let message = open_envelope(&body).and_then(|message| codec.decode(message.to_vec()));
+        Ok((call, framing, message))
     }
 }
 
-impl FromRequest<Arc<Api>> for UnaryRequest {
+impl FromRequest<Arc<Api>> for ConnectRequest {
     type Rejection = HttpError;
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, HttpError> {
         let (mut head, mut body) = request.into_parts();
         let caller = Caller::from_request_parts(&mut head, api).await?;
         let call = api.begin(caller, timeout(&head.headers)?).await?;
-        let codec = Codec::of(&head.headers)?;
+        let (codec, is_enveloped) = Codec::of(&head.headers)?;
         let body = body::read(&mut body, &call, MAX_REQUEST_MIB).await?;
         if let Codec::Proto = codec {
-            call.reserve_protobuf(head.uri.path(), &body).await?;
+            let start = if is_enveloped { ENVELOPE_BYTES.min(body.len()) } else { 0 };
+            call.reserve_protobuf(head.uri.path(), &body[start..]).await?;
         }
-        Ok(Self { call, codec, body })
+        Ok(Self { call, codec, is_enveloped, body })
     }
 }
 
@@ -111,7 +182,8 @@ fn timeout(headers: &HeaderMap) -> Result<Option<Duration>, HttpError> {
 }
 
 impl Codec {
-    fn of(headers: &HeaderMap) -> Result<Self, HttpError> {
+    /// Also says whether the body is in an envelope.
+    fn of(headers: &HeaderMap) -> Result<(Self, bool), HttpError> {
         if header(headers, "content-encoding").is_some_and(|encoding| encoding != "identity") {
             let why = "requests cannot be compressed; the only encoding is identity";
             return Err(HttpError::new(StatusCode::NOT_IMPLEMENTED, why));
@@ -119,12 +191,11 @@ impl Codec {
         // Kyverno sends no type.
         let stated = header(headers, "content-type").unwrap_or(JSON);
         match stated.split(';').next().unwrap_or_default().trim() {
-            name if name.eq_ignore_ascii_case(JSON) => Ok(Self::Json),
-            name if name.eq_ignore_ascii_case(PROTO) => Ok(Self::Proto),
-            _ => Err(HttpError::new(
-                StatusCode::UNSUPPORTED_MEDIA_TYPE,
-                "send \"Content-Type: application/json\", as `curl --json` does",
-            )),
+            name if name.eq_ignore_ascii_case(JSON) => Ok((Self::Json, false)),
+            name if name.eq_ignore_ascii_case(PROTO) => Ok((Self::Proto, false)),
+            name if name.eq_ignore_ascii_case(CONNECT_JSON) => Ok((Self::Json, true)),
+            name if name.eq_ignore_ascii_case(CONNECT_PROTO) => Ok((Self::Proto, true)),
+            _ => Err(unsupported_type()),
         }
     }
 

@@ -11,6 +11,7 @@ mod extract;
 mod gatekeeper;
 mod push;
 mod reply;
+mod streaming;
 
 use std::{future::ready, sync::Arc};
 

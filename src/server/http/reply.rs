@@ -37,12 +37,14 @@ pub async fn json_reply(
 ) -> Result<Response, HttpError> {
     let mut memory = call.reserve_reply(length).await?;
     let mut text = Vec::with_capacity(length);
-    serde_json::to_writer(&mut text, &value).map_err(|error| {
-        let why = format!("the answer has no JSON form: {}", excerpt(&error.to_string()));
-        HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, &why)
-    })?;
+    serde_json::to_writer(&mut text, &value).map_err(no_json_form)?;
     text.shrink_to_fit();
     Ok(reply(StatusCode::OK, JSON, memory.attach(text.into())))
+}
+
+pub fn no_json_form(error: serde_json::Error) -> HttpError {
+    let why = format!("the answer has no JSON form: {}", excerpt(&error.to_string()));
+    HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, &why)
 }
 
 /// About how long a message is as JSON, which has names, empty fields and base64 on top.
@@ -120,14 +122,11 @@ impl HttpError {
     pub fn unknown_caller(why: &str) -> Self {
         Self::of(StatusCode::UNAUTHORIZED, Reason::CallerUnknown.because(why))
     }
-}
 
-/// The Connect protocol's form. `reason` is an addition, for policies that cannot decode `details`.
-impl IntoResponse for HttpError {
-    fn into_response(self) -> Response {
-        let Self { status, failure } = self;
-        let Failure { reason, retry_after, .. } = failure;
-        let grpc = Status::from(failure);
+    /// The Connect protocol's form. `reason` is an addition, for policies that cannot decode `details`.
+    pub fn to_json(&self) -> serde_json::Value {
+        let (status, reason) = (self.status, self.failure.reason);
+        let grpc = Status::from(self.failure.clone());
         let code = match (status, reason) {
             (StatusCode::INTERNAL_SERVER_ERROR, Reason::InvalidRequest) => Code::Internal,
             (StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED, Reason::InvalidRequest) => {
@@ -140,14 +139,19 @@ impl IntoResponse for HttpError {
             let name = detail.type_url.rsplit('/').next();
             json!({"type": name, "value": STANDARD_NO_PAD.encode(&detail.value)})
         });
-        let body = json!({
+        json!({
             "code": connect_code(code).0,
             "message": grpc.message(),
             "reason": reason.as_str(),
             "details": Vec::from_iter(details),
-        });
-        let mut reply = reply(status, JSON, body.to_string());
-        if let Some(delay) = retry_after {
+        })
+    }
+}
+
+impl IntoResponse for HttpError {
+    fn into_response(self) -> Response {
+        let mut reply = reply(self.status, JSON, self.to_json().to_string());
+        if let Some(delay) = self.failure.retry_after {
             reply.headers_mut().insert(RETRY_AFTER, (delay.as_secs_f64().ceil() as u64).into());
         }
         reply

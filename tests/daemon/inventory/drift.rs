@@ -26,7 +26,7 @@ async fn running_digests_are_counted_and_told_only_within_their_namespace() {
     for name in ["old-0", "old-1"] {
         scene.run_pod(&web, name, running(&old)).await;
     }
-    let two = RunningImage { digest: old.clone(), count: 2 };
+    let two = RunningImage { digest: old.clone(), count: 2, drifted: true };
     assert!(first_binding(&daemon, team, |one| one.running.contains(&two)).await.drifted);
     let idle = scene.settled(&daemon, other, 1).await.remove(0);
     assert_eq!((idle.running, idle.drifted), (vec![], false));

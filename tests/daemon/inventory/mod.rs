@@ -2,6 +2,7 @@
 
 mod drift;
 mod fairness;
+mod feed;
 mod lists;
 mod load;
 mod metrics;

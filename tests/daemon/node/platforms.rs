@@ -73,6 +73,8 @@ async fn answers_bindings_and_the_command_line_follow_the_clusters_nodes() {
     let binding = scene.settled(&daemon, team, 1).await.remove(0);
     assert_eq!(binding.failure.unwrap().reason, "PLATFORM_NOT_FOUND");
 
+    assert_eq!(daemon.logged("cannot warm an image").await["workload"], "Deployment/web");
+
     let flags = ["--kubeconfig", &scene.account.kubeconfig, "--plain-http", &registry.host];
     let cli = Cli::new(&["get", &all, "-n", team]).args(&flags).json().await;
     assert_eq!(cli["config"]["user"], "1002");

@@ -55,7 +55,7 @@ async fn every_method_of_the_service_is_routed() {
     for method in methods {
         let (status, error) = http.call(method.split('(').next().unwrap(), json!({})).await;
         // Each operation has its own complaint about an empty request.
-        assert_eq!(status, if method.contains("(stream") { 501 } else { 400 }, "{method}: {error}");
+        assert_eq!(status, 400, "{method}: {error}");
         assert!(!error["message"].as_str().unwrap().contains("the body is not"), "{error}");
     }
 }

@@ -11,4 +11,5 @@ mod push;
 mod replicas;
 mod stopping;
 mod strangers;
+mod streams;
 mod webhook;

@@ -77,6 +77,19 @@ func printNewDigests(ctx context.Context, client imgmeta.Interface) error {
 	return nil
 }
 
+func followTheFeed(ctx context.Context, client imgmeta.Interface, saved string) error {
+	for event, err := range client.WatchDigests(ctx, &imgmetav1.WatchDigestsRequest{Namespace: "shop", Cursor: saved}) {
+		if err != nil {
+			return err
+		}
+		if event.Digest != "" {
+			fmt.Println("scan", event.Binding.Image, event.Digest)
+		}
+		saved = event.Cursor
+	}
+	return nil
+}
+
 type registry struct{ client imgmeta.Interface }
 
 func (r registry) GetImageConfig(ctx context.Context, namespace string,
