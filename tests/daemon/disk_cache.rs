@@ -266,3 +266,45 @@ async fn the_folder_stays_within_its_size_and_large_entries_give_way_first() {
     let answer = start(&folder, &[]).await.config(&image, &registry.login("alice")).await;
     assert_eq!(answer.unwrap().cache(), CacheStatus::Hit);
 }
+
+/// Makes each sync wait while the file `GATE` exists, and makes `WAITING` to say so.
+const SLOW_SYNC: &str = "
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int fdatasync(int file) {
+    for (; access(GATE, F_OK) == 0; usleep(10000)) close(creat(WAITING, 0600));
+    return syscall(SYS_fdatasync, file);
+}";
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn while_a_sync_hangs_only_what_ends_access_waits_for_the_disk() {
+    let Some(compiler) = tools::find("cc") else { return };
+    let (registry, folder, shim) = (Registry::start(Auth::Anonymous), Folder::new(), Folder::new());
+    let (gate, waiting, library) = (shim.path("gate"), shim.path("waiting"), shim.path("sync.so"));
+    let mut compile = std::process::Command::new(compiler);
+    compile.args([format!("-DGATE={gate:?}"), format!("-DWAITING={waiting:?}")]);
+    compile.args(["-shared", "-fPIC", "-o", &library, &shim.write("sync.c", SLOW_SYNC)]);
+    assert!(compile.status().unwrap().success());
+    let daemon = Daemon::builder().env("LD_PRELOAD", &library);
+    let daemon = daemon.args(&["--cache-dir", folder.root()]).start().await;
+    // A static build, such as a release, loads no library.
+    let loaded = fs::read_to_string(format!("/proc/{}/maps", daemon.process.id())).unwrap();
+    if !loaded.contains("libc.so") {
+        return;
+    }
+    let timeouts =
+        async || daemon.metric("imgmeta_disk_cache_operations_total", &[("result", "error")]).await;
+
+    shim.write("gate", "");
+    for name in ["first:v1", "second:v1"] {
+        let image = registry.push(name, &Manifest::image("/app"));
+        assert_eq!(daemon.config(&image, &anonymous()).await.unwrap().cache(), CacheStatus::Miss);
+        until("a sync", async || fs::exists(&waiting).unwrap()).await;
+    }
+    assert_eq!(timeouts().await, 0.);
+
+    daemon.digest(&registry.reference("missing:v1"), &anonymous()).await.unwrap_err();
+    until("the refusal's wait for the disk", async || timeouts().await > 0.).await;
+}

@@ -43,6 +43,8 @@ async fn a_caller_with_no_role_is_refused_every_call_and_its_retries_search_no_n
         }
     }
     assert_eq!(registry.requests().len(), 0);
+    let said = service.daemon.logged("unauthorized_call").await;
+    assert!(said["cause"].as_str().unwrap().contains("needs the verb watch on bindings"), "{said}");
 }
 
 #[tokio::test]

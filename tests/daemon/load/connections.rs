@@ -31,6 +31,9 @@ async fn a_client_that_makes_no_call_is_closed_and_one_that_made_one_is_not() {
             .unwrap();
     });
     futures::future::join_all(closed).await;
+    let silent = [("what", "silent_connection")];
+    assert_eq!(daemon.metric("imgmeta_turned_away_total", &silent).await, 3.);
+    daemon.logged("closed one from 127.0.0.1: it made no call in time").await;
 
     registry.push("app:v1", &Manifest::image("/new"));
     assert!(api::next(&mut watch).await.unwrap().is_some());

@@ -1,9 +1,9 @@
 //! Whatever a stranger holds open, a caller on a new connection is answered, and memory stays small.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use aws_lc_rs::hmac;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::join_all, stream};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
 use tokio::{
@@ -63,6 +63,20 @@ impl Webhook {
 
     async fn admits(&self, http: &Http) {
         assert!(http.review(&format!("/admission/{TOKEN}"), &deletion()).await.refusal.is_none());
+    }
+
+    /// A connection that was silent for `delay` after its handshake, and then got its answer.
+    async fn admits_after(&self, delay: Duration) -> TlsStream<TcpStream> {
+        let mut socket = self.send(b"").await.unwrap();
+        tokio::time::sleep(delay).await;
+        let body = deletion().to_string();
+        let head = format!("POST /admission/{TOKEN} HTTP/1.1\r\ncontent-length: {}", body.len());
+        socket.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await.unwrap();
+        socket.flush().await.unwrap();
+        let mut status = [0; 12];
+        socket.read_exact(&mut status).await.unwrap();
+        assert_eq!(&status, b"HTTP/1.1 200");
+        socket
     }
 
     fn new_client(&self) -> Http {
@@ -172,17 +186,24 @@ async fn heads_that_never_end_on_the_admin_port() {
 #[tokio::test]
 async fn the_api_server_may_keep_hundreds_of_connections() {
     let webhook = Webhook::start().await;
-    let body = deletion().to_string();
-    let length = body.len();
-    let request =
-        format!("POST /admission/{TOKEN} HTTP/1.1\r\ncontent-length: {length}\r\n\r\n{body}");
-    let ask = async |_| {
-        let mut socket = webhook.send(request.as_bytes()).await.unwrap();
-        let mut status = [0; 12];
-        socket.read_exact(&mut status).await.unwrap();
-        assert_eq!(&status, b"HTTP/1.1 200");
-        socket
-    };
+    let ask = async |_| webhook.admits_after(Duration::ZERO).await;
     let _open = stream::iter(0..600).map(ask).buffer_unordered(100).collect::<Vec<_>>().await;
     assert_eq!(webhook.daemon.metric("imgmeta_connections", &[("state", "proven")]).await, 601.);
+}
+
+#[tokio::test]
+async fn a_slow_burst_from_a_callers_address_loses_no_connection() {
+    let webhook = Webhook::start().await;
+    let _earlier = webhook.admits_after(Duration::ZERO).await;
+    join_all((0..300).map(|_| webhook.admits_after(Duration::from_secs(2)))).await;
+    assert_eq!(webhook.daemon.metric("imgmeta_turned_away_total", &[]).await, 0.);
+}
+
+#[tokio::test]
+async fn a_wrong_token_is_counted_and_logged_but_not_quoted() {
+    let webhook = Webhook::start().await;
+    assert_eq!(webhook.new_client().post("/admission/outdated", &deletion()).await.0, 401);
+    assert_eq!(webhook.turned_away("unauthorized_call").await, 1.);
+    let said = webhook.daemon.logged("turning callers away").await;
+    assert_eq!(said["cause"], "the path's token is not in --admit-token-file");
 }
