@@ -149,3 +149,21 @@ async fn the_bindings_and_the_feed_are_followed_and_resumed_in_json() {
     assert_eq!([&first["event"], &first["digest"]], [&json!("EVENT_DIGEST"), &json!(digest)]);
     assert_eq!(first_line(json!({"cursor": first["cursor"]})).await["event"], "EVENT_SYNCED");
 }
+
+#[tokio::test]
+async fn a_real_connect_client_reads_a_stream_and_its_error() {
+    let Some(buf) = tools::find("buf") else { return };
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), Daemon::start(&LISTEN).await);
+    registry.push("app:1.0", &Manifest::image("/app"));
+    let url = format!("{}{SERVICE}/ListTags", Http::plain(&daemon).url);
+    let list = async |name: &str| {
+        let request = json!({"repository": format!("{}/{name}", registry.host)}).to_string();
+        let schema = concat!(env!("CARGO_MANIFEST_DIR"), "/proto");
+        Cli::program(&buf).args(&["curl", "--schema", schema, "-d", &request, &url]).run().await
+    };
+    let found = list("app").await;
+    let reply: Value = serde_json::from_str(&found.stdout).expect(&found.stderr);
+    assert_eq!((found.code, &reply["tags"]), (Some(0), &json!(["1.0"])));
+    let absent = list("absent").await.stderr;
+    assert!(absent.contains("not_found") && absent.contains("google.rpc.ErrorInfo"), "{absent}");
+}
