@@ -1,24 +1,33 @@
 //! `imgmeta bindings`, and the words for a binding in any table.
 
+use std::time::{Duration, SystemTime};
+
+use tonic_types::StatusExt;
+
 use super::{
     Error, args,
     document::{self, Layout},
     follow::follow,
     in_process::Work,
-    output,
+    output, render,
     session::ApiClient,
     target::{Concern, Destination},
 };
-use crate::proto::{self, Binding, BindingStatus, watch_bindings_response::Event};
+use crate::{
+    image::Reason,
+    proto::{self, Binding, BindingStatus, identity::Source, watch_bindings_response::Event},
+};
 
 const SHORT_DIGEST: usize = "sha256:".len() + 12;
+/// The start of 2013, before there were images. A reproducible build states 1970 or 1980.
+const EARLIEST_BUILD: u64 = 1_356_998_400;
 const COLUMNS: [&str; 7] =
     ["NAMESPACE", "WORKLOAD", "CONTAINER", "IMAGE", "DIGEST", "CREDENTIAL", "STATUS"];
 
 pub async fn run(args: args::BindingsArgs) -> Result<(), Error> {
     let (format, target) = (args.common.output, Destination::of(&args.common, Concern::Daemon));
     let namespace = target.listed_namespace(args.namespace.as_deref(), args.all_namespaces)?;
-    let mut session = ApiClient::open(args.common, &target, Work::Inventory(&namespace)).await?;
+    let session = ApiClient::open(args.common, &target, Work::Inventory(&namespace)).await?;
     if args.watch {
         return watch(&session, namespace, format).await;
     }
@@ -98,4 +107,32 @@ pub fn status(binding: &Binding) -> String {
         (None, _) => "Pending",
     };
     word.to_owned()
+}
+
+/// For a look-up as the binding's workload.
+pub fn identity(binding: &Binding) -> Option<proto::Identity> {
+    Some(proto::Identity { source: binding.workload.clone().map(Source::Workload) })
+}
+
+/// `None` unless its image states a time at which it can have been built.
+pub fn age(binding: &Binding) -> Option<Duration> {
+    let seconds =
+        u64::try_from(binding.created?.seconds).ok().filter(|at| *at >= EARLIEST_BUILD)?;
+    Some(SystemTime::UNIX_EPOCH.elapsed().ok()?.saturating_sub(Duration::from_secs(seconds)))
+}
+
+/// Why nothing is known of its image's config, if nothing is.
+pub fn why_unread(binding: &Binding) -> Option<String> {
+    match &binding.failure {
+        _ if !binding.platforms.is_empty() || binding.provenance.is_some() => None,
+        Some(failure) => Some(render::describe(failure)),
+        None if binding.never_pulled => {
+            Some("it is never pulled, so only its nodes know it".into())
+        }
+        None => Some("it has not been read yet".to_owned()),
+    }
+}
+
+pub fn reason_of(status: &tonic::Status) -> Option<Reason> {
+    Reason::named(&status.get_details_error_info()?.reason)
 }

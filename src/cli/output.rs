@@ -5,6 +5,12 @@ use std::io::{self, IsTerminal, Write};
 use super::Error;
 use crate::support::printable;
 
+const GAP: &str = "   ";
+const EMPTY: &str = "-";
+/// No column is cut to less.
+const MIN_CUT_WIDTH: usize = 10;
+const MAX_WARNINGS: usize = 20;
+
 pub fn line(text: &str) -> Result<(), Error> {
     Ok(writeln!(io::stdout(), "{}", printable(text))?)
 }
@@ -22,6 +28,24 @@ pub fn long_note(label: &str, text: &str) {
 
 pub fn warnings(warnings: &[String]) {
     warnings.iter().for_each(|warning| note("warning", warning));
+}
+
+/// For a list that may have one for each of a cluster's containers, and whose JSON has them all.
+pub fn first_warnings(all: &[String]) {
+    let (first, rest) = all.split_at(all.len().min(MAX_WARNINGS));
+    warnings(first);
+    if !rest.is_empty() {
+        note("warning", &format!("and {} more, which -o json lists", rest.len()));
+    }
+}
+
+/// As `kubectl get -o name` prints it. A namespace follows as a flag, so that `xargs -L1 kubectl`
+/// acts on the right object.
+pub fn object_name(resource: &str, name: &str, namespace: Option<&str>) -> Result<(), Error> {
+    match namespace {
+        Some(namespace) => line(&format!("{resource}/{name} -n {namespace}")),
+        None => line(&format!("{resource}/{name}")),
+    }
 }
 
 /// Rewrites one line of a terminal. An empty `text` clears it.
@@ -44,26 +68,93 @@ pub fn table<Row: IntoIterator<Item = String>>(
     header: &[&str],
     rows: impl IntoIterator<Item = Row>,
 ) -> Result<(), Error> {
+    print_cells(&cells(header, rows))
+}
+
+/// The same within a terminal's width. Empty columns go first, then the `optional` ones, and then the
+/// middle of the longest cells. A pipe gets everything.
+pub fn fitted_table<Row: IntoIterator<Item = String>>(
+    header: &[&str],
+    rows: impl IntoIterator<Item = Row>,
+    optional: &[&str],
+) -> Result<(), Error> {
+    let mut rows = cells(header, rows);
+    let Some(limit) = terminal_width() else { return print_cells(&rows) };
+    let overflows = |widths: &[usize]| {
+        widths.iter().map(|width| width + GAP.len()).sum::<usize>() > limit + GAP.len()
+    };
+    let is_empty = |column: usize| rows[1..].iter().all(|row| row[column] == EMPTY);
+    let empty = header.iter().enumerate().filter(|(column, _)| is_empty(*column));
+    let spare = Vec::from_iter(empty.map(|(_, title)| title).chain(optional));
+    for title in spare {
+        if overflows(&widths(&rows))
+            && let Some(column) = rows[0].iter().position(|own| own == title)
+        {
+            rows.iter_mut().for_each(|row| _ = row.remove(column));
+        }
+    }
+    let mut widths = widths(&rows);
+    while overflows(&widths)
+        && let Some(widest) = widths.iter_mut().max().filter(|width| **width > MIN_CUT_WIDTH)
+    {
+        *widest -= 1;
+    }
+    for row in &mut rows {
+        row.iter_mut().zip(&widths).for_each(|(cell, width)| shorten(cell, *width));
+    }
+    print_cells(&rows)
+}
+
+/// `COLUMNS` counts for a pipe too.
+pub fn terminal_width() -> Option<usize> {
+    let stated = std::env::var("COLUMNS").ok().and_then(|text| text.parse().ok());
+    let measured = || console::Term::stdout().size_checked().map(|(_, width)| width.into());
+    stated.or_else(measured).filter(|width| *width > 0)
+}
+
+/// Keeps more of the end, where a name and its tag are.
+fn shorten(text: &mut String, width: usize) {
+    let length = text.chars().count();
+    if length > width {
+        let head = (width - 1) / 3;
+        let tail = text.chars().skip(length - (width - 1 - head));
+        *text = text.chars().take(head).chain(['…']).chain(tail).collect();
+    }
+}
+
+/// With the header as the first row.
+fn cells<Row: IntoIterator<Item = String>>(
+    header: &[&str],
+    rows: impl IntoIterator<Item = Row>,
+) -> Vec<Vec<String>> {
     let header = header.iter().map(|title| title.to_string()).collect();
     let escaped = rows.into_iter().map(|row| row.into_iter().map(|text| cell(&text)).collect());
-    let rows: Vec<Vec<String>> = std::iter::once(header).chain(escaped).collect();
+    std::iter::once(header).chain(escaped).collect()
+}
+
+fn widths(rows: &[Vec<String>]) -> Vec<usize> {
     let mut widths = vec![0; rows[0].len()];
-    for row in &rows {
+    for row in rows {
         for (width, cell) in widths.iter_mut().zip(row) {
             *width = cell.chars().count().max(*width);
         }
     }
+    widths
+}
+
+fn print_cells(rows: &[Vec<String>]) -> Result<(), Error> {
+    let widths = widths(rows);
     rows.iter().try_for_each(|row| {
         let cells = row
             .iter()
             .zip(&widths)
             .map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.chars().count()));
-        line(cells.collect::<Vec<_>>().join("   ").trim_end())
+        line(cells.collect::<Vec<_>>().join(GAP).trim_end())
     })
 }
 
 pub fn cell(text: &str) -> String {
-    if text.is_empty() { "-".to_owned() } else { printable(text).into_owned() }
+    if text.is_empty() { EMPTY.to_owned() } else { printable(text).into_owned() }
 }
 
 /// A label and its values, one per line. Nothing, if there are none.

@@ -130,3 +130,13 @@ pub fn describe(failure: &proto::Failure) -> String {
 pub fn words(words: &[String]) -> String {
     if words.is_empty() { String::new() } else { serde_json::json!(words).to_string() }
 }
+
+/// In its largest unit, as kubectl shows an age.
+pub fn short_duration(duration: std::time::Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}

@@ -29,7 +29,7 @@ pub struct ApiClient {
     pub client: ImageMetadataServiceClient<Channel>,
     token_file: Option<PathBuf>,
     timeout: Option<Duration>,
-    _in_process: JoinSet<()>,
+    in_process: JoinSet<()>,
 }
 
 impl ApiClient {
@@ -44,21 +44,34 @@ impl ApiClient {
         let client =
             ImageMetadataServiceClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
         let token_file = common.daemon.token_file.filter(|_| target.address.is_some());
-        Ok(Self { client, token_file, timeout: common.timeout, _in_process: tasks })
+        Ok(Self { client, token_file, timeout: common.timeout, in_process: tasks })
     }
 
     /// Every page, as one.
     pub async fn bindings(
-        &mut self,
+        &self,
         namespace: &str,
         filter: Option<proto::BindingFilter>,
     ) -> Result<proto::ListBindingsResponse, Error> {
-        let namespace = namespace.to_owned();
-        let mut message = proto::ListBindingsRequest { namespace, filter, ..Default::default() };
+        self.detailed_bindings(namespace, filter, proto::BindingDetails::default()).await
+    }
+
+    pub async fn detailed_bindings(
+        &self,
+        namespace: &str,
+        filter: Option<proto::BindingFilter>,
+        details: proto::BindingDetails,
+    ) -> Result<proto::ListBindingsResponse, Error> {
+        let mut message = proto::ListBindingsRequest {
+            namespace: namespace.to_owned(),
+            filter,
+            details: Some(details),
+            ..Default::default()
+        };
         let mut all = proto::ListBindingsResponse::default();
         loop {
             let request = self.request(message.clone())?;
-            let mut page = self.client.list_bindings(request).await?.into_inner();
+            let mut page = self.client.clone().list_bindings(request).await?.into_inner();
             all.bindings.append(&mut page.bindings);
             page.warnings.retain(|warning| !all.warnings.contains(warning));
             all.warnings.append(&mut page.warnings);
@@ -86,6 +99,10 @@ impl ApiClient {
             request.metadata_mut().insert("authorization", header);
         }
         Ok(request)
+    }
+
+    pub fn is_in_process(&self) -> bool {
+        !self.in_process.is_empty()
     }
 
     /// Whether a token that was refused may since have been replaced.

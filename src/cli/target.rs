@@ -31,6 +31,7 @@ pub enum Concern {
 }
 
 /// The daemon or cluster that a command asks.
+#[derive(Clone)]
 pub struct Destination {
     /// `None` runs the API in this process.
     pub address: Option<String>,

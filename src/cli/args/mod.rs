@@ -1,6 +1,7 @@
 //! The command line.
 
 mod doctor;
+mod fleet;
 mod policy;
 mod shared;
 mod workload;
@@ -9,6 +10,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 pub use doctor::DoctorArgs;
+pub use fleet::{FilterArgs, ImagesArgs, SelectionArgs};
 use policy::PolicyArgs;
 use shared::Freshness;
 pub use shared::{Common, Daemon, Format, IdentityArgs, LookupArgs, SubjectArgs};
@@ -46,7 +48,7 @@ pub enum ClientCommand {
     Explain(ExplainArgs),
     /// Show what each container of a Pod or workload manifest will run
     Pod(PodArgs),
-    /// Show what a cluster runs: drift, images that will not pull, newer versions
+    /// Show what a cluster runs: drift, images that will not pull, root users, old builds
     Images(ImagesArgs),
     /// List the images of the workloads that a daemon watches
     Bindings(BindingsArgs),
@@ -86,7 +88,10 @@ impl ClientCommand {
         common.context.take_if(|name| name.is_empty());
         let identity = match self {
             Self::Pod(PodArgs { namespace, .. })
-            | Self::Images(ImagesArgs { namespace, .. })
+            | Self::Images(ImagesArgs {
+                filter: FilterArgs { selection: SelectionArgs { namespace, .. }, .. },
+                ..
+            })
             | Self::Bindings(BindingsArgs { namespace, .. }) => {
                 namespace.take_if(|name| name.is_empty());
                 return;
@@ -166,43 +171,6 @@ pub struct PodArgs {
     pub check_layers: bool,
     #[command(flatten)]
     pub freshness: Freshness,
-    #[command(flatten)]
-    pub common: Common,
-}
-
-/// The arguments of `imgmeta images`.
-#[derive(Args)]
-#[command(
-    after_help = "Several of --drifted, --failing and --outdated list what meets any of them."
-)]
-pub struct ImagesArgs {
-    /// Only this workload, such as deploy/web
-    #[arg(value_name = "KIND/NAME")]
-    pub workload: Option<WorkloadArgs>,
-    /// The namespace to list [default: the context's]
-    #[arg(short, long)]
-    pub namespace: Option<String>,
-    /// List every namespace
-    #[arg(short = 'A', long)]
-    pub all_namespaces: bool,
-    /// Those whose pods run something other than the reference names now
-    #[arg(long)]
-    pub drifted: bool,
-    /// Those that a new pod could not pull or run
-    #[arg(long)]
-    pub failing: bool,
-    /// Those whose imgmeta/policy annotation prefers another image
-    #[arg(long)]
-    pub outdated: bool,
-    /// Only those that name or run this digest
-    #[arg(long)]
-    pub digest: Option<String>,
-    /// Only this repository, or image with its tag
-    #[arg(long)]
-    pub image: Option<String>,
-    /// Exit with 6 if anything is listed, and with 5 if something could not be checked
-    #[arg(long)]
-    pub check: bool,
     #[command(flatten)]
     pub common: Common,
 }

@@ -3,8 +3,8 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{
-    Args, ValueEnum,
-    builder::{OsStringValueParser, TypedValueParser},
+    Arg, Args, ValueEnum,
+    builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser},
 };
 
 use super::WorkloadArgs;
@@ -108,12 +108,25 @@ pub enum Format {
     Wide,
     Json,
     Yaml,
+    #[value(skip)]
+    Name,
 }
 
 impl Format {
     pub fn is_text(self) -> bool {
         matches!(self, Self::Text | Self::Wide)
     }
+}
+
+/// Makes a command's `--output` take `own` formats beside those of every command.
+pub fn formats(own: &'static [(&'static str, Format)]) -> impl FnOnce(Arg) -> Arg {
+    let usual = Format::value_variants().iter().filter_map(Format::to_possible_value);
+    let names = PossibleValuesParser::new(usual.chain(own.iter().map(|(name, _)| (*name).into())));
+    let parse = move |text: String| match own.iter().find(|(name, _)| *name == text) {
+        Some((_, format)) => Ok(*format),
+        None => Format::from_str(&text, false),
+    };
+    move |flag| flag.value_parser(names.try_map(parse))
 }
 
 /// How to reach a daemon.

@@ -1,80 +1,153 @@
-//! Which bindings `imgmeta images` lists, and which it could not check.
+//! The questions that `imgmeta images` asks of a binding, and when it cannot answer them.
+
+use std::{collections::HashSet, time::Duration};
 
 use crate::{
-    cli::{args::WorkloadArgs, bindings, render},
+    cli::{bindings, render},
     image::{CaveatReason, Reason},
-    proto::{Binding, BindingStatus},
+    proto::{Binding, BindingStatus, WorkloadRef},
 };
 
-/// What the daemon's filter cannot say: one workload, or any of several states.
-pub struct BindingChoice {
-    pub workload: Option<WorkloadArgs>,
-    pub drifted: bool,
-    pub failing: bool,
-    pub outdated: bool,
+const ONLY_STALE: &str = "the registry is unavailable, and only an old answer is at hand";
+
+/// Something about a binding that calls for action.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Criterion {
+    Failing,
+    Drifted,
+    Outdated,
+    Root,
+    OlderThan(Duration),
+    MissingPlatform,
 }
 
-/// What a `BindingChoice` makes of one binding.
+/// Whether a binding belongs in a list.
 pub enum Judgement {
     Listed,
     Passed,
-    /// It may belong in the list. The text says why that is unknown.
+    /// It may. The text says why that is unknown.
     Unchecked(String),
 }
 
-impl BindingChoice {
-    pub fn covers(&self, binding: &Binding) -> bool {
-        self.workload.as_ref().is_none_or(|workload| workload.owns(binding))
+/// What had to be asked beside the bindings.
+#[derive(Default)]
+pub struct Evidence {
+    /// Workloads with an image that was refused for want of any login at all, though their pods run.
+    pub node_logins: HashSet<(Option<WorkloadRef>, String)>,
+}
+
+impl Judgement {
+    /// Listed if any of them is.
+    pub fn any(judgements: impl IntoIterator<Item = Self>) -> Self {
+        judgements.into_iter().fold(Self::Passed, |so_far, next| match (so_far, next) {
+            (Self::Listed, _) | (_, Self::Listed) => Self::Listed,
+            (Self::Passed, other) | (other, _) => other,
+        })
     }
 
-    pub fn judge(&self, binding: &Binding, may_use_node_login: bool) -> Judgement {
-        let is_failing = binding.failure.is_some()
-            && !reason(binding).is_some_and(says_nothing_of_nodes)
-            && !may_use_node_login;
-        let is_listed = !(self.drifted || self.failing || self.outdated)
-            || (self.drifted && binding.drifted)
-            || (self.failing && is_failing)
-            || (self.outdated && binding.newer.is_some());
-        if is_listed {
-            Judgement::Listed
-        } else if may_use_node_login {
-            let cause =
-                "it has no pull secret for the image, and its nodes may have a login of their own";
-            Judgement::Unchecked(cause.to_owned())
-        } else {
-            self.doubt(binding).map_or(Judgement::Passed, Judgement::Unchecked)
+    /// Listed if both are.
+    pub fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Passed, _) | (_, Self::Passed) => Self::Passed,
+            (Self::Listed, other) | (other, _) => other,
         }
     }
 
-    fn doubt(&self, binding: &Binding) -> Option<String> {
-        let may_drift = self.drifted && !binding.running.is_empty();
-        if self.outdated
-            && let Some(failure) = &binding.policy_failure
-        {
-            return Some(render::describe(failure));
-        }
-        if (self.failing || may_drift)
-            && let Some(failure) = &binding.failure
-        {
-            return Some(render::describe(failure));
-        }
-        match binding.status() {
-            BindingStatus::Stale if self.failing || self.outdated || may_drift => {
-                Some("the registry is unavailable, and only an old answer is at hand".to_owned())
+    fn of(is_listed: bool, doubt: Option<String>) -> Self {
+        if is_listed { Self::Listed } else { doubt.map_or(Self::Passed, Self::Unchecked) }
+    }
+}
+
+impl Criterion {
+    pub fn judge(self, binding: &Binding, evidence: &Evidence) -> Judgement {
+        let unread = || bindings::why_unread(binding).or_else(|| staleness(binding));
+        match self {
+            Self::Failing => failing(binding, evidence),
+            Self::Drifted => Judgement::of(binding.drifted, why_drift_is_unknown(binding)),
+            Self::Outdated => {
+                let doubt = binding.policy_failure.as_ref().map(render::describe);
+                Judgement::of(binding.newer.is_some(), doubt.or_else(|| staleness(binding)))
             }
-            BindingStatus::Ready if may_drift && binding.digest.is_empty() => {
-                Some("its static entry states no digest".to_owned())
-            }
-            BindingStatus::Ready if self.failing => {
-                let mut caveats =
-                    binding.provenance.iter().flat_map(|provenance| &provenance.caveats);
-                let unread =
-                    caveats.find(|one| one.reason == CaveatReason::PlatformUnread.as_str());
-                unread.map(|caveat| caveat.message.clone())
-            }
-            _ => None,
+            Self::Root => match binding.root {
+                Some(is_root) => Judgement::of(is_root, staleness(binding)),
+                None => {
+                    Judgement::Unchecked(unread().unwrap_or_else(|| why_user_is_unknown(binding)))
+                }
+            },
+            Self::OlderThan(limit) => match bindings::age(binding) {
+                Some(age) => Judgement::of(age > limit, staleness(binding)),
+                None => {
+                    let undated =
+                        || "it states no true build time, as in a reproducible build".into();
+                    Judgement::Unchecked(unread().unwrap_or_else(undated))
+                }
+            },
+            Self::MissingPlatform => Judgement::of(!binding.missing_platforms.is_empty(), unread()),
         }
     }
+
+    /// Whether its answer rests on which platforms the nodes have.
+    pub fn needs_nodes(self) -> bool {
+        matches!(self, Self::Failing | Self::Root)
+    }
+}
+
+fn failing(binding: &Binding, evidence: &Evidence) -> Judgement {
+    let cause = match &binding.failure {
+        Some(_)
+            if evidence
+                .node_logins
+                .contains(&(binding.workload.clone(), binding.image.clone())) =>
+        {
+            Some(
+                "it has no pull secret for the image, and its nodes may have a login of their own"
+                    .into(),
+            )
+        }
+        Some(failure) if reason(binding).is_some_and(says_nothing_of_nodes) => {
+            Some(render::describe(failure))
+        }
+        Some(_) => return Judgement::Listed,
+        None if binding.never_pulled
+            && binding.provenance.is_none()
+            && binding.running.is_empty() =>
+        {
+            Some("it is never pulled, and no pod shows that the nodes have it".to_owned())
+        }
+        None => staleness(binding).or_else(|| unread_platform(binding)),
+    };
+    Judgement::of(false, cause)
+}
+
+fn why_drift_is_unknown(binding: &Binding) -> Option<String> {
+    match &binding.failure {
+        _ if binding.running.is_empty() || binding.never_pulled => None,
+        Some(failure) => Some(render::describe(failure)),
+        None if binding.status() == BindingStatus::Ready && binding.digest.is_empty() => {
+            Some("its static entry states no digest".to_owned())
+        }
+        None => staleness(binding),
+    }
+}
+
+fn why_user_is_unknown(binding: &Binding) -> String {
+    unread_platform(binding).unwrap_or_else(|| {
+        if binding.platform.starts_with("windows") {
+            return "Windows has no root, and its administrators are named in a layer".to_owned();
+        }
+        let user = &binding.user;
+        format!("only its /etc/passwd knows whether \"{user}\" is root; set runAsUser to settle it")
+    })
+}
+
+fn staleness(binding: &Binding) -> Option<String> {
+    if binding.status() == BindingStatus::Stale { Some(ONLY_STALE.to_owned()) } else { None }
+}
+
+fn unread_platform(binding: &Binding) -> Option<String> {
+    let mut caveats = binding.provenance.iter().flat_map(|provenance| &provenance.caveats);
+    let unread = caveats.find(|one| one.reason == CaveatReason::PlatformUnread.as_str());
+    unread.map(|caveat| caveat.message.clone())
 }
 
 pub fn reason(binding: &Binding) -> Option<Reason> {

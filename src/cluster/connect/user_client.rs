@@ -10,6 +10,7 @@ use super::{Location, login_failure};
 use crate::support::{root_cause, tls};
 
 const MAX_BODY: usize = 32 << 20;
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 /// A client with no cache, queue or retry.
 pub struct UserClient(Client);
@@ -36,6 +37,14 @@ impl UserClient {
     /// Fails only if the API server gives no answer.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<ApiReply<T>, String> {
         self.send(Request::get(path).body(Vec::new())).await
+    }
+
+    /// The same for a list, of whose objects only the metadata is sent.
+    pub async fn list_metadata<T: DeserializeOwned>(
+        &self,
+        path: &str,
+    ) -> Result<ApiReply<T>, String> {
+        self.send(Request::get(path).header(header::ACCEPT, METADATA_LIST).body(Vec::new())).await
     }
 
     /// Fails only if the API server gives no answer.

@@ -1,0 +1,86 @@
+//! The arguments of the commands that ask about a whole cluster.
+
+use std::time::Duration;
+
+use clap::Args;
+
+use super::{Common, Format, WorkloadArgs, shared::formats};
+use crate::image::{Name, Platform};
+
+const NAME: &[(&str, Format)] = &[("name", Format::Name)];
+
+/// Which workloads a command is about.
+#[derive(Args)]
+pub struct SelectionArgs {
+    /// The namespace to list [default: the context's]
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// List every namespace
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+    /// Only workloads with these labels, such as app=web or 'tier in (api,db)'
+    #[arg(short = 'l', long, value_name = "LABELS")]
+    pub selector: Option<String>,
+}
+
+/// Which of their images it is about.
+#[derive(Args)]
+pub struct FilterArgs {
+    /// Only this workload, such as deploy/web
+    #[arg(value_name = "KIND/NAME")]
+    pub workload: Option<WorkloadArgs>,
+    #[command(flatten)]
+    pub selection: SelectionArgs,
+    /// Those whose pods run something other than the reference names now
+    #[arg(long)]
+    pub drifted: bool,
+    /// Those that a new pod could not pull or run
+    #[arg(long)]
+    pub failing: bool,
+    /// Those whose imgmeta/policy annotation prefers another image
+    #[arg(long)]
+    pub outdated: bool,
+    /// Those that run as root, on any platform that their pods may land on
+    #[arg(long)]
+    pub root: bool,
+    /// Those that were built longer ago than this, such as 90d
+    #[arg(long, value_name = "AGE", value_parser = age)]
+    pub older_than: Option<Duration>,
+    /// Those that could land on nodes of this platform, and not run there
+    #[arg(long, value_name = "PLATFORM", value_delimiter = ',')]
+    pub missing_platform: Vec<Platform>,
+    /// Only those that name or run this digest
+    #[arg(long)]
+    pub digest: Option<String>,
+    /// Only this repository, or image with its tag
+    #[arg(long)]
+    pub image: Option<String>,
+    /// Only those that are built on this image, or on any of this repository
+    #[arg(long, value_name = "IMAGE", value_parser = Name::parse)]
+    pub base: Option<Name>,
+}
+
+/// The arguments of `imgmeta images`.
+#[derive(Args)]
+#[command(
+    after_help = "Several flags that begin \"Those\" list what meets any of them. Each that begins \"Only\" narrows the list.",
+    mut_arg("output", formats(NAME))
+)]
+pub struct ImagesArgs {
+    #[command(flatten)]
+    pub filter: FilterArgs,
+    /// Exit with 6 if anything is listed, and with 5 if something could not be checked
+    #[arg(long)]
+    pub check: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+/// Unlike a timeout, it may be years. A month is `M`, so `3m` is taken for a slip.
+fn age(text: &str) -> Result<Duration, String> {
+    if text.strip_suffix('m').is_some_and(|count| count.parse::<u64>().is_ok()) {
+        return Err(format!("write {text}inutes or {text}onths"));
+    }
+    humantime::parse_duration(text)
+        .map_err(|error| format!("{error}; expected an age such as 90d, 12w or 1y"))
+}
