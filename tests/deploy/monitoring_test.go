@@ -202,6 +202,10 @@ func exported(query, metrics string) error {
 		}
 		for _, m := range matcher.FindAllStringSubmatch(s[2], -1) {
 			for value := range strings.SplitSeq(m[2], "|") {
+				// A variable of the dashboard may stand for anything.
+				if strings.HasPrefix(value, "$") {
+					value = ".*"
+				}
 				require(m[1], value)
 			}
 		}

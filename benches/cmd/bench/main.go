@@ -53,6 +53,7 @@ func main() {
 	flag.BoolFunc("small", "the same as -scale 0.1, to try the harness out", func(string) error { r.Scale = 0.1; return nil })
 	flag.DurationVar(&r.Soak, "soak", 10*time.Minute, "how long soak runs")
 	flag.DurationVar(&r.Hold, "hold", 0, "how long largest is left alone before its rollout")
+	flag.BoolVar(&r.Pinned, "pinned", false, "give the pods of largest their digests, as admission with pin does")
 	flag.IntVar(&r.Rounds, "rounds", 3, "how often warming is repeated")
 	flag.Func("flag", "add a `flag` to every daemon's; may be repeated", func(value string) error { r.Flags = append(r.Flags, value); return nil })
 	flag.Usage = func() {

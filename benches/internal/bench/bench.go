@@ -35,6 +35,8 @@ type Run struct {
 	// Soak, Hold and Rounds are the options of those names.
 	Soak, Hold time.Duration
 	Rounds     int
+	// Pinned gives the largest cluster's pods their digests, as admission with pin does.
+	Pinned bool
 	// Flags are added to those of every daemon.
 	Flags []string
 

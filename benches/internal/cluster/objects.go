@@ -65,6 +65,8 @@ type Workload struct {
 	Images []string
 	// ImageIDs are what a kubelet reports for those. Only a scripted cluster needs them.
 	ImageIDs []string
+	// Pinned, if set, are the references that a webhook gave its pods. Only a scripted cluster uses them.
+	Pinned []string
 
 	replicaSet *appsv1.ReplicaSet
 }

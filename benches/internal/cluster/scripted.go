@@ -176,7 +176,7 @@ func (s *Scripted) item(out []byte, resource string, i int) []byte {
 	s.mu.Lock()
 	replica += s.oldest[w]
 	s.mu.Unlock()
-	return s.templates.workloads[resource][len(w.Images)].fill(out, w, replica, 1)
+	return s.templates.object(out, resource, w, replica, 1)
 }
 
 func (s *Scripted) eventsSoFar() []podEvent {
@@ -253,7 +253,7 @@ func (s *Scripted) watch(out *bufio.Writer, response *http.ResponseController, r
 		case <-polls:
 			for _, e := range s.eventsSoFar()[version-1:] {
 				version++
-				object = s.templates.workloads[pods][len(e.workload.Images)].fill(object[:0], e.workload, e.replica, version)
+				object = s.templates.object(object[:0], pods, e.workload, e.replica, version)
 				send(e.kind, object)
 			}
 		case <-bookmarks:

@@ -133,6 +133,16 @@ func (t template) fill(out []byte, w *Workload, replica, version int) []byte {
 	return out
 }
 
+// object appends one of a workload's stored objects.
+func (t *Templates) object(out []byte, resource string, w *Workload, replica, version int) []byte {
+	if resource == pods && w.Pinned != nil {
+		pinned := *w
+		pinned.Images = w.Pinned
+		w = &pinned
+	}
+	return t.workloads[resource][len(w.Images)].fill(out, w, replica, version)
+}
+
 func (w *Workload) value(blank string, replica, version int) string {
 	switch blank {
 	case "namespace":

@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "imgmeta.example/client/imgmetav1"
+
 	"imgmeta.example/benches/internal/bench"
 	"imgmeta.example/benches/internal/cluster"
 	"imgmeta.example/benches/internal/report"
@@ -34,6 +36,8 @@ type estate struct {
 	distant    atomic.Bool
 	apps       []app
 	namespaces int
+	// pinned is whether the pods name their images with digests.
+	pinned bool
 
 	control bench.Control
 	// admitted tells the cluster of a pod that was let in.
@@ -55,6 +59,12 @@ func newEstate(r *bench.Run, deployments int) *estate {
 // Largest runs the largest cluster, from a scripted API server.
 func Largest(r *bench.Run, table *report.Table) {
 	e := newEstate(r, r.Size(15_000))
+	if r.Pinned {
+		e.pinned = true
+		for _, a := range e.apps {
+			a.Pinned = a.pinned
+		}
+	}
 	control := scripted(r, e.registry.Host, e.namespaces, e.apps, podsPerDeployment)
 	e.control = control
 	e.admitted = func(_ context.Context, w *cluster.Workload) error { control.ReplacePod(w); return nil }
@@ -84,6 +94,9 @@ func (e *estate) measure(r *bench.Run, table *report.Table, hold time.Duration) 
 		"The registry has no delay during the first warming, and %s afterwards. The rollout began %s after the first warming.",
 		report.Count(len(e.apps)*podsPerDeployment), report.Count(len(e.apps)), report.Count(images), report.Count(e.namespaces),
 		flags[0], registryDelay, hold)
+	if e.pinned {
+		table.Note += " Every pod is pinned."
+	}
 	start := func(limit time.Duration) (*daemon.Daemon, int, time.Duration) {
 		began := time.Now()
 		d := r.Daemon(r.Cores.All, e.registry.Host, e.control, flags...)
@@ -111,6 +124,8 @@ func (e *estate) measure(r *bench.Run, table *report.Table, hold time.Duration) 
 		table.Add(pullsRow("Metered pulls meanwhile", traffic))
 	}
 	table.Add(e.rollOut(r, d), peakRow("Peak memory", d))
+	rows := countBindings(r, d)
+	table.Add(report.Row{Measure: "Rows in the inventory", Measured: report.Count(rows), Target: report.Exactly(int64(rows), int64(images))})
 
 	bench.Check(d.Terminate())
 	traffic := trafficDuring(e.registry, func() { d, ready, took = start(restartLimit) })
@@ -120,6 +135,17 @@ func (e *estate) measure(r *bench.Run, table *report.Table, hold time.Duration) 
 		pullsRow("Restart: metered pulls", traffic),
 		peakRow("Restart: peak memory", d),
 	)
+}
+
+func countBindings(r *bench.Run, d *daemon.Daemon) (count int) {
+	request := &pb.ListBindingsRequest{}
+	for {
+		page := bench.Must(d.Client.ListBindings(r.Ctx, request))
+		count += len(page.Bindings)
+		if request.PageToken = page.NextPageToken; request.PageToken == "" {
+			return count
+		}
+	}
 }
 
 func pullsRow(measure string, traffic registry.Traffic) report.Row {
