@@ -76,7 +76,10 @@ fn json_form(field: &FieldDescriptorProto) -> String {
         Type::Bytes => Some("base64".to_owned()),
         // Several messages have an `Event` of their own.
         Type::Enum if name.ends_with(".Event") => name.rsplit('.').nth(1).map(str::to_lowercase),
-        Type::Enum => name.rsplit('.').next().map(str::to_lowercase),
+        Type::Enum => {
+            let plural = if is_single { "" } else { "s" };
+            name.rsplit('.').next().map(|name| name.to_lowercase() + plural)
+        }
         _ if name == CONFIG => Some(if is_single { "config" } else { "configs" }.to_owned()),
         _ => name.starts_with(".google.protobuf.").then(|| "time".to_owned()),
     };

@@ -21,6 +21,7 @@ mod proto;
 mod registry;
 mod resolver;
 mod server;
+mod signatures;
 mod support;
 mod sync;
 mod warming;

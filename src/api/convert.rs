@@ -5,8 +5,7 @@ use std::{sync::Arc, time::Duration};
 use crate::{
     credentials::Origin,
     image::{
-        CacheStatus, Caveat, Discovery, Failure, ImageRef, ImageView, Pick, Platform, Reason,
-        Referrer, Repository,
+        CacheStatus, Caveat, Failure, ImageRef, ImageView, Pick, Platform, Reason, Repository,
         policy::{Order, Policy, Rule},
     },
     proto::{self, tag_policy},
@@ -90,20 +89,6 @@ pub fn platform_names(platforms: &[Platform]) -> Vec<String> {
         }
     }
     names
-}
-
-pub fn referrer(repository: &Repository, referrer: &Referrer) -> proto::Referrer {
-    let discovery = match referrer.discovery {
-        Discovery::Api => proto::referrer::Discovery::Api,
-        Discovery::FallbackTag => proto::referrer::Discovery::FallbackTag,
-        Discovery::CosignTag => proto::referrer::Discovery::CosignTag,
-    };
-    proto::Referrer {
-        reference: format!("{repository}@{}", referrer.manifest.digest),
-        manifest: Some((&referrer.manifest).into()),
-        artifact_type: referrer.manifest.artifact_type.clone(),
-        discovery: discovery.into(),
-    }
 }
 
 impl From<Answered<Selected>> for proto::SelectTagResponse {

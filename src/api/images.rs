@@ -84,27 +84,6 @@ impl Api {
         Ok(proto::ExplainResponse { reference, attempts, warnings })
     }
 
-    pub async fn list_referrers(
-        &self,
-        call: &Call,
-        message: proto::ListReferrersRequest,
-    ) -> Result<proto::ListReferrersResponse, Failure> {
-        let lookup = async {
-            let request = self.admit(call, message.identity, message.freshness).await?;
-            let image = parse_image(&message.image)?;
-            let found =
-                resolver::referrers(&self.resolver, &request, &image, &message.artifact_type)
-                    .await?;
-            Ok(found.map(|found| (image, found)))
-        };
-        let Answered { value: (image, (digest, all)), provenance } =
-            call.look_up(Rpc::ListReferrers, lookup).await?;
-        let repository = provenance.qualified.as_ref().unwrap_or(image.repository());
-        let referrers = all.iter().map(|one| convert::referrer(repository, one)).collect();
-        let provenance = Some(provenance.into());
-        Ok(proto::ListReferrersResponse { digest: digest.to_string(), referrers, provenance })
-    }
-
     pub async fn get_artifact(
         &self,
         call: &Call,

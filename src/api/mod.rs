@@ -3,6 +3,7 @@
 //! A transport calls [`Api::begin`] before it reads a request, and then one operation.
 
 mod admission;
+mod attachments;
 mod bindings;
 mod call;
 mod caller;

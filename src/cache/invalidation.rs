@@ -107,7 +107,7 @@ impl Invalidation {
             Subject::Manifest(Selector::Digest(_)) | Subject::Layer(_) => return Vec::new(),
             Subject::Manifest(Selector::Tag(tag)) => &**tag,
             Subject::Tags => TAG_LIST,
-            Subject::Referrers(_) => WHOLE,
+            Subject::Referrers(_) | Subject::Detached(_) => WHOLE,
         };
         let of_kind = |&kind: &InvalidationKind| {
             successors(Some(Self::part(kind, repository, part)), Self::widened)

@@ -2,6 +2,7 @@
 
 mod content;
 mod eviction;
+mod findings;
 mod invalidation;
 mod marks;
 mod record;
@@ -33,7 +34,8 @@ use crate::{
     credentials::{Access, Subject},
     image::{Content, Digest, Repository, Selector},
     metrics,
-    registry::{Granted, Refusal, Verdict},
+    registry::{Granted, Refusal, Verdict, limits},
+    signatures::Finding,
     support::{Key, Moment, bounded_cache},
     sync::budget::{Budget, Tenant},
 };
@@ -43,6 +45,8 @@ const REFUSAL_SHARE: u64 = 16;
 const MAX_REFUSAL_BYTES: u64 = 4 << 20;
 /// Views get one part in this many. A hit without one only costs more CPU.
 const VIEW_SHARE: u64 = 16;
+/// Admission needs a list of referrers to verify an image, so a short one is kept as an image is.
+const MAX_ORDINARY_REFERRERS_BYTES: usize = 8 << 10;
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The size of the cache in memory, and how long its entries matter.
@@ -62,6 +66,7 @@ enum Value {
     /// The digest that a reference named last, to any credential.
     Hint(Digest),
     Fallback(Fallback),
+    Finding(Finding),
 }
 
 impl Stored for Value {
@@ -70,15 +75,20 @@ impl Stored for Value {
             Self::Grant(entry, _) => entry.weight(),
             Self::Content(bundle) => bundle.weight(),
             Self::Hint(_) => 0,
+            Self::Finding(finding) => finding.weight(),
             Self::Fallback(fallback) => fallback.unanswered.as_deref().map_or(0, str::len),
         }
     }
 
     fn is_list_or_artifact(&self) -> bool {
         match self {
-            Self::Grant(entry, _) => !matches!(entry.outcome, Ok(Granted::Digest(_))),
+            Self::Grant(entry, _) => match &entry.outcome {
+                Ok(Granted::Digest(_)) => false,
+                Ok(Granted::Referrers(list)) => list.weight() > MAX_ORDINARY_REFERRERS_BYTES,
+                _ => true,
+            },
             Self::Content(bundle) => bundle.is_blob(),
-            Self::Hint(_) | Self::Fallback(_) => false,
+            Self::Hint(_) | Self::Fallback(_) | Self::Finding(_) => false,
         }
     }
 }
@@ -247,6 +257,9 @@ impl Cache {
     }
 
     pub fn keep(&self, grant: &Grant, address: &ContentAddress, content: Content) {
+        if is_outsize(&content) {
+            return;
+        }
         let (key, _guard) = (bundle_key(grant, address), self.write_lock.lock());
         let bundle =
             self.bundle_at(&key, grant).unwrap_or_default().with(address.digest(), content);
@@ -397,6 +410,11 @@ impl Cache {
         let value = self.values.get(key, Some(grant.access().tenant()))?;
         if let Value::Content(bundle) = value { Some(bundle) } else { None }
     }
+}
+
+/// An attached document may be larger than any cache should hold.
+fn is_outsize(content: &Content) -> bool {
+    matches!(content, Content::Blob(blob) if blob.len() as u64 > limits::ARTIFACT.bytes)
 }
 
 /// Manifests are kept with the one that was granted, and a blob by itself.

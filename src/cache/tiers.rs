@@ -7,6 +7,7 @@ use futures::future::{join, join_all};
 use super::{
     Cache, ContentAddress, ContentItem, Grant, StoredRecord,
     invalidation::{ANY, Invalidation},
+    is_outsize,
     tier::{Event, Lease, SealedTier},
 };
 use crate::{
@@ -98,6 +99,7 @@ impl Cache {
         if self.tiers.is_empty() {
             return;
         }
+        items.retain(|item| !is_outsize(&item.content));
         for held in self.manifests(grant).unwrap_or_default().items() {
             if items.iter().all(|item| item.address != held.address) {
                 items.push(held);

@@ -9,6 +9,7 @@ use super::{
     document::{self, Layout},
     follow, images, output, pod, render,
     session::Asking,
+    signatures,
 };
 use crate::proto;
 
@@ -26,6 +27,11 @@ pub async fn run(query: ClientCommand) -> Result<(), Error> {
         },
         ClientCommand::Watch(args) => follow::image(args).await,
         ClientCommand::Referrers(args) => referrers(args).await,
+        ClientCommand::Sbom(args) => signatures::document(proto::AttachmentKind::Sbom, args).await,
+        ClientCommand::Provenance(args) => {
+            signatures::document(proto::AttachmentKind::Provenance, args).await
+        }
+        ClientCommand::Verify(args) => signatures::verify(args).await,
         ClientCommand::Artifact(args) => artifact(args).await,
         ClientCommand::Invalidate(args) => invalidate(args).await,
     }
@@ -148,6 +154,7 @@ async fn referrers(args: args::ReferrersArgs) -> Result<(), Error> {
         identity,
         freshness,
         artifact_type,
+        all_platforms: true,
     })?;
     let response = session.client.list_referrers(request).await?.into_inner();
     print_answer!(format, ListReferrersResponse, response, render::referrers(&response))

@@ -16,6 +16,7 @@ mod output;
 mod pod;
 mod render;
 mod session;
+mod signatures;
 mod target;
 
 use std::{io, process::ExitCode};
@@ -95,7 +96,18 @@ impl Error {
         }
     }
 
+    fn reason(&self) -> Option<Reason> {
+        match self {
+            Self::Call(status) => Reason::named(&status.get_details_error_info()?.reason),
+            Self::Shown(failure) => Reason::named(&failure.reason),
+            _ => None,
+        }
+    }
+
     fn exit_code(&self) -> u8 {
+        if self.reason().is_some_and(Reason::is_unverified) {
+            return 6;
+        }
         let code = match self {
             Self::Listed => return 6,
             Self::Usage(_) | Self::App(app::Error::Settings(_)) => Code::InvalidArgument,

@@ -86,9 +86,18 @@ pub fn referrers(response: &proto::ListReferrersResponse) -> Result<(), Error> {
             .trim_start_matches("DISCOVERY_")
             .to_ascii_lowercase()
             .replace('_', " ");
-        [referrer.artifact_type.clone(), found_by, referrer.reference.clone()]
+        let kinds = referrer.kinds().map(|kind| {
+            kind.as_str_name().trim_start_matches("ATTACHMENT_KIND_").to_ascii_lowercase()
+        });
+        [
+            referrer.artifact_type.clone(),
+            kinds.collect::<Vec<_>>().join(","),
+            referrer.platform.clone(),
+            found_by,
+            referrer.reference.clone(),
+        ]
     });
-    table(&["TYPE", "FOUND BY", "REFERENCE"], rows)
+    table(&["TYPE", "HOLDS", "PLATFORM", "FOUND BY", "REFERENCE"], rows)
 }
 
 pub fn provenance_warnings(provenance: Option<&proto::Provenance>) {

@@ -34,6 +34,10 @@ pub struct ApiClient {
 
 impl ApiClient {
     pub async fn open(common: Common, target: &Destination, work: Work<'_>) -> Result<Self, Error> {
+        if target.address.is_some() && common.reach.trust_policy.is_some() {
+            let conflict = "--trust-policy: a daemon (--addr, IMGMETA_ADDR) applies only its own";
+            return Err(Error::Usage(conflict.to_owned()));
+        }
         let (channel, tasks) = match &target.address {
             Some(address) => (dial(address, &common.daemon, common.timeout).await?, JoinSet::new()),
             None => {

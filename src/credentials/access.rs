@@ -21,6 +21,8 @@ pub enum Subject {
     Manifest(Selector),
     Tags,
     Referrers(Digest),
+    /// The referrers of an image that another repository holds.
+    Detached(Digest),
     /// Only whether the registry has it.
     Layer(Digest),
 }
@@ -32,6 +34,7 @@ impl Subject {
             Self::Manifest(Selector::Digest(digest)) => [b"digest", digest.hash()],
             Self::Tags => [b"tags", b""],
             Self::Referrers(digest) => [b"referrers", digest.hash()],
+            Self::Detached(digest) => [b"detached", digest.hash()],
             Self::Layer(digest) => [b"layer", digest.hash()],
         }
     }

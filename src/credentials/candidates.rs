@@ -167,6 +167,6 @@ fn resolves(endpoint: &Endpoint, subject: &Subject, is_upstream: bool) -> bool {
         Subject::Manifest(Selector::Digest(_)) | Subject::Layer(_) => can.pull,
         // A mirror lists only what it happens to hold, and a list must be complete.
         Subject::Tags => is_upstream,
-        Subject::Referrers(_) => can.referrers || is_upstream,
+        Subject::Referrers(_) | Subject::Detached(_) => can.referrers || is_upstream,
     }
 }

@@ -27,6 +27,9 @@ reasons! {
     PlatformNotFound = "PLATFORM_NOT_FOUND",
     WorkloadNotFound = "WORKLOAD_NOT_FOUND",
     NoMatchingTag = "NO_MATCHING_TAG",
+    AttachmentNotFound = "ATTACHMENT_NOT_FOUND",
+    NotSigned = "NOT_SIGNED",
+    NoTrustRule = "NO_TRUST_RULE",
     CredentialsRejected = "CREDENTIALS_REJECTED",
     NamespaceNotAllowed = "NAMESPACE_NOT_ALLOWED",
     RegistryNotAllowed = "REGISTRY_NOT_ALLOWED",
@@ -55,6 +58,11 @@ impl Reason {
 
     pub fn because(self, message: impl ToString) -> Failure {
         Failure { reason: self, message: message.to_string(), retry_after: None }
+    }
+
+    /// Whether an image is known not to verify. After any other failure, that is not known.
+    pub fn is_unverified(self) -> bool {
+        matches!(self, Self::NotSigned | Self::NoTrustRule)
     }
 
     /// Whether the same call may succeed later with nothing changed by its caller.

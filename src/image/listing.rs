@@ -52,6 +52,8 @@ pub enum Discovery {
     Api,
     FallbackTag,
     CosignTag,
+    /// An entry of the image's own index. No stored list has one.
+    BuildKit,
 }
 
 #[cfg(test)]

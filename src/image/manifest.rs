@@ -187,7 +187,7 @@ impl Manifest {
 }
 
 impl Descriptor {
-    fn read(descriptor: &image_spec::Descriptor) -> Result<Self, go_json::Error> {
+    pub(super) fn read(descriptor: &image_spec::Descriptor) -> Result<Self, go_json::Error> {
         Ok(Self {
             media_type: descriptor.media_type.to_string(),
             digest: descriptor.digest.parse().map_err(|_| go_json::Error::Field("digest"))?,

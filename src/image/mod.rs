@@ -1,5 +1,6 @@
 //! References, digests, platforms, manifests, configs, tag policies, pod specs and failures. No I/O.
 
+mod attachment;
 mod cache_status;
 mod caveat;
 mod config;
@@ -28,10 +29,15 @@ mod rewrite;
 mod runtime;
 mod selection;
 mod source;
+mod statement;
 mod status;
 mod view;
 mod walk;
 
+pub use attachment::{
+    AttachedLayer, AttachmentKind, BUNDLE_PREDICATE_TYPE, CREATED, Listed, Wrapping,
+    attachment_tag, is_bundle, is_version_of, predicate_type,
+};
 pub use cache_status::CacheStatus;
 pub use caveat::{Caveat, CaveatReason};
 pub use config::Image;
@@ -62,5 +68,6 @@ pub use rewrite::Rewrite;
 pub use runtime::Runtime;
 pub use selection::{ConfigQuery, Others, Selection, platform_list};
 pub use source::{ContentSource, Need, ReadError};
+pub use statement::{Envelope, Statement, simply_signed_digest};
 pub use view::ImageView;
 pub use walk::Pick;

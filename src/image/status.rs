@@ -16,11 +16,12 @@ impl Reason {
         use Reason::*;
         match self {
             InvalidReference | InvalidRequest => INVALID_ARGUMENT,
-            ImageNotFound | PlatformNotFound | WorkloadNotFound | NoMatchingTag => NOT_FOUND,
+            ImageNotFound | PlatformNotFound | WorkloadNotFound | NoMatchingTag
+            | AttachmentNotFound => NOT_FOUND,
             CredentialsRejected | NamespaceNotAllowed | RegistryNotAllowed => PERMISSION_DENIED,
             CallerUnknown => UNAUTHENTICATED,
             MalformedCredentials | SecretUnreadable | NoCluster | NotAnImage | ImageBlocked
-            | RunsAsRoot | TlsFailed | TooLarge => FAILED_PRECONDITION,
+            | RunsAsRoot | NotSigned | NoTrustRule | TlsFailed | TooLarge => FAILED_PRECONDITION,
             RegistryUnavailable | ClusterUnavailable | ProviderFailed | ShuttingDown => UNAVAILABLE,
             RateLimited | Overloaded => RESOURCE_EXHAUSTED,
             DigestMismatch => DATA_LOSS,

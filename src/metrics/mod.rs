@@ -16,7 +16,7 @@ const LATENCY_BUCKETS: &[f64] =
 
 const VALKEY_CODES: [&str; 5] = ["OOM", "NOAUTH", "NOPERM", "MISCONF", "other"];
 
-const RPCS: [&str; 11] = [
+const RPCS: [&str; 13] = [
     "GetImageConfig",
     "ResolveDigest",
     "ResolvePod",
@@ -25,6 +25,8 @@ const RPCS: [&str; 11] = [
     "WatchImage",
     "ListReferrers",
     "GetArtifact",
+    "GetAttachment",
+    "VerifyImage",
     "Invalidate",
     "Admission",
     "Gatekeeper",
@@ -41,6 +43,8 @@ pub enum Rpc {
     WatchImage,
     ListReferrers,
     GetArtifact,
+    GetAttachment,
+    VerifyImage,
     Invalidate,
     Admission,
     Gatekeeper,

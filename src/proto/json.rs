@@ -17,8 +17,8 @@ use serde::{Serialize, Serializer, ser::Error};
 use serde_path_to_error::{Path, Track};
 
 use super::{
-    BindingStatus, CacheStatus, DESCRIPTORS, ImageConfig, referrer, watch_bindings_response,
-    watch_digests_response,
+    AttachmentKind, BindingStatus, CacheStatus, DESCRIPTORS, ImageConfig, VerificationStatus,
+    referrer, watch_bindings_response, watch_digests_response,
 };
 
 /// Why some bytes are not the message that was expected.
@@ -86,6 +86,14 @@ pub fn configs<S: Serializer>(encoded: &[Bytes], to: S) -> Result<S::Ok, S::Erro
     to.collect_seq(encoded.iter().cloned().map(Config))
 }
 
+pub fn attachmentkinds<S: Serializer>(numbers: &[i32], to: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    #[serde(transparent)]
+    struct Kind(#[serde(serialize_with = "attachmentkind")] i32);
+
+    to.collect_seq(numbers.iter().copied().map(Kind))
+}
+
 macro_rules! by_name {
     ($($function:ident: $type:ty,)*) => {$(
         pub fn $function<S: Serializer>(number: &i32, to: S) -> Result<S::Ok, S::Error> {
@@ -99,6 +107,8 @@ macro_rules! by_name {
 }
 
 by_name! {
+    attachmentkind: AttachmentKind,
+    verificationstatus: VerificationStatus,
     bindingstatus: BindingStatus,
     cachestatus: CacheStatus,
     pullsecretstate: super::PullSecretState,
@@ -156,7 +166,7 @@ mod tests {
             GetImageConfigResponse ResolveDigestResponse ResolvePodResponse ExplainResponse
             ListBindingsResponse SelectTagResponse ListReferrersResponse GetArtifactResponse
             InvalidateResponse WatchBindingsResponse ListTagsResponse ResolvedContainer ImageConfig
-            WatchImageResponse WatchDigestsResponse
+            WatchImageResponse GetAttachmentResponse VerifyImageResponse WatchDigestsResponse
         }
     }
 

@@ -26,6 +26,10 @@ pub const TAG_PAGE: BodyLimit = BodyLimit { what: "a page of tags", ..LARGE };
 pub const TAG_LINES: BodyLimit =
     BodyLimit { what: "the tag list", bytes: TAG_BYTES as u64 + TAG_PAGE.bytes, ..LARGE };
 pub const ARTIFACT: BodyLimit = BodyLimit { what: "the artifact", ..LARGE };
+/// An SBOM or other document, once it has been unwrapped.
+pub const ATTACHED_DOCUMENT_BYTES: u64 = 64 << 20;
+/// Such a document in an envelope's base64. One that is larger than `ARTIFACT` is never cached.
+pub const ATTACHED_LAYER: BodyLimit = BodyLimit { bytes: 86 << 20, timeouts: 12, ..ARTIFACT };
 
 /// For a request whose status and headers are what matters. Its body is read as an error's is.
 pub const IGNORED: BodyLimit = BodyLimit { bytes: 0, ..DOCUMENT };

@@ -119,8 +119,12 @@ impl<'a> Puller<'a> {
 
     pub async fn artifact_blob(self, layer: &Descriptor) -> Result<Content, Error> {
         // The caller's cap was checked against the stated size, so no more than that is read.
-        let limit =
-            BodyLimit { bytes: layer.size.clamp(1, limits::ARTIFACT.bytes), ..limits::ARTIFACT };
+        let most = if layer.size > limits::ARTIFACT.bytes {
+            limits::ATTACHED_LAYER
+        } else {
+            limits::ARTIFACT
+        };
+        let limit = BodyLimit { bytes: layer.size.clamp(1, most.bytes), ..most };
         match self.blob(layer, limit).await {
             Err(Error::TooLarge { what, .. }) if what == limit.what => {
                 Err(Error::DigestMismatch(layer.digest.clone()))

@@ -2,15 +2,28 @@
 
 use std::{collections::HashSet, ops::Deref, sync::Arc};
 
-use futures::{StreamExt, future::join_all, stream};
+use futures::{
+    StreamExt,
+    future::{join, join_all, try_join3},
+    stream,
+};
+use http::StatusCode;
 use oci_client::manifest::{IMAGE_CONFIG_MEDIA_TYPE, IMAGE_DOCKER_CONFIG_MEDIA_TYPE};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Error, Refusal, call::RegistryRequest, limits, link::Pager, pull::Puller, request::Requester,
+    Error, Refusal,
+    call::RegistryRequest,
+    limits,
+    link::Pager,
+    pull::{Fetched, Puller},
+    request::Requester,
 };
 use crate::{
-    image::{Descriptor, Digest, Discovery, Referrer, Selector, check_density},
+    image::{
+        BUNDLE_PREDICATE_TYPE, CREATED, Descriptor, Digest, Discovery, Referrer, Selector,
+        attachment_tag, check_density, is_bundle,
+    },
     support::go_json::{self, Map, Present, Raw, Text, go_structs},
     sync::budget::Reservation,
 };
@@ -24,6 +37,8 @@ const VAGUE_TYPES: [&str; 4] = [
     IMAGE_DOCKER_CONFIG_MEDIA_TYPE,
 ];
 const CONCURRENCY: usize = 4;
+/// RFC 6838's limit on a media type. It also bounds the annotations that are taken from a manifest.
+const MAX_TYPE: usize = 255;
 
 /// The referrers of one image, as far as one credential may see them.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -88,6 +103,7 @@ go_structs! {
         "artifactType" => artifact_type: Text<'a>,
         "config" => config: DescriptorName<'a>,
         "subject" => subject: DescriptorName<'a>,
+        "annotations" => annotations: Map<'a, Text<'a>>,
     }
 
     pub struct DescriptorName<'a> {
@@ -110,22 +126,58 @@ impl<'a> ReferrerSearch<'a> {
     }
 
     pub async fn run(mut self) -> Result<Referrers, Error> {
-        // Some registries answer 404 to a stranger, which below would pass for an unsigned image.
+        // Some registries answer 404 to a stranger, which would pass for an unsigned image.
+        let puller = self.puller;
         let image = Selector::Digest(self.subject.clone());
-        self.puller.find(&image).await?;
-
-        self.search_api().await?;
-        self.search_fallback_tag().await?;
-        self.read_missing_types().await?;
-        self.search_cosign_tags().await?;
-
+        self.search(async { puller.find(&image).await.map(drop) }).await?;
         // Access may have ended on the way, with the same effect.
-        self.puller.find(&image).await?;
+        if self.found.is_empty() {
+            puller.find(&image).await?;
+        }
+        Ok(self.finish())
+    }
+
+    /// In a repository that does not hold the image. Only what is found there proves access, so an
+    /// empty list is a refusal, and the next credential has its turn.
+    pub async fn run_detached(mut self) -> Result<Referrers, Error> {
+        self.search(async { Ok(()) }).await?;
+        if self.found.is_empty() {
+            let none = || Refusal::saying(StatusCode::NOT_FOUND, "there are none".to_owned());
+            return Err(Error::Refused(self.refusal.unwrap_or_else(none)));
+        }
+        Ok(self.finish())
+    }
+
+    /// Asks every place at once, beside `proof`, since a pod's admission may be waiting.
+    async fn search(
+        &mut self,
+        proof: impl Future<Output = Result<(), Error>>,
+    ) -> Result<(), Error> {
+        let puller = self.puller;
+        let subject = self.subject;
+        let tagged = async { Ok(find_cosign_tags(puller, subject).await) };
+        let listed = async {
+            // Read beside the API too, since a registry that gains the API may not list what came before.
+            let tag = Selector::Tag(attachment_tag(subject).into());
+            let (from_api, index) = join(self.search_api(), puller.manifest(&tag)).await;
+            from_api?;
+            self.add_fallback_index(index)?;
+            self.read_missing_types().await
+        };
+        let ((), (), tagged) = try_join3(proof, listed, tagged).await?;
+        for result in tagged {
+            let found = self.visit(result)?;
+            self.add(found.into_iter().collect(), Discovery::CosignTag)?;
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Referrers {
         let found = self.found.into();
-        Ok(match self.refusal {
+        match self.refusal {
             Some(refusal) => Referrers::Partial { found, refusal },
             None => Referrers::Whole(found),
-        })
+        }
     }
 
     async fn search_api(&mut self) -> Result<(), Error> {
@@ -156,11 +208,8 @@ impl<'a> ReferrerSearch<'a> {
         }
     }
 
-    /// Read beside the API too, since a registry that gains the API may not list what came before.
-    async fn search_fallback_tag(&mut self) -> Result<(), Error> {
+    fn add_fallback_index(&mut self, result: Result<Fetched, Error>) -> Result<(), Error> {
         let subject = self.subject;
-        let tag = format!("{}-{}", subject.algorithm(), &hex::encode(subject.hash())[..64]);
-        let result = self.puller.manifest(&Selector::Tag(tag.into())).await;
         let Some(index) = self.visit(result)? else { return Ok(()) };
         // Some registries take that tag for the digest itself, whose platforms are no referrers.
         if subject.names(&index.body) {
@@ -170,40 +219,23 @@ impl<'a> ReferrerSearch<'a> {
         self.add(listed, Discovery::FallbackTag)
     }
 
-    async fn search_cosign_tags(&mut self) -> Result<(), Error> {
-        let puller = self.puller;
-        let subject = self.subject;
-        // A longer digest would not fit in a tag.
-        if !matches!(subject, Digest::Sha256(_)) {
-            return Ok(());
-        }
-        let look = |suffix: &'static str| async move {
-            let tag = format!("sha256-{}.{suffix}", hex::encode(subject.hash()));
-            let found = puller.find(&Selector::Tag(tag.into())).await?.descriptor();
-            let artifact_type = format!("application/vnd.dev.cosign.artifact.{suffix}.v1+json");
-            Ok(Descriptor { artifact_type, ..found })
-        };
-        for result in join_all(COSIGN_SUFFIXES.map(look)).await {
-            let found = self.visit(result)?;
-            self.add(found.into_iter().collect(), Discovery::CosignTag)?;
-        }
-        Ok(())
-    }
-
     /// Where an entry has no type of its own, as an image has none, its manifest says what it is.
     async fn read_missing_types(&mut self) -> Result<(), Error> {
         let puller = self.puller;
         let subject = self.subject;
         let listed = std::mem::take(&mut self.found);
-        let untyped = listed.iter().filter(|one| is_vague(&one.manifest.artifact_type)).count();
+        let untyped = listed.iter().filter(|one| must_be_read(one)).count();
         if untyped > limits::UNTYPED_REFERRERS {
             let what = "the number of referrers without a type";
             return Err(limits::exceeded(what, limits::UNTYPED_REFERRERS));
         }
-        let read = |listed: Referrer| async move {
-            let kind = if is_vague(&listed.manifest.artifact_type) {
+        let read = |mut listed: Referrer| async move {
+            let kind = if must_be_read(&listed) {
                 let own = Selector::Digest(listed.manifest.digest.clone());
-                puller.manifest(&own).await.map(|fetched| type_of_referrer(&fetched.body, subject))
+                puller.manifest(&own).await.map(|fetched| {
+                    copy_annotations(&fetched.body, &mut listed.manifest);
+                    type_of_referrer(&fetched.body, subject)
+                })
             } else {
                 Ok(Some(listed.manifest.artifact_type.clone()))
             };
@@ -286,6 +318,37 @@ impl ListedDescriptor<'_> {
     }
 }
 
+async fn find_cosign_tags(puller: Puller<'_>, subject: &Digest) -> Vec<Result<Descriptor, Error>> {
+    // A longer digest would not fit in a tag.
+    if !matches!(subject, Digest::Sha256(_)) {
+        return Vec::new();
+    }
+    let look = |suffix: &'static str| async move {
+        let tag = format!("{}.{suffix}", attachment_tag(subject));
+        let found = puller.find(&Selector::Tag(tag.into())).await?.descriptor();
+        let artifact_type = format!("application/vnd.dev.cosign.artifact.{suffix}.v1+json");
+        Ok(Descriptor { artifact_type, ..found })
+    };
+    join_all(COSIGN_SUFFIXES.map(look)).await
+}
+
+/// A signature that has been deleted stays in the fallback tag's list, so each there is read too.
+fn must_be_read(listed: &Referrer) -> bool {
+    let artifact_type = &listed.manifest.artifact_type;
+    is_vague(artifact_type)
+        || (listed.discovery == Discovery::FallbackTag && is_bundle(artifact_type))
+}
+
+/// Those that say what a bundle holds and when it was attached, which cosign leaves out of its list.
+fn copy_annotations(manifest: &[u8], entry: &mut Descriptor) {
+    let manifest: ReferrerManifest = go_json::from_slice(manifest).unwrap_or_default();
+    for (name, value) in manifest.annotations.iter() {
+        if (name == BUNDLE_PREDICATE_TYPE || name == CREATED) && value.len() <= MAX_TYPE {
+            entry.annotations.0.insert(name.to_string(), value.to_string());
+        }
+    }
+}
+
 /// A web server's own 404 page will do, since the image itself has just been read.
 fn is_absent(error: &Error) -> bool {
     error.is_missing() || error.status() == Some(404)
@@ -298,8 +361,6 @@ fn is_vague(artifact_type: &str) -> bool {
 /// `None` if `manifest` cannot be read, refers to something other than `subject`, or is an image in
 /// its own right.
 fn type_of_referrer(manifest: &[u8], subject: &Digest) -> Option<String> {
-    /// RFC 6838's limit on a media type.
-    const MAX_TYPE: usize = 255;
     let manifest: ReferrerManifest = go_json::from_slice(manifest).ok()?;
     let kind = if manifest.artifact_type.is_empty() {
         manifest.config.media_type

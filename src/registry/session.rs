@@ -113,6 +113,10 @@ impl Session {
                 let tags = TagLister::new(&self.requester, progress).list().await?;
                 Ok((Granted::Tags(tags), None))
             }
+            Subject::Detached(digest) => {
+                let referrers = ReferrerSearch::new(&self.requester, digest).run_detached().await?;
+                Ok((Granted::Referrers(referrers), None))
+            }
             Subject::Referrers(digest) => {
                 let referrers = ReferrerSearch::new(&self.requester, digest).run().await?;
                 Ok((Granted::Referrers(referrers), None))

@@ -75,7 +75,9 @@ impl Gathered {
         }
         self.items.retain(|held| held.address != item.address);
         self.items.push(item);
-        if self.items.iter().map(|item| item.content.weight()).sum::<usize>() > MAX_CONTENT_BYTES {
+        // An attached document is read alone, within a limit of its own.
+        let bytes: usize = self.items.iter().map(|item| item.content.weight()).sum();
+        if self.items.len() > 1 && bytes > MAX_CONTENT_BYTES {
             let limit = bytesize::ByteSize(MAX_CONTENT_BYTES as u64);
             return Err(limits::exceeded("the content behind one answer", limit));
         }

@@ -181,5 +181,6 @@ fn subject(access: &Access) -> String {
         Subject::Layer(digest) => format!("the layer {digest} of {repository}"),
         Subject::Tags => format!("the tag list of {repository}"),
         Subject::Referrers(digest) => format!("the referrers of {repository}@{digest}"),
+        Subject::Detached(digest) => format!("the referrers of {digest} in {repository}"),
     }
 }

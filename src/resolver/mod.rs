@@ -1,6 +1,7 @@
 //! Candidate order, coalescing, revalidation and the stale policy: the only route to an answer.
 
 mod artifacts;
+mod attachments;
 mod attempt;
 mod cached;
 mod explain;
@@ -25,7 +26,11 @@ mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-pub use artifacts::{artifact, referrers};
+pub use artifacts::artifact;
+pub use attachments::{
+    AttachedDocument, Attachment, DocumentQuery, Platforms, TopManifest, VerifyOptions,
+    attached_document, attachments, referrers, verify, verify_by_policy,
+};
 use attempt::Attempts;
 pub use explain::explain;
 use flights::Flights;
@@ -52,6 +57,7 @@ use crate::{
         Repository, Runtime, Selector, platform_list, pod::Placement,
     },
     registry::{Client, NamedBy},
+    signatures::TrustPolicy,
     support::{Key, excerpt},
 };
 
@@ -62,6 +68,7 @@ pub struct Settings {
     pub max_stale: Duration,
     pub negative_ttl: Duration,
     pub nodes: Receiver<Arc<Nodes>>,
+    pub trust_policy: Option<Receiver<Arc<TrustPolicy>>>,
     /// Empty serves all.
     pub namespaces: Vec<String>,
     pub limits: FetchLimits,
@@ -134,6 +141,16 @@ impl Resolver {
     /// Changes whenever a Node comes or goes, or is labelled or tainted anew.
     pub fn node_changes(&self) -> Receiver<Arc<Nodes>> {
         self.settings.nodes.clone()
+    }
+
+    /// `None` without `--trust-policy`.
+    pub fn trust_policy(&self) -> Option<Arc<TrustPolicy>> {
+        self.settings.trust_policy.as_ref().map(|policy| policy.borrow().clone())
+    }
+
+    /// Changes whenever the trust policy is reloaded.
+    pub fn trust_policy_changes(&self) -> Option<Receiver<Arc<TrustPolicy>>> {
+        self.settings.trust_policy.clone()
     }
 
     pub async fn config(
@@ -336,9 +353,10 @@ impl Resolver {
         }
         let named_by = match subject {
             Subject::Manifest(Selector::Tag(_)) | Subject::Tags => NamedBy::Tag,
-            Subject::Manifest(Selector::Digest(_)) | Subject::Referrers(_) | Subject::Layer(_) => {
-                NamedBy::Digest
-            }
+            Subject::Manifest(Selector::Digest(_))
+            | Subject::Referrers(_)
+            | Subject::Detached(_)
+            | Subject::Layer(_) => NamedBy::Digest,
         };
         let selector =
             if let Subject::Manifest(selector) = &subject { Some(selector) } else { None };

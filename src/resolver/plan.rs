@@ -72,7 +72,9 @@ impl Target {
             _ if self.route.stays_at_first_endpoint => false,
             Subject::Manifest(Selector::Tag(_)) => sources.count() > 1,
             Subject::Manifest(Selector::Digest(_)) => sources.any(|it| !it.capabilities.pull),
-            Subject::Tags | Subject::Referrers(_) | Subject::Layer(_) => false,
+            Subject::Tags | Subject::Referrers(_) | Subject::Detached(_) | Subject::Layer(_) => {
+                false
+            }
         }
     }
 }

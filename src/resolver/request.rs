@@ -123,7 +123,7 @@ impl Request {
         cache.fresh_grant(access, self.max_age, self.asked_at)
     }
 
-    pub(super) fn namespace(&self) -> Option<&str> {
+    pub fn namespace(&self) -> Option<&str> {
         self.scope.scope().namespace()
     }
 
@@ -157,6 +157,24 @@ pub struct Provenance {
 }
 
 impl Provenance {
+    /// An answer that rests on an earlier one is only as good as the worse of the two.
+    pub(super) fn rest_on(&mut self, earlier: &Self) {
+        let cost = |status| {
+            [CacheStatus::Revalidated, CacheStatus::Miss, CacheStatus::Stale]
+                .iter()
+                .position(|s| *s == status)
+        };
+        self.status = std::cmp::max_by_key(self.status, earlier.status, |status| cost(*status));
+        self.proved =
+            self.proved.into_iter().chain(earlier.proved).min_by_key(|proved| proved.instant);
+        for warning in &earlier.warnings {
+            if !self.warnings.contains(warning) {
+                self.warnings.push(warning.clone());
+            }
+        }
+        self.caveat = self.caveat.take().or_else(|| earlier.caveat.clone());
+    }
+
     /// What a pod should name in place of `image`, to run what was answered.
     pub fn pinned_reference(&self, image: &ImageRef, digest: &str) -> String {
         match (&self.qualified, image.tag()) {
@@ -231,25 +249,8 @@ impl<T> Answered<T> {
         answered
     }
 
-    /// An answer that rests on an earlier one is only as good as the worse of the two.
     pub(super) fn resting_on(mut self, earlier: &Provenance) -> Self {
-        let cost = |status| {
-            [CacheStatus::Revalidated, CacheStatus::Miss, CacheStatus::Stale]
-                .iter()
-                .position(|s| *s == status)
-        };
-        let own = &mut self.provenance;
-        own.status = std::cmp::max_by_key(own.status, earlier.status, |status| cost(*status));
-        own.proved =
-            own.proved.into_iter().chain(earlier.proved).min_by_key(|proved| proved.instant);
-        let new: Vec<_> = earlier
-            .warnings
-            .iter()
-            .filter(|warning| !own.warnings.contains(warning))
-            .cloned()
-            .collect();
-        own.warnings.extend(new);
-        own.caveat = own.caveat.take().or_else(|| earlier.caveat.clone());
+        self.provenance.rest_on(earlier);
         self
     }
 }

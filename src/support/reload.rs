@@ -1,8 +1,14 @@
 //! Values parsed from files that change under a running daemon.
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::RwLock;
+use tokio::sync::watch;
 
 use super::{Key, Secret};
 
@@ -38,22 +44,66 @@ pub fn follow<T: Send + Sync + 'static, const N: usize>(
             }
             Err(error) => Err(error.to_string()),
         };
-        match parsed {
-            Ok(parsed) => {
-                *value.write() = parsed;
-                tracing::info!(files = names, "reloaded");
-            }
-            Err(error) => {
-                tracing::warn!(files = names, error, "cannot reload; keeping the last good content")
+        report(&names, parsed.map(|parsed| *value.write() = parsed));
+    };
+    spawn(poll)?;
+    Ok(value)
+}
+
+/// The same for a file that names others. `load` is run again when any file that it read changes.
+pub fn follow_with_includes<T: Send + Sync + 'static>(
+    path: PathBuf,
+    load: impl Fn(&Path, &mut Files) -> Result<T, String> + Send + 'static,
+) -> Result<watch::Receiver<Arc<T>>, String> {
+    let name = path.display().to_string();
+    let mut files = Files::default();
+    let first = load(&path, &mut files).map_err(|error| format!("{name}: {error}"))?;
+    let (sender, receiver) = watch::channel(Arc::new(first));
+    let poll = move || {
+        while !sender.is_closed() {
+            std::thread::sleep(POLL_INTERVAL);
+            if files.have_changed() {
+                files = Files::default();
+                let loaded = load(&path, &mut files);
+                report(&name, loaded.map(|value| _ = sender.send_replace(Arc::new(value))));
             }
         }
     };
-    // A thread of its own, since a stalled volume must not stall the runtime.
-    std::thread::Builder::new()
-        .name("reload".into())
-        .spawn(poll)
-        .map_err(|error| error.to_string())?;
-    Ok(value)
+    spawn(poll)?;
+    Ok(receiver)
+}
+
+/// The files that one load has tried to read, each with its version unless that failed.
+#[derive(Default)]
+pub struct Files(Vec<(PathBuf, Option<Key>)>);
+
+impl Files {
+    pub fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+        let content = std::fs::read(path);
+        self.0.push((path.to_owned(), version_of(&content)));
+        content
+    }
+
+    fn have_changed(&self) -> bool {
+        self.0.iter().any(|(path, version)| version_of(&std::fs::read(path)) != *version)
+    }
+}
+
+fn version_of(content: &io::Result<Vec<u8>>) -> Option<Key> {
+    content.as_ref().ok().map(|content| Key::of(&[content]))
+}
+
+fn report(files: &str, reloaded: Result<(), String>) {
+    match reloaded {
+        Ok(()) => tracing::info!(files, "reloaded"),
+        Err(error) => tracing::warn!(files, error, "cannot reload; keeping the last good content"),
+    }
+}
+
+/// On a thread of its own, since a stalled volume must not stall the runtime.
+fn spawn(poll: impl FnOnce() + Send + 'static) -> Result<(), String> {
+    let thread = std::thread::Builder::new().name("reload".into()).spawn(poll);
+    thread.map(drop).map_err(|error| error.to_string())
 }
 
 fn read<const N: usize>(paths: &[PathBuf; N]) -> io::Result<[Secret; N]> {

@@ -31,6 +31,8 @@ const (
 	ImageMetadataService_WatchDigests_FullMethodName   = "/imgmeta.v1.ImageMetadataService/WatchDigests"
 	ImageMetadataService_ListReferrers_FullMethodName  = "/imgmeta.v1.ImageMetadataService/ListReferrers"
 	ImageMetadataService_GetArtifact_FullMethodName    = "/imgmeta.v1.ImageMetadataService/GetArtifact"
+	ImageMetadataService_GetAttachment_FullMethodName  = "/imgmeta.v1.ImageMetadataService/GetAttachment"
+	ImageMetadataService_VerifyImage_FullMethodName    = "/imgmeta.v1.ImageMetadataService/VerifyImage"
 	ImageMetadataService_Invalidate_FullMethodName     = "/imgmeta.v1.ImageMetadataService/Invalidate"
 )
 
@@ -69,6 +71,12 @@ type ImageMetadataServiceClient interface {
 	ListReferrers(ctx context.Context, in *ListReferrersRequest, opts ...grpc.CallOption) (*ListReferrersResponse, error)
 	// Reads an artifact's manifest and content, verified by digest. Refuses a runnable image.
 	GetArtifact(ctx context.Context, in *GetArtifactRequest, opts ...grpc.CallOption) (*GetArtifactResponse, error)
+	// Streams an image's SBOM, provenance or other attested document, unwrapped, wherever it hangs.
+	// A statement about another image is never returned.
+	GetAttachment(ctx context.Context, in *GetAttachmentRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetAttachmentResponse], error)
+	// Verifies an image's Sigstore signatures. One that does not verify fails with NOT_SIGNED or
+	// NO_TRUST_RULE. Any other failure, such as an outage, means that it could not be told.
+	VerifyImage(ctx context.Context, in *VerifyImageRequest, opts ...grpc.CallOption) (*VerifyImageResponse, error)
 	// Drops what is cached about a tag or repository, for every credential, and wakes its watchers.
 	// The identity must be able to read it. Idempotent.
 	Invalidate(ctx context.Context, in *InvalidateRequest, opts ...grpc.CallOption) (*InvalidateResponse, error)
@@ -238,6 +246,35 @@ func (c *imageMetadataServiceClient) GetArtifact(ctx context.Context, in *GetArt
 	return out, nil
 }
 
+func (c *imageMetadataServiceClient) GetAttachment(ctx context.Context, in *GetAttachmentRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetAttachmentResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &ImageMetadataService_ServiceDesc.Streams[4], ImageMetadataService_GetAttachment_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[GetAttachmentRequest, GetAttachmentResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type ImageMetadataService_GetAttachmentClient = grpc.ServerStreamingClient[GetAttachmentResponse]
+
+func (c *imageMetadataServiceClient) VerifyImage(ctx context.Context, in *VerifyImageRequest, opts ...grpc.CallOption) (*VerifyImageResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(VerifyImageResponse)
+	err := c.cc.Invoke(ctx, ImageMetadataService_VerifyImage_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *imageMetadataServiceClient) Invalidate(ctx context.Context, in *InvalidateRequest, opts ...grpc.CallOption) (*InvalidateResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(InvalidateResponse)
@@ -283,6 +320,12 @@ type ImageMetadataServiceServer interface {
 	ListReferrers(context.Context, *ListReferrersRequest) (*ListReferrersResponse, error)
 	// Reads an artifact's manifest and content, verified by digest. Refuses a runnable image.
 	GetArtifact(context.Context, *GetArtifactRequest) (*GetArtifactResponse, error)
+	// Streams an image's SBOM, provenance or other attested document, unwrapped, wherever it hangs.
+	// A statement about another image is never returned.
+	GetAttachment(*GetAttachmentRequest, grpc.ServerStreamingServer[GetAttachmentResponse]) error
+	// Verifies an image's Sigstore signatures. One that does not verify fails with NOT_SIGNED or
+	// NO_TRUST_RULE. Any other failure, such as an outage, means that it could not be told.
+	VerifyImage(context.Context, *VerifyImageRequest) (*VerifyImageResponse, error)
 	// Drops what is cached about a tag or repository, for every credential, and wakes its watchers.
 	// The identity must be able to read it. Idempotent.
 	Invalidate(context.Context, *InvalidateRequest) (*InvalidateResponse, error)
@@ -331,6 +374,12 @@ func (UnimplementedImageMetadataServiceServer) ListReferrers(context.Context, *L
 }
 func (UnimplementedImageMetadataServiceServer) GetArtifact(context.Context, *GetArtifactRequest) (*GetArtifactResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetArtifact not implemented")
+}
+func (UnimplementedImageMetadataServiceServer) GetAttachment(*GetAttachmentRequest, grpc.ServerStreamingServer[GetAttachmentResponse]) error {
+	return status.Error(codes.Unimplemented, "method GetAttachment not implemented")
+}
+func (UnimplementedImageMetadataServiceServer) VerifyImage(context.Context, *VerifyImageRequest) (*VerifyImageResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method VerifyImage not implemented")
 }
 func (UnimplementedImageMetadataServiceServer) Invalidate(context.Context, *InvalidateRequest) (*InvalidateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Invalidate not implemented")
@@ -544,6 +593,35 @@ func _ImageMetadataService_GetArtifact_Handler(srv interface{}, ctx context.Cont
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ImageMetadataService_GetAttachment_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(GetAttachmentRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(ImageMetadataServiceServer).GetAttachment(m, &grpc.GenericServerStream[GetAttachmentRequest, GetAttachmentResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type ImageMetadataService_GetAttachmentServer = grpc.ServerStreamingServer[GetAttachmentResponse]
+
+func _ImageMetadataService_VerifyImage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(VerifyImageRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ImageMetadataServiceServer).VerifyImage(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ImageMetadataService_VerifyImage_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ImageMetadataServiceServer).VerifyImage(ctx, req.(*VerifyImageRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _ImageMetadataService_Invalidate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(InvalidateRequest)
 	if err := dec(in); err != nil {
@@ -602,6 +680,10 @@ var ImageMetadataService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _ImageMetadataService_GetArtifact_Handler,
 		},
 		{
+			MethodName: "VerifyImage",
+			Handler:    _ImageMetadataService_VerifyImage_Handler,
+		},
+		{
 			MethodName: "Invalidate",
 			Handler:    _ImageMetadataService_Invalidate_Handler,
 		},
@@ -625,6 +707,11 @@ var ImageMetadataService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "WatchDigests",
 			Handler:       _ImageMetadataService_WatchDigests_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "GetAttachment",
+			Handler:       _ImageMetadataService_GetAttachment_Handler,
 			ServerStreams: true,
 		},
 	},

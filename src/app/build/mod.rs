@@ -24,6 +24,7 @@ use crate::{
     image::{Nodes, SeenNodes},
     resolver::{self, Resolver, StaticImages},
     server::Tls,
+    signatures::{TrustPolicy, follow_policy},
     support::Lifecycle,
 };
 
@@ -66,6 +67,7 @@ impl App {
         let keyrings =
             sources::keyrings(config, &roots, cluster.as_ref(), helpers, &key, &mut problems);
         let statics = static_images(config, &mut problems);
+        let trust_policy = trust_policy(config, &mut problems);
         let tls = callers::tls(config, has_cluster, &mut problems);
         let http = http::HttpListeners::read(config, cluster.as_ref(), &mut problems);
         let valkey = cache::valkey_target(config, &mut problems);
@@ -79,7 +81,7 @@ impl App {
             cache::start(config, &key, valkey, replicas, budget.clone(), &mut background).await;
         let nodes =
             watch::Sender::new(Nodes::new(cluster::stated_nodes(config), SeenNodes::default()));
-        let settings = resolver_settings(config, nodes.subscribe());
+        let settings = resolver_settings(config, nodes.subscribe(), trust_policy);
         let openshift =
             cluster::openshift(config, cluster.as_ref(), client.hosts(), nodes.subscribe());
         let resolver = Resolver::new(settings, keyrings, client, cache.clone(), statics);
@@ -114,12 +116,17 @@ impl App {
     }
 }
 
-fn resolver_settings(config: &Config, nodes: watch::Receiver<Arc<Nodes>>) -> resolver::Settings {
+fn resolver_settings(
+    config: &Config,
+    nodes: watch::Receiver<Arc<Nodes>>,
+    trust_policy: Option<watch::Receiver<Arc<TrustPolicy>>>,
+) -> resolver::Settings {
     resolver::Settings {
         ttl: config.cache.ttl,
         max_stale: config.cache.max_stale,
         negative_ttl: config.cache.negative_ttl,
         nodes,
+        trust_policy,
         namespaces: config.cluster.namespace.clone(),
         limits: resolver::FetchLimits {
             registry_concurrency: config.load.registry_concurrency as usize,
@@ -127,6 +134,14 @@ fn resolver_settings(config: &Config, nodes: watch::Receiver<Arc<Nodes>>) -> res
             max_pending: config.load.max_pending as usize,
         },
     }
+}
+
+fn trust_policy(
+    config: &Config,
+    problems: &mut Problems,
+) -> Option<watch::Receiver<Arc<TrustPolicy>>> {
+    let path = config.registries.reach.trust_policy.clone()?;
+    problems.note("--trust-policy", follow_policy(path))
 }
 
 fn static_images(config: &Config, problems: &mut Problems) -> StaticImages {

@@ -56,6 +56,9 @@ pub struct ReachFlags {
     /// Loopback or link-local hosts that images may lead to, where addresses are guarded
     #[arg(long, env = "IMGMETA_ALLOW_ADDRESS", value_name = "HOST[:PORT]", value_delimiter = ',')]
     pub allow_address: Vec<HostRule>,
+    /// Rules that say who must have signed which images; it is reloaded when it changes
+    #[arg(long, value_name = "FILE")]
+    pub trust_policy: Option<PathBuf>,
     /// Limit for one request to a registry
     #[arg(long, env = "IMGMETA_REGISTRY_TIMEOUT", value_name = "DURATION", value_parser = positive_duration, default_value = "5s")]
     pub registry_timeout: Duration,

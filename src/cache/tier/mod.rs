@@ -25,6 +25,7 @@ use crate::{
     image::Content,
     metrics,
     registry::{Refusal, limits},
+    signatures::Signature,
     support::{Key, Moment, Secret},
     sync::budget::Budget,
 };
@@ -145,6 +146,17 @@ impl SealedTier {
         if (is_new || self.has_lost(key).await) && content.is_shareable() {
             self.put(key, Moment::now(), content.weight(), || payload::encode_content(content))
                 .await;
+        }
+    }
+
+    pub(super) async fn signature(&self, key: Key) -> Option<Signature> {
+        self.get(key, 2, |_, payload| serde_json::from_slice(&payload).ok()).await.ok()?
+    }
+
+    /// Like content, it never changes.
+    pub(super) async fn put_signature(&self, key: Key, signature: &Signature, is_new: bool) {
+        if is_new || self.has_lost(key).await {
+            self.put(key, Moment::now(), 0, || payload::json(signature)).await;
         }
     }
 

@@ -80,6 +80,7 @@ pub fn start(world: &SharedWorld, replica: usize) -> Arc<Daemon> {
 
     let platforms = ARCHITECTURES.map(|name| format!("linux/{name}").parse().unwrap());
     let settings = resolver::Settings {
+        trust_policy: None,
         ttl: TTL,
         max_stale: MAX_STALE,
         negative_ttl: NEGATIVE_TTL,

@@ -4,6 +4,7 @@ mod doctor;
 mod fleet;
 mod policy;
 mod shared;
+mod signatures;
 mod workload;
 
 use std::{path::PathBuf, time::Duration};
@@ -14,11 +15,12 @@ pub use fleet::{FilterArgs, ImagesArgs, SelectionArgs};
 use policy::PolicyArgs;
 use shared::Freshness;
 pub use shared::{Common, Daemon, Format, IdentityArgs, LookupArgs, SubjectArgs};
+pub use signatures::{DocumentArgs, SignerArgs, VerifyArgs};
 pub use workload::WorkloadArgs;
 
 use crate::app::config::{Config, duration};
 
-const EXIT_CODES: &str = "Exit codes: 0 success, 1 other failure, 2 bad usage or input, 3 not found, 4 refused, 5 unavailable, 6 listed by --check, or a fault found by doctor.";
+const EXIT_CODES: &str = "Exit codes: 0 success, 1 other failure, 2 bad usage or input, 3 not found, 4 refused, 5 unavailable, 6 not verified, listed by --check, or a fault found by doctor.";
 
 /// Tells what is in a container image, read with the credentials that a pod would pull with.
 #[derive(Parser)]
@@ -58,6 +60,12 @@ pub enum ClientCommand {
     Watch(WatchArgs),
     /// List the signatures, SBOMs and attestations attached to an image
     Referrers(ReferrersArgs),
+    /// Print an image's SBOM, unwrapped, wherever it is attached
+    Sbom(DocumentArgs),
+    /// Print an image's build provenance, unwrapped, wherever it is attached
+    Provenance(DocumentArgs),
+    /// Check an image's Sigstore signatures against a key, an identity or the trust policy
+    Verify(VerifyArgs),
     /// Write an artifact's content to standard output
     Artifact(ArtifactArgs),
     /// Tell a daemon that a tag or repository has been pushed to
@@ -77,6 +85,9 @@ impl ClientCommand {
             | Self::Tags(TagsArgs { lookup, .. })
             | Self::Referrers(ReferrersArgs { lookup, .. })
             | Self::Artifact(ArtifactArgs { lookup, .. })
+            | Self::Sbom(DocumentArgs { lookup, .. })
+            | Self::Provenance(DocumentArgs { lookup, .. })
+            | Self::Verify(VerifyArgs { lookup, .. })
             | Self::Digest(lookup) => &mut lookup.subject.common,
         }
     }
@@ -103,6 +114,9 @@ impl ClientCommand {
             | Self::Tags(TagsArgs { lookup, .. })
             | Self::Referrers(ReferrersArgs { lookup, .. })
             | Self::Artifact(ArtifactArgs { lookup, .. })
+            | Self::Sbom(DocumentArgs { lookup, .. })
+            | Self::Provenance(DocumentArgs { lookup, .. })
+            | Self::Verify(VerifyArgs { lookup, .. })
             | Self::Digest(lookup) => &mut lookup.subject.identity,
         };
         // The question is still a pod's, so the user's own logins must not answer it.

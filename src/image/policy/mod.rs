@@ -1,7 +1,7 @@
 //! Tag policies, by the rules of Flux's ImagePolicy.
 
 mod filter;
-mod go_regex;
+pub mod go_regex;
 mod range;
 #[cfg(test)]
 mod tests;

@@ -59,8 +59,10 @@ service! {
     select_tag(SelectTagRequest) -> SelectTagResponse;
     list_referrers(ListReferrersRequest) -> ListReferrersResponse;
     get_artifact(GetArtifactRequest) -> GetArtifactResponse;
+    verify_image(VerifyImageRequest) -> VerifyImageResponse;
     invalidate(InvalidateRequest) -> InvalidateResponse;
     @streams
+    get_attachment(GetAttachmentRequest) -> GetAttachmentResponse as GetAttachmentStream;
     list_tags(ListTagsRequest) -> ListTagsResponse as ListTagsStream;
     watch_image(WatchImageRequest) -> WatchImageResponse as WatchImageStream;
     watch_bindings(WatchBindingsRequest) -> WatchBindingsResponse as WatchBindingsStream;

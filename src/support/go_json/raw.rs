@@ -20,6 +20,10 @@ impl<'a> Decode<'a> for Raw<'a> {
 }
 
 impl<'a> Raw<'a> {
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.0
+    }
+
     pub fn parse<T: Decode<'a>>(self) -> Result<T, Error> {
         let mut value = T::default();
         value.decode(&mut Decoder::new(self.0))?;
