@@ -87,6 +87,12 @@ impl Selection {
         self.all.iter().filter(move |pick| !pick.is_artifact && !Arc::ptr_eq(&pick.image, chosen))
     }
 
+    /// Whether the chosen image runs on Windows. One that only says so is run by Linux nodes all the same.
+    pub fn is_run_on_windows(&self) -> bool {
+        self.chosen.platform().is_some_and(Platform::is_windows)
+            && !(self.runs_on.is_empty() && self.caveats.contains(&OTHER_SYSTEM))
+    }
+
     /// Fails if the kubelet would refuse its user on a platform that it runs on.
     pub fn check_user(&self, rule: UserRule) -> Result<(), Failure> {
         self.check_user_on(rule, &self.runs_on)

@@ -113,6 +113,11 @@ func judgeListed(t *testing.T, c testCase, node, daemon outcome) string {
 // A caveat excuses a description of what this node fails to run. Only a mirror that serves the node and not the daemon
 // excuses describing something else than what ran.
 func judgeGenerated(t *testing.T, s *scene, node, daemon outcome) string {
+	// The daemon learns the challenge from the API root, and so has a login ready that the node is never asked for.
+	for _, mirror := range s.failingMirrors {
+		delete(node.Logins, mirror)
+		delete(daemon.Logins, mirror)
+	}
 	sameLogins := maps.EqualFunc(node.Logins, daemon.Logins, slices.Equal)
 	switch {
 	case node.agrees(daemon):

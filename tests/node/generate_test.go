@@ -230,7 +230,7 @@ func (g *generator) access(content rig.Content) {
 		line := pick(g, "", "", `capabilities = ["pull", "resolve"]`, `capabilities = ["pull"]`, `capabilities = ["resolve"]`, `header = { X-Team = "blue" }`)
 		g.note("  holds %s; %s", holds, line)
 		if g.oneIn(3) {
-			g.fail(mirror)
+			g.fail(fmt.Sprint("mirror ", i), mirror)
 		}
 		sections, keys = append(sections, section(mirror, line)), append(keys, mirror.Host)
 	}
@@ -254,9 +254,12 @@ func (g *generator) access(content rig.Content) {
 }
 
 // fail makes a mirror fail for everyone, or only for the daemon.
-func (g *generator) fail(mirror *rig.Registry) {
+func (g *generator) fail(name string, mirror *rig.Registry) {
 	agent, status := pick(g, "", "", "imgmeta"), pick(g, 400, 403, 429, 500, 502, 503)
 	g.hidesMirror = g.hidesMirror || agent != ""
+	if agent == "" {
+		g.failingMirrors = append(g.failingMirrors, name)
+	}
 	before, fails := mirror.Intercept, failing(agent, status)
 	mirror.Intercept = func(request *http.Request) int {
 		if before == nil {

@@ -31,6 +31,8 @@ type scene struct {
 	awaitsReload bool
 	// A mirror fails for the daemon and not for the node.
 	hidesMirror bool
+	// The names of the mirrors that fail every request for a manifest, before they ask for a login.
+	failingMirrors []string
 	// For `imgmeta pod`.
 	flags []string
 

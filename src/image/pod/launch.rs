@@ -77,7 +77,7 @@ impl Launch {
 
 fn runs_as(user: UserRule, run_as_user: Option<u32>, view: &ImageView) -> Option<RunsAs> {
     let chosen = view.chosen.image.process.runs_as;
-    if is_windows(&view.chosen) || view.others().any(is_windows) {
+    if view.is_run_on_windows() || view.others().any(is_windows) {
         return None;
     }
     if user.replaces_image_user() {

@@ -64,7 +64,7 @@ impl Overrides {
         self.check_command(image, view)?;
         let is_windows = view.chosen.platform().is_some_and(Platform::is_windows);
         // Linux is preferred, so this is a pod that only Windows nodes can run.
-        if is_windows {
+        if view.is_run_on_windows() {
             for pick in [&view.chosen].into_iter().chain(view.others()) {
                 self.windows_user.check_on_windows(&pick.image.process)?;
             }

@@ -105,6 +105,9 @@ async fn an_image_does_not_escape_the_rules_for_linux_by_claiming_to_be_for_wind
     let mut pod = pod_of(&[&registry.push("app:1", &image)]);
     let anywhere = resolve(&daemon, request(&pod)).await;
     assert_eq!(caveats(&anywhere.containers[0].provenance), ["AMBIGUOUS_IMAGE"]);
+    assert_eq!(anywhere.containers[0].uid, None);
+    pod["spec"]["os"] = json!({"name": "linux"});
+    assert_eq!(resolve(&daemon, request(&pod)).await.containers[0].uid, Some(0));
     pod["spec"]["os"] = json!({"name": "windows"});
     assert!(caveats(&resolve(&daemon, request(&pod)).await.containers[0].provenance).is_empty());
 }

@@ -6,6 +6,7 @@
 package rig
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"crypto/tls"
@@ -212,19 +213,25 @@ type sandboxError string
 
 func (e sandboxError) Error() string { return string(e) }
 
-// watchSandbox reports such a pod, whose status says only that it is being created.
+// watchSandbox reports such a pod, whose status says only that it is being created. It follows the
+// kubelet's log, since the event for it may not arrive while many pods start.
 func (n *Node) watchSandbox(ctx context.Context, namespace, name string, report context.CancelCauseFunc) {
-	path := "/api/v1/namespaces/" + namespace + "/events?watch=1&fieldSelector=reason=" + NoSandbox + ",involvedObject.name=" + name
-	body, err := n.Call(ctx, http.MethodGet, path, nil)
+	log, err := os.Open(filepath.Join(n.Dir, "logs", "kubelet"))
 	if err != nil {
 		return // The wait for the pod then runs out.
 	}
-	defer body.Close()
-	var event struct{ Object state }
-	for events := json.NewDecoder(body); events.Decode(&event) == nil; {
+	defer log.Close()
+	// The first failure may be there already. In a shorter log this fails, and leaves it at its start.
+	log.Seek(-256<<10, io.SeekEnd)
+	pod := fmt.Sprintf("pod=%q", namespace+"/"+name)
+	for lines := bufio.NewReader(log); ctx.Err() == nil; {
+		line, err := lines.ReadString('\n')
 		// Other failures come from a busy machine, and pass.
-		if strings.Contains(event.Object.Message, "failed to generate") {
-			report(sandboxError(event.Object.Message))
+		if strings.Contains(line, pod) && strings.Contains(line, "failed to generate sandbox") {
+			report(sandboxError(line))
+		}
+		if err != nil {
+			time.Sleep(200 * time.Millisecond)
 		}
 	}
 }
