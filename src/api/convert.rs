@@ -6,10 +6,9 @@ use crate::{
     credentials::Origin,
     image::{
         CacheStatus, Caveat, Failure, ImageRef, ImageView, Pick, Platform, Reason, Repository,
-        policy::{Order, Policy, Rule},
     },
-    proto::{self, tag_policy},
-    resolver::{Answered, Provenance, Selected, invalid_reference},
+    proto,
+    resolver::{Answered, Provenance, invalid_reference},
 };
 
 pub fn invalid(message: impl ToString) -> Failure {
@@ -27,24 +26,6 @@ pub fn duration(
 
 pub fn repository(text: &str) -> Result<Repository, Failure> {
     text.parse().map_err(|error| invalid_reference(text, &error))
-}
-
-pub fn policy(policy: Option<proto::TagPolicy>) -> Result<Arc<Policy>, Failure> {
-    let policy = policy.unwrap_or_default();
-    let order = |order| match tag_policy::Order::try_from(order) {
-        Ok(tag_policy::Order::Ascending | tag_policy::Order::Unspecified) => Ok(Order::Ascending),
-        Ok(tag_policy::Order::Descending) => Ok(Order::Descending),
-        Err(_) => Err(invalid("the policy's order is unknown")),
-    };
-    let rule = match policy.rule.ok_or_else(|| {
-        invalid("the policy needs a rule: semver, alphabetical, numerical or created")
-    })? {
-        tag_policy::Rule::Semver(range) => Rule::Semver(range),
-        tag_policy::Rule::Alphabetical(value) => Rule::Alphabetical(order(value)?),
-        tag_policy::Rule::Numerical(value) => Rule::Numerical(order(value)?),
-        tag_policy::Rule::Created(value) => Rule::Created(order(value)?),
-    };
-    Policy::new(&policy.pattern, &policy.extract, rule).map(Arc::new).map_err(invalid)
 }
 
 pub fn parts<T>(answered: Answered<T>) -> (T, Option<proto::Provenance>) {
@@ -89,18 +70,6 @@ pub fn platform_names(platforms: &[Platform]) -> Vec<String> {
         }
     }
     names
-}
-
-impl From<Answered<Selected>> for proto::SelectTagResponse {
-    fn from(answered: Answered<Selected>) -> Self {
-        let (image, digest) = (answered.value.image, answered.value.digest.to_string());
-        Self {
-            tag: image.tag().unwrap_or_default().to_owned(),
-            pinned_reference: answered.provenance.pinned_reference(&image, &digest),
-            digest,
-            provenance: Some(answered.provenance.into()),
-        }
-    }
 }
 
 impl From<Provenance> for proto::Provenance {

@@ -1,5 +1,7 @@
 //! `ListTags`, `SelectTag` and `WatchImage`.
 
+mod search;
+
 use std::{
     sync::{Arc, atomic::Ordering},
     time::Duration,
@@ -67,9 +69,9 @@ impl Api {
     ) -> Result<proto::SelectTagResponse, Failure> {
         let lookup = async {
             let request = self.admit(call, message.identity, message.freshness).await?;
-            let repository = convert::repository(&message.repository)?;
-            let policy = convert::policy(message.policy)?;
-            select_tag(&self.resolver, &request, &request, &repository, &policy).await
+            let name = search::subject(&message.repository, &message.image)?;
+            let search = search::of(name, message.policy, message.runners_up)?;
+            select_tag(&self.resolver, &request, &request, &search).await
         };
         call.look_up(Rpc::SelectTag, lookup).await.map(Into::into)
     }
@@ -83,7 +85,7 @@ impl Api {
             let proto::WatchImageRequest { image, identity, policy, interval } = message;
             self.admit(call, identity.clone(), None).await?;
             let watched = match policy {
-                Some(_) => Polled::Policy(convert::repository(&image)?, convert::policy(policy)?),
+                Some(_) => Polled::Policy(search::of(search::name(&image)?, policy, 0)?),
                 None => Polled::Image(parse_image(&image)?),
             };
             let interval = duration("interval", interval)?.unwrap_or(DEFAULT_INTERVAL);
@@ -136,13 +138,9 @@ impl ImageWatcher {
             };
             let poll = poll.instrument(tracing::debug_span!("call", rpc = "WatchImage"));
             match call.counted(Rpc::WatchImage, Box::pin(poll)).await {
-                Ok(answered) if self.sent.as_ref() != Some(&answered.value) => {
-                    self.sent = Some(answered.value.clone());
-                    let proto::SelectTagResponse { tag, digest, pinned_reference, provenance } =
-                        answered.into();
-                    let change =
-                        proto::WatchImageResponse { tag, digest, pinned_reference, provenance };
-                    return Ok((change, self));
+                Ok(answered) if self.sent.as_ref() != Some(&answered.value.chosen.selected) => {
+                    self.sent = Some(answered.value.chosen.selected.clone());
+                    return Ok((answered.into(), self));
                 }
                 Ok(_) => {}
                 // The first tag to match may be just what the caller is waiting for.

@@ -7,6 +7,7 @@ mod invalidation;
 mod marks;
 mod record;
 pub mod replicas;
+mod sighting;
 mod store;
 pub mod tier;
 mod tiers;
@@ -22,6 +23,7 @@ use parking_lot::Mutex;
 use record::StoredRecord;
 pub use record::{Fallback, FreshGrant, Grant, Record, StaleGrant};
 use replicas::Replicas;
+pub use sighting::Sighting;
 use store::{Store, Stored};
 use tier::SealedTier;
 use tokio::{
@@ -66,6 +68,7 @@ enum Value {
     /// The digest that a reference named last, to any credential.
     Hint(Digest),
     Fallback(Fallback),
+    Sighting(Arc<Sighting>),
     Finding(Finding),
 }
 
@@ -75,6 +78,7 @@ impl Stored for Value {
             Self::Grant(entry, _) => entry.weight(),
             Self::Content(bundle) => bundle.weight(),
             Self::Hint(_) => 0,
+            Self::Sighting(sighting) => sighting.weight(),
             Self::Finding(finding) => finding.weight(),
             Self::Fallback(fallback) => fallback.unanswered.as_deref().map_or(0, str::len),
         }
@@ -88,6 +92,7 @@ impl Stored for Value {
                 _ => true,
             },
             Self::Content(bundle) => bundle.is_blob(),
+            Self::Sighting(sighting) => matches!(**sighting, Sighting::List(_)),
             Self::Hint(_) | Self::Fallback(_) | Self::Finding(_) => false,
         }
     }
@@ -309,6 +314,17 @@ impl Cache {
 
     pub fn note_fallback(&self, key: Key, access: &Access, fallback: Fallback) {
         self.values.insert(key, Value::Fallback(fallback), access.tenant());
+    }
+
+    /// It is kept in memory alone, so a restarted daemon has seen nothing.
+    pub fn sighting(&self, key: &Key, tenant: Tenant) -> Option<Arc<Sighting>> {
+        let value = self.values.get(key, Some(tenant))?;
+        if let Value::Sighting(sighting) = value { Some(sighting) } else { None }
+    }
+
+    pub fn note_sighting(&self, key: Key, tenant: Tenant, sighting: Arc<Sighting>) {
+        let _guard = self.write_lock.lock();
+        self.values.insert(key, Value::Sighting(sighting), tenant);
     }
 
     /// Voids what every credential has learnt of `extent`, here and on the other replicas.

@@ -23,7 +23,7 @@ use crate::{
     credentials::{Issued, Login, Reuse, Scope, StoredSecret, Subject},
     image::{
         Endpoint, ImageRef, TlsSettings,
-        policy::{Choice, Order, Policy, Rule},
+        policy::{Order, Policy, Rule},
     },
     proto,
     registry::{
@@ -97,7 +97,7 @@ damage_tests! {
 
 fn chosen(rule: Rule, tags: &[String]) -> Option<&str> {
     let choice = Policy::new("", "", rule).unwrap().choose(tags.iter().map(String::as_str));
-    if let Choice::Tag(tag) = choice.unwrap() { Some(tag) } else { None }
+    choice.unwrap().first()
 }
 
 proptest! {

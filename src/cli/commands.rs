@@ -11,7 +11,7 @@ use super::{
     session::Asking,
     signatures,
 };
-use crate::proto;
+use crate::{image::Name, proto};
 
 pub async fn run(query: ClientCommand) -> Result<(), Error> {
     match query {
@@ -22,9 +22,10 @@ pub async fn run(query: ClientCommand) -> Result<(), Error> {
         ClientCommand::Images(args) => images::run(args).await,
         ClientCommand::Bindings(args) => bindings::run(args).await,
         ClientCommand::Tags(args) => match args.policy.message() {
-            Some(policy) => select_tag(args.lookup, policy).await,
+            Some(policy) => select_tag(args.lookup, policy, args.runners_up).await,
             None => tags(args.lookup).await,
         },
+        ClientCommand::Update(args) => super::update::run(args).await,
         ClientCommand::Watch(args) => follow::image(args).await,
         ClientCommand::Referrers(args) => referrers(args).await,
         ClientCommand::Sbom(args) => signatures::document(proto::AttachmentKind::Sbom, args).await,
@@ -130,18 +131,33 @@ async fn tags(args: args::LookupArgs) -> Result<(), Error> {
     )
 }
 
-async fn select_tag(args: args::LookupArgs, policy: proto::TagPolicy) -> Result<(), Error> {
+async fn select_tag(
+    args: args::LookupArgs,
+    policy: proto::TagPolicy,
+    runners_up: u8,
+) -> Result<(), Error> {
     let freshness = args.freshness.message();
-    let Asking { mut session, image: repository, identity, format } =
-        Asking::about(args.subject).await?;
-    let request = session.request(proto::SelectTagRequest {
-        repository,
+    let Asking { mut session, image, identity, format } = Asking::about(args.subject).await?;
+    let mut message = proto::SelectTagRequest {
         identity,
         policy: Some(policy),
         freshness,
-    })?;
+        runners_up: runners_up.into(),
+        ..Default::default()
+    };
+    match Name::parse(&image) {
+        Ok(Name::Image(_)) => message.image = image,
+        _ => message.repository = image,
+    }
+    let request = session.request(message)?;
     let response = session.client.select_tag(request).await?.into_inner();
-    print_answer!(format, SelectTagResponse, response, output::line(&response.tag))
+    print_answer!(format, SelectTagResponse, response, {
+        for one in &response.passed_over {
+            output::note("passed over", &format!("{}: {}", one.tag, one.message));
+        }
+        output::line(&response.tag)?;
+        response.runners_up.iter().try_for_each(|one| output::line(&one.tag))
+    })
 }
 
 async fn referrers(args: args::ReferrersArgs) -> Result<(), Error> {

@@ -3,6 +3,7 @@
 mod base;
 mod choice;
 mod evidence;
+mod levels;
 mod query;
 mod workloads;
 

@@ -31,6 +31,9 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Longer than an inventory takes, so that no image is read twice.
 const INVENTORY_TTL: Duration = Duration::from_secs(3600);
 
+/// Fetches under way at one registry. A command has no other tenant to leave room for.
+const CONCURRENCY: u32 = 32;
+
 /// What a command will ask, so that only the parts it needs are started.
 #[derive(Clone, Copy)]
 pub enum Work<'a> {
@@ -63,6 +66,7 @@ pub async fn start(
     }
     config.sources.provider_timeout = HELPER_TIMEOUT;
     config.registries.reach = reach;
+    config.load.namespace_concurrency = CONCURRENCY;
 
     let listed = match work {
         Work::Image(Some(Source::Workload(workload))) => Some(workload.namespace.as_str()),

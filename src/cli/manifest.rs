@@ -19,7 +19,7 @@ use crate::{
 /// Those that kubectl reads in a folder.
 const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
 /// Any other API group is a custom resource's.
-const BUILT_IN_GROUPS: [&str; 3] = ["", "apps", "batch"];
+pub const BUILT_IN_GROUPS: [&str; 3] = ["", "apps", "batch"];
 const POD_SPECS: [&str; 4] =
     ["/spec", "/spec/template/spec", "/spec/jobTemplate/spec/template/spec", "/template/spec"];
 

@@ -18,6 +18,7 @@ mod render;
 mod session;
 mod signatures;
 mod target;
+mod update;
 
 use std::{io, process::ExitCode};
 

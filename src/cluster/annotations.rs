@@ -1,17 +1,49 @@
 //! The daemon's own annotations on a workload.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use serde::{
     Deserialize, Deserializer,
     de::{IgnoredAny, MapAccess, Visitor},
 };
 
-use super::workload::PolicyText;
-use crate::image::Fact;
+use crate::{image::Fact, support::excerpt};
 
 const PREFIX: &str = "imgmeta/";
-const NAMES: [&str; 3] = ["policy", "pattern", "extract"];
+
+/// A tag policy as its annotations spell it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PolicyText {
+    pub rule: String,
+    pub pattern: String,
+    pub extract: String,
+    /// One regular expression on each line.
+    pub exclude: String,
+    pub min_age: String,
+}
+
+impl PolicyText {
+    /// The names of its annotations, after `imgmeta/`.
+    pub const NAMES: [&str; 5] = ["policy", "pattern", "extract", "exclude", "min-age"];
+
+    /// Whether it asks that the image be left alone.
+    pub fn is_exemption(&self) -> bool {
+        self.rule.is_empty() || self.rule.eq_ignore_ascii_case("ignore")
+    }
+
+    pub fn exclusions(&self) -> Vec<&str> {
+        self.exclude.lines().map(str::trim).filter(|line| !line.is_empty()).collect()
+    }
+
+    pub fn min_age(&self) -> Result<Option<Duration>, String> {
+        if self.min_age.is_empty() {
+            return Ok(None);
+        }
+        humantime::parse_duration(&self.min_age).map(Some).map_err(|_| {
+            format!("min-age \"{}\" is no duration such as 12h or 3d", excerpt(&self.min_age))
+        })
+    }
+}
 
 /// Admission's facts and all others are never copied. One of them often holds the whole object, a Secret's data included.
 #[derive(Clone, Default)]
@@ -53,15 +85,17 @@ pub fn policy<'a>(
     }
     let find = |key: String| sources.clone().find_map(|source| source.get(&key));
     let value = |name| {
-        let value = find(format!("{PREFIX}{name}.{container}"));
+        let own = find(format!("{PREFIX}{name}.{container}"));
         // A YAML block scalar leaves a line break at the end.
-        value
-            .or_else(|| find(format!("{PREFIX}{name}")))
-            .map_or("", |value| value.trim())
-            .to_owned()
+        Some(own.or_else(|| find(format!("{PREFIX}{name}")))?.trim().to_owned())
     };
-    let rule = Some(value("policy")).filter(|rule| !rule.is_empty())?;
-    Some(Arc::new(PolicyText { rule, pattern: value("pattern"), extract: value("extract") }))
+    Some(Arc::new(PolicyText {
+        rule: value("policy")?,
+        pattern: value("pattern").unwrap_or_default(),
+        extract: value("extract").unwrap_or_default(),
+        exclude: value("exclude").unwrap_or_default(),
+        min_age: value("min-age").unwrap_or_default(),
+    }))
 }
 
 /// The first key that is misspelt, names none of `containers`, or refines a policy that is not there.
@@ -78,9 +112,11 @@ pub fn stray<'a>(
         let name = key.strip_prefix(PREFIX).unwrap_or(key);
         match name.split_once('.') {
             Some((name, container)) => {
-                NAMES.contains(&name) && containers.contains(&container) && has_policy(container)
+                PolicyText::NAMES.contains(&name)
+                    && containers.contains(&container)
+                    && has_policy(container)
             }
-            None => NAMES.contains(&name) && containers.iter().copied().any(has_policy),
+            None => PolicyText::NAMES.contains(&name) && containers.iter().copied().any(has_policy),
         }
     };
     let (key, _) =

@@ -30,6 +30,7 @@ use std::{
     time::Duration,
 };
 
+pub use annotations::PolicyText;
 pub use binding::Binding;
 pub use connect::*;
 pub use departures::{DepartureLog, LogPosition};
@@ -44,7 +45,6 @@ pub use review::{Permission, Reviewer, User};
 pub use store::ClusterStore;
 use tokio::sync::watch as channel;
 use watch::{Watch, WatchHealth};
-pub use workload::PolicyText;
 
 use crate::{
     credentials::{PodScope, TokenSource},

@@ -319,5 +319,5 @@ async fn a_containers_own_policy_comes_before_the_general_one() {
     let bindings = cluster.bindings("team");
     let rules = bindings.iter().map(|one| one.slot().policy.as_ref().map(|text| &*text.rule));
     let general = Some("semver:1.x");
-    assert_eq!(Vec::from_iter(rules), [general, None, Some("numerical"), general]);
+    assert_eq!(Vec::from_iter(rules), [general, Some(""), Some("numerical"), general]);
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::Kind;
+use super::annotations::PolicyText;
 use crate::{
     credentials::PodScope,
     image::{
@@ -65,14 +66,6 @@ pub struct Slot {
     pub is_never_pulled: bool,
     /// `None` for a volume.
     pub overrides: Option<Overrides>,
-}
-
-/// A tag policy as its annotations spell it.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PolicyText {
-    pub rule: String,
-    pub pattern: String,
-    pub extract: String,
 }
 
 /// What a pod's status says of one container's image.

@@ -18,6 +18,7 @@ mod pulls;
 mod query;
 mod request;
 mod routes;
+mod select;
 mod stale;
 mod statics;
 mod tags;
@@ -42,8 +43,9 @@ use pulls::Depth;
 use query::{DigestQuery, Query};
 pub use request::{Answered, Effort, Provenance, Request};
 use routes::Routes;
+pub use select::{Eligible, TagChoice, TagSearch, select_tag};
 pub use statics::{STATIC_SOURCE, StaticImages};
-pub use tags::{Selected, digest_within, list_tags, select_tag};
+pub use tags::{Selected, digest_within, list_tags};
 use tokio::{sync::watch::Receiver, time::Instant};
 pub use watch::{PollSchedule, Polled};
 

@@ -8,10 +8,10 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep_until};
 
-use super::{Answered, Request, Resolver, Selected, tags};
+use super::{Answered, Request, Resolver, TagChoice, TagSearch, select_tag, tags};
 use crate::{
     credentials::Subject,
-    image::{CacheStatus, Failure, ImageRef, Repository, policy::Policy},
+    image::{CacheStatus, Failure, ImageRef, Repository},
     support::Key,
 };
 
@@ -22,7 +22,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// What a watch follows.
 pub enum Polled {
     Image(ImageRef),
-    Policy(Repository, Arc<Policy>),
+    Policy(TagSearch),
 }
 
 /// The schedule of one caller's polls.
@@ -42,17 +42,18 @@ impl PollSchedule {
         Self { resolver, watched, interval, polled_at: Instant::now(), tick: None, failed_polls: 1 }
     }
 
-    pub async fn poll(&mut self, request: &Request) -> Result<Answered<Selected>, Failure> {
+    pub async fn poll(&mut self, request: &Request) -> Result<Answered<TagChoice>, Failure> {
         self.polled_at = request.asked_at;
         let max_age = self
             .tick
             .map_or(self.interval, |tick| request.asked_at - tick + Duration::from_nanos(1));
         let recent = request.clone().with_max_age(max_age);
         let result = match &self.watched {
-            Polled::Image(image) => tags::pin(&self.resolver, &recent, image.clone()).await,
-            Polled::Policy(repository, policy) => {
-                tags::select_tag(&self.resolver, &recent, request, repository, policy).await
+            Polled::Image(image) => {
+                let pinned = tags::pin(&self.resolver, &recent, image.clone()).await;
+                pinned.map(|pinned| pinned.map(TagChoice::of))
             }
+            Polled::Policy(search) => select_tag(&self.resolver, &recent, request, search).await,
         };
         let is_live = match &result {
             Ok(answered) => answered.provenance.status != CacheStatus::Stale,
@@ -70,7 +71,7 @@ impl PollSchedule {
             Polled::Image(image) => {
                 (image.repository(), Subject::Manifest(image.selector().clone()))
             }
-            Polled::Policy(repository, _) => (repository, Subject::Tags),
+            Polled::Policy(search) => (&search.repository, Subject::Tags),
         };
         // After a blip, do not wait out an interval that may be hours long.
         let period = match self.failed_polls {

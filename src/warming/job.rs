@@ -32,8 +32,8 @@ pub struct JobKey {
 pub enum Task {
     /// Read the image as a pod with these settings would need it.
     Pull { placement: Placement, is_volume: bool, user: UserRule },
-    /// Apply a tag policy to its repository.
-    Select(Arc<PolicyText>),
+    /// Apply a tag policy to its repository, for a pod with these settings.
+    Select { policy: Arc<PolicyText>, placement: Placement, is_volume: bool },
 }
 
 impl JobKey {
@@ -53,7 +53,12 @@ impl JobKey {
 
     /// `None` if the binding has no tag policy.
     pub fn select(binding: &Binding) -> Option<Self> {
-        Some(Self::of(binding, Task::Select(binding.slot().policy.clone()?)))
+        let task = Task::Select {
+            policy: binding.slot().policy.clone().filter(|policy| !policy.is_exemption())?,
+            placement: binding.placement().clone(),
+            is_volume: binding.slot().is_volume,
+        };
+        Some(Self::of(binding, task))
     }
 
     pub fn image(&self) -> Option<ImageRef> {
@@ -64,7 +69,7 @@ impl JobKey {
     pub fn subject(&self, image: &ImageRef) -> Subject {
         match self.task {
             Task::Pull { .. } => Subject::Manifest(image.selector().clone()),
-            Task::Select(_) => Subject::Tags,
+            Task::Select { .. } => Subject::Tags,
         }
     }
 

@@ -141,7 +141,7 @@ impl NamespaceJobs {
             }
             // Applying a policy takes many look-ups, so it is not tried from the tiers alone.
             let class = match (class, &key.task) {
-                (Class::Load, Task::Select(_)) => Class::Backlog,
+                (Class::Load, Task::Select { .. }) => Class::Backlog,
                 _ => class,
             };
             let job = Arc::new(Job {

@@ -190,11 +190,11 @@ mod tests {
     }
 
     fn add(scheduler: &Scheduler, class: Class) -> Arc<Job> {
-        let policy = PolicyText { rule: "".into(), pattern: "".into(), extract: "".into() };
+        let policy = Arc::new(PolicyText::default());
         let key = JobKey {
             scope: Arc::new(PodScope::new("team".into(), String::new(), Vec::new())),
             image: "registry.example.com/app:v1".into(),
-            task: Task::Select(Arc::new(policy)),
+            task: Task::Select { policy, placement: Default::default(), is_volume: false },
         };
         let job = Arc::new(Job { key, phase: 0, state: Mutex::default() });
         scheduler.add(&job, class, 0);

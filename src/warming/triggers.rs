@@ -144,7 +144,7 @@ impl Triggers {
                 self.reader.credentials_version(key).await != *credentials
             }
             // A first look-up that is under way may have read the old credentials.
-            (Outcome::Pending, _) | (_, Task::Select(_)) => true,
+            (Outcome::Pending, _) | (_, Task::Select { .. }) => true,
             (_, Task::Pull { placement, is_volume, .. }) => {
                 let is_stale = matches!(outcome, Outcome::Stale);
                 let query = self.reader.query(placement, *is_volume);

@@ -17,14 +17,15 @@ use super::{
 };
 use crate::{
     cache::tier::Lease,
-    cluster::{Cluster, PolicyText},
+    cluster::Cluster,
     image::{
         CacheStatus, ConfigQuery, Failure, ImageRef, ImageView, Reason,
         pod::{UserRule, may_run_anywhere},
     },
     metrics,
     resolver::{
-        Answered, Effort, Provenance, Request, digest_within, load_config, parse_image, select_tag,
+        Answered, Effort, Provenance, Request, TagSearch, digest_within, load_config, parse_image,
+        select_tag,
     },
     sync::{Sample, WeakMap},
 };
@@ -154,7 +155,16 @@ impl Worker {
                 let read = self.reader.resolver.config(request, image, &query).await?;
                 self.ready(request, image, read, &query, *user).await
             }
-            Task::Select(policy) => self.select(request, key, image, policy).await,
+            Task::Select { policy, placement, is_volume } => {
+                let search = TagSearch {
+                    repository: image.repository().clone(),
+                    policy: Arc::new(policy::parse(policy, image)?),
+                    placement: placement.clone(),
+                    is_volume: *is_volume,
+                    runners_up: 0,
+                };
+                Box::pin(self.select(request, key, image, &search)).await
+            }
         }
     }
 
@@ -184,17 +194,13 @@ impl Worker {
         request: &Request,
         key: &JobKey,
         image: &ImageRef,
-        policy: &PolicyText,
+        search: &TagSearch,
     ) -> LookUpResult {
-        let mut policy = policy::parse(policy)?;
-        policy.running = Some(image.clone());
-        let policy = Arc::new(policy);
         let mut for_configs = self.reader.request(&key.scope);
         for_configs.effort.clone_from(&request.effort);
         let resolver = &self.reader.resolver;
-        let chosen =
-            select_tag(resolver, request, &for_configs, image.repository(), &policy).await?;
-        let selected = chosen.value;
+        let chosen = select_tag(resolver, request, &for_configs, search).await?;
+        let selected = chosen.value.chosen.selected;
         let own_entry = digest_within(resolver, &for_configs, image, &selected).await?;
         let choice = PolicyChoice { selected, own_entry };
         Ok((Outcome::Selected(Arc::new(choice)), chosen.provenance))
@@ -262,7 +268,7 @@ fn log_failure(cluster: &Cluster, key: &JobKey, failure: &Failure) {
             let workload = cluster.workload_with(&key.scope, &key.image, Some(placement));
             tracing::info!(namespace, workload, image, reason, error = %failure, "cannot warm an image");
         }
-        Task::Select(_) => {
+        Task::Select { .. } => {
             let workload = cluster.workload_with(&key.scope, &key.image, None);
             tracing::info!(namespace, workload, image, reason, error = %failure, "cannot apply a tag policy");
         }

@@ -22,7 +22,12 @@ async fn start() -> Option<(Distribution, Daemon, Identity)> {
 }
 
 fn policy(rule: Rule, pattern: &str, extract: &str) -> TagPolicy {
-    TagPolicy { rule: Some(rule), pattern: pattern.into(), extract: extract.into() }
+    TagPolicy {
+        rule: Some(rule),
+        pattern: pattern.into(),
+        extract: extract.into(),
+        ..Default::default()
+    }
 }
 
 fn semver(range: &str) -> TagPolicy {
@@ -36,7 +41,8 @@ async fn select(
     policy: TagPolicy,
 ) -> Result<SelectTagResponse, Status> {
     let (repository, identity) = (repository.into(), Some(identity.clone()));
-    let request = SelectTagRequest { repository, identity, policy: Some(policy), freshness: None };
+    let request =
+        SelectTagRequest { repository, identity, policy: Some(policy), ..Default::default() };
     Ok(daemon.client().select_tag(request).await?.into_inner())
 }
 

@@ -81,7 +81,8 @@ impl Call {
             Self::SelectTag => {
                 let rule = Some(tag_policy::Rule::Semver("1.x".into()));
                 let policy = Some(TagPolicy { rule, ..<_>::default() });
-                let request = SelectTagRequest { repository, identity, policy, freshness };
+                let request =
+                    SelectTagRequest { repository, identity, policy, freshness, ..<_>::default() };
                 text(client.select_tag(request).await)
             }
             Self::WatchImage => {

@@ -30,6 +30,7 @@ mod scene;
 mod serving;
 mod shared_cache;
 mod spans;
+mod updating;
 mod valkey_setups;
 mod variables;
 mod warming;

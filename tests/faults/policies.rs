@@ -52,16 +52,16 @@ async fn only_tags_that_pass_the_pattern_are_read_eight_at_a_time() {
 }
 
 #[tokio::test]
-async fn more_than_250_candidates_are_refused_before_any_is_read() {
+async fn more_than_10_000_candidates_are_refused_before_any_is_read() {
     let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
-    push_many(&registry, "app", 250);
+    push_many(&registry, "app", 10_000);
     registry.push("app:one-more", &Manifest::image("/app"));
     let repository = registry.reference("app");
 
-    daemon.select(&repository, by_build_time(Ascending, "")).await.is_too_large("250");
+    daemon.select(&repository, by_build_time(Ascending, "")).await.is_too_large("10000");
     assert_eq!(registry.count(|request| request.kind == Kind::Manifest), 0);
-    let chosen = daemon.select(&repository, by_build_time(Ascending, "^t")).await;
-    assert_eq!(chosen.unwrap().tag, "t000249");
+    let chosen = daemon.select(&repository, by_build_time(Ascending, "^t00000")).await;
+    assert_eq!(chosen.unwrap().tag, "t000009");
 }
 
 /// The choice between `old`, `new` and a chart, while the registry answers `reply` for `tag`.

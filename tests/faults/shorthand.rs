@@ -121,7 +121,7 @@ pub fn semver(range: &str) -> TagPolicy {
 
 pub fn by_build_time(order: tag_policy::Order, pattern: &str) -> TagPolicy {
     let rule = Some(tag_policy::Rule::Created(order.into()));
-    TagPolicy { rule, pattern: pattern.into(), extract: String::new() }
+    TagPolicy { rule, pattern: pattern.into(), ..Default::default() }
 }
 
 impl Daemon {

@@ -57,7 +57,7 @@ type ImageMetadataServiceClient interface {
 	ListBindings(ctx context.Context, in *ListBindingsRequest, opts ...grpc.CallOption) (*ListBindingsResponse, error)
 	// Streams all of a repository's tags in batches.
 	ListTags(ctx context.Context, in *ListTagsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListTagsResponse], error)
-	// Picks the tag that an update policy prefers.
+	// Picks the best tag by an update policy that passes its gates, and tells what it passed over.
 	SelectTag(ctx context.Context, in *SelectTagRequest, opts ...grpc.CallOption) (*SelectTagResponse, error)
 	// Sends the current tag and digest, then every change to them.
 	WatchImage(ctx context.Context, in *WatchImageRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchImageResponse], error)
@@ -306,7 +306,7 @@ type ImageMetadataServiceServer interface {
 	ListBindings(context.Context, *ListBindingsRequest) (*ListBindingsResponse, error)
 	// Streams all of a repository's tags in batches.
 	ListTags(*ListTagsRequest, grpc.ServerStreamingServer[ListTagsResponse]) error
-	// Picks the tag that an update policy prefers.
+	// Picks the best tag by an update policy that passes its gates, and tells what it passed over.
 	SelectTag(context.Context, *SelectTagRequest) (*SelectTagResponse, error)
 	// Sends the current tag and digest, then every change to them.
 	WatchImage(*WatchImageRequest, grpc.ServerStreamingServer[WatchImageResponse]) error

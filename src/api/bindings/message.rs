@@ -42,6 +42,7 @@ pub fn whole(entry: BindingState) -> proto::Binding {
             tag: newer.image.tag().unwrap_or_default().to_owned(),
             digest: newer.digest.to_string(),
         }),
+        has_policy: entry.binding.slot().policy.is_some(),
         policy_failure: entry.policy_failure().map(Into::into),
         ..bare(entry.binding)
     };

@@ -8,7 +8,7 @@ use crate::{
     credentials::{Dialect, DockerConfig, Fingerprinter, Origin},
     image::{
         Content, Digest, Image, ImageRef, MAX_INDEX_ENTRIES, Selector, is_tag,
-        policy::{Choice, Order, Policy, Rule},
+        policy::{Order, Policy, Rule},
     },
     proto,
     registry::{challenge::Challenge, link::next_link},
@@ -196,10 +196,7 @@ pub fn check_tag_pattern(input: &[u8]) -> bool {
 }
 
 fn pick(policy: &Policy, tags: &[&'static str]) -> Option<&'static str> {
-    match policy.choose(tags.iter().copied()).unwrap() {
-        Choice::Tag(tag) => Some(tag),
-        Choice::NoMatch | Choice::ByCreation(..) => None,
-    }
+    policy.choose(tags.iter().copied()).unwrap().first()
 }
 
 fn assert_pick_is_best(policy: &Policy) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::{Common, Format, WorkloadArgs, shared::formats};
+use super::{Common, Format, LevelArg, WorkloadArgs, shared::formats};
 use crate::image::{Name, Platform};
 
 const NAME: &[(&str, Format)] = &[("name", Format::Name)];
@@ -37,9 +37,12 @@ pub struct FilterArgs {
     /// Those that a new pod could not pull or run
     #[arg(long)]
     pub failing: bool,
-    /// Those whose imgmeta/policy annotation prefers another image
+    /// Those whose imgmeta/policy annotation, or else --level, prefers another image
     #[arg(long)]
     pub outdated: bool,
+    /// Look this far for a newer tag where no annotation gives a policy
+    #[arg(long)]
+    pub level: Option<LevelArg>,
     /// Those that run as root, on any platform that their pods may land on
     #[arg(long)]
     pub root: bool,

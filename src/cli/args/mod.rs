@@ -5,6 +5,7 @@ mod fleet;
 mod policy;
 mod shared;
 mod signatures;
+mod update;
 mod workload;
 
 use std::{path::PathBuf, time::Duration};
@@ -13,9 +14,11 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 pub use doctor::DoctorArgs;
 pub use fleet::{FilterArgs, ImagesArgs, SelectionArgs};
 use policy::PolicyArgs;
+pub use policy::{LevelArg, rule_message};
 use shared::Freshness;
 pub use shared::{Common, Daemon, Format, IdentityArgs, LookupArgs, SubjectArgs};
 pub use signatures::{DocumentArgs, SignerArgs, VerifyArgs};
+pub use update::UpdateArgs;
 pub use workload::WorkloadArgs;
 
 use crate::app::config::{Config, duration};
@@ -56,6 +59,8 @@ pub enum ClientCommand {
     Bindings(BindingsArgs),
     /// List a repository's tags, or pick one by a policy
     Tags(TagsArgs),
+    /// Find newer images for manifests, kustomizations and Helm values, and edit the files
+    Update(UpdateArgs),
     /// Print a tag's digest, or a policy's choice, each time it changes
     Watch(WatchArgs),
     /// List the signatures, SBOMs and attestations attached to an image
@@ -76,6 +81,7 @@ impl ClientCommand {
     pub fn common(&mut self) -> &mut Common {
         match self {
             Self::Pod(PodArgs { common, .. })
+            | Self::Update(UpdateArgs { common, .. })
             | Self::Images(ImagesArgs { common, .. })
             | Self::Bindings(BindingsArgs { common, .. }) => common,
             Self::Explain(ExplainArgs { subject, .. })
@@ -99,6 +105,7 @@ impl ClientCommand {
         common.context.take_if(|name| name.is_empty());
         let identity = match self {
             Self::Pod(PodArgs { namespace, .. })
+            | Self::Update(UpdateArgs { namespace, .. })
             | Self::Images(ImagesArgs {
                 filter: FilterArgs { selection: SelectionArgs { namespace, .. }, .. },
                 ..
@@ -212,6 +219,15 @@ pub struct TagsArgs {
     pub lookup: LookupArgs,
     #[command(flatten, next_help_heading = "Policy")]
     pub policy: PolicyArgs,
+    /// Also print this many of the next best tags
+    #[arg(
+        long,
+        value_name = "COUNT",
+        default_value_t = 0,
+        requires = "rule",
+        help_heading = "Policy"
+    )]
+    pub runners_up: u8,
 }
 
 /// The arguments of `imgmeta watch`.

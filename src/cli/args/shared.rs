@@ -108,6 +108,9 @@ pub enum Format {
     Wide,
     Json,
     Yaml,
+    /// Only `update` offers it.
+    #[value(skip)]
+    Markdown,
     #[value(skip)]
     Name,
 }

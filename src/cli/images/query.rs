@@ -10,13 +10,13 @@ use tonic_types::StatusExt;
 use super::{
     base::BaseImage,
     choice::{self, Criterion, Evidence, Judgement, could_not_be_checked},
-    evidence,
+    evidence, levels,
     workloads::WorkloadLister,
 };
 use crate::{
     cli::{
         Error,
-        args::{Common, FilterArgs, SelectionArgs, WorkloadArgs},
+        args::{Common, FilterArgs, LevelArg, SelectionArgs, WorkloadArgs},
         output, render,
         session::ApiClient,
         target::{Concern, Destination},
@@ -39,6 +39,7 @@ pub struct BindingQuery {
     /// A binding must meet one of them, if there are any.
     pub criteria: Vec<Criterion>,
     pub base: Option<Name>,
+    level: Option<LevelArg>,
     workload: Option<WorkloadArgs>,
     selector: Option<String>,
     target: Destination,
@@ -74,6 +75,7 @@ impl BindingQuery {
             details: BindingDetails::default(),
             criteria: Vec::new(),
             base: None,
+            level: None,
             workload: None,
             selector: selector.filter(|selector| !selector.trim().is_empty()),
             target: target.clone(),
@@ -99,6 +101,7 @@ impl BindingQuery {
         query.details.platforms = flags.missing_platform.iter().map(ToString::to_string).collect();
         query.details.layers = flags.base.is_some();
         query.base = flags.base;
+        query.level = flags.level;
         query.workload = flags.workload;
         Ok((target, query))
     }
@@ -111,6 +114,9 @@ impl BindingQuery {
         timeout: Duration,
     ) -> Result<ListBindingsResponse, Error> {
         let mut list = self.list_unjudged(session, timeout).await?;
+        if let Some(level) = self.level {
+            levels::apply(session, level, &mut list.bindings).await?;
+        }
         let evidence = evidence::gather(session, &self.criteria, &list.bindings).await?;
         let base = match &self.base {
             Some(name) => Some(BaseImage::read(session, name, &list.bindings).await?),

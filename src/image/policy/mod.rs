@@ -1,42 +1,48 @@
-//! Tag policies, by the rules of Flux's ImagePolicy.
+//! Tag policies: the rules of Flux's ImagePolicy, build time, and Renovate's levels.
 
 mod filter;
 pub mod go_regex;
+mod level;
+#[cfg(test)]
+mod oracle_tests;
 mod range;
+mod ranking;
+mod rule;
 #[cfg(test)]
 mod tests;
 mod version;
 
-use std::{borrow::Cow, cmp::Ordering};
+use std::{borrow::Cow, cmp::Ordering, time::Duration};
 
 pub(super) use self::filter::TagFilter;
-use self::{range::Range, version::Version};
+pub use self::{
+    level::{Level, TagVersion},
+    ranking::{MAX_CANDIDATES, RankedTag},
+    rule::{Order, Rule},
+};
+use self::{range::Range, ranking::best, version::Version};
 use super::ImageRef;
 use crate::support::excerpt;
 
-/// The last tag in this order wins, so `Ascending` picks the greatest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Order {
-    Ascending,
-    Descending,
-}
-
-/// How tags are ranked.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Rule {
-    Semver(String),
-    Alphabetical(Order),
-    Numerical(Order),
-    Created(Order),
-}
+/// As in Flux.
+const MAX_EXCLUSIONS: usize = 25;
 
 /// What a policy makes of a list of tags.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Choice<'a> {
-    Tag(&'a str),
-    NoMatch,
-    /// The tags that passed the pattern, never none. Only their configs can rank them.
+    /// The best few, the best first. Under a level, only those beyond the tag in use.
+    Ranked(Vec<RankedTag<'a>>),
+    /// The tags that passed the pattern and the exclusions. Only their configs can rank them.
     ByCreation(Order, Vec<&'a str>),
+}
+
+#[cfg(any(test, feature = "internals"))]
+impl<'a> Choice<'a> {
+    /// The tag that wins if nothing stands against it.
+    pub fn first(&self) -> Option<&'a str> {
+        let Self::Ranked(ranked) = self else { return None };
+        ranked.iter().find(|one| !one.is_excluded).map(|one| one.tag)
+    }
 }
 
 /// Why a policy cannot be used.
@@ -48,6 +54,14 @@ pub enum InvalidPolicy {
     Pattern(String),
     #[error("invalid semver range: {0}")]
     Range(String),
+    #[error("the exclusion list has more than {MAX_EXCLUSIONS} patterns")]
+    TooManyExclusions,
+    #[error("in the exclusion \"{pattern}\": {cause}")]
+    Exclusion { pattern: String, cause: Box<InvalidPolicy> },
+    #[error(
+        "patch, minor, major and digest start from the image in use, so name that with its tag"
+    )]
+    NoTagInUse,
     #[error(
         "a numerical policy needs numbers, but tag \"{tag}\" gives \"{value}\"; \
          leave such tags out with a pattern"
@@ -55,75 +69,113 @@ pub enum InvalidPolicy {
     NotANumber { tag: String, value: String },
 }
 
-/// Picks one tag of a repository, as a Flux `ImagePolicy` does.
+/// Ranks the tags of a repository.
 #[derive(Clone, Debug)]
 pub struct Policy {
     filter: TagFilter,
+    exclusions: Vec<TagFilter>,
     ranking: Ranking,
-    /// The image in use, where there is one. It wins a tie between build times.
-    pub running: Option<ImageRef>,
+    /// The image in use, where there is one. A level starts from it.
+    running: Option<ImageRef>,
+    /// How old a tag must be before an image moves to it.
+    pub min_age: Duration,
 }
 
 /// A `Rule` whose range is parsed.
 #[derive(Clone, Debug)]
 enum Ranking {
+    Level(Level),
     Semver(Range),
     Alphabetical(Order),
     Numerical(Order),
     Created(Order),
 }
 
-/// A tag that passed the filter, and the text that is compared in its place.
-struct Candidate<'a> {
-    tag: &'a str,
-    value: Cow<'a, str>,
-}
+/// A tag that passed the filter, after the text that is compared in its place.
+type Candidate<'a> = (Cow<'a, str>, RankedTag<'a>);
 
 impl Policy {
     /// An empty `pattern` passes every tag, and an empty `extract` compares the whole tag.
     pub fn new(pattern: &str, extract: &str, rule: Rule) -> Result<Self, InvalidPolicy> {
         let filter = TagFilter::new(pattern, extract)?;
         let ranking = match rule {
+            Rule::Level(level) => Ranking::Level(level),
             Rule::Semver(range) => Ranking::Semver(Range::parse(&range)?),
             Rule::Alphabetical(order) => Ranking::Alphabetical(order),
             Rule::Numerical(order) => Ranking::Numerical(order),
             Rule::Created(order) => Ranking::Created(order),
         };
-        Ok(Self { filter, ranking, running: None })
+        Ok(Self { filter, exclusions: Vec::new(), ranking, running: None, min_age: Duration::ZERO })
     }
 
-    /// Picks in one pass over `tags`, which must be in byte order for ties to fall as in Flux.
+    /// Adds Flux's exclusion list: regular expressions that a tag must not match.
+    pub fn excluding(mut self, patterns: &[impl AsRef<str>]) -> Result<Self, InvalidPolicy> {
+        if patterns.len() > MAX_EXCLUSIONS {
+            return Err(InvalidPolicy::TooManyExclusions);
+        }
+        for pattern in patterns.iter().map(AsRef::as_ref) {
+            let filter = TagFilter::new(pattern, "").map_err(|cause| InvalidPolicy::Exclusion {
+                pattern: excerpt(pattern),
+                cause: Box::new(cause),
+            })?;
+            self.exclusions.push(filter);
+        }
+        Ok(self)
+    }
+
+    /// Names the image in use. Only a level cannot do without one.
+    pub fn starting_from(self, running: Option<ImageRef>) -> Result<Self, InvalidPolicy> {
+        if self.is_level() && running.as_ref().and_then(ImageRef::tag).is_none() {
+            return Err(InvalidPolicy::NoTagInUse);
+        }
+        Ok(Self { running, ..self })
+    }
+
+    pub fn running(&self) -> Option<&ImageRef> {
+        self.running.as_ref()
+    }
+
+    /// A level never goes backwards: its last candidate is the tag in use.
+    pub fn is_level(&self) -> bool {
+        matches!(self.ranking, Ranking::Level(_))
+    }
+
+    /// False if no tag but the one in use could win, as for `latest` under any level.
+    pub fn needs_tag_list(&self) -> bool {
+        match self.ranking {
+            Ranking::Level(level) => level != Level::Digest && self.running_version().is_some(),
+            _ => true,
+        }
+    }
+
+    /// Ranks in one pass over `tags`, which must be in byte order.
     pub fn choose<'a>(
         &self,
         tags: impl Iterator<Item = &'a str>,
     ) -> Result<Choice<'a>, InvalidPolicy> {
-        let candidates = tags
-            .filter(|tag| !is_attachment(tag))
-            .filter_map(|tag| Some(Candidate { tag, value: self.filter.value_of(tag)? }));
-        let winner = match &self.ranking {
-            Ranking::Semver(range) => highest_version(candidates, range),
-            Ranking::Alphabetical(order) => {
-                first_greatest(candidates, |a, b| order.apply(a.value.cmp(&b.value))).map(|c| c.tag)
-            }
-            Ranking::Numerical(order) => last_number(candidates, *order)?,
+        let candidates = tags.filter(|tag| !is_attachment(tag)).filter_map(|tag| {
+            let value = self.filter.value_of(tag)?;
+            let is_excluded = self.exclusions.iter().any(|one| one.value_of(tag).is_some());
+            Some((value, RankedTag { tag, is_excluded }))
+        });
+        Ok(Choice::Ranked(match &self.ranking {
+            Ranking::Level(level) => match self.running_version() {
+                Some(running) => by_level(candidates, *level, &running),
+                None => Vec::new(),
+            },
+            Ranking::Semver(range) => by_version(candidates, range),
+            Ranking::Alphabetical(order) => best(candidates, |a, b| order.apply(a.cmp(b))),
+            Ranking::Numerical(order) => by_number(candidates, *order)?,
             Ranking::Created(order) => {
-                let tags: Vec<_> = candidates.map(|candidate| candidate.tag).collect();
-                if !tags.is_empty() {
-                    return Ok(Choice::ByCreation(*order, tags));
-                }
-                None
+                let tags = candidates.map(|(_, one)| one).filter(|one| !one.is_excluded);
+                return Ok(Choice::ByCreation(*order, tags.map(|one| one.tag).collect()));
             }
-        };
-        Ok(winner.map_or(Choice::NoMatch, Choice::Tag))
+        }))
     }
-}
 
-impl Order {
-    fn apply(self, ascending: Ordering) -> Ordering {
-        match self {
-            Self::Ascending => ascending,
-            Self::Descending => ascending.reverse(),
-        }
+    fn running_version(&self) -> Option<TagVersion> {
+        let tag = self.running.as_ref()?.tag()?;
+        TagVersion::parse(&self.filter.value_of(tag).unwrap_or(Cow::Borrowed(tag)))
     }
 }
 
@@ -136,46 +188,51 @@ fn is_attachment(tag: &str) -> bool {
         || hex.is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|b| b.is_ascii_hexdigit()))
 }
 
-/// `Iterator::max_by` would keep the last of equals.
-fn first_greatest<T>(
-    items: impl Iterator<Item = T>,
-    compare: impl Fn(&T, &T) -> Ordering,
-) -> Option<T> {
-    items.reduce(|best, next| if compare(&next, &best).is_gt() { next } else { best })
+fn by_level<'a>(
+    candidates: impl Iterator<Item = Candidate<'a>>,
+    level: Level,
+    running: &TagVersion,
+) -> Vec<RankedTag<'a>> {
+    let versions = candidates.filter_map(|(value, tag)| Some((TagVersion::parse(&value)?, tag)));
+    best(versions.filter(|(version, _)| level.allows(running, version)), TagVersion::compare)
 }
 
-fn highest_version<'a>(
+fn by_version<'a>(
     candidates: impl Iterator<Item = Candidate<'a>>,
     range: &Range,
-) -> Option<&'a str> {
-    let in_range = candidates.filter_map(|candidate| {
-        let version = Version::of_tag(&candidate.value).filter(|v| range.contains(v))?;
-        Some((version, candidate))
+) -> Vec<RankedTag<'a>> {
+    let in_range = candidates.filter_map(|(value, tag)| {
+        let version = Version::of_tag(&value).filter(|version| range.contains(version))?;
+        // Of two spellings of one version Flux takes the later in byte order: v1.0.0 over 1.0.0.
+        Some(((version, value), tag))
     });
-    // Of two spellings of one version Flux takes the later in byte order: v1.0.0 over 1.0.0.
-    first_greatest(in_range, |(a, x), (b, y)| a.cmp(b).then_with(|| x.value.cmp(&y.value)))
-        .map(|(_, candidate)| candidate.tag)
+    best(in_range, |a, b| a.cmp(b))
 }
 
-fn last_number<'a>(
+fn by_number<'a>(
     candidates: impl Iterator<Item = Candidate<'a>>,
     order: Order,
-) -> Result<Option<&'a str>, InvalidPolicy> {
-    let mut best: Option<(f64, &str)> = None;
-    for Candidate { tag, value } in candidates {
-        let number = parse_number(&value).ok_or_else(|| InvalidPolicy::NotANumber {
-            tag: excerpt(tag),
-            value: excerpt(&value),
-        })?;
-        let wins = best.is_none_or(|(held, _)| match number.partial_cmp(&held) {
-            Some(ordering) => order.apply(ordering).is_gt(),
-            None => !number.is_nan(),
-        });
-        if wins {
-            best = Some((number, tag));
+) -> Result<Vec<RankedTag<'a>>, InvalidPolicy> {
+    let mut fault = None;
+    let numbers = candidates.filter_map(|(value, one)| {
+        let number = parse_number(&value);
+        if number.is_none() && !one.is_excluded {
+            fault.get_or_insert_with(|| InvalidPolicy::NotANumber {
+                tag: excerpt(one.tag),
+                value: excerpt(&value),
+            });
         }
-    }
-    Ok(best.map(|(_, tag)| tag))
+        Some((number?, one))
+    });
+    let compare = |a: &f64, b: &f64| -> Ordering {
+        match a.partial_cmp(b) {
+            Some(ordering) => order.apply(ordering),
+            // NaN loses in either order.
+            None => b.is_nan().cmp(&a.is_nan()),
+        }
+    };
+    let ranked = best(numbers, compare);
+    fault.map_or(Ok(ranked), Err)
 }
 
 /// Reads a decimal as Go does: `20240131_1200` is a number, and `12e4567` is out of range.

@@ -12,11 +12,7 @@ fn semver(range: &str) -> Rule {
 fn pick<'a>(pattern: &str, extract: &str, rule: Rule, tags: &'a str) -> Option<&'a str> {
     let mut tags: Vec<_> = tags.split(' ').collect();
     tags.sort_unstable();
-    match Policy::new(pattern, extract, rule).unwrap().choose(tags.into_iter()).unwrap() {
-        Choice::Tag(tag) => Some(tag),
-        Choice::NoMatch => None,
-        other => panic!("{other:?}"),
-    }
+    Policy::new(pattern, extract, rule).unwrap().choose(tags.into_iter()).unwrap().first()
 }
 
 fn in_range(range: &str, tag: &str) -> bool {
@@ -119,7 +115,7 @@ fn ranking_by_creation_is_left_to_the_caller() {
     let policy = Policy::new("^a", "", Rule::Created(Descending)).unwrap();
     let choice = policy.choose(["a1", "a2", "b"].into_iter());
     assert_eq!(choice, Ok(Choice::ByCreation(Descending, vec!["a1", "a2"])));
-    assert_eq!(policy.choose(["b"].into_iter()), Ok(Choice::NoMatch));
+    assert_eq!(policy.choose(["b"].into_iter()), Ok(Choice::ByCreation(Descending, Vec::new())));
 }
 
 #[test]
@@ -177,4 +173,31 @@ fn no_attachments_tag_is_a_candidate() {
     let by_time = Policy::new("", "", Rule::Created(Ascending)).unwrap();
     assert_eq!(by_time.choose(tags.split(' ')), Ok(Choice::ByCreation(Ascending, vec!["100"])));
     assert_eq!(pick("", "", Rule::Alphabetical(Ascending), "a sha256-tool"), Some("sha256-tool"));
+}
+
+#[test]
+fn many_excluded_tags_do_not_crowd_out_the_candidates() {
+    let tags: Vec<_> = (100..400).map(|number| number.to_string()).collect();
+    let policy = Policy::new("", "", Rule::Numerical(Ascending)).unwrap().excluding(&["^3"]);
+    let choice = policy.unwrap().choose(tags.iter().map(String::as_str)).unwrap();
+    assert_eq!(choice.first(), Some("299"));
+    let Choice::Ranked(ranked) = choice else { panic!() };
+    assert_eq!(ranked[0], RankedTag { tag: "399", is_excluded: true });
+    assert_eq!(ranked.iter().filter(|one| !one.is_excluded).count(), MAX_CANDIDATES);
+}
+
+#[test]
+fn an_exclusion_list_is_checked() {
+    let policy = || Policy::new("", "", semver("*")).unwrap();
+    assert_eq!(policy().excluding(&["a"; 26]).unwrap_err(), InvalidPolicy::TooManyExclusions);
+    let message = policy().excluding(&["rc", "(a"]).unwrap_err().to_string();
+    assert_eq!(message, r#"in the exclusion "(a": invalid pattern: unclosed group"#);
+}
+
+#[test]
+fn a_level_reads_the_tag_in_use_through_the_template() {
+    let policy = Policy::new("^release-(.*)", "$1", Rule::Level(Level::Minor)).unwrap();
+    let policy = policy.starting_from("app:release-1.2".parse().ok()).unwrap();
+    let tags = ["1.11", "release-1.10", "release-1.9", "release-2.0"];
+    assert_eq!(policy.choose(tags.into_iter()).unwrap().first(), Some("release-1.10"));
 }

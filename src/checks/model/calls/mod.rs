@@ -202,6 +202,7 @@ impl Client {
                     identity,
                     policy: Some(policy(*by_creation)),
                     freshness,
+                    ..Default::default()
                 };
                 let reply = api.select_tag(call, request).await?;
                 let listed = Claim::Includes(Subject::TagList, reply.tag.clone());
