@@ -42,6 +42,7 @@ type Interface interface {
 	WatchBindings(ctx context.Context, namespace string) iter.Seq2[*imgmetav1.WatchBindingsResponse, error]
 	WatchMatchingBindings(ctx context.Context, namespace string, filter *imgmetav1.BindingFilter) iter.Seq2[*imgmetav1.WatchBindingsResponse, error]
 	WatchDigests(ctx context.Context, request *imgmetav1.WatchDigestsRequest) iter.Seq2[*imgmetav1.WatchDigestsResponse, error]
+	SelectTag(ctx context.Context, request *imgmetav1.SelectTagRequest) (*imgmetav1.SelectTagResponse, error)
 	WatchImage(ctx context.Context, request *imgmetav1.WatchImageRequest) iter.Seq2[*imgmetav1.WatchImageResponse, error]
 	API() imgmetav1.ImageMetadataServiceClient
 	WaitReady(ctx context.Context) error

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -118,8 +117,8 @@ func followUpdates(ctx context.Context, client imgmeta.Interface, commit func(bi
 		if failure := imgmeta.FromFailure(event.Binding.GetPolicyFailure()); failure != nil {
 			slog.Warn("no update", "workload", event.Binding.Workload, "error", failure)
 		}
-		if event.Binding.GetNewer() != nil {
-			if err := commit(event.Binding, newerImage(event.Binding)); err != nil {
+		if newer := event.Binding.GetNewer(); newer != nil {
+			if err := commit(event.Binding, imgmeta.Retag(event.Binding.Image, newer.Tag, newer.Digest)); err != nil {
 				return err
 			}
 		}
@@ -127,15 +126,17 @@ func followUpdates(ctx context.Context, client imgmeta.Interface, commit func(bi
 	return nil
 }
 
-// A node runs the digest and ignores the tag, so a pinned image needs both replaced.
-func newerImage(binding *imgmetav1.Binding) string {
-	name, _, isPinned := strings.Cut(binding.Image, "@")
-	if colon := strings.LastIndex(name, ":"); colon > strings.LastIndex(name, "/") {
-		name = name[:colon]
+func nextImage(ctx context.Context, client imgmeta.Interface, identity *imgmetav1.Identity, image string) (string, error) {
+	choice, err := client.SelectTag(ctx, &imgmetav1.SelectTagRequest{
+		Image:    image,
+		Identity: identity,
+		Policy:   imgmeta.LevelPolicy(imgmetav1.TagPolicy_LEVEL_MINOR),
+	})
+	if err != nil {
+		return "", err
 	}
-	image := name + ":" + binding.Newer.Tag
-	if isPinned {
-		image += "@" + binding.Newer.Digest
+	for _, tag := range choice.PassedOver {
+		slog.Info("passed over", "tag", tag.Tag, "reason", tag.Reason, "why", tag.Message)
 	}
-	return image
+	return imgmeta.Retag(image, choice.Tag, choice.Digest), nil
 }
