@@ -71,11 +71,12 @@ func Run(r *bench.Run, table *report.Table) {
 		none("Expected kinds of answer never seen", len(missing)),
 		report.Row{Measure: "Peak memory", Measured: report.Size(w.peak), Target: report.AtMost(w.peak/proc.MiB, bench.MemoryLimitMiB, " MiB")},
 	)
-	table.Add(levels.rows(r.Soak >= 4*faultKinds*faultPeriod)...)
-	if faults := slices.Concat(c.wrong, c.refusals); faults != nil {
+	faults := slices.Concat(c.wrong, c.refusals)
+	if faults != nil {
 		bench.Check(os.WriteFile(filepath.Join(r.Dir, "wrong-answers.log"), fmt.Appendln(nil, errors.Join(faults...)), 0o600))
-		bench.Check(errors.Join(faults[:min(len(faults), 10)]...))
 	}
+	table.Add(levels.rows(r.Soak >= 4*faultKinds*faultPeriod)...)
+	bench.Check(errors.Join(faults[:min(len(faults), 10)]...))
 	bench.Check(settled)
 	if table.Missed() > 0 {
 		bench.Check(errors.New("a target was missed"))
