@@ -52,6 +52,11 @@ impl Permission {
     pub const LIST_BINDINGS: Self = Self { verb: "list", resource: "bindings" };
     pub const WATCH_BINDINGS: Self = Self { verb: "watch", resource: "bindings" };
     pub const GET_METRICS: Self = Self { verb: "get", resource: "metrics" };
+
+    fn within(self, namespace: Option<&str>) -> Action<'_> {
+        let Self { verb, resource } = self;
+        Action { verb, group: API_GROUP, resource, subresource: None, namespace }
+    }
 }
 
 impl User {
@@ -134,7 +139,9 @@ impl Reviewer {
         permission: Permission,
         namespace: Option<&str>,
     ) -> Result<(), Failure> {
-        if self.allows(user, permission, namespace).await? {
+        if self.allows_everywhere(user, permission, namespace).await?
+            || self.allows(user, permission, namespace).await?
+        {
             return Ok(());
         }
         let Permission { verb, resource } = permission;
@@ -147,15 +154,33 @@ impl Reviewer {
         )))
     }
 
+    /// One review then serves every namespace. A user that was told no is not asked about again, and
+    /// one that `namespace` allowed before keeps to that answer, which an outage may need.
+    async fn allows_everywhere(
+        &self,
+        user: &Arc<User>,
+        permission: Permission,
+        namespace: Option<&str>,
+    ) -> Result<bool, Failure> {
+        if namespace.is_none() {
+            return Ok(false);
+        }
+        let everywhere = permission.within(None);
+        let key = decision_key(user, everywhere);
+        let is_worth_asking = self.decisions.was_yes(&key).unwrap_or_else(|| {
+            self.decisions.was_yes(&decision_key(user, permission.within(namespace))) != Some(true)
+        });
+        let question = || OfAccess { user: user.clone(), attributes: everywhere.attributes() };
+        Ok(is_worth_asking && self.decisions.get(key, question).await?.is_some())
+    }
+
     async fn allows(
         &self,
         user: &Arc<User>,
         permission: Permission,
         namespace: Option<&str>,
     ) -> Result<bool, Failure> {
-        let Permission { verb, resource } = permission;
-        self.ask(user, Action { verb, group: API_GROUP, resource, subresource: None, namespace })
-            .await
+        self.ask(user, permission.within(namespace)).await
     }
 
     /// Whether the ServiceAccount `name` may write the status of a custom kind, as its operator does.

@@ -248,7 +248,37 @@ async fn reviews_are_reused_for_the_auth_ttl() {
         futures::future::try_join_all((0..20).map(|_| service.get(&client, team))).await.unwrap();
     }
     let reviews = ["tokenreviews", "subjectaccessreviews"];
-    assert_eq!(reviews.map(|review| cluster.count(account, "create", review)), [1, 1]);
+    // Across the cluster, and then in the namespace.
+    assert_eq!(reviews.map(|review| cluster.count(account, "create", review)), [1, 2]);
+}
+
+#[tokio::test]
+async fn a_role_across_the_cluster_takes_one_review_for_every_namespace() {
+    let Some(service) = Service::start(&["--auth-ttl", "5m"]).await else { return };
+    let Scene { cluster, team, other, account, .. } = &service.scene;
+    let (caller, token) = service.caller(&[]).await;
+    cluster.grant(&caller.user(), "", &[rbac::GET_IMAGES]).await;
+    let client = service.with_token(Some(&token));
+    for namespace in [team, other] {
+        service.get(&client, namespace).await.unwrap();
+    }
+    assert_eq!(cluster.count(account, "create", "subjectaccessreviews"), 1);
+}
+
+#[tokio::test]
+async fn losing_a_role_across_the_cluster_leaves_only_the_role_in_a_namespace() {
+    let Some(service) = Service::start(&["--auth-ttl", "500ms"]).await else { return };
+    let Scene { cluster, team, other, .. } = &service.scene;
+    let (caller, token) = service.caller(&[rbac::GET_IMAGES]).await;
+    let role = cluster.grant(&caller.user(), "", &[rbac::GET_IMAGES]).await;
+    let client = service.with_token(Some(&token));
+    service.get(&client, other).await.unwrap();
+
+    cluster.delete("ClusterRoleBinding", "", &role).await;
+    assert_denied(Err::<(), _>(
+        eventually("the refusal", async || service.get(&client, other).await.err()).await,
+    ));
+    service.get(&client, team).await.unwrap();
 }
 
 #[tokio::test]

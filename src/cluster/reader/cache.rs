@@ -97,6 +97,15 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Payload> Reader<K, T> {
         self.answers.peek(key)
     }
 
+    /// Whether the last answer, whatever its age, was a yes. `None` if there has been none.
+    pub fn was_present(&self, key: &K) -> Option<bool> {
+        match self.last(key)?.loaded()?.value {
+            Answer::Present(..) => Some(true),
+            Answer::Absent(_) => Some(false),
+            Answer::Forbidden(_) => None,
+        }
+    }
+
     /// Makes the next `get` read again.
     pub fn invalidate(&self, key: &K) {
         self.answers.invalidate(key);

@@ -57,6 +57,11 @@ impl<T: Payload> Reviews<T> {
         Self { requests: requests.clone(), answers }
     }
 
+    /// The last answer, whatever its age. It says only what is worth asking.
+    pub fn was_yes(&self, key: &Key) -> Option<bool> {
+        self.answers.was_present(key)
+    }
+
     pub async fn get<Q: Question<Answer = T>>(
         &self,
         key: Key,
