@@ -102,7 +102,12 @@ impl Budget {
 
     /// Whether so much is resident that memory which only saves CPU should be let go.
     pub fn is_tight(&self) -> bool {
-        (self.resident)().is_some_and(|bytes| bytes > self.limit - self.limit / TIGHT_SHARE)
+        self.unused() < self.limit / TIGHT_SHARE
+    }
+
+    /// What is resident leaves this much of the limit.
+    pub fn unused(&self) -> u64 {
+        self.limit.saturating_sub((self.resident)().unwrap_or(0))
     }
 
     /// Holds nothing until it grows.

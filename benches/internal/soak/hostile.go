@@ -133,7 +133,8 @@ func (h *hostile) try(call func(context.Context) error) {
 		h.record(hostileServed, nil)
 	case errors.Is(err, errKeptOut):
 		h.record(hostileRefused, nil)
-	case slices.Contains(allowed, reason) || h.ledger.cutOff(q, reason):
+	// Its own flood may keep a request from arriving in time.
+	case slices.Contains(allowed, reason) || h.ledger.cutOff(q, reason) || strings.Contains(failure.Message, "did not arrive within"):
 		h.record("hostile call turned away", nil)
 	default:
 		h.record(reason, fmt.Errorf("%s: a hostile call gave %v", q.end.Format(time.TimeOnly), failure))

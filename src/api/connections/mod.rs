@@ -4,7 +4,8 @@
 //! to the pool that callers share. In a full pool, whoever holds most gives way: an address among the
 //! unproven, and a caller among the proven. So a stranger can cost only other strangers.
 //!
-//! The pools reserve nothing. The budget learns their size as it does the cache's.
+//! The pools reserve nothing. The budget learns their size as it does the cache's, and they are sized
+//! to the memory that is left.
 
 mod grace;
 mod peer;
@@ -35,7 +36,7 @@ pub struct Connections {
 
 impl Connections {
     pub(super) fn new(budget: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { table: Arc::new(ConnectionTable::new(capacities(&budget))), budget })
+        Arc::new(Self { table: Arc::new(ConnectionTable::new(capacities(&budget, 0))), budget })
     }
 
     /// Waits until the port's pool has room for a connection from `source`.
@@ -53,7 +54,7 @@ impl Connections {
     pub async fn keep_up(self: Arc<Self>) {
         loop {
             sleep(UPKEEP_INTERVAL).await;
-            self.table.resize(capacities(&self.budget));
+            self.table.resize(capacities(&self.budget, self.table.unproven_bytes()));
             self.budget.set_long_lived(BUDGET_PART, self.table.bytes() as u64);
             log_remainders();
         }
@@ -65,10 +66,13 @@ impl Connections {
     }
 }
 
-fn capacities(budget: &Budget) -> Capacities {
+/// A flood comes at once and reserves nothing, so all its pools must fit beside what is resident.
+fn capacities(budget: &Budget, unproven_bytes: usize) -> Capacities {
+    let without_strangers = budget.unused().saturating_add(unproven_bytes as u64);
+    let share = budget.usage().limit.unwrap_or(u64::MAX) / 16;
     let within = |bytes: u64, [least, most]: [u64; 2]| bytes.clamp(least, most) as usize;
     Capacities {
-        unproven: within(budget.usage().limit.unwrap_or(u64::MAX) / 16, UNPROVEN_BYTES),
+        unproven: within(share.min(without_strangers / 4), UNPROVEN_BYTES),
         proven: within(budget.left_for(BUDGET_PART) / 2, PROVEN_BYTES),
     }
 }

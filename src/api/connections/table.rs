@@ -132,7 +132,10 @@ impl ConnectionTable {
         let mut pools = self.pools.lock();
         for (index, capacity) in [unproven, unproven, unproven / 2, proven].into_iter().enumerate()
         {
-            pools.by_port[index].capacity = capacity;
+            let pool = &mut pools.by_port[index];
+            // A burst of callers may be under way, so these shrink only as connections leave.
+            let in_use = if index == PROVEN { 0 } else { pool.capacity.min(2 * pool.bytes) };
+            pool.capacity = capacity.max(in_use);
             self.settle(&mut pools, index);
         }
     }
@@ -237,6 +240,10 @@ impl ConnectionTable {
 
     pub fn bytes(&self) -> usize {
         self.pools.lock().by_port.iter().map(|pool| pool.bytes).sum()
+    }
+
+    pub fn unproven_bytes(&self) -> usize {
+        self.pools.lock().by_port[..PROVEN].iter().map(|pool| pool.bytes).sum()
     }
 
     /// How many connections are unproven, and how many proven.

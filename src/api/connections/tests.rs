@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use futures::FutureExt;
 use tokio::time::Instant;
 
@@ -150,4 +152,26 @@ async fn as_the_cache_grows_the_caller_with_most_connections_loses_its_idle_ones
     idle.retain(|peer| !is_evicted(peer));
     assert!((900..1000).contains(&idle.len()), "{}", idle.len());
     assert!(!is_evicted(&modest) && !is_evicted(&busy));
+}
+
+#[tokio::test(start_paused = true)]
+async fn as_memory_fills_a_flood_gets_less_of_it_but_no_waiting_connection_is_closed() {
+    static RESIDENT: AtomicU64 = AtomicU64::new(0);
+    let resident = || Some(RESIDENT.load(Ordering::Relaxed));
+    let connections = Connections::new(Budget::measured_by(Some(256 << 20), resident));
+    tokio::spawn(connections.clone().keep_up());
+    let mut burst = Vec::new();
+    for _ in 0..UNPROVEN {
+        burst.push(connect(&connections, 1).await);
+    }
+
+    RESIDENT.store(250 << 20, Ordering::Relaxed);
+    sleep(2 * UPKEEP_INTERVAL).await;
+    let calls = Vec::from_iter(burst.iter().map(request));
+    assert!(!burst.iter().any(is_evicted));
+
+    drop((calls, burst));
+    sleep(2 * UPKEEP_INTERVAL).await;
+    flood(&connections, Port::Http, UNPROVEN, |_| {}).await;
+    assert!(connections.table.bytes() <= 2 << 20, "{}", connections.table.bytes());
 }
