@@ -158,6 +158,11 @@ impl Caller {
         matches!(self.kind, CallerKind::Local)
     }
 
+    /// Whether it has to prove itself, and presents nothing.
+    pub fn lacks_proof(&self) -> bool {
+        matches!(self.kind, CallerKind::Remote(_, Proof::None))
+    }
+
     pub fn principal(&self) -> Principal {
         if self.is_local() { Principal::Local } else { Principal::Remote }
     }

@@ -62,6 +62,16 @@ impl CallerChecks {
         Ok(self.authority.authorize(caller.principal(), scope))
     }
 
+    pub async fn authorize_scope(
+        &self,
+        caller: &Caller,
+        permission: Permission,
+        pod: PodScope,
+    ) -> Result<Authorized<Scope>, Failure> {
+        self.enter(caller, permission, &pod.namespace).await?;
+        Ok(self.authority.authorize(caller.principal(), Scope::Pod(Arc::new(pod))))
+    }
+
     /// A request's namespace is a claim until this has passed.
     pub async fn enter(
         &self,

@@ -28,6 +28,11 @@ impl TokenFile {
         reload::follow([path], |[content]| parse(content), || Some(Vec::new())).map(Self::new)
     }
 
+    /// One token that is in no file.
+    pub fn of(token: Secret) -> Self {
+        Self::new(Arc::new(RwLock::new(vec![token])))
+    }
+
     fn new(accepted: Arc<RwLock<Vec<Secret>>>) -> Self {
         Self { accepted, holder: Caller::token_holder() }
     }

@@ -271,6 +271,20 @@ impl Cache {
         self.values.insert(key, Value::Content(bundle), grant.access().tenant());
     }
 
+    /// Files the manifests that are kept with the granted index under their own digests too, so
+    /// that asking for one costs a HEAD and no pull. Each still opens only to a grant of its own.
+    pub fn keep_entries_by_digest(&self, grant: &Grant) {
+        let access = grant.access();
+        for item in self.manifests(grant).iter().flat_map(Bundle::items) {
+            let key = item.address.key(access);
+            let _guard = self.write_lock.lock();
+            if !self.values.contains(&key) {
+                let alone = Bundle::default().with(item.address.digest(), item.content);
+                self.values.insert(key, Value::Content(alone), access.tenant());
+            }
+        }
+    }
+
     /// Whether a HEAD will probably name content that is at hand.
     pub async fn has_seen(&self, access: &Access) -> bool {
         self.holds_content(access) || self.tier_has_seen(access).await

@@ -7,7 +7,7 @@ use super::{
     args::{self, ClientCommand, Raw},
     bindings,
     document::{self, Layout},
-    follow, images, output, pod, render,
+    follow, images, output, pod, render, scan,
     session::Asking,
     signatures,
 };
@@ -20,6 +20,7 @@ pub async fn run(query: ClientCommand) -> Result<(), Error> {
         ClientCommand::Explain(args) => explain(args).await,
         ClientCommand::Pod(args) => pod::run(args).await,
         ClientCommand::Images(args) => images::run(args).await,
+        ClientCommand::Scan(args) => scan::run(args).await,
         ClientCommand::Bindings(args) => bindings::run(args).await,
         ClientCommand::Tags(args) => match args.policy.message() {
             Some(policy) => select_tag(args.lookup, policy, args.runners_up).await,

@@ -1,6 +1,6 @@
 //! The daemon's own API, run in this process on the user's credentials.
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::future;
 use hyper_util::rt::TokioIo;
@@ -12,7 +12,7 @@ use super::{
     files::{own_docker_config, read_docker_config},
 };
 use crate::{
-    api::{CallerPolicy, Port},
+    api::{Api, Authentication, CallerPolicy, Port, TokenFile, Trust},
     app::{
         self, App,
         config::{Config, LogFormat, ReachFlags},
@@ -21,9 +21,11 @@ use crate::{
     credentials::{KeyRules, providers::docker_helpers},
     proto::identity::Source,
     server::{
-        Connection,
+        Address, Connection, Listener,
         grpc::{self, Router},
+        http::{self, Routes, ServeImages},
     },
+    support::Secret,
 };
 
 /// A credential helper may ask its user to unlock a keychain.
@@ -41,6 +43,17 @@ pub enum Work<'a> {
     Pods,
     /// Of one namespace. An empty one is all.
     Inventory(&'a str),
+    /// An inventory, and its images. With `follows`, it is kept up to date.
+    Scan {
+        namespace: &'a str,
+        follows: bool,
+    },
+}
+
+/// A registry endpoint on loopback, which knows one password.
+pub struct OwnEndpoint {
+    pub address: Address,
+    pub password: Secret,
 }
 
 /// The API serves the channel until the tasks are dropped.
@@ -49,7 +62,7 @@ pub async fn start(
     node_auth_file: Option<PathBuf>,
     cluster: Option<Location>,
     work: Work<'_>,
-) -> Result<(Channel, JoinSet<()>), Error> {
+) -> Result<(Channel, JoinSet<()>, Option<OwnEndpoint>), Error> {
     app::start_logging(LogFormat::Text, tracing::Level::ERROR);
     let mut config = Config::defaults().map_err(|error| Error::Other(error.to_string()))?;
     // A pod's look-up must not succeed on the strength of the user's own logins.
@@ -70,20 +83,25 @@ pub async fn start(
 
     let listed = match work {
         Work::Image(Some(Source::Workload(workload))) => Some(workload.namespace.as_str()),
-        Work::Inventory(namespace) => Some(namespace),
+        Work::Inventory(namespace) | Work::Scan { namespace, .. } => Some(namespace),
         Work::Image(_) | Work::Pods => None,
     };
-    let is_inventory = matches!(work, Work::Inventory(_));
+    let is_inventory = matches!(work, Work::Inventory(_) | Work::Scan { .. });
+    let is_one_shot = is_inventory && !matches!(work, Work::Scan { follows: true, .. });
     let flags = &mut config.cluster;
     (flags.no_cluster, flags.no_watch) = (cluster.is_none(), listed.is_none());
-    (flags.location, flags.no_warm, flags.one_shot) = (cluster, !is_inventory, is_inventory);
+    (flags.location, flags.no_warm, flags.one_shot) = (cluster, !is_inventory, is_one_shot);
     flags.namespace.extend(listed.filter(|name| !name.is_empty()).map(str::to_owned));
-    if is_inventory {
+    if is_one_shot {
         config.cache.ttl = INVENTORY_TTL;
     }
 
     let App { api, trust, mut background, .. } =
         App::build(&config, helpers).await.map_err(app::Error::Settings)?;
+    let endpoint = match work {
+        Work::Scan { .. } => Some(serve_images(&api, &trust, &mut background)?),
+        _ => None,
+    };
     let peer = api.connections().admit(Port::Local, None).await;
     let router = Router::new(api, CallerPolicy::new(&trust, None), Default::default());
 
@@ -96,5 +114,29 @@ pub async fn start(
     Ok((
         Endpoint::from_static("http://in-process").connect_with_connector_lazy(connector),
         background,
+        endpoint,
     ))
+}
+
+/// Other users of the machine can reach loopback, so the listener trusts nobody but the password's
+/// holder, and that only under `/v2/`.
+fn serve_images(
+    api: &Arc<Api>,
+    trust: &Trust,
+    tasks: &mut JoinSet<()>,
+) -> Result<OwnEndpoint, Error> {
+    let mut random = [0; 32];
+    aws_lc_rs::rand::fill(&mut random)
+        .map_err(|_| Error::Other("the system gives no random bytes".to_owned()))?;
+    let password = Secret::new(hex::encode(random));
+    let passwords = Some(TokenFile::of(password.clone()).trusted(trust));
+    let settings = http::Settings { images: Some(ServeImages { passwords }), ..Default::default() };
+    let routes = Routes::new(api.clone(), settings);
+    let nobody = CallerPolicy::new(trust, Some(Authentication::new(None, Vec::new())));
+    let handler = move |connection, draining| {
+        http::serve(routes.clone(), nobody.clone(), connection, draining)
+    };
+    let (listener, address) = Listener::bind(&Address::Tcp((Ipv4Addr::LOCALHOST, 0).into()))?;
+    tasks.spawn(listener.serve(api.connections(), Port::Http, None, handler, future::pending()));
+    Ok(OwnEndpoint { address, password })
 }

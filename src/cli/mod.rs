@@ -15,6 +15,7 @@ mod manifest;
 mod output;
 mod pod;
 mod render;
+mod scan;
 mod session;
 mod signatures;
 mod target;

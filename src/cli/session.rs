@@ -10,7 +10,7 @@ use super::{
     Error,
     args::{Common, Daemon, Format, IdentityArgs, SubjectArgs},
     files::{read, read_docker_config},
-    in_process::{self, Work},
+    in_process::{self, OwnEndpoint, Work},
     target::{Concern, Destination},
 };
 use crate::{
@@ -27,6 +27,8 @@ const MAX_REPLY_BYTES: usize = 256 << 20;
 /// A command's connection to a daemon, or to the API in its own process.
 pub struct ApiClient {
     pub client: ImageMetadataServiceClient<Channel>,
+    /// The registry endpoint in this process, for a scan without a daemon.
+    pub own_endpoint: Option<OwnEndpoint>,
     token_file: Option<PathBuf>,
     timeout: Option<Duration>,
     in_process: JoinSet<()>,
@@ -38,8 +40,10 @@ impl ApiClient {
             let conflict = "--trust-policy: a daemon (--addr, IMGMETA_ADDR) applies only its own";
             return Err(Error::Usage(conflict.to_owned()));
         }
-        let (channel, tasks) = match &target.address {
-            Some(address) => (dial(address, &common.daemon, common.timeout).await?, JoinSet::new()),
+        let (channel, tasks, own_endpoint) = match &target.address {
+            Some(address) => {
+                (dial(address, &common.daemon, common.timeout).await?, JoinSet::new(), None)
+            }
             None => {
                 in_process::start(common.reach, common.node_auth_file, target.cluster()?, work)
                     .await?
@@ -48,7 +52,7 @@ impl ApiClient {
         let client =
             ImageMetadataServiceClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
         let token_file = common.daemon.token_file.filter(|_| target.address.is_some());
-        Ok(Self { client, token_file, timeout: common.timeout, in_process: tasks })
+        Ok(Self { client, own_endpoint, token_file, timeout: common.timeout, in_process: tasks })
     }
 
     /// Every page, as one.

@@ -1,6 +1,7 @@
 //! References, digests, platforms, manifests, configs, tag policies, pod specs and failures. No I/O.
 
 mod attachment;
+mod byte_range;
 mod cache_status;
 mod caveat;
 mod config;
@@ -38,6 +39,7 @@ pub use attachment::{
     AttachedLayer, AttachmentKind, BUNDLE_PREDICATE_TYPE, CREATED, Listed, Wrapping,
     attachment_tag, is_bundle, is_version_of, predicate_type,
 };
+pub use byte_range::{BlobPart, ByteRange};
 pub use cache_status::CacheStatus;
 pub use caveat::{Caveat, CaveatReason};
 pub use config::Image;

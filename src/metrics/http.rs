@@ -8,6 +8,7 @@ declare! {
     describe_counter REQUESTS = "imgmeta_http_requests_total" "Requests to --http-listen.";
     describe_counter ADMISSIONS = "imgmeta_admissions_total" "Pods that admission decided on.";
     describe_counter REFUSALS = "imgmeta_admission_refusals_total" "Refusals at admission, real or would-be.";
+    describe_counter BLOB_BYTES = "imgmeta_served_blob_bytes_total" "Bytes of blobs that --serve-images passed on.";
     describe_counter PUSH_EVENTS = "imgmeta_push_events_total" "Notifications from registries.";
 }
 
@@ -22,6 +23,10 @@ pub(super) fn start() {
 
 pub fn request(route: &'static str, status: http::StatusCode) {
     counter!(REQUESTS, "route" => route, "code" => status.as_str().to_owned()).increment(1);
+}
+
+pub fn blob_bytes(count: usize) {
+    counter!(BLOB_BYTES).increment(count as u64);
 }
 
 pub fn admission(webhook: &'static str, result: &'static str) {

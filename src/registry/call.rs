@@ -20,6 +20,8 @@ pub struct RegistryRequest {
     /// Whether that host gets the endpoint's headers even if it is not the endpoint.
     pub shares_headers: bool,
     pub limit: BodyLimit,
+    /// Whether a success's body is left unread, on a connection that no other request shares.
+    pub is_streamed: bool,
     /// After a lost connection or a transient 5xx.
     pub retries: usize,
 }
@@ -34,6 +36,7 @@ impl RegistryRequest {
             form: None,
             shares_headers: false,
             limit,
+            is_streamed: false,
             retries: RETRIES,
         }
     }
@@ -51,6 +54,8 @@ pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Body,
+    /// The body of a success, in place of `body`, if the request is streamed.
+    pub unread: Option<Box<reqwest::Response>>,
     /// Where the last redirect led.
     pub url: Url,
 }

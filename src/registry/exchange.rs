@@ -254,6 +254,10 @@ impl Exchange {
     ) -> Option<Result<Response, Error>> {
         let transport = &self.http.transport;
         let endpoint = self.access.endpoint();
+        if call.is_streamed {
+            let sent = transport.send_alone(endpoint, self.http_request(call, url));
+            return timeout_at(deadline.at, sent).await.ok();
+        }
         let send = || transport.send(endpoint, self.http_request(call, url));
 
         let mut limit = self.http.timeout;
@@ -288,7 +292,11 @@ impl Exchange {
     ) -> Result<Reply, Error> {
         let status = response.status();
         let headers = std::mem::take(response.headers_mut());
+        let mut unread = None;
         let body = if call.method == Method::HEAD {
+            self.empty_body(call.limit)
+        } else if status.is_success() && call.is_streamed {
+            unread = Some(Box::new(response));
             self.empty_body(call.limit)
         } else if status.is_success() && call.limit.bytes > 0 {
             match self.empty_body(call.limit).read(response, url).await {
@@ -305,7 +313,7 @@ impl Exchange {
                 _ => self.empty_body(limits::ERROR_BODY),
             }
         };
-        Ok(Reply { status, headers, body, url: url.clone() })
+        Ok(Reply { status, headers, body, unread, url: url.clone() })
     }
 
     fn http_request(&self, call: &RegistryRequest, url: &Url) -> Request {

@@ -31,6 +31,9 @@ pub const ATTACHED_DOCUMENT_BYTES: u64 = 64 << 20;
 /// Such a document in an envelope's base64. One that is larger than `ARTIFACT` is never cached.
 pub const ATTACHED_LAYER: BodyLimit = BodyLimit { bytes: 86 << 20, timeouts: 12, ..ARTIFACT };
 
+/// A pull-through cache may fetch a whole layer before it answers. The body has no limit.
+pub const STREAMED: BodyLimit = BodyLimit { what: "a layer", bytes: 0, ..LARGE };
+
 /// For a request whose status and headers are what matters. Its body is read as an error's is.
 pub const IGNORED: BodyLimit = BodyLimit { bytes: 0, ..DOCUMENT };
 /// A longer one is dropped, not refused: its status is the answer.

@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `ReferrerSearch`, `TagLister` | Read a whole list, page by page |
 //! | `Puller` | Reads manifests and blobs, and checks their digests |
+//! | `BlobStream` | Passes on a blob of any size, and checks its digest |
 //! | `Requester` | Waits out rate limits, and tries each login of a credential |
 //! | `Authenticator` | Presents one login, as the registry's challenge asks |
 //! | `Challenges`, `BearerTokens`, `HostHealth` | Remember challenges, bearer tokens and outages |
@@ -16,6 +17,7 @@
 
 mod auth;
 mod authorization;
+mod blob_stream;
 mod body;
 mod call;
 pub mod challenge;
@@ -47,6 +49,7 @@ mod tokens;
 mod transport;
 mod verdict;
 
+pub use blob_stream::{BlobStream, PIECE_BYTES};
 pub use client::{Client, Settings};
 pub use error::{Error, Refusal};
 pub use hosts::{CriOSettings, HostRule, Hosts, MirrorCredentials};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Error, Granted, Progress, RetryPolicy, Verdict,
+    blob_stream::{self, BlobStream},
     pull::{Found, Puller},
     referrers::ReferrerSearch,
     request::Requester,
@@ -11,7 +12,7 @@ use super::{
 };
 use crate::{
     credentials::{Access, Subject},
-    image::{Content, Descriptor, Digest, Manifest, Selector},
+    image::{ByteRange, Content, Descriptor, Digest, Manifest, Selector},
     support::Moment,
 };
 
@@ -83,6 +84,18 @@ impl Session {
 
     pub async fn artifact_blob(&self, layer: &Descriptor) -> Result<Content, Error> {
         self.puller().artifact_blob(layer).await
+    }
+
+    pub async fn blob(
+        &self,
+        digest: &Digest,
+        range: Option<ByteRange>,
+    ) -> Result<BlobStream, Error> {
+        BlobStream::open(&self.requester, digest, range).await
+    }
+
+    pub async fn blob_size(&self, digest: &Digest) -> Result<Option<u64>, Error> {
+        blob_stream::stated_size(&self.requester, digest).await
     }
 
     /// Also gives the manifest, if it came with the answer.

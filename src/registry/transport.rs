@@ -32,6 +32,8 @@ const MAX_POOLS: u64 = 1024;
 const MAX_TLS_CONFIGS: u64 = 64;
 /// Warming at full speed has about this many requests under way.
 const IDLE_CONNECTIONS: usize = 96;
+/// Each keeps the large buffer that its last layer needed.
+const IDLE_STREAM_CONNECTIONS: usize = 4;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Follows no redirect and adds no credential, so its connections are safe to share among tenants.
@@ -42,6 +44,16 @@ pub trait Transport: Send + Sync + 'static {
         endpoint: &'a Endpoint,
         request: Request,
     ) -> BoxFuture<'a, Result<Response, Error>>;
+
+    /// The same for a body that may be read slowly, over HTTP/1.1. On a shared HTTP/2 connection
+    /// it would fill the window, and hold up every other request to that host.
+    fn send_alone<'a>(
+        &'a self,
+        endpoint: &'a Endpoint,
+        request: Request,
+    ) -> BoxFuture<'a, Result<Response, Error>> {
+        self.send(endpoint, request)
+    }
 
     /// The connections that a request to `url` could now reuse, if any.
     fn pooled(&self, _endpoint: &Endpoint, _url: &Url) -> Option<Arc<Pool>> {
@@ -64,6 +76,13 @@ pub struct Pool {
     client: reqwest::Client,
     has_answered: AtomicBool,
     is_abandoned: AtomicBool,
+}
+
+/// Whether requests may be under way together on one connection.
+#[derive(Clone, Copy, PartialEq)]
+enum Multiplexing {
+    Allowed,
+    Never,
 }
 
 impl Pool {
@@ -92,7 +111,25 @@ impl HttpTransport {
             .is_some_and(|it| !it.iter().any(|rule| rule.covers_url(url)) && !self.hosts.names(url))
     }
 
-    fn pool(&self, endpoint: &Endpoint, url: &Url) -> Result<Arc<Pool>, Error> {
+    async fn execute(
+        &self,
+        endpoint: &Endpoint,
+        request: Request,
+        multiplexing: Multiplexing,
+    ) -> Result<Response, Error> {
+        let url = request.url().clone();
+        let pool = self.pool(endpoint, &url, multiplexing)?;
+        let response = pool.client.execute(request).await.map_err(|error| classify(error, &url))?;
+        pool.has_answered.store(true, Ordering::Relaxed);
+        Ok(response)
+    }
+
+    fn pool(
+        &self,
+        endpoint: &Endpoint,
+        url: &Url,
+        multiplexing: Multiplexing,
+    ) -> Result<Arc<Pool>, Error> {
         let is_guarded = self.is_guarded(url);
         if is_guarded {
             guard::check_literal(url).map_err(|_| blocked(url))?;
@@ -103,9 +140,17 @@ impl HttpTransport {
         let make = || {
             let config =
                 self.tls_configs.try_get_with(settings.key(), || tls_config(&self.roots, settings));
-            let builder = tls::http_client(config.map_err(|error| error.to_string())?)
-                .pool_max_idle_per_host(IDLE_CONNECTIONS)
-                .pool_idle_timeout(IDLE_TIMEOUT);
+            let config = config.map_err(|error| error.to_string())?;
+            let builder = match multiplexing {
+                Multiplexing::Allowed => {
+                    tls::http_client(config).pool_max_idle_per_host(IDLE_CONNECTIONS)
+                }
+                // A digest names the bytes as they are stored, whatever their `Content-Encoding`.
+                Multiplexing::Never => tls::http1_client(config)
+                    .no_gzip()
+                    .pool_max_idle_per_host(IDLE_STREAM_CONNECTIONS),
+            };
+            let builder = builder.pool_idle_timeout(IDLE_TIMEOUT);
             let builder = match proxy {
                 // The only name resolved for a proxied request is the operator's proxy.
                 Some(proxy) => reqwest::Proxy::all(proxy.clone()).map(|proxy| builder.proxy(proxy)),
@@ -117,7 +162,7 @@ impl HttpTransport {
                 .map_err(|error| root_cause(&error.without_url()))?;
             Ok(Arc::new(Pool { client, has_answered: false.into(), is_abandoned: false.into() }))
         };
-        let key = pool_key(settings, url, is_guarded);
+        let key = pool_key(settings, url, is_guarded, multiplexing);
         if self.pools.get(&key).is_some_and(|pool| pool.is_abandoned.load(Ordering::Relaxed)) {
             self.pools.invalidate(&key);
         }
@@ -134,18 +179,20 @@ impl Transport for HttpTransport {
         endpoint: &'a Endpoint,
         request: Request,
     ) -> BoxFuture<'a, Result<Response, Error>> {
-        Box::pin(async move {
-            let url = request.url().clone();
-            let pool = self.pool(endpoint, &url)?;
-            let response =
-                pool.client.execute(request).await.map_err(|error| classify(error, &url))?;
-            pool.has_answered.store(true, Ordering::Relaxed);
-            Ok(response)
-        })
+        Box::pin(self.execute(endpoint, request, Multiplexing::Allowed))
+    }
+
+    fn send_alone<'a>(
+        &'a self,
+        endpoint: &'a Endpoint,
+        request: Request,
+    ) -> BoxFuture<'a, Result<Response, Error>> {
+        Box::pin(self.execute(endpoint, request, Multiplexing::Never))
     }
 
     fn pooled(&self, endpoint: &Endpoint, url: &Url) -> Option<Arc<Pool>> {
-        self.pool(endpoint, url).ok().filter(|pool| pool.has_answered.load(Ordering::Relaxed))
+        let pool = self.pool(endpoint, url, Multiplexing::Allowed).ok();
+        pool.filter(|pool| pool.has_answered.load(Ordering::Relaxed))
     }
 }
 
@@ -160,9 +207,14 @@ pub fn tls_config(roots: &Roots, settings: &TlsSettings) -> Result<ClientConfig,
     Ok(config)
 }
 
-fn pool_key(settings: &TlsSettings, url: &Url, is_guarded: bool) -> Key {
+fn pool_key(
+    settings: &TlsSettings,
+    url: &Url,
+    is_guarded: bool,
+    multiplexing: Multiplexing,
+) -> Key {
     let origin = &url[..url::Position::AfterPort];
-    Key::of(&[&settings.key().0, origin.as_bytes(), &[u8::from(is_guarded)]])
+    Key::of(&[&settings.key().0, origin.as_bytes(), &[u8::from(is_guarded), multiplexing as u8]])
 }
 
 /// `host[:port]`: all of a URL that is safe to show.

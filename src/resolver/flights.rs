@@ -95,6 +95,14 @@ impl Flights {
         Ok((Some(self.limiter.admit(request.scope.tenant(), registry)?), reservation))
     }
 
+    /// A permit to ask for a layer, which goes to callers' look-ups first.
+    pub async fn permit_behind_callers(&self, session: &Session) -> Result<Permit<Tenant>, Error> {
+        session.ready().await?;
+        let access = session.access();
+        let limit = self.client.timeout() * FETCH_TIMEOUT;
+        self.limiter.acquire(access.host(), access.tenant(), Priority::Background, limit).await
+    }
+
     /// For how long `registry` has had requests and answered none.
     pub fn silence_of(&self, registry: &str) -> Duration {
         self.silent_since(registry).lock().elapsed()

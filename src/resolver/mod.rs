@@ -16,6 +16,7 @@ mod plan;
 pub mod pod;
 mod pulls;
 mod query;
+mod repository;
 mod request;
 mod routes;
 mod select;
@@ -41,6 +42,8 @@ use miss::Misses;
 use plan::{Plan, Target, read_keyring};
 use pulls::Depth;
 use query::{DigestQuery, Query};
+use repository::BlobQueue;
+pub use repository::{Blob, RawManifest, blob_permit, blob_size, open_blob, raw_manifest};
 pub use request::{Answered, Effort, Provenance, Request};
 use routes::Routes;
 pub use select::{Eligible, TagChoice, TagSearch, select_tag};
@@ -84,6 +87,7 @@ pub struct Resolver {
     cache: Arc<Cache>,
     statics: StaticImages,
     misses: Arc<Misses>,
+    blobs: BlobQueue,
     started: Instant,
 }
 
@@ -102,6 +106,7 @@ impl Resolver {
             ttl: settings.ttl,
         });
         Arc::new(Self {
+            blobs: BlobQueue::new(cache.budget().clone()),
             settings,
             keyrings,
             client,

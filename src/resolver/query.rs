@@ -81,6 +81,11 @@ impl<'a> ContentReader<'a> {
         Self { absence_ttl: Duration::MAX, out_of_reach, ..self }
     }
 
+    /// For an index whose entries are about to be asked for by their own digests.
+    pub(super) fn keep_entries_by_digest(&self) {
+        self.cache.keep_entries_by_digest(self.grant);
+    }
+
     pub fn granted(&self) -> &Granted {
         self.grant.granted()
     }

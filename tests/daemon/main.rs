@@ -27,6 +27,7 @@ mod over_http;
 mod pulling;
 mod request_counts;
 mod scene;
+mod served_images;
 mod serving;
 mod shared_cache;
 mod spans;

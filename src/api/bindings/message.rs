@@ -1,9 +1,9 @@
 //! A binding as the API tells it.
 
 use crate::{
-    api::convert::with_caveats,
+    api::{convert::with_caveats, proxy_path::ProxyPath},
     cluster::Binding,
-    image::Failure,
+    image::{Failure, ImageRef},
     inventory::{BindingState, Status},
     proto,
 };
@@ -34,6 +34,7 @@ pub fn whole(entry: BindingState) -> proto::Binding {
         user: user.text,
         root: user.is_root,
         never_pulled: entry.binding.slot().is_never_pulled,
+        proxy_path: proxy_path(&entry).unwrap_or_default(),
         status: entry.status().into(),
         digest: entry.digest().map(ToString::to_string).unwrap_or_default(),
         running: running.collect(),
@@ -61,4 +62,14 @@ pub fn whole(entry: BindingState) -> proto::Binding {
         Status::Failing(failure) => message.failure = Some(Failure::clone(&failure).into()),
     }
     message
+}
+
+/// `None` if the reference is invalid.
+fn proxy_path(entry: &BindingState) -> Option<String> {
+    let image: ImageRef = entry.binding.slot().image.parse().ok()?;
+    let accepted = match &entry.image {
+        Status::Read(read) => Some(read.provenance.origin.secret.as_str()),
+        Status::Pending | Status::Failing(_) => None,
+    };
+    ProxyPath::spell(entry.binding.scope(), image.repository(), accepted)
 }

@@ -11,7 +11,7 @@ use crate::{
     cluster::Cluster,
     server::{
         Address, Listener, Tls,
-        http::{self, Routes, Settings},
+        http::{self, Routes, ServeImages, Settings},
     },
     support::Lifecycle,
 };
@@ -41,8 +41,13 @@ impl HttpListeners {
             admission: flags.admission(),
             admission_tokens: tokens("--admit-token-file", &flags.admit_token_file),
             push_tokens: tokens("--push-token-file", &flags.push_token_file),
+            images: flags.serve_images.then_some(ServeImages { passwords: None }),
         };
         let metrics_tokens = tokens("--metrics-token-file", &config.callers.metrics_token_file);
+        if flags.serve_images && cluster.is_none() {
+            let why = "it serves images with pods' credentials, and there is no cluster";
+            problems.0.push(format!("--serve-images: {why}"));
+        }
         let files = [&flags.gatekeeper_ca_file, &flags.admit_token_file, &flags.push_token_file];
         let has_credential = callers::authenticates(config) || files.iter().any(|it| it.is_some());
         let exposed = flags.http_listen.iter().find(|address| address.is_beyond_loopback());

@@ -16,7 +16,7 @@ const UNPINNED_OWNERS: [&str; 2] =
 /// The flags that say what the HTTP listener serves.
 #[derive(Args, Debug)]
 pub struct HttpFlags {
-    /// Address, or unix:PATH, for JSON, Gatekeeper, admission and push events
+    /// Address, or unix:PATH, for JSON, Gatekeeper, admission, push events and --serve-images
     #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
     pub http_listen: Vec<Address>,
     /// What admission does to a pod
@@ -37,6 +37,9 @@ pub struct HttpFlags {
     /// Tokens, one a line, with which registries may call /push/KIND
     #[arg(long, value_name = "FILE", requires = "http_listen")]
     pub push_token_file: Option<PathBuf>,
+    /// Serve workloads' images under /v2/, read-only, to callers that may get layers
+    #[arg(long, requires = "http_listen")]
+    pub serve_images: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

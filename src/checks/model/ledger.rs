@@ -19,6 +19,7 @@ pub enum Subject {
     Digest(String),
     TagList,
     Referrers(String),
+    Blob(String),
 }
 
 impl Subject {

@@ -44,6 +44,8 @@ const MUST_OCCUR: &[&str] = &[
     "answered ListReferrers",
     "answered GetArtifact",
     "answered Invalidate",
+    "answered Pull",
+    "streamed blob",
     "token of a ServiceAccount",
     "answered ListBindings",
     "cache Hit",

@@ -155,6 +155,7 @@ impl Visit<'_> {
             "manifests" => Some(Subject::manifest(name)),
             "tags" => Some(Subject::TagList),
             "referrers" => Some(Subject::Referrers(name.into())),
+            "blobs" => Some(Subject::Blob(name.into())),
             _ => None,
         };
         let (login, token_age) = match self.admit(repository) {
@@ -228,8 +229,9 @@ impl Visit<'_> {
                 (reply(200, body), found.into_iter().map(digest_in).collect())
             }
             "blobs" if self.host == BEARER => {
+                catalog.object(repository, name)?;
                 let location = format!("https://{STORAGE}/{}/{name}", repository.1);
-                (with_header(reply(307, ""), LOCATION, location), Vec::new())
+                (with_header(reply(307, ""), LOCATION, location), vec![name.into()])
             }
             _ => {
                 let (digest, body) = catalog.object(repository, name)?;

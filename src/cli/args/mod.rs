@@ -3,6 +3,7 @@
 mod doctor;
 mod fleet;
 mod policy;
+mod scan;
 mod shared;
 mod signatures;
 mod update;
@@ -15,6 +16,7 @@ pub use doctor::DoctorArgs;
 pub use fleet::{FilterArgs, ImagesArgs, SelectionArgs};
 use policy::PolicyArgs;
 pub use policy::{LevelArg, rule_message};
+pub use scan::ScanArgs;
 use shared::Freshness;
 pub use shared::{Common, Daemon, Format, IdentityArgs, LookupArgs, SubjectArgs};
 pub use signatures::{DocumentArgs, SignerArgs, VerifyArgs};
@@ -23,7 +25,7 @@ pub use workload::WorkloadArgs;
 
 use crate::app::config::{Config, duration};
 
-const EXIT_CODES: &str = "Exit codes: 0 success, 1 other failure, 2 bad usage or input, 3 not found, 4 refused, 5 unavailable, 6 not verified, listed by --check, or a fault found by doctor.";
+const EXIT_CODES: &str = "Exit codes: 0 success, 1 other failure, 2 bad usage or input, 3 not found, 4 refused, 5 unavailable, 6 not verified, listed by --check, a fault found by doctor, or a command that failed in scan.";
 
 /// Tells what is in a container image, read with the credentials that a pod would pull with.
 #[derive(Parser)]
@@ -55,6 +57,8 @@ pub enum ClientCommand {
     Pod(PodArgs),
     /// Show what a cluster runs: drift, images that will not pull, root users, old builds
     Images(ImagesArgs),
+    /// Run a command, such as a scanner, once for each digest that a cluster names or runs
+    Scan(ScanArgs),
     /// List the images of the workloads that a daemon watches
     Bindings(BindingsArgs),
     /// List a repository's tags, or pick one by a policy
@@ -83,6 +87,7 @@ impl ClientCommand {
             Self::Pod(PodArgs { common, .. })
             | Self::Update(UpdateArgs { common, .. })
             | Self::Images(ImagesArgs { common, .. })
+            | Self::Scan(ScanArgs { common, .. })
             | Self::Bindings(BindingsArgs { common, .. }) => common,
             Self::Explain(ExplainArgs { subject, .. })
             | Self::Watch(WatchArgs { subject, .. })
@@ -107,6 +112,10 @@ impl ClientCommand {
             Self::Pod(PodArgs { namespace, .. })
             | Self::Update(UpdateArgs { namespace, .. })
             | Self::Images(ImagesArgs {
+                filter: FilterArgs { selection: SelectionArgs { namespace, .. }, .. },
+                ..
+            })
+            | Self::Scan(ScanArgs {
                 filter: FilterArgs { selection: SelectionArgs { namespace, .. }, .. },
                 ..
             })

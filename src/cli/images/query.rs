@@ -21,7 +21,7 @@ use crate::{
         session::ApiClient,
         target::{Concern, Destination},
     },
-    image::{Name, Reason},
+    image::{Digest, Name, Reason},
     proto::{
         Binding, BindingDetails, BindingFilter, BindingStatus, ListBindingsResponse, WorkloadRef,
     },
@@ -104,6 +104,18 @@ impl BindingQuery {
         query.level = flags.level;
         query.workload = flags.workload;
         Ok((target, query))
+    }
+
+    /// The one digest that the flags name, if they do.
+    pub fn digest(&self) -> Option<Digest> {
+        let pin = || self.filter.image.split_once('@')?.1.parse().ok();
+        self.filter.digest.parse().ok().or_else(pin)
+    }
+
+    /// Whether it leaves out some bindings that the daemon's filter lets through.
+    pub fn is_narrowed_here(&self) -> bool {
+        let Self { criteria, base, workload, selector, .. } = self;
+        !criteria.is_empty() || base.is_some() || workload.is_some() || selector.is_some()
     }
 
     /// The bindings that meet it, with a warning for each that might. It waits for images to be

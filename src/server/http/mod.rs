@@ -1,4 +1,4 @@
-//! The HTTP transports: JSON calls, Gatekeeper, admission and push events.
+//! The HTTP transports: JSON calls, Gatekeeper, admission, push events and the registry endpoint.
 //!
 //! A handler begins its call, which authenticates the caller, before it reads the body. So none
 //! uses axum's extractors that read a body by themselves. A path may hold a token, so none is
@@ -7,6 +7,7 @@
 mod admission;
 mod body;
 mod connect;
+mod distribution;
 mod extract;
 mod gatekeeper;
 mod push;
@@ -21,6 +22,7 @@ use axum::{
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
 };
+pub use distribution::ServeImages;
 use futures::FutureExt;
 use http::{
     HeaderValue, StatusCode, Uri, Version,
@@ -39,10 +41,12 @@ use crate::{
 };
 
 /// Turns on the paths that are off by default.
+#[derive(Default)]
 pub struct Settings {
     pub admission: Option<Rules>,
     pub admission_tokens: Option<TokenFile>,
     pub push_tokens: Option<TokenFile>,
+    pub images: Option<ServeImages>,
 }
 
 /// Every path of `--http-listen`. All its listeners share one.
@@ -68,9 +72,10 @@ pub async fn serve(
     draining: CancellationToken,
 ) {
     let answer = move |mut request: Request<Incoming>, proof: &Proof, arrival| {
+        trim_slashes(request.uri_mut());
+        distribution::password_as_token(&mut request);
         let caller = callers.caller(request.headers(), proof, arrival);
         request.extensions_mut().insert(caller);
-        trim_slashes(request.uri_mut());
         let is_http1 = request.version() < Version::HTTP_2;
         let api = routes.api.clone();
         routes.router.clone().oneshot(request).map(move |Ok(mut reply)| {
@@ -93,6 +98,8 @@ impl Routes {
             admission::routes(api.clone(), settings.admission, settings.admission_tokens);
         let push = push::routes(api.clone(), settings.push_tokens);
         let provider = Protocol { label: "gatekeeper", error_reply: gatekeeper::system_error };
+        let images = distribution::routes(api.clone(), settings.images);
+        let registry = Protocol { label: "registry", error_reply: distribution::error_reply };
         let router = Router::new()
             .fallback(no_such_path)
             .layer(from_fn_with_state(Protocol::new("other"), around_handler))
@@ -100,6 +107,7 @@ impl Routes {
             .merge(provider.apply_to(gatekeeper))
             .merge(Protocol::new("admission").apply_to(admission))
             .merge(Protocol::new("push").apply_to(push))
+            .merge(images.route_layer(from_fn_with_state(registry, around_handler)))
             // Builds each handler's service now, and not for every request.
             .with_state(());
         Arc::new(Self { api, router })
@@ -145,7 +153,7 @@ async fn around_handler(
 async fn no_such_path() -> HttpError {
     HttpError::not_found(&format!(
         "the paths are /{SERVICE_NAME}/METHOD, /gatekeeper, /mutate, /validate, /warn, /audit, \
-         /admission and /push/KIND"
+         /admission, /push/KIND and /v2/"
     ))
 }
 

@@ -75,13 +75,22 @@ pub fn skip_verification(config: &mut ClientConfig) {
 }
 
 /// Uses no proxy and follows no redirect. It reads the headers that Go's client reads.
-pub fn http_client(mut tls: ClientConfig) -> reqwest::ClientBuilder {
+pub fn http_client(tls: ClientConfig) -> reqwest::ClientBuilder {
+    client_speaking(&["h2", "http/1.1"], tls)
+}
+
+/// The same without HTTP/2.
+pub fn http1_client(tls: ClientConfig) -> reqwest::ClientBuilder {
+    client_speaking(&["http/1.1"], tls)
+}
+
+fn client_speaking(protocols: &[&str], mut tls: ClientConfig) -> reqwest::ClientBuilder {
     // One dead HTTP/2 connection would otherwise hold every later request to its host.
     const KEEP_ALIVE: std::time::Duration = std::time::Duration::from_secs(5);
     // Go limits only the headers' size. This one is about what hyper allows in HTTP/1.
     const MAX_HEADER_BYTES: u32 = 400 << 10;
     const MAX_HEADERS: usize = 1024;
-    tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    tls.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
     reqwest::Client::builder()
         .user_agent(concat!("imgmeta/", env!("CARGO_PKG_VERSION")))
         // Reqwest would restore Authorization on a second hop within the other origin.

@@ -3,7 +3,9 @@
 use prost::Message;
 use serde_json::json;
 
-use super::{Answer, Call, Claim, Client, Subject, digest_of, resolves, with_content};
+use super::{
+    Answer, Call, Caller, Claim, Client, Pulled, Subject, digest_of, resolves, with_content,
+};
 use crate::{
     admission::{Change, ObjectKind, Rules, Webhook},
     api::{
@@ -19,10 +21,17 @@ impl Client {
     /// Some of what could be asked over HTTP is.
     pub(super) fn by_some_way_in(&self, call: Call) -> Call {
         let luck = self.world.lock().luck_of(format!("{call:?}")).u32(..10);
+        let has_path = matches!(self.terms.caller, Caller::Pod { .. });
         match (call, luck) {
             (Call::ResolveDigest(name), 0..2) => Call::Admission(name),
             (Call::GetImageConfig(name), 0..2) => Call::Gatekeeper(name),
             (Call::Invalidate(tag), 0..4) => Call::Push(tag),
+            (Call::GetImageConfig(name), 2..4) if has_path => Call::Pull(Pulled::Manifest(name)),
+            (Call::GetArtifact(digest), 0..5) if has_path => Call::Pull(Pulled::BlobOf(digest)),
+            (Call::ListTags, 0..2) if has_path => Call::Pull(Pulled::Tags),
+            (Call::ListReferrers(name), 0..5) if has_path && name.contains(':') => {
+                Call::Pull(Pulled::Referrers(name))
+            }
             (call, _) => call,
         }
     }

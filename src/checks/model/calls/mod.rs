@@ -2,12 +2,14 @@
 
 mod http;
 mod pod;
+mod pulls;
 
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 pub use pod::Image;
 use prost::Message;
+use pulls::Pulled;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -49,6 +51,7 @@ pub enum Call {
     Admission(String),
     Gatekeeper(String),
     Push(Option<String>),
+    Pull(Pulled),
 }
 
 pub struct Client {
@@ -67,7 +70,9 @@ impl Client {
             Call::ResolvePod(..) | Call::Admission(_) => {
                 (*max_age, *max_stale) = (max_age.filter(Duration::is_zero), None)
             }
-            Call::ListBindings | Call::Invalidate(_) | Call::Gatekeeper(_) => {
+            // No blob is cached, so the registry must have said yes during this very call.
+            Call::Pull(Pulled::BlobOf(_)) => (*max_age, *max_stale) = (Some(Duration::ZERO), None),
+            Call::ListBindings | Call::Invalidate(_) | Call::Gatekeeper(_) | Call::Pull(_) => {
                 (*max_age, *max_stale) = (None, None)
             }
             Call::WatchImage(_) => (*max_age, *max_stale, *deadline) = (None, None, None),
@@ -105,12 +110,8 @@ impl Client {
     /// `None` if the reply claims nothing, or has been judged already.
     async fn ask(&mut self, asked: &Call) -> Result<Option<Answer>, Failure> {
         let (daemon, started) = (self.daemon.clone(), Instant::now());
-        let remote = |token| {
-            api::Caller::remote(daemon.authentication.clone(), Proof::Token(Secret::new(token)))
-        };
-        let (api, caller) =
-            (&daemon.api, self.terms.token.map_or(api::Caller::local(&daemon.trust), remote));
-        let call = &api.begin(caller, self.terms.deadline).await?;
+        let api = &daemon.api;
+        let call = &api.begin(self.caller(), self.terms.deadline).await?;
         let (identity, freshness, repository) =
             (self.identity(), self.freshness(), self.reference(None));
         let (claims, provenance) = match (asked, self.terms.caller.clone()) {
@@ -179,6 +180,9 @@ impl Client {
             (Call::Gatekeeper(name), Caller::Pod { namespace, secrets }) => {
                 return self.gatekeeper(call, namespace, name, &secrets).await.map(Some);
             }
+            (Call::Pull(pulled), Caller::Pod { namespace, secrets }) => {
+                return self.pull(call, namespace, &secrets, pulled).await.map(Some);
+            }
             (Call::Push(tag), _) => {
                 self.push(call, tag.as_deref());
                 return Ok(None);
@@ -187,7 +191,8 @@ impl Client {
                 Call::ResolvePod(..)
                 | Call::ListBindings
                 | Call::Admission(_)
-                | Call::Gatekeeper(_),
+                | Call::Gatekeeper(_)
+                | Call::Pull(_),
                 _,
             ) => return Ok(None),
             (Call::ListTags, _) => {
@@ -269,6 +274,13 @@ impl Client {
             tag: tag.map(str::to_owned),
             at: Instant::now(),
         });
+    }
+
+    fn caller(&self) -> api::Caller {
+        let Daemon { authentication, trust, .. } = &*self.daemon;
+        let remote =
+            |token| api::Caller::remote(authentication.clone(), Proof::Token(Secret::new(token)));
+        self.terms.token.map_or(api::Caller::local(trust), remote)
     }
 
     fn reference(&self, name: Option<&str>) -> String {

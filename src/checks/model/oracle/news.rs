@@ -50,7 +50,7 @@ impl Oracle<'_> {
         is_stale: bool,
     ) -> Option<&Invalidation> {
         let covers = |tag: &Option<String>| match (subject, tag) {
-            (Subject::Digest(_), _) | (Subject::Referrers(_), Some(_)) => false,
+            (Subject::Digest(_) | Subject::Blob(_), _) | (Subject::Referrers(_), Some(_)) => false,
             (Subject::Tag(asked), Some(tag)) => asked == tag,
             (Subject::TagList, _) | (_, None) => true,
         };
