@@ -25,6 +25,7 @@ auth:
 #     serviceAccount: scanner
 #     namespaces: [shop]   # the namespaces it may ask about; ["*"] means all
 #     invalidate: false
+#     layers: false        # whether it may read whole images there; needs serveImages
 callers: []
 
 # Who may read the metrics that name registries and workloads, with a token for auth.audience.
@@ -33,13 +34,16 @@ callers: []
 #     serviceAccount: prometheus
 scrapers: []
 
-# The API as JSON, for policy engines. Each of the three features below turns this listener on too.
+# The API as JSON, for policy engines. Each of the four features below turns this listener on too.
 http:
   enabled: false
   # The Service's port.
   port: 8443
   # The pod's. A private GKE cluster lets the API server reach this one. On EKS Fargate, which uses it, choose another.
   containerPort: 10250
+
+# Serve workloads' images, read-only, to the callers that have `layers`.
+serveImages: false
 
 # The built-in webhook.
 admission:

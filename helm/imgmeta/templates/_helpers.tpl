@@ -24,7 +24,7 @@ since Helm drops the defaults of a key that a file leaves empty.
   "push" dict) }}
 {{- /* On the node's network, that port is the kubelet's. */}}
 {{- if and .Values.hostNetwork (eq (int $values.http.containerPort) 10250) }}{{ $_ := set $values.http "containerPort" 10263 }}{{ end }}
-{{- $wanted := or $values.http.enabled $values.admission.enabled $values.gatekeeper.caSecret $values.push.tokenSecret }}
+{{- $wanted := or $values.http.enabled .Values.serveImages $values.admission.enabled $values.gatekeeper.caSecret $values.push.tokenSecret }}
 {{- if and $wanted (eq (int $values.http.port) (int .Values.port)) }}
   {{- fail "http.port must differ from port" }}
 {{- else if and $wanted (has (int $values.http.containerPort) (list (int .Values.port) (int .Values.imgmeta.adminPort))) }}

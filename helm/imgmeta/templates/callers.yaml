@@ -5,7 +5,8 @@
 {{- end }}
 {{- $roles := dict
   "caller" (dict "images" (list "get") "bindings" (list "list" "watch"))
-  "invalidator" (dict "images" (list "invalidate")) }}
+  "invalidator" (dict "images" (list "invalidate"))
+  "layer-reader" (dict "layers" (list "get")) }}
 {{- range $role, $rules := $roles }}
 {{- $name := printf "%s:%s" (include "imgmeta.internal.globalName" $) $role }}
 ---
@@ -21,7 +22,8 @@ rules:
 
 {{- $accounts := dict }}
 {{- range $caller := $callers }}
-  {{- if or (eq $role "caller") $caller.invalidate }}
+  {{- if and $caller.layers (not $.Values.serveImages) }}{{ fail "a caller has layers: true, which needs serveImages: true" }}{{ end }}
+  {{- if get (dict "caller" true "invalidator" $caller.invalidate "layer-reader" $caller.layers) $role }}
     {{- range $caller.namespaces }}
       {{- $namespace := replace "*" "-" . }}
       {{- $account := dict "name" $caller.serviceAccount "namespace" $caller.namespace "user" $caller.user }}
