@@ -42,6 +42,7 @@ var byDefault = []entry{
 	{"cluster", scenario.Cluster},
 	{"growth", scenario.Growth},
 	{"tags", scenario.Tags},
+	{"pulls", scenario.Pulls},
 }
 
 var known = append(slices.Clone(byDefault), entry{"previous", scenario.Previous}, entry{"soak", soak.Run})
