@@ -33,47 +33,56 @@ async fn it_passes_mypy() {
 }
 
 #[tokio::test]
-async fn it_saves_the_sboms_of_named_and_running_digests_across_a_restart() {
-    let Some(python) = tools::find("scanner-python") else { return };
+async fn it_saves_an_attached_sbom_or_has_syft_make_one_across_restarts() {
+    let Some((python, syft)) = tools::find("scanner-python").zip(tools::find("syft")) else {
+        return;
+    };
     let Some(scene) = Scene::new().await else { return };
-    let (folder, team) = (example(&python, &[]).await, &scene.team);
+    let folder = example(&python, &[]).await;
     let socket = format!("unix:{}", folder.path("socket"));
-    let push = |entrypoint| {
+    let push = |entrypoint, sbom: Option<&str>| {
         let manifest = Manifest::image(entrypoint);
-        let sbom = Manifest::artifact("application/spdx+json", entrypoint).attached_to(&manifest);
-        scene.registry.push("app", &sbom);
+        if let Some(sbom) = sbom {
+            let sbom = Manifest::artifact("application/spdx+json", sbom).attached_to(&manifest);
+            scene.registry.push("app", &sbom);
+        }
         (scene.registry.push_for(&["alice"], "app:v1", &manifest), manifest.digest())
     };
-    let ((_, running), (image, named)) = (push("/running"), push("/named"));
-    scene.login(team, "pull", "alice").await;
+    let own = r#"{"spdxVersion":"SPDX-2.3","name":"own"}"#;
+    let (_, running) = push("/running", None);
+    let (image, named) = push("/named", Some(own));
+    scene.login(&scene.team, "pull", "alice").await;
     run_pod(&scene, "web", &image, &running).await;
-    let listen = ["--listen", "127.0.0.1:0", "--listen", &socket];
+    let http = format!("127.0.0.1:{}", free_port());
+    let listen =
+        ["--listen", "127.0.0.1:0", "--listen", &socket, "--http-listen", &http, "--serve-images"];
     let daemon = scene.daemon(&listen).await;
 
-    let scanner = Cli::program(&python).args(&["scanner.py", "--addr", &socket, "sboms"]);
-    let mut scanner = scanner.current_dir(&folder).spawn();
-    let mut saves = async |digest: &str, sbom: &str| {
-        wait_for_output(&mut scanner, &format!("{digest}: saved 1")).await;
-        let saved = fs::read_to_string(folder.path(&format!("sboms/{digest}/{}", sha256(sbom))));
-        assert_eq!(saved.unwrap(), sbom);
+    let path = format!("{}:{}", syft.parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let start = || {
+        let flags = ["scanner.py", "--addr", &socket, "--http-addr", &http, "sboms"];
+        let scanner = Cli::program(&python).args(&flags).env("PATH", &path);
+        scanner.env("SYFT_CHECK_FOR_APP_UPDATE", "false").current_dir(&folder).spawn()
     };
-    saves(&named, "/named").await;
-    saves(&running, "/running").await;
+    let saved = |digest| fs::read_to_string(folder.path(&format!("sboms/{digest}.json"))).unwrap();
+    let mut scanner = start();
+    wait_for_output(&mut scanner, &format!("{named}: saved the image's own")).await;
+    wait_for_output(&mut scanner, &format!("{running}: saved Syft's")).await;
+    assert_eq!(saved(&named), own);
+    assert_mentions(&saved(&running), &["spdxVersion", &running]);
 
     drop(daemon);
-    let (_, later) = push("/later");
+    let (_, later) = push("/later", Some(own));
     let _daemon = scene.daemon(&listen).await;
-    saves(&later, "/later").await;
+    wait_for_output(&mut scanner, &format!("{later}: saved")).await;
     assert_eq!(scanner.output().matches(": saved").count(), 3, "{}", scanner.output());
 
-    // A copy without the SBOM does not hide the one in another repository.
-    let manifest = Manifest::image("/copied");
-    let copy = scene.registry.push_for(&["alice"], "copy:v1", &manifest);
-    scene.deploy(team, "copy", &[&copy], &["pull"]).await;
-    wait_for_output(&mut scanner, &format!("{}: saved 0", manifest.digest())).await;
-    let (original, digest) = push("/copied");
-    scene.deploy(team, "original", &[&format!("{original}@{digest}")], &["pull"]).await;
-    wait_for_output(&mut scanner, &format!("{digest}: saved 1")).await;
+    drop(scanner);
+    let (image, meanwhile) = push("/meanwhile", Some(own));
+    scene.deploy(&scene.team, "new", &[&format!("{image}@{meanwhile}")], &["pull"]).await;
+    let mut scanner = start();
+    wait_for_output(&mut scanner, &format!("{meanwhile}: saved")).await;
+    assert!(!scanner.output().contains(&named), "{}", scanner.output());
 }
 
 /// If the first call ever succeeds, the option can leave the example and the manual.
