@@ -28,6 +28,16 @@ auth:
 #     layers: false        # whether it may read whole images there; needs serveImages
 callers: []
 
+# `kubectl imgmeta` finds this release by a ConfigMap in kube-public, and asks it as its own user.
+kubectlPlugin:
+  enabled: true
+  # Who may, besides the cluster's administrators. They may port-forward to every pod of the release's namespace.
+  #   - group: shop-developers   # or user: NAME
+  #     namespaces: [shop]       # ["*"] means all
+  users: []
+  # The PEM roots that vouch for tls.secret or tls.issuer. Empty takes admission.caBundle, or the Secret's ca.crt.
+  caBundle: ""
+
 # Who may read the metrics that name registries and workloads, with a token for auth.audience.
 # The chart's own PodMonitor needs no entry.
 #   - namespace: monitoring

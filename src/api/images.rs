@@ -84,6 +84,27 @@ impl Api {
         Ok(proto::ExplainResponse { reference, attempts, warnings })
     }
 
+    pub async fn list_manifests(
+        &self,
+        call: &Call,
+        message: proto::ListManifestsRequest,
+    ) -> Result<proto::ListManifestsResponse, Failure> {
+        let search = async {
+            let request = self.admit(call, message.identity, message.freshness).await?;
+            resolver::manifest_closure(&self.resolver, &request, &parse_image(&message.image)?)
+                .await
+        };
+        let (closure, provenance) = convert::parts(observed("ListManifests", search).await?);
+        let manifests = closure.manifests.into_iter().map(|(digest, relation)| {
+            proto::RelatedManifest { digest: digest.to_string(), relation: relation.into() }
+        });
+        Ok(proto::ListManifestsResponse {
+            repository: closure.repository.to_string(),
+            manifests: manifests.collect(),
+            provenance,
+        })
+    }
+
     pub async fn get_artifact(
         &self,
         call: &Call,

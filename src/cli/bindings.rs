@@ -14,7 +14,7 @@ use super::{
     target::{Concern, Destination},
 };
 use crate::{
-    image::Reason,
+    image::{ImageRef, Reason},
     proto::{self, Binding, BindingStatus, identity::Source, watch_bindings_response::Event},
 };
 
@@ -135,4 +135,17 @@ pub fn why_unread(binding: &Binding) -> Option<String> {
 
 pub fn reason_of(status: &tonic::Status) -> Option<Reason> {
     Reason::named(&status.get_details_error_info()?.reason)
+}
+
+/// For a page that is passed around. What is no reference may hold a password.
+pub fn image_to_share(binding: &Binding) -> &str {
+    let is_suspect = binding.image.contains('@') && binding.image.parse::<ImageRef>().is_err();
+    if is_suspect { "(not a valid reference)" } else { &binding.image }
+}
+
+/// Its repository as written, with the digest that its reference names.
+pub fn by_digest(binding: &Binding) -> Option<String> {
+    let image: ImageRef = binding.image.parse().ok().filter(|_| !binding.digest.is_empty())?;
+    let repository = image.repository();
+    Some(format!("{}@{}", repository.short_name().unwrap_or(repository.as_str()), binding.digest))
 }

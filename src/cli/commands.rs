@@ -7,13 +7,21 @@ use super::{
     args::{self, ClientCommand, Raw},
     bindings,
     document::{self, Layout},
-    follow, images, output, pod, render, scan,
-    session::Asking,
+    follow, images, keep, output, pod, render, report, scan, secrets,
+    session::{self, Asking},
     signatures,
 };
 use crate::{image::Name, proto};
 
-pub async fn run(query: ClientCommand) -> Result<(), Error> {
+pub async fn run(mut query: ClientCommand) -> Result<(), Error> {
+    let plain_address = session::plain_address(&query.common().daemon);
+    match (dispatch(query).await, plain_address) {
+        (Err(error), Some(address)) => Err(session::blame_tls(&address, error).await),
+        (result, _) => result,
+    }
+}
+
+async fn dispatch(query: ClientCommand) -> Result<(), Error> {
     match query {
         ClientCommand::Get(args) => get(args).await,
         ClientCommand::Digest(args) => digest(args).await,
@@ -21,6 +29,9 @@ pub async fn run(query: ClientCommand) -> Result<(), Error> {
         ClientCommand::Pod(args) => pod::run(args).await,
         ClientCommand::Images(args) => images::run(args).await,
         ClientCommand::Scan(args) => scan::run(args).await,
+        ClientCommand::Secrets(args) => secrets::run(args).await,
+        ClientCommand::Keep(args) => keep::run(args).await,
+        ClientCommand::Report(args) => report::run(args).await,
         ClientCommand::Bindings(args) => bindings::run(args).await,
         ClientCommand::Tags(args) => match args.policy.message() {
             Some(policy) => select_tag(args.lookup, policy, args.runners_up).await,

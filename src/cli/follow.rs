@@ -73,11 +73,11 @@ pub async fn follow<T>(
                     output::note("warning", &format!("{}; reconnecting", status.message()));
                 }
             }
-            // The token that opened the stream has expired, and the file holds its successor.
+            // The token that opened the stream has expired, and it has a successor.
             Err(Error::Call(status))
                 if was_opened
                     && status.code() == Code::Unauthenticated
-                    && session.has_token_file() => {}
+                    && session.renews_token() => {}
             result => return result,
         }
         tokio::time::sleep(RECONNECT_DELAY).await;

@@ -9,9 +9,11 @@ mod workloads;
 
 use std::{collections::HashSet, time::Duration};
 
-use choice::Criterion;
+pub use choice::{Criterion, Evidence, Judgement};
+pub use evidence::gather;
 pub use query::BindingQuery;
 use tonic::Status;
+pub use workloads::WorkloadLister;
 
 use super::{
     Error,

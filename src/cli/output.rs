@@ -2,6 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
 use super::Error;
 use crate::support::printable;
 
@@ -53,6 +55,15 @@ pub fn progress(text: &str) {
     if io::stderr().is_terminal() {
         _ = write!(io::stderr(), "\r\x1b[K{text}");
     }
+}
+
+/// It draws only on a terminal, and leaves no trace.
+pub fn progress_bar(message: &'static str, length: usize) -> ProgressBar {
+    let bar = ProgressBar::new(length as u64).with_finish(ProgressFinish::AndClear);
+    if let Ok(style) = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}") {
+        bar.set_style(style);
+    }
+    bar.with_message(message)
 }
 
 /// Exact bytes for a pipe or file, and escaped ones for a terminal.

@@ -149,3 +149,17 @@ pub fn short_duration(duration: std::time::Duration) -> String {
         seconds => format!("{}d", seconds / 86_400),
     }
 }
+
+/// Such as `a, b and 3 more`.
+pub fn first_few(names: &std::collections::BTreeSet<String>, most: usize) -> String {
+    let first = Vec::from_iter(names.iter().take(most).map(String::as_str)).join(", ");
+    match names.len().saturating_sub(most) {
+        0 => first,
+        rest => format!("{first} and {rest} more"),
+    }
+}
+
+/// Such as `1 image` or `2 images`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

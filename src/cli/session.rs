@@ -1,27 +1,29 @@
 //! A client for the API: of a daemon, or of the same service run in this process.
 
-use std::{io, iter, path::PathBuf, time::Duration};
+mod dial;
+mod tunnel;
 
-use backon::{ConstantBuilder, Retryable};
-use tokio::{task::JoinSet, time::Instant};
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use std::{path::PathBuf, time::Duration};
+
+pub use dial::{blame_tls, plain_address};
+use tokio::task::JoinSet;
+use tonic::transport::Channel;
+use tunnel::{LoginSession, Needs, Tunnel};
 
 use super::{
     Error,
-    args::{Common, Daemon, Format, IdentityArgs, SubjectArgs},
+    args::{Common, Format, IdentityArgs, SubjectArgs},
     files::{read, read_docker_config},
     in_process::{self, OwnEndpoint, Work},
     target::{Concern, Destination},
 };
 use crate::{
     proto::{self, identity::Source, image_metadata_service_client::ImageMetadataServiceClient},
-    support::{Secret, root_cause},
+    support::Secret,
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a daemon that was started a moment ago may take to listen.
-const START_TIMEOUT: Duration = Duration::from_secs(10);
-const START_POLL: Duration = Duration::from_millis(50);
+/// How many calls a command makes at once, where it has one for each image.
+pub const CONCURRENT_CALLS: usize = 16;
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 /// A command's connection to a daemon, or to the API in its own process.
@@ -30,6 +32,8 @@ pub struct ApiClient {
     /// The registry endpoint in this process, for a scan without a daemon.
     pub own_endpoint: Option<OwnEndpoint>,
     token_file: Option<PathBuf>,
+    /// The kubectl plugin's, at the cluster's daemon.
+    login: Option<LoginSession>,
     timeout: Option<Duration>,
     in_process: JoinSet<()>,
 }
@@ -40,19 +44,35 @@ impl ApiClient {
             let conflict = "--trust-policy: a daemon (--addr, IMGMETA_ADDR) applies only its own";
             return Err(Error::Usage(conflict.to_owned()));
         }
-        let (channel, tasks, own_endpoint) = match &target.address {
-            Some(address) => {
-                (dial(address, &common.daemon, common.timeout).await?, JoinSet::new(), None)
+        let tunnel = match (needs(work), &common.reach.trust_policy) {
+            (Some(needs), None) if let Some(cluster) = target.cluster_with_daemon()? => {
+                Tunnel::open(&cluster, &needs).await?
             }
-            None => {
+            _ => None,
+        };
+        let (tunnel, login) = tunnel.map(|tunnel| (tunnel.channel, tunnel.login)).unzip();
+        let (channel, tasks, own_endpoint) = match (tunnel, &target.address) {
+            (Some(channel), _) => (channel, JoinSet::new(), None),
+            (None, Some(address)) => {
+                (dial::dial(address, &common.daemon, common.timeout).await?, JoinSet::new(), None)
+            }
+            (None, None) => {
                 in_process::start(common.reach, common.node_auth_file, target.cluster()?, work)
                     .await?
             }
         };
         let client =
             ImageMetadataServiceClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
-        let token_file = common.daemon.token_file.filter(|_| target.address.is_some());
-        Ok(Self { client, own_endpoint, token_file, timeout: common.timeout, in_process: tasks })
+        let token_file =
+            common.daemon.token_file.filter(|_| target.address.is_some() && login.is_none());
+        Ok(Self {
+            client,
+            own_endpoint,
+            token_file,
+            login,
+            timeout: common.timeout,
+            in_process: tasks,
+        })
     }
 
     /// Every page, as one.
@@ -95,12 +115,16 @@ impl ApiClient {
         if let Some(timeout) = self.timeout {
             request.set_timeout(timeout);
         }
-        if let Some(path) = &self.token_file {
-            let token = Secret::new(read("--token-file", path)?);
+        let token = match &self.token_file {
+            Some(path) => Some(Secret::new(read("--token-file", path)?)),
+            None => self.login.as_ref().and_then(LoginSession::token),
+        };
+        if let Some(token) = token {
             let header = tonic::metadata::AsciiMetadataValue::try_from(
                 [b"Bearer ", token.expose().trim_ascii()].concat(),
             );
             let mut header = header.map_err(|_| {
+                let path = self.token_file.clone().unwrap_or_default();
                 Error::Usage(format!("--token-file {}: it holds no token", path.display()))
             })?;
             header.set_sensitive(true);
@@ -114,8 +138,8 @@ impl ApiClient {
     }
 
     /// Whether a token that was refused may since have been replaced.
-    pub fn has_token_file(&self) -> bool {
-        self.token_file.is_some()
+    pub fn renews_token(&self) -> bool {
+        self.token_file.is_some() || self.login.is_some()
     }
 }
 
@@ -149,61 +173,16 @@ fn identify(
     Ok((target, Some(source)))
 }
 
-async fn dial(address: &str, flags: &Daemon, timeout: Option<Duration>) -> Result<Channel, Error> {
-    let wants_tls = flags.server_ca_file.is_some()
-        || flags.client_cert_file.is_some()
-        || flags.token_file.is_some();
-    let url = match address {
-        _ if address.starts_with("http://") && wants_tls => {
-            return Err(Error::Usage("--addr: a token or certificate needs https://".to_owned()));
-        }
-        _ if address.starts_with("unix:") || address.contains("://") => address.to_owned(),
-        _ => format!("{}://{address}", if wants_tls { "https" } else { "http" }),
+/// What a daemon must serve to do `work`. `None` for work that stays in this process.
+fn needs(work: Work<'_>) -> Option<Needs<'_>> {
+    let (namespace, inventory) = match work {
+        Work::Inventory(namespace) => (namespace, true),
+        Work::Image(Some(Source::Workload(workload))) => (workload.namespace.as_str(), true),
+        Work::Image(Some(Source::Pod(pod))) => (pod.namespace.as_str(), false),
+        Work::Image(_) | Work::Pods => ("", false),
+        Work::Scan { .. } => return None,
     };
-    let bad_address = |error: tonic::transport::Error| {
-        Error::Usage(format!("--addr {address}: {}", root_cause(&error)))
-    };
-    let mut endpoint =
-        Endpoint::from_shared(url.clone()).map_err(bad_address)?.connect_timeout(CONNECT_TIMEOUT);
-    if url.starts_with("https://") {
-        endpoint = endpoint.tls_config(tls_config(flags)?).map_err(bad_address)?;
-    }
-    let began = Instant::now();
-    let timeout = timeout.unwrap_or(START_TIMEOUT);
-    let connect = (|| endpoint.connect())
-        .retry(ConstantBuilder::new().with_delay(START_POLL).without_max_times())
-        .when(|error| is_not_listening(error) && began.elapsed() < timeout);
-    connect.await.map_err(|error| {
-        let text = format!("cannot reach the daemon at {address}: {}", root_cause(&error));
-        tonic::Status::unavailable(text).into()
-    })
-}
-
-/// The port is closed, or the Unix socket is not there yet.
-fn is_not_listening(error: &(dyn std::error::Error + 'static)) -> bool {
-    let causes = iter::successors(Some(error), |error| error.source());
-    let mut kinds = causes.filter_map(|cause| Some(cause.downcast_ref::<io::Error>()?.kind()));
-    kinds.any(|kind| matches!(kind, io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound))
-}
-
-fn tls_config(flags: &Daemon) -> Result<ClientTlsConfig, Error> {
-    let mut config = match &flags.server_ca_file {
-        Some(path) => ClientTlsConfig::new()
-            .ca_certificate(Certificate::from_pem(read("--server-ca-file", path)?)),
-        None => {
-            let mut roots = rustls::RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            ClientTlsConfig::new().trust_anchors(roots.roots)
-        }
-    };
-    if let Some((certificate, key)) =
-        flags.client_cert_file.as_ref().zip(flags.client_key_file.as_ref())
-    {
-        let (certificate, key) =
-            (read("--client-cert-file", certificate)?, read("--client-key-file", key)?);
-        config = config.identity(tonic::transport::Identity::from_pem(certificate, key));
-    }
-    Ok(config)
+    Some(Needs { namespace, inventory })
 }
 
 /// A session for one image, and how to print its answer.

@@ -38,17 +38,23 @@ pub struct Destination {
     kubeconfig: Option<PathBuf>,
     context: Option<String>,
     follows_kubectl: bool,
+    /// The kubectl plugin asks the cluster's own daemon, where it has one.
+    seeks_daemon: bool,
 }
 
 impl Destination {
     pub fn of(common: &Common, concern: Concern) -> Self {
         let (kubeconfig, context) = (common.kubeconfig.clone(), common.context.clone());
-        let address = common.daemon.addr.clone().filter(|address| !address.is_empty());
+        let address =
+            common.daemon.addr.clone().filter(|address| !address.is_empty() && !common.no_daemon);
         let is_typed = address.is_some() && !common.daemon.is_from_environment;
         let names_cluster = kubeconfig.is_some() || context.is_some();
+        let is_named = address.is_some() && (is_typed || !names_cluster);
+        let seeks_daemon =
+            common.is_plugin && !common.no_daemon && !is_named && concern != Concern::Image;
         let address = match concern {
             Concern::Daemon => address.or_else(|| Some(DEFAULT_DAEMON.to_owned())),
-            _ => address.filter(|_| is_typed || !names_cluster),
+            _ => address.filter(|_| is_named),
         };
         let follows_kubectl = match concern {
             Concern::Image => false,
@@ -56,7 +62,22 @@ impl Destination {
             Concern::ImageOfPod if address.is_none() => true,
             _ => common.is_plugin || names_cluster,
         };
-        Self { address, kubeconfig, context, follows_kubectl }
+        Self { address, kubeconfig, context, follows_kubectl, seeks_daemon }
+    }
+
+    /// The cluster, if its daemon is to be sought.
+    pub fn cluster_with_daemon(&self) -> Result<Option<Location>, Error> {
+        if self.seeks_daemon { self.cluster() } else { Ok(None) }
+    }
+
+    /// Empty unless the command asks a context's cluster, which a daemon at `--addr` may not be in.
+    pub fn context_name(&self) -> String {
+        match self.cluster() {
+            Ok(Some(Location::Context(context))) if self.address.is_none() => {
+                context.name().to_owned()
+            }
+            _ => String::new(),
+        }
     }
 
     pub fn cluster(&self) -> Result<Option<Location>, Error> {

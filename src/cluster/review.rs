@@ -1,9 +1,14 @@
 //! Who a caller is and what it may do, by the API server's word. In an outage its last yes is used.
 
 mod answers;
+mod plugin_user;
 mod search;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
@@ -13,11 +18,13 @@ use kube::core::{ApiResource, GroupVersionKind};
 use smallvec::{SmallVec, smallvec};
 
 use self::{
-    answers::{Question, Reviews},
+    answers::{Question, ReviewRequest, Reviews},
+    plugin_user::{OfPluginLogin, PluginUser},
     search::Search,
 };
 use super::{
     Cluster,
+    plugin_login::PluginLogin,
     reader::{Payload, ReadSettings},
 };
 use crate::{
@@ -95,6 +102,8 @@ impl Payload for Allowed {
 pub struct Reviewer {
     cluster: Arc<Cluster>,
     users: Reviews<Arc<User>>,
+    /// With the name that they are made for. `None` unless the kubectl plugin may log in.
+    plugin_logins: Option<(String, Reviews<PluginUser>)>,
     decisions: Reviews<Allowed>,
     /// Where to ask first. Only `decisions` allows anything.
     searches: moka::sync::Cache<Key, Search>,
@@ -105,9 +114,17 @@ impl Reviewer {
         Self {
             cluster: cluster.clone(),
             users: Reviews::new(&cluster.requests, settings),
+            plugin_logins: None,
             decisions: Reviews::new(&cluster.requests, settings),
             searches: bounded_cache(SEARCHES_CAPACITY, |_| size_of::<Search>()).build(),
         }
+    }
+
+    /// Also accepts the kubectl plugin's logins that are made for `audience`.
+    pub fn with_plugin_logins(mut self, audience: Option<String>, settings: ReadSettings) -> Self {
+        self.plugin_logins =
+            audience.map(|name| (name, Reviews::new(&self.cluster.requests, settings)));
+        self
     }
 
     /// The token must be for one of `audiences`. Until it is known, it waits in the share of `sender`.
@@ -117,6 +134,18 @@ impl Reviewer {
         audiences: &[String],
         sender: Tenant,
     ) -> Result<Arc<User>, Failure> {
+        if let Some((audience, logins)) = &self.plugin_logins
+            && let Some(PluginLogin { name, .. }) = PluginLogin::of(token, audience)
+        {
+            let answer =
+                logins.get(Key::of(&[name.as_bytes()]), || OfPluginLogin { name, sender }).await?;
+            let current =
+                answer.map(|yes| yes.value).filter(|login| SystemTime::now() < login.expires);
+            return current.map(|login| login.user).ok_or_else(|| {
+                Reason::CallerUnknown
+                    .because("the plugin's login is unknown, expired or for another daemon")
+            });
+        }
         let question = || OfToken { token: token.clone(), audiences: audiences.to_vec(), sender };
         let parts = [token.expose()].into_iter().chain(audiences.iter().map(String::as_bytes));
         let key = Key::of(&SmallVec::<[_; 4]>::from_iter(parts));
@@ -266,10 +295,10 @@ impl Question for OfToken {
         self.sender
     }
 
-    fn review(&self) -> TokenReview {
+    fn review(&self) -> ReviewRequest<TokenReview> {
         let token = Some(String::from_utf8_lossy(self.token.expose()).into_owned());
         let spec = TokenReviewSpec { audiences: Some(self.audiences.clone()), token };
-        TokenReview { spec, ..Default::default() }
+        ReviewRequest::Create(TokenReview { spec, ..Default::default() })
     }
 
     fn answer(&self, review: TokenReview) -> Option<Arc<User>> {
@@ -305,7 +334,7 @@ impl Question for OfAccess {
         User::tenant(&self.user)
     }
 
-    fn review(&self) -> SubjectAccessReview {
+    fn review(&self) -> ReviewRequest<SubjectAccessReview> {
         let Self { user, attributes } = self;
         let spec = SubjectAccessReviewSpec {
             user: Some(user.name.clone()),
@@ -315,7 +344,7 @@ impl Question for OfAccess {
             resource_attributes: Some(attributes.clone()),
             ..Default::default()
         };
-        SubjectAccessReview { spec, ..Default::default() }
+        ReviewRequest::Create(SubjectAccessReview { spec, ..Default::default() })
     }
 
     fn answer(&self, review: SubjectAccessReview) -> Option<Allowed> {

@@ -33,6 +33,11 @@ impl Claims {
         Some(self.time("exp")?.saturating_sub(self.time("iat")?))
     }
 
+    /// Since the Unix epoch.
+    pub fn expiry(&self) -> Option<Duration> {
+        self.time("exp")
+    }
+
     pub fn time_left(&self) -> Option<Duration> {
         Some(self.time("exp")?.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().ok()?))
     }

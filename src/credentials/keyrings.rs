@@ -1,8 +1,11 @@
 //! From a scope to its keyring.
 
+mod listed;
+
 use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
+pub use listed::{ListedSecret, SecretFault};
 use moka::sync::Cache;
 use smallvec::SmallVec;
 use tokio::time::timeout;

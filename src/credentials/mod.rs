@@ -29,7 +29,7 @@ pub use claims::Claims;
 pub use credential::{Credential, Fingerprinter, Material, Origin};
 pub use docker_config::{Dialect, DockerConfig, KeyRules};
 pub use keyring::Keyring;
-pub use keyrings::{Keyrings, MAX_PULL_SECRETS};
+pub use keyrings::{Keyrings, ListedSecret, MAX_PULL_SECRETS, SecretFault};
 pub use login::Login;
 pub use pattern::{Pattern, host_matches};
 pub use provider::{

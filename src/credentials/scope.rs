@@ -15,7 +15,7 @@ pub enum Scope {
 }
 
 /// Names only.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodScope {
     pub namespace: String,
     pub service_account: String,

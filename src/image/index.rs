@@ -62,6 +62,18 @@ impl Index {
         }
     }
 
+    /// The digest and media type of every entry, those that no node would run too.
+    pub fn descriptors(&self) -> Result<Vec<(Digest, String)>, InvalidImage> {
+        let raw = self.raw.unpack(&[]);
+        // These bytes have been decoded once already.
+        let document = crate::support::go_json::from_slice::<Document>(&raw).unwrap_or_default();
+        let listed = document.manifests.0.as_deref().unwrap_or_default().iter();
+        let read = |one: &image_spec::Descriptor| {
+            Ok((one.digest.parse().map_err(|_| InvalidImage::Digest)?, one.media_type.to_string()))
+        };
+        listed.map(read).collect()
+    }
+
     /// An index that no registry served, of images made by `Image::stated`.
     pub fn of(images: impl Iterator<Item = (Digest, Platform)>) -> Self {
         let entry = |(digest, platform)| IndexEntry {

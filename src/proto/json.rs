@@ -111,6 +111,7 @@ by_name! {
     verificationstatus: VerificationStatus,
     bindingstatus: BindingStatus,
     cachestatus: CacheStatus,
+    manifestrelation: super::ManifestRelation,
     pullsecretstate: super::PullSecretState,
     discovery: referrer::Discovery,
     watchbindingsresponse: watch_bindings_response::Event,
@@ -164,7 +165,7 @@ mod tests {
         }
         check! {
             GetImageConfigResponse ResolveDigestResponse ResolvePodResponse ExplainResponse
-            ListBindingsResponse SelectTagResponse ListReferrersResponse GetArtifactResponse
+            ListBindingsResponse ListManifestsResponse SelectTagResponse ListReferrersResponse GetArtifactResponse
             InvalidateResponse WatchBindingsResponse ListTagsResponse ResolvedContainer ImageConfig
             WatchImageResponse GetAttachmentResponse VerifyImageResponse WatchDigestsResponse
         }

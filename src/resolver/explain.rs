@@ -20,7 +20,7 @@ use crate::{
 const MAX_NOTES: usize = 4;
 
 /// `None` for a candidate that was not tried.
-type Outcome = Option<Result<(), Failure>>;
+pub(super) type Outcome = Option<Result<(), Failure>>;
 
 /// What came of each credential for one reference.
 pub struct Explanation {
@@ -65,8 +65,28 @@ pub async fn explain(
     if resolver.static_image(request, image).is_some() {
         warnings.push("a static entry answers for this image, unless max_age is zero".to_owned());
     }
-    let _permit = resolver.misses.attempts.flights().admit(request, repository.registry())?;
-    let request = request.clone().with_max_age(Duration::ZERO);
+    let anew = request.clone().with_max_age(Duration::ZERO);
+    let attempts = try_in_turn(resolver, &anew, image, &candidates, dry_run).await?;
+    let mut mirror_notes = Vec::new();
+    // The flag has no say over CRI-O's mirrors.
+    for endpoint in
+        target.route.endpoints.iter().filter(|it| it.capabilities.pull && !it.omits_origin)
+    {
+        mirror_notes.extend(other_setting(&candidates, endpoint, repository, &attempts));
+    }
+    Ok(Explanation { attempts, warnings, mirror_notes })
+}
+
+/// Each candidate, as far as the first that is accepted.
+pub(super) async fn try_in_turn(
+    resolver: &Resolver,
+    request: &Request,
+    image: &ImageRef,
+    candidates: &Candidates,
+    dry_run: bool,
+) -> Result<Vec<(Access, Outcome)>, Failure> {
+    let _permit =
+        resolver.misses.attempts.flights().admit(request, image.repository().registry())?;
     let (mut attempts, mut failures, mut is_done) = (Vec::new(), Failures::default(), dry_run);
     for access in candidates.iter().cloned() {
         if is_done || !failures.calls_for(&access) {
@@ -78,7 +98,7 @@ pub async fn explain(
         }
         let outcome = match by(
             request.deadline,
-            resolver.misses.attempts.attempt(&request, &access, &DigestQuery, RetryPolicy::Never),
+            resolver.misses.attempts.attempt(request, &access, &DigestQuery, RetryPolicy::Never),
         )
         .await
         {
@@ -98,14 +118,7 @@ pub async fn explain(
         is_done |= outcome.is_ok();
         attempts.push((access, Some(outcome)));
     }
-    let mut mirror_notes = Vec::new();
-    // The flag has no say over CRI-O's mirrors.
-    for endpoint in
-        target.route.endpoints.iter().filter(|it| it.capabilities.pull && !it.omits_origin)
-    {
-        mirror_notes.extend(other_setting(&candidates, endpoint, repository, &attempts));
-    }
-    Ok(Explanation { attempts, warnings, mirror_notes })
+    Ok(attempts)
 }
 
 /// Where the other value of `--mirror-credentials` would have changed what `endpoint` answered.

@@ -14,6 +14,7 @@ mod load;
 mod miss;
 mod plan;
 pub mod pod;
+mod pull_secrets;
 mod pulls;
 mod query;
 mod repository;
@@ -31,7 +32,7 @@ use std::{sync::Arc, time::Duration};
 pub use artifacts::artifact;
 pub use attachments::{
     AttachedDocument, Attachment, DocumentQuery, Platforms, TopManifest, VerifyOptions,
-    attached_document, attachments, referrers, verify, verify_by_policy,
+    attached_document, attachments, manifest_closure, referrers, verify, verify_by_policy,
 };
 use attempt::Attempts;
 pub use explain::explain;
@@ -40,6 +41,7 @@ pub use limits::FetchLimits;
 pub use load::load_config;
 use miss::Misses;
 use plan::{Plan, Target, read_keyring};
+pub use pull_secrets::{SecretUse, pull_secret_uses};
 use pulls::Depth;
 use query::{DigestQuery, Query};
 use repository::BlobQueue;

@@ -16,6 +16,7 @@ mod command_line;
 mod disk_cache;
 mod distribution;
 mod explaining;
+mod fleet;
 mod framing;
 mod identities;
 mod inventory;

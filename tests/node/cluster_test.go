@@ -177,6 +177,7 @@ func TestClusterKeepsWorkloadsRunningAndFailsClosed(t *testing.T) {
 	if report, exitCode := c.doctor(); exitCode != 0 {
 		t.Errorf("doctor exits with %d:\n%s", exitCode, report)
 	}
+	c.pluginConnects(shop)
 
 	t.Log("with no replica, pods are refused, and nothing shows the token")
 	c.must(nil, "kubectl", "-n", home, "scale", "deployment/imgmeta", "--replicas=0")
@@ -186,6 +187,7 @@ func TestClusterKeepsWorkloadsRunningAndFailsClosed(t *testing.T) {
 	c.says(must(nil, "get", "deployments,events", "-o=json"), "failed calling webhook")
 	report, exitCode := c.doctor()
 	c.says(fmt.Sprint(report, " exit ", exitCode), "scaled to 0", "connection refused", "exit 6")
+	c.says(c.kubectlImgmeta(os.Getenv("KUBECONFIG"), "images", "-n", shop), "no replica is ready", "working without one", "Deployment/web")
 
 	t.Log("after an uninstall, nothing refuses them")
 	c.uninstall()

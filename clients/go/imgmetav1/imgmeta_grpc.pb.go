@@ -30,6 +30,7 @@ const (
 	ImageMetadataService_WatchBindings_FullMethodName  = "/imgmeta.v1.ImageMetadataService/WatchBindings"
 	ImageMetadataService_WatchDigests_FullMethodName   = "/imgmeta.v1.ImageMetadataService/WatchDigests"
 	ImageMetadataService_ListReferrers_FullMethodName  = "/imgmeta.v1.ImageMetadataService/ListReferrers"
+	ImageMetadataService_ListManifests_FullMethodName  = "/imgmeta.v1.ImageMetadataService/ListManifests"
 	ImageMetadataService_GetArtifact_FullMethodName    = "/imgmeta.v1.ImageMetadataService/GetArtifact"
 	ImageMetadataService_GetAttachment_FullMethodName  = "/imgmeta.v1.ImageMetadataService/GetAttachment"
 	ImageMetadataService_VerifyImage_FullMethodName    = "/imgmeta.v1.ImageMetadataService/VerifyImage"
@@ -69,6 +70,9 @@ type ImageMetadataServiceClient interface {
 	// Lists the signatures, SBOMs and attestations attached to an image.
 	// An empty list means that the registry said there are none.
 	ListReferrers(ctx context.Context, in *ListReferrersRequest, opts ...grpc.CallOption) (*ListReferrersResponse, error)
+	// Lists every manifest that a registry must keep for an image: its own, an index's entries at any
+	// depth, and all that is attached to those. It fails unless the list is complete.
+	ListManifests(ctx context.Context, in *ListManifestsRequest, opts ...grpc.CallOption) (*ListManifestsResponse, error)
 	// Reads an artifact's manifest and content, verified by digest. Refuses a runnable image.
 	GetArtifact(ctx context.Context, in *GetArtifactRequest, opts ...grpc.CallOption) (*GetArtifactResponse, error)
 	// Streams an image's SBOM, provenance or other attested document, unwrapped, wherever it hangs.
@@ -236,6 +240,16 @@ func (c *imageMetadataServiceClient) ListReferrers(ctx context.Context, in *List
 	return out, nil
 }
 
+func (c *imageMetadataServiceClient) ListManifests(ctx context.Context, in *ListManifestsRequest, opts ...grpc.CallOption) (*ListManifestsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListManifestsResponse)
+	err := c.cc.Invoke(ctx, ImageMetadataService_ListManifests_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *imageMetadataServiceClient) GetArtifact(ctx context.Context, in *GetArtifactRequest, opts ...grpc.CallOption) (*GetArtifactResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetArtifactResponse)
@@ -318,6 +332,9 @@ type ImageMetadataServiceServer interface {
 	// Lists the signatures, SBOMs and attestations attached to an image.
 	// An empty list means that the registry said there are none.
 	ListReferrers(context.Context, *ListReferrersRequest) (*ListReferrersResponse, error)
+	// Lists every manifest that a registry must keep for an image: its own, an index's entries at any
+	// depth, and all that is attached to those. It fails unless the list is complete.
+	ListManifests(context.Context, *ListManifestsRequest) (*ListManifestsResponse, error)
 	// Reads an artifact's manifest and content, verified by digest. Refuses a runnable image.
 	GetArtifact(context.Context, *GetArtifactRequest) (*GetArtifactResponse, error)
 	// Streams an image's SBOM, provenance or other attested document, unwrapped, wherever it hangs.
@@ -371,6 +388,9 @@ func (UnimplementedImageMetadataServiceServer) WatchDigests(*WatchDigestsRequest
 }
 func (UnimplementedImageMetadataServiceServer) ListReferrers(context.Context, *ListReferrersRequest) (*ListReferrersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListReferrers not implemented")
+}
+func (UnimplementedImageMetadataServiceServer) ListManifests(context.Context, *ListManifestsRequest) (*ListManifestsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListManifests not implemented")
 }
 func (UnimplementedImageMetadataServiceServer) GetArtifact(context.Context, *GetArtifactRequest) (*GetArtifactResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetArtifact not implemented")
@@ -575,6 +595,24 @@ func _ImageMetadataService_ListReferrers_Handler(srv interface{}, ctx context.Co
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ImageMetadataService_ListManifests_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListManifestsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ImageMetadataServiceServer).ListManifests(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ImageMetadataService_ListManifests_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ImageMetadataServiceServer).ListManifests(ctx, req.(*ListManifestsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _ImageMetadataService_GetArtifact_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetArtifactRequest)
 	if err := dec(in); err != nil {
@@ -674,6 +712,10 @@ var ImageMetadataService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListReferrers",
 			Handler:    _ImageMetadataService_ListReferrers_Handler,
+		},
+		{
+			MethodName: "ListManifests",
+			Handler:    _ImageMetadataService_ListManifests_Handler,
 		},
 		{
 			MethodName: "GetArtifact",

@@ -3,6 +3,9 @@
   {{- if .gatekeeper.caSecret }}{{ $callers = append $callers (dict "user" "imgmeta:gatekeeper" "namespaces" .gatekeeper.namespaces) }}{{ end }}
   {{- if and .admission.enabled .admission.user }}{{ $callers = append $callers (dict "user" .admission.user "namespaces" (list "*")) }}{{ end }}
 {{- end }}
+{{- if include "imgmeta.service.hasKubectlPlugin" . }}
+  {{- $callers = concat $callers ((.Values.kubectlPlugin | default dict).users | default list) }}
+{{- end }}
 {{- $roles := dict
   "caller" (dict "images" (list "get") "bindings" (list "list" "watch"))
   "invalidator" (dict "images" (list "invalidate"))
@@ -26,7 +29,7 @@ rules:
   {{- if get (dict "caller" true "invalidator" $caller.invalidate "layer-reader" $caller.layers) $role }}
     {{- range $caller.namespaces }}
       {{- $namespace := replace "*" "-" . }}
-      {{- $account := dict "name" $caller.serviceAccount "namespace" $caller.namespace "user" $caller.user }}
+      {{- $account := dict "name" $caller.serviceAccount "namespace" $caller.namespace "user" $caller.user "group" $caller.group }}
       {{- $_ := set $accounts $namespace (append (get $accounts $namespace | default list) $account) }}
     {{- end }}
   {{- end }}

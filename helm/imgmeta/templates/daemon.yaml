@@ -18,6 +18,11 @@ rules:
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]
+  {{- if include "imgmeta.service.hasKubectlPlugin" . }}
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests]
+    verbs: [get]
+  {{- end }}
 {{ include "imgmeta.internal.binding" (dict "root" . "name" $reviewer "namespace" "-" "kind" "ClusterRole"
   "accounts" (list (dict "name" $name "namespace" .Release.Namespace))) }}
 {{ include "imgmeta.resources" (dict "root" . "serviceAccount" $name) }}

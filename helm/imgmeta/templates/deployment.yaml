@@ -9,6 +9,9 @@
   (printf "--replicas=%s.%s.svc:%d" (include "imgmeta.service.replicas" .) .Release.Namespace (int .Values.port))
   "--shutdown-delay=5s" }}
 {{- range .Values.auth.extraAudiences }}{{ $args = append $args (printf "--token-audience=%s" .) }}{{ end }}
+{{- if include "imgmeta.service.hasKubectlPlugin" . }}
+  {{- $args = append $args (printf "--kubectl-audience=%s" (include "imgmeta.service.host" .)) }}
+{{- end }}
 {{- $ports := list (dict "name" "grpc" "containerPort" .Values.port) }}
 
 {{- /* What callers prove themselves against, as flag: [Secret, key, file]. */}}
@@ -16,6 +19,7 @@
 {{- with .Values.auth.clientCASecret }}{{ $_ := set $proofs "client-ca-file" (list . "ca.crt" "client-ca.crt") }}{{ end }}
 {{- with include "imgmeta.service.http" . | fromJson }}
   {{- if .http.enabled }}
+    {{- if $.Values.serveImages }}{{ $args = append $args "--serve-images" }}{{ end }}
     {{- $args = append $args (printf "--http-listen=%s:%d" $.Values.imgmeta.bindAddress (int .http.containerPort)) }}
     {{- $ports = append $ports (dict "name" "https" "containerPort" (int .http.containerPort)) }}
   {{- end }}

@@ -57,3 +57,6 @@ data:
 
 {{- /* Here, because no other file can see what this one has just generated. */}}
 {{ include "imgmeta.service.admission" (dict "root" . "generatedCA" $generatedCA) }}
+{{- if include "imgmeta.service.hasKubectlPlugin" . }}
+{{ include "imgmeta.service.kubectlPlugin" (dict "root" . "generatedCA" $generatedCA) }}
+{{- end }}

@@ -76,7 +76,7 @@ rules:
 
 {{/*
 Takes a dict of root, the role's kind and name, namespace ("-" for the whole cluster) and accounts, each
-with a name and a namespace, or with a user.
+with a name and a namespace, or with a user or a group.
 */}}
 {{- define "imgmeta.internal.binding" -}}
 ---
@@ -89,10 +89,10 @@ roleRef:
   name: {{ .name | quote }}
 subjects:
   {{- range .accounts }}
-  {{- if .user }}
+  {{- if or .user .group }}
   - apiGroup: rbac.authorization.k8s.io
-    kind: User
-    name: {{ .user | quote }}
+    kind: {{ empty .user | ternary "Group" "User" }}
+    name: {{ .user | default .group | quote }}
   {{- else }}
   - kind: ServiceAccount
     name: {{ .name | quote }}

@@ -14,6 +14,7 @@ const MAX_PLATFORMS: usize = 16;
 pub struct Details {
     platforms: Vec<Platform>,
     has_layers: bool,
+    pub has_pull_secrets: bool,
 }
 
 impl TryFrom<proto::BindingDetails> for Details {
@@ -27,6 +28,7 @@ impl TryFrom<proto::BindingDetails> for Details {
         Ok(Self {
             platforms: platforms.collect::<Result<_, _>>().map_err(invalid)?,
             has_layers: details.layers,
+            has_pull_secrets: details.pull_secrets,
         })
     }
 }

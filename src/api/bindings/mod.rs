@@ -3,6 +3,7 @@
 mod details;
 mod feed;
 mod message;
+mod pull_secrets;
 mod stream;
 
 use std::sync::Arc;
@@ -33,7 +34,7 @@ impl Api {
         call: &Call,
         message: proto::ListBindingsRequest,
     ) -> Result<proto::ListBindingsResponse, Failure> {
-        observed("ListBindings", self.binding_page(&call.caller, message)).await
+        observed("ListBindings", self.binding_page(call, message)).await
     }
 
     pub async fn watch_bindings(
@@ -66,9 +67,10 @@ impl Api {
 
     async fn binding_page(
         &self,
-        caller: &Caller,
+        call: &Call,
         message: proto::ListBindingsRequest,
     ) -> Result<proto::ListBindingsResponse, Failure> {
+        let caller = &call.caller;
         let namespaces =
             self.visible(caller, Permission::LIST_BINDINGS, &message.namespace).await?;
         let workloads = self.workloads()?;
@@ -98,7 +100,8 @@ impl Api {
         }
         page.warnings.extend(self.unknown_nodes_warning());
         let mut last = String::new();
-        for namespace in namespaces.iter().filter(|namespace| ***namespace >= *after.0) {
+        let mut pulls = Vec::new();
+        'page: for namespace in namespaces.iter().filter(|namespace| ***namespace >= *after.0) {
             let bindings = workloads.cluster.bindings(namespace);
             let start = bindings.partition_point(|one| (&**namespace, one.position()) <= after);
             for chunk in bindings[start..].chunks(CHUNK) {
@@ -107,16 +110,20 @@ impl Api {
                 for entry in entries.into_iter().filter(|entry| filter.matches(entry)) {
                     if page.bindings.len() == size {
                         page.next_page_token = last;
-                        return Ok(page);
+                        break 'page;
                     }
                     if page.bindings.len() + 1 == size {
                         last = encode_token(entry.binding);
+                    }
+                    if details.has_pull_secrets {
+                        pulls.push(pull_secrets::pull_of(entry.binding));
                     }
                     page.bindings.push(details.message(entry));
                 }
             }
             tokio::task::consume_budget().await;
         }
+        pull_secrets::fill(self, call, &mut page.bindings, &pulls).await;
         Ok(page)
     }
 

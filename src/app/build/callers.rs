@@ -21,7 +21,10 @@ pub fn authentication(
 pub fn demanded(config: &Config, cluster: Option<&Arc<Cluster>>) -> Arc<Authentication> {
     let callers = &config.callers;
     let settings = read_settings(config, callers.auth_ttl);
-    let reviewer = cluster.map(|cluster| Reviewer::new(cluster, settings));
+    let reviewer = cluster.map(|cluster| {
+        Reviewer::new(cluster, settings)
+            .with_plugin_logins(callers.kubectl_audience.clone(), settings)
+    });
     Authentication::new(reviewer, callers.token_audience.clone())
 }
 

@@ -18,6 +18,9 @@ pub struct CallerFlags {
     /// Accept ServiceAccount tokens for these audiences
     #[arg(long, value_name = "AUDIENCE", value_delimiter = ',', requires = "tls_cert_file", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub token_audience: Vec<String>,
+    /// Accept the kubectl plugin's logins that are made for this name, the Service's
+    #[arg(long, value_name = "NAME", requires = "token_audience", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub kubectl_audience: Option<String>,
     /// Accept client certificates from this CA
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     pub client_ca_file: Option<PathBuf>,

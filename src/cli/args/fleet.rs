@@ -49,6 +49,9 @@ pub struct FilterArgs {
     /// Those that were built longer ago than this, such as 90d
     #[arg(long, value_name = "AGE", value_parser = age)]
     pub older_than: Option<Duration>,
+    /// Those that have no SBOM attached
+    #[arg(long)]
+    pub no_sbom: bool,
     /// Those that could land on nodes of this platform, and not run there
     #[arg(long, value_name = "PLATFORM", value_delimiter = ',')]
     pub missing_platform: Vec<Platform>,
@@ -77,6 +80,82 @@ pub struct ImagesArgs {
     pub check: bool,
     #[command(flatten)]
     pub common: Common,
+}
+
+/// The arguments of `imgmeta secrets`.
+#[derive(Args)]
+#[command(mut_arg("output", formats(NAME)))]
+pub struct SecretsArgs {
+    #[command(flatten)]
+    pub selection: SelectionArgs,
+    /// Those that are missing, invalid, expired or rejected, or hidden from a workload that needs them
+    #[arg(long)]
+    pub failing: bool,
+    /// Those whose token says that it ends within this time, such as 14d
+    #[arg(long, value_name = "DURATION", value_parser = age)]
+    pub expires_within: Option<Duration>,
+    /// As --failing, and exit with 6 if anything is listed, or with 5 if something could not be checked
+    #[arg(long)]
+    pub check: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+/// The arguments of `imgmeta keep`.
+#[derive(Args)]
+#[command(
+    after_help = "If any part is unknown, or nothing is to be kept, it prints nothing and fails.",
+    mut_arg("output", formats(NAME)),
+    mut_arg("namespace", |flag| flag.help("Only this namespace [default: all]"))
+)]
+pub struct KeepArgs {
+    /// Only images of these registries, or under these paths, such as registry.example.com/team
+    #[arg(value_name = "REGISTRY[/PATH]", value_parser = registry_path)]
+    pub prefixes: Vec<String>,
+    #[command(flatten)]
+    pub selection: SelectionArgs,
+    /// Exit with 6 if something that is needed has been deleted already
+    #[arg(long)]
+    pub check: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+/// The arguments of `imgmeta report`.
+#[derive(Args)]
+#[command(mut_arg("output", formats(&[("html", Format::Html)])))]
+pub struct ReportArgs {
+    #[command(flatten)]
+    pub selection: SelectionArgs,
+    /// The age from which an image counts as old
+    #[arg(long, value_name = "AGE", value_parser = age, default_value = "90d")]
+    pub older_than: Duration,
+    /// The nodes that you might add
+    #[arg(long, value_name = "PLATFORM", value_delimiter = ',', default_value = "linux/arm64")]
+    pub missing_platform: Vec<Platform>,
+    /// Leave out SBOMs, signatures and digests to keep, which take several requests for each image
+    #[arg(long)]
+    pub quick: bool,
+    /// Exit with 6 if anything must be mended now, and with 5 if that could not be checked
+    #[arg(long)]
+    pub check: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+/// As repositories are spelled once they are normalised.
+fn registry_path(text: &str) -> Result<String, String> {
+    let path = text.trim_end_matches('/');
+    // Two more parts make any host a whole name, and keep Docker Hub's from gaining `library`.
+    let Ok(Name::Repository(within)) = Name::parse(&format!("{path}/a/b")) else {
+        return Err(
+            "expected a registry's host or a path in it, with no scheme, tag or digest".into()
+        );
+    };
+    if within.short_name().is_some() {
+        return Err(format!("begin with the registry's host, as in docker.io/{path}"));
+    }
+    Ok(within.as_str().strip_suffix("/a/b").unwrap_or_default().to_owned())
 }
 
 /// Unlike a timeout, it may be years. A month is `M`, so `3m` is taken for a slip.

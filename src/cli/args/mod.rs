@@ -13,7 +13,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 pub use doctor::DoctorArgs;
-pub use fleet::{FilterArgs, ImagesArgs, SelectionArgs};
+pub use fleet::{FilterArgs, ImagesArgs, KeepArgs, ReportArgs, SecretsArgs, SelectionArgs};
 use policy::PolicyArgs;
 pub use policy::{LevelArg, rule_message};
 pub use scan::ScanArgs;
@@ -59,6 +59,12 @@ pub enum ClientCommand {
     Images(ImagesArgs),
     /// Run a command, such as a scanner, once for each digest that a cluster names or runs
     Scan(ScanArgs),
+    /// Show each pull secret: who depends on it, whether it works and when it expires
+    Secrets(SecretsArgs),
+    /// List every digest that a registry's retention job must not delete
+    Keep(KeepArgs),
+    /// Sum up a cluster's images and what needs action, as text, JSON or one HTML page
+    Report(ReportArgs),
     /// List the images of the workloads that a daemon watches
     Bindings(BindingsArgs),
     /// List a repository's tags, or pick one by a policy
@@ -88,6 +94,9 @@ impl ClientCommand {
             | Self::Update(UpdateArgs { common, .. })
             | Self::Images(ImagesArgs { common, .. })
             | Self::Scan(ScanArgs { common, .. })
+            | Self::Secrets(SecretsArgs { common, .. })
+            | Self::Keep(KeepArgs { common, .. })
+            | Self::Report(ReportArgs { common, .. })
             | Self::Bindings(BindingsArgs { common, .. }) => common,
             Self::Explain(ExplainArgs { subject, .. })
             | Self::Watch(WatchArgs { subject, .. })
@@ -119,6 +128,9 @@ impl ClientCommand {
                 filter: FilterArgs { selection: SelectionArgs { namespace, .. }, .. },
                 ..
             })
+            | Self::Secrets(SecretsArgs { selection: SelectionArgs { namespace, .. }, .. })
+            | Self::Keep(KeepArgs { selection: SelectionArgs { namespace, .. }, .. })
+            | Self::Report(ReportArgs { selection: SelectionArgs { namespace, .. }, .. })
             | Self::Bindings(BindingsArgs { namespace, .. }) => {
                 namespace.take_if(|name| name.is_empty());
                 return;

@@ -85,6 +85,9 @@ pub struct Common {
     pub timeout: Option<Duration>,
     #[command(flatten, next_help_heading = "Asking a daemon")]
     pub daemon: Daemon,
+    /// Work in this process, even as a kubectl plugin or with IMGMETA_ADDR
+    #[arg(long, help_heading = "Without a daemon")]
+    pub no_daemon: bool,
     #[command(flatten, next_help_heading = "Without a daemon")]
     pub reach: ReachFlags,
     /// The nodes' own logins, such as OpenShift's global pull secret, in place of yours
@@ -113,6 +116,8 @@ pub enum Format {
     Markdown,
     #[value(skip)]
     Name,
+    #[value(skip)]
+    Html,
 }
 
 impl Format {
@@ -135,7 +140,7 @@ pub fn formats(own: &'static [(&'static str, Format)]) -> impl FnOnce(Arg) -> Ar
 /// How to reach a daemon.
 #[derive(Args)]
 pub struct Daemon {
-    /// HOST:PORT, https://HOST:PORT or unix:PATH [default: resolve in this process]
+    /// HOST:PORT, https://HOST:PORT or unix:PATH [default: as a kubectl plugin, the cluster's daemon; else none]
     #[arg(long, env = "IMGMETA_ADDR", value_name = "ADDRESS")]
     pub addr: Option<String>,
     /// Whether `addr` is only IMGMETA_ADDR, which gives way to a flag that names a cluster.
@@ -144,6 +149,9 @@ pub struct Daemon {
     /// PEM roots for the daemon's certificate [default: the system's]
     #[arg(long, env = "IMGMETA_SERVER_CA_FILE", value_name = "FILE", requires = "addr")]
     pub server_ca_file: Option<PathBuf>,
+    /// The name in the daemon's certificate, as behind a port-forward [default: the host of --addr]
+    #[arg(long, env = "IMGMETA_SERVER_NAME", value_name = "NAME", requires = "addr")]
+    pub server_name: Option<String>,
     /// A ServiceAccount token, reread for every call
     #[arg(long, env = "IMGMETA_TOKEN_FILE", value_name = "FILE", requires = "addr")]
     pub token_file: Option<PathBuf>,

@@ -1,6 +1,9 @@
 //! The questions that `imgmeta images` asks of a binding, and when it cannot answer them.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use crate::{
     cli::{bindings, render},
@@ -19,6 +22,7 @@ pub enum Criterion {
     Root,
     OlderThan(Duration),
     MissingPlatform,
+    NoSbom,
 }
 
 /// Whether a binding belongs in a list.
@@ -34,6 +38,27 @@ pub enum Judgement {
 pub struct Evidence {
     /// Workloads with an image that was refused for want of any login at all, though their pods run.
     pub node_logins: HashSet<(Option<WorkloadRef>, String)>,
+    /// By digest and repository, since each repository has its own. Or why that is unknown.
+    pub attachments: HashMap<String, Result<Attached, String>>,
+}
+
+/// What hangs on an image, or on any of its platforms.
+#[derive(Clone, Copy)]
+pub struct Attached {
+    pub has_sbom: bool,
+    pub has_signature: bool,
+}
+
+impl Evidence {
+    /// Or why that is unknown.
+    pub fn attached(&self, binding: &Binding) -> Result<Attached, String> {
+        let found = bindings::by_digest(binding).and_then(|image| self.attachments.get(&image));
+        found.cloned().unwrap_or_else(|| {
+            let cause = binding.failure.as_ref().map(render::describe);
+            let cause = cause.or_else(|| bindings::why_unread(binding));
+            Err(cause.unwrap_or_else(|| "its digest is unknown".to_owned()))
+        })
+    }
 }
 
 impl Judgement {
@@ -83,6 +108,10 @@ impl Criterion {
                 }
             },
             Self::MissingPlatform => Judgement::of(!binding.missing_platforms.is_empty(), unread()),
+            Self::NoSbom => match evidence.attached(binding) {
+                Ok(attached) => Judgement::of(!attached.has_sbom, staleness(binding)),
+                Err(cause) => Judgement::Unchecked(cause),
+            },
         }
     }
 

@@ -1,10 +1,17 @@
 //! The calls that some criteria need beside the list of bindings.
 
-use super::choice::{self, Criterion, Evidence};
+use std::collections::BTreeMap;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::choice::{self, Attached, Criterion, Evidence};
 use crate::{
-    cli::{Error, bindings, session::ApiClient},
+    cli::{
+        Error, bindings, output,
+        session::{ApiClient, CONCURRENT_CALLS},
+    },
     image::Reason,
-    proto::{Binding, ExplainRequest},
+    proto::{AttachmentKind, Binding, ExplainRequest, ListReferrersRequest},
 };
 
 pub async fn gather(
@@ -20,7 +27,39 @@ pub async fn gather(
             }
         }
     }
+    if criteria.contains(&Criterion::NoSbom) {
+        // A workload that has just read the digest can ask for all that name it.
+        let readers = bindings.iter().filter_map(|one| Some((bindings::by_digest(one)?, one)));
+        let readers = BTreeMap::from_iter(readers);
+        let bar = output::progress_bar("Listing attachments", readers.len());
+        let searches = readers.into_iter().map(|(image, reader)| attached(session, image, reader));
+        let searches = stream::iter(searches).buffer_unordered(CONCURRENT_CALLS);
+        evidence.attachments = searches.inspect(|_| bar.inc(1)).try_collect().await?;
+    }
     Ok(evidence)
+}
+
+async fn attached(
+    session: &ApiClient,
+    image: String,
+    reader: &Binding,
+) -> Result<(String, Result<Attached, String>), Error> {
+    let request = session.request(ListReferrersRequest {
+        image: image.clone(),
+        identity: bindings::identity(reader),
+        all_platforms: true,
+        ..Default::default()
+    })?;
+    let list = match session.client.clone().list_referrers(request).await {
+        Ok(list) => list.into_inner(),
+        Err(status) => return Ok((image, Err(status.message().to_owned()))),
+    };
+    let has = |kind| list.referrers.iter().any(|one| one.kinds().any(|own| own == kind));
+    let found = Attached {
+        has_sbom: has(AttachmentKind::Sbom),
+        has_signature: has(AttachmentKind::Signature),
+    };
+    Ok((image, Ok(found)))
 }
 
 /// Whether the image was refused for want of any login at all, though its pods run. Their nodes may

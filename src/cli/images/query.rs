@@ -90,6 +90,7 @@ impl BindingQuery {
             (flags.drifted, Criterion::Drifted),
             (flags.outdated, Criterion::Outdated),
             (flags.root, Criterion::Root),
+            (flags.no_sbom, Criterion::NoSbom),
             (!flags.missing_platform.is_empty(), Criterion::MissingPlatform),
         ];
         query.criteria.extend(asked.into_iter().filter(|(is_on, _)| *is_on).map(|(_, it)| it));

@@ -75,6 +75,15 @@ impl WorkloadLister {
         Ok(found)
     }
 
+    /// Every object of a built-in kind, a page at a time.
+    pub async fn for_each<T: DeserializeOwned>(
+        &self,
+        kind: &str,
+        each: impl FnMut(T),
+    ) -> Result<(), Error> {
+        self.pages(kind, None, each).await
+    }
+
     /// With a selector, only the objects' metadata is read.
     async fn pages<T: DeserializeOwned>(
         &self,

@@ -63,7 +63,10 @@ fn build(config: &Config, identity: Option<Secret>) -> Result<Client, BoxError> 
     if config.accept_invalid_certs {
         tls::skip_verification(&mut tls);
     }
+    // As with kube's own connection. A port-forward is an upgrade, which HTTP/2 does not have.
+    let without_alpn = tls.clone();
     let mut http = tls::http_client(tls)
+        .tls_backend_preconfigured(without_alpn)
         .connect_timeout(config.connect_timeout.unwrap_or_default())
         .read_timeout(config.read_timeout.unwrap_or_default());
     if let Some(url) = &config.proxy_url {

@@ -2,9 +2,11 @@
 
 use http::{Request, header};
 use http_body_util::{BodyExt, Limited};
-use kube::{Client, core::Status};
-use serde::de::DeserializeOwned;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client, core::Status};
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{Location, login_failure};
 use crate::support::{root_cause, tls};
@@ -13,6 +15,7 @@ const MAX_BODY: usize = 32 << 20;
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 /// A client with no cache, queue or retry.
+#[derive(Clone)]
 pub struct UserClient(Client);
 
 /// What the API server answered.
@@ -55,6 +58,26 @@ impl UserClient {
     ) -> Result<ApiReply<T>, String> {
         let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
         self.send(request.body(object.to_string().into_bytes())).await
+    }
+
+    /// Fails only if the API server gives no answer.
+    pub async fn delete(&self, path: &str) -> Result<ApiReply<IgnoredAny>, String> {
+        self.send(Request::delete(path).body(Vec::new())).await
+    }
+
+    /// A connection to a pod's port, through the API server and the kubelet.
+    pub async fn forward(
+        &self,
+        namespace: &str,
+        pod: &str,
+        port: u16,
+    ) -> Result<impl AsyncRead + AsyncWrite + Unpin + Send + use<>, String> {
+        let pods = Api::<Pod>::namespaced(self.0.clone(), namespace);
+        let mut forwarder = pods.portforward(pod, &[port]).await.map_err(|error| match error {
+            kube::Error::Api(status) => status.message.clone(),
+            error => cause(&error),
+        })?;
+        forwarder.take_stream(port).ok_or_else(|| "the port-forward has no stream".to_owned())
     }
 
     async fn send<T: DeserializeOwned>(

@@ -88,7 +88,18 @@ impl Requests {
         path: &str,
         overdue: &Overdue,
     ) -> Result<Option<T>, StoreError> {
-        self.send(RequestClass::Read, tenant, Request::get(path).body(Vec::new()), overdue).await
+        self.get_in(RequestClass::Read, tenant, path, overdue).await
+    }
+
+    /// The same in another class's queue.
+    pub async fn get_in<T: DeserializeOwned>(
+        &self,
+        class: RequestClass,
+        tenant: Tenant,
+        path: &str,
+        overdue: &Overdue,
+    ) -> Result<Option<T>, StoreError> {
+        self.send(class, tenant, Request::get(path).body(Vec::new()), overdue).await
     }
 
     pub async fn create<T: Serialize + DeserializeOwned>(

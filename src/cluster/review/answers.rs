@@ -22,17 +22,26 @@ pub trait Question: Send + Sync + 'static {
     type Review: Resource<DynamicType = ()> + Serialize + DeserializeOwned + Send + Sync;
     type Answer: Payload;
 
+    /// What the daemon's RBAC needs for it.
+    const VERB: &str = "create";
+
     /// `None` if only the answer can say.
     fn tenant(&self) -> Option<Tenant>;
 
     /// Whose share it waits in while it has no tenant.
     fn sender(&self) -> Tenant;
 
-    /// The object to create.
-    fn review(&self) -> Self::Review;
+    fn review(&self) -> ReviewRequest<Self::Review>;
 
     /// `None` is a no.
     fn answer(&self, review: Self::Review) -> Option<Self::Answer>;
+}
+
+/// How to get the object that holds an answer.
+pub enum ReviewRequest<R> {
+    Create(R),
+    /// By its name. That there is none is a no.
+    Get(String),
 }
 
 /// A review that knows or allows the caller.
@@ -85,7 +94,11 @@ impl<T: Payload> Reviews<T> {
                 return Err(Reason::Overloaded
                     .because(format!("imgmeta could not have the caller reviewed: {cause}")));
             }
-            _ => format!("the daemon's RBAC needs the verb create on {}", Q::Review::plural(&())),
+            _ => format!(
+                "the daemon's RBAC needs the verb {} on {}",
+                Q::VERB,
+                Q::Review::plural(&())
+            ),
         };
         Err(Reason::ClusterUnavailable
             .because(format!("the API server could not review the caller: {cause}")))
@@ -103,7 +116,14 @@ async fn ask<Q: Question>(
         None => (RequestClass::FirstReview, question.sender()),
     };
     let path = Q::Review::url_path(&(), None);
-    let done = requests.create(class, tenant, &path, question.review(), &overdue).await?;
-    let done = done.ok_or_else(|| StoreError::Unavailable("it answered 404".to_owned()))?;
-    Ok(question.answer(done))
+    let done = match question.review() {
+        ReviewRequest::Create(review) => {
+            let done = requests.create(class, tenant, &path, review, &overdue).await?;
+            Some(done.ok_or_else(|| StoreError::Unavailable("it answered 404".to_owned()))?)
+        }
+        ReviewRequest::Get(name) => {
+            requests.get_in(class, tenant, &format!("{path}/{name}"), &overdue).await?
+        }
+    };
+    Ok(done.and_then(|done| question.answer(done)))
 }

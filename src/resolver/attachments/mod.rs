@@ -1,6 +1,7 @@
 //! Everything that is attached to an image, wherever it hangs: on the index or a platform's manifest;
 //! by the referrers API, its fallback tag, cosign's tags or BuildKit's entries in the index.
 
+mod closure;
 mod document;
 mod listing;
 mod reader;
@@ -9,6 +10,7 @@ mod verify;
 
 use std::collections::HashSet;
 
+pub use closure::manifest_closure;
 pub use document::{AttachedDocument, DocumentQuery, attached_document};
 use futures::{StreamExt, TryStreamExt, stream};
 use listing::list;

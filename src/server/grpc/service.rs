@@ -58,6 +58,7 @@ service! {
     list_bindings(ListBindingsRequest) -> ListBindingsResponse;
     select_tag(SelectTagRequest) -> SelectTagResponse;
     list_referrers(ListReferrersRequest) -> ListReferrersResponse;
+    list_manifests(ListManifestsRequest) -> ListManifestsResponse;
     get_artifact(GetArtifactRequest) -> GetArtifactResponse;
     verify_image(VerifyImageRequest) -> VerifyImageResponse;
     invalidate(InvalidateRequest) -> InvalidateResponse;

@@ -90,6 +90,7 @@ pub fn routes(api: Arc<Api>) -> Router {
         .route(&path("ListBindings"), unary!(list_bindings, Codec::decode))
         .route(&path("SelectTag"), unary!(select_tag, Codec::decode))
         .route(&path("ListReferrers"), unary!(list_referrers, Codec::decode))
+        .route(&path("ListManifests"), unary!(list_manifests, Codec::decode))
         .route(&path("GetArtifact"), unary!(get_artifact, Codec::decode))
         .route(&path("VerifyImage"), unary!(verify_image, Codec::decode))
         .route(&path("Invalidate"), unary!(invalidate, Codec::decode))
