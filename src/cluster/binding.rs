@@ -4,7 +4,7 @@ mod fold;
 
 use std::{collections::HashMap, sync::Arc};
 
-use fold::{Admitted, Ancestry, Member};
+use fold::{Ancestry, Member};
 
 use super::{
     Kind,
@@ -32,8 +32,6 @@ pub struct Binding {
     pub running: Box<[(Digest, u32)]>,
     /// Whether a kubelet says that it cannot pull the image.
     pub has_failing_pull: bool,
-    /// The reference with a digest that a webhook gave its newest pod, and will give the next.
-    pub pin: Option<Arc<str>>,
     /// Whether one of its pods has a `runAsUser`, as admission on OpenShift gives every pod.
     has_pod_with_user: bool,
     /// The one that admission gave its newest pod.
@@ -113,7 +111,7 @@ struct NewestPod<'a> {
     created: u32,
     template: &'a Template,
     slot: usize,
-    image: Admitted,
+    is_replaced: bool,
     added_user: Option<u32>,
 }
 
@@ -149,7 +147,7 @@ pub fn of(namespace_name: &str, namespace: &Namespace) -> Vec<Binding> {
                     created: *created,
                     template: &workload.template,
                     slot: position,
-                    image: fold.image,
+                    is_replaced: fold.is_replaced,
                     added_user: fold.added_user,
                 });
             }
@@ -175,7 +173,6 @@ fn of_untracked(namespace_name: &str, namespace: &Namespace) -> impl Iterator<It
             slot: 0,
             running: Box::default(),
             has_failing_pull: false,
-            pin: None,
             has_pod_with_user: false,
             added_user: None,
             is_replaced: false,
@@ -198,22 +195,16 @@ impl Tally<'_> {
             slot,
             running,
             has_failing_pull: self.has_failing_pull,
-            pin: None,
             has_pod_with_user: self.has_pod_with_user,
             added_user: self.newest.as_ref().and_then(|pod| pod.added_user),
             is_replaced: false,
             touched: self.touched,
             untracked: None,
         };
-        let Some(pod) = self.newest else { return binding };
-        match pod.image {
-            Admitted::AsWritten => {}
-            Admitted::Pinned => binding.pin = Some(pod.template.slots[pod.slot].image.clone()),
-            Admitted::Replaced => {
-                binding.template = Arc::new(pod.in_place_of(written, slot));
-                binding.slot = 0;
-                binding.is_replaced = true;
-            }
+        if let Some(pod) = self.newest.filter(|pod| pod.is_replaced) {
+            binding.template = Arc::new(pod.in_place_of(written, slot));
+            binding.slot = 0;
+            binding.is_replaced = true;
         }
         binding
     }

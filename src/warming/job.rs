@@ -46,11 +46,6 @@ impl JobKey {
         Self::of(binding, task)
     }
 
-    /// For the digest that admission will give the binding's next pod, if it pins.
-    pub fn pull_pinned(binding: &Binding) -> Option<Self> {
-        Some(Self { image: binding.pin.clone()?, ..Self::pull(binding) })
-    }
-
     /// `None` if the binding has no tag policy.
     pub fn select(binding: &Binding) -> Option<Self> {
         let task = Task::Select {

@@ -166,13 +166,6 @@ fn demands(bindings: &[Binding]) -> HashMap<JobKey, Demand> {
         if binding.has_failing_pull {
             demand.running.push(DigestPrefix::CANNOT_PULL);
         }
-        if let Some(key) = JobKey::pull_pinned(binding) {
-            let demand = demands.entry(key).or_default();
-            demand.touched = demand.touched.max(binding.touched);
-            if binding.has_failing_pull {
-                demand.running.push(DigestPrefix::CANNOT_PULL);
-            }
-        }
         if let Some(key) = JobKey::select(binding) {
             demands.insert(key, Demand::default());
         }

@@ -27,19 +27,10 @@ pub struct Member<'a> {
 pub struct Fold<'a> {
     pub member: Member<'a>,
     pub slot: usize,
-    pub image: Admitted,
+    /// Admission gave the pod another image, as Istio does where a gateway's template says `auto`.
+    pub is_replaced: bool,
     /// A `runAsUser` that admission gave the pod, as on OpenShift.
     pub added_user: Option<u32>,
-}
-
-/// What became of a template's image on its way into a pod.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Admitted {
-    AsWritten,
-    /// The same name, with a digest.
-    Pinned,
-    /// Another image, as Istio gives a gateway whose template says `auto`.
-    Replaced,
 }
 
 /// An object with its owners, nearest first.
@@ -79,18 +70,11 @@ impl<'a> Ancestry<'a> {
     /// For the object's slot at `position`.
     pub fn fold(&self, position: usize) -> Fold<'a> {
         let own = &self.member.template().slots[position];
-        let ((member, slot), image) =
-            if let Some(found) = self.highest(self.member, &own.image, own) {
-                (found, Admitted::AsWritten)
-            } else if let Some(found) = self.pinned_from(own) {
-                (found, Admitted::Pinned)
-            } else if let Some(found) = self.replaced_from(own) {
-                (found, Admitted::Replaced)
-            } else {
-                ((self.member, position), Admitted::AsWritten)
-            };
+        let alike = self.highest(self.member, &own.image, own).or_else(|| self.pinned_from(own));
+        let replaced = if alike.is_none() { self.replaced_from(own) } else { None };
+        let (member, slot) = alike.or(replaced).unwrap_or((self.member, position));
         let added_user = self.added_user(own, &member.template().slots[slot]);
-        Fold { member, slot, image, added_user }
+        Fold { member, slot, is_replaced: replaced.is_some(), added_user }
     }
 
     /// The highest owner that has `image`, and pulls it as `puller` does.

@@ -8,6 +8,7 @@ mod load;
 mod metrics;
 mod newer;
 mod restart;
+mod rows;
 mod status;
 mod streams;
 
