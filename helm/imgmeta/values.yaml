@@ -58,10 +58,11 @@ serveImages: false
 # The built-in webhook.
 admission:
   enabled: false
-  # Any of pin, platforms and pullable.
+  # Any of pin, platforms, pullable and signed. The last needs imgmeta.trust.
   admit: [pin]
   # For an unknown image while its registry is down: allow, with a warning, or deny.
-  onOutage: allow
+  # Empty means allow, but deny for an image that must be signed.
+  onOutage: ""
   # Empty means the namespaces labelled imgmeta/admit=enabled. Either way, the label's values warn and audit
   # pick those modes. kube-system and the release's own namespace never take part.
   namespaceSelector: {}
@@ -78,7 +79,8 @@ admission:
   # Or by a credential from its own AdmissionConfiguration, as this user.
   user: ""
   # While no replica answers, Ignore admits pods unchanged. Fail refuses them.
-  failurePolicy: Ignore
+  # Empty means Fail with `signed`, and otherwise Ignore.
+  failurePolicy: ""
   # For both webhook configurations.
   annotations: {}
 

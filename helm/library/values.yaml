@@ -109,6 +109,15 @@ valkey:
   # PEM roots for the server's certificate.
   ca: ""
 
+# Who must have signed which images. docs/signatures.md has the policy's form.
+trust:
+  # The policy itself, such as {rules: [{images: [registry.example.com/*], signers: [{key: release.pub}]}]}.
+  policy: {}
+  # The public keys and trusted root that it names, as NAME: CONTENT.
+  files: {}
+  # Or a ConfigMap of your own, with policy.yaml and those files. The pods follow it without a restart.
+  configMap: ""
+
 # Keeps answers on disk, so that a restarted daemon pulls nothing again.
 diskCache:
   enabled: true

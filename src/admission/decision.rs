@@ -79,7 +79,7 @@ impl Decision {
         failure: &Failure,
     ) -> Self {
         let mut decision = Self::new(webhook, kind);
-        decision.judge(rules, PodPart::of_pod([]), failure, false);
+        decision.judge_unverified(rules, PodPart::of_pod([]), failure, false);
         decision
     }
 
@@ -162,6 +162,21 @@ impl Decision {
                 self.warn(&subject, &format!("admitted unchecked: {}: {failure}", reason.as_str()));
             }
         }
+    }
+
+    /// The same where `failure` also leaves it open whether an image is signed as it must be.
+    pub(super) fn judge_unverified(
+        &mut self,
+        rules: &Rules,
+        subject: PodPart,
+        failure: &Failure,
+        is_waived: bool,
+    ) {
+        let may_pass = self.kind == ObjectKind::Template && failure.reason.is_transient();
+        if rules.refuse_unverified(failure.reason) && !may_pass {
+            return self.refuse(subject, failure.clone(), is_waived);
+        }
+        self.judge(rules, subject, failure, is_waived);
     }
 
     fn is_patched(&self) -> bool {

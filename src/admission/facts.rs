@@ -11,6 +11,7 @@ use crate::{
         standard_labels,
     },
     resolver::pod::{Lookup, PodResolution},
+    signatures::Verification,
 };
 
 /// So that an image's text holds no separator, and nothing that the kubelet would expand.
@@ -100,7 +101,7 @@ fn describe(
     image: &PodImage,
     lookup: &Lookup,
     nodes: &[Platform],
-) -> Option<[(Fact, Vec<String>); 6]> {
+) -> Option<[(Fact, Vec<String>); 7]> {
     let launch = lookup.launch(image, nodes).ok()?;
     let read = lookup.read.as_ref()?;
     let view = read.value.view()?;
@@ -114,7 +115,13 @@ fn describe(
         (Fact::Built, Vec::from_iter(built(view))),
         (Fact::Labels, standard_labels(picks(view)).into_iter().map(str::to_owned).collect()),
         (Fact::Caveats, distinct(caveats).collect()),
+        (Fact::Signatures, Vec::from_iter(lookup.verification.as_ref().map(status_word))),
     ])
+}
+
+fn status_word(verification: &Verification) -> String {
+    let status = verification.status().as_str_name();
+    status.trim_start_matches("VERIFICATION_STATUS_").to_ascii_lowercase()
 }
 
 /// The image of each platform that the pod may land on.

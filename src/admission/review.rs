@@ -15,6 +15,7 @@ use crate::{
         pod::{EarlierPods, Pod, PodImage, PullPolicy, RevisionKey},
     },
     resolver::pod::{Lookup, PodResolution},
+    signatures::Verification,
 };
 
 /// What a template has where Istio's injector will put the proxy's image.
@@ -135,12 +136,13 @@ impl<'r> Review<'r> {
         self.old.is_some()
     }
 
-    /// Whether `image` must be looked up. Under `Never` the node's copy runs, whatever the registry has.
+    /// Whether `image` must be looked up. Under `Never` the node's copy runs, whatever the registry has,
+    /// but that is no way round a signature.
     pub fn is_judged(&self, image: &PodImage) -> bool {
         let is_placeholder = self.kind == ObjectKind::Template
             && matches!(image.image.trim(), "" | ISTIO_PLACEHOLDER);
         let is_kept = self.old.as_ref().is_some_and(|old| old.image_of(image) == Some(image.image));
-        image.policy != PullPolicy::Never
+        (image.policy != PullPolicy::Never || self.rules.signed)
             && !is_placeholder
             && !is_kept
             && self.lost_pin(image).is_none()
@@ -152,8 +154,13 @@ impl<'r> Review<'r> {
         let common = resolution.common_platforms();
         for (image, lookup) in resolution.images() {
             if let Some(lookup) = lookup {
-                self.pin(image, lookup, &mut decision);
-                self.judge(image, lookup, &common, &mut decision);
+                let is_pulled = image.policy != PullPolicy::Never;
+                if is_pulled || matches!(lookup.verification, Some(Verification::Verified(_))) {
+                    self.pin(image, lookup, &mut decision);
+                }
+                if self.judge_signatures(image, lookup, &mut decision) && is_pulled {
+                    self.judge(image, lookup, &common, &mut decision);
+                }
             } else if let Some(pinned) = self.lost_pin(image) {
                 decision.patch.push(Operation::add(path(image), pinned));
             }
@@ -170,8 +177,12 @@ impl<'r> Review<'r> {
     pub fn decide_unread(&self, failure: &Failure) -> Decision {
         let mut decision = Decision::new(self.webhook, self.kind);
         let mut images = self.pod.spec.images().filter(|image| self.is_judged(image));
-        let is_waived = self.is_from_controller && images.all(|image| self.has_run(&image, false));
-        decision.judge(self.rules, self.whole_pod(), failure, is_waived);
+        let is_waived = self.is_from_controller
+            && images.all(|image| match self.rules.signed {
+                true => self.has_run_digest(&image, failure),
+                false => self.has_run(&image, false),
+            });
+        decision.judge_unverified(self.rules, self.whole_pod(), failure, is_waived);
         decision
     }
 
@@ -200,6 +211,41 @@ impl<'r> Review<'r> {
             let text = "pinned to the registry's last answer, so a recent push may be missing";
             decision.warn_of_patch(&PodPart::of(image), text);
         }
+    }
+
+    /// False if it has refused the image, so that nothing more need be said of it.
+    fn judge_signatures(&self, image: &PodImage, lookup: &Lookup, decision: &mut Decision) -> bool {
+        let failure = match &lookup.verification {
+            _ if !self.rules.signed => return true,
+            None | Some(Verification::Exempt) => return true,
+            Some(Verification::Verified(_)) if self.will_be_pinned(image, lookup) => return true,
+            Some(Verification::Verified(_)) => &Reason::NotSigned.because(
+                "the image is signed, but its tag could not be pinned and may move; name its digest",
+            ),
+            Some(Verification::Failed(failure)) => failure,
+        };
+        let is_waived = self.has_run_digest(image, failure);
+        decision.judge_unverified(self.rules, PodPart::of(image), failure, is_waived);
+        !self.rules.refuse_unverified(failure.reason)
+    }
+
+    /// Whether the pod will name the digest that was read. Where nothing is enforced or patched,
+    /// whether it would.
+    fn will_be_pinned(&self, image: &PodImage, lookup: &Lookup) -> bool {
+        let can_be_pinned = lookup.read.as_ref().is_some_and(|read| {
+            !read.provenance.keeps_tag && read.provenance.status != CacheStatus::Static
+        });
+        let is_final = self.kind == ObjectKind::Pod && self.webhook.refuses();
+        image.image.contains('@') || (can_be_pinned && (self.pins() || !is_final))
+    }
+
+    /// A replacement is spared only an outage, and only for the very digest that its revision ran.
+    /// A key that has been withdrawn must stop new pods.
+    fn has_run_digest(&self, image: &PodImage, failure: &Failure) -> bool {
+        failure.reason.is_transient()
+            && self.is_from_controller
+            && image.image.contains('@')
+            && self.earlier.ran(image.image)
     }
 
     fn judge(

@@ -10,6 +10,10 @@ pub struct Rules {
     pub pin: bool,
     pub platforms: bool,
     pub pullable: bool,
+    /// Whether each image must meet the trust policy, and be named by the digest that did.
+    pub signed: bool,
+    /// Whether to admit an image whose signatures an outage keeps from being checked.
+    pub admits_unverified_on_outage: bool,
     /// Whether to refuse a pod with an image that could not be judged.
     pub deny_on_outage: bool,
     /// Operators that would take a pinned image for a changed one, and replace the pod for ever.
@@ -24,6 +28,11 @@ pub struct GroupKind {
 }
 
 impl Rules {
+    /// Whether to refuse an image that must be signed, and is not known to be.
+    pub(super) fn refuse_unverified(&self, reason: Reason) -> bool {
+        self.signed && !(reason.is_transient() && self.admits_unverified_on_outage)
+    }
+
     /// Only a transient failure is an outage. A pod's author can bring about any other at will.
     pub(super) fn refuse(&self, reason: Reason) -> bool {
         use Reason::*;

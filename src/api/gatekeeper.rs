@@ -23,7 +23,7 @@ use crate::{
     metrics::Rpc,
     proto::{self, identity::Source},
     resolver::{
-        parse_image,
+        Answered, VerifyOptions, parse_image,
         pod::{ImageRead, PodOptions, PodResolution},
     },
 };
@@ -179,15 +179,25 @@ impl Api {
             let query = self.resolver.query_for(&Placement::default());
             match self.resolver.config(&request, &image, &query).await {
                 Err(failure) if misses_secrets => Err(blame_unread_secrets(failure)),
-                view => view,
+                view => Ok(view?.map(|view| (view, request))),
             }
         };
-        let view = call.look_up(Rpc::Gatekeeper, lookup).await?;
+        let Answered { value: (value, request), provenance } =
+            call.look_up(Rpc::Gatekeeper, lookup).await?;
+        let view = Answered { value, provenance };
         let launch = Launch::of_image(&image, &view.value).inspect_err(report)?;
         let is_static = view.provenance.status == CacheStatus::Static;
         let of_policy = PullPolicy::IfNotPresent.caveat(&key.image, is_static);
         let read = view.map(|view| ImageRead::of_view(image, view));
-        let resolved = image_reply(&read, launch, of_policy, true);
+        let mut resolved = image_reply(&read, launch, of_policy, true);
+        if let Some(policy) = self.resolver.trust_policy() {
+            let options = VerifyOptions { rechecks: true, ..Default::default() };
+            let verification = read.verify(&self.resolver, &request, &policy, options).await;
+            if let Some(outage) = verification.failure().filter(|it| it.reason.is_transient()) {
+                return Err(outage.clone()).inspect_err(report);
+            }
+            resolved.verification = Some((&verification).into());
+        }
         Ok(proto::ResolvedContainer { image: key.image, command: Vec::new(), ..resolved })
     }
 

@@ -164,6 +164,7 @@ pub(super) fn pod_reply(
         };
         resolved.name = named.name.to_owned();
         resolved.image = named.image.to_owned();
+        resolved.verification = lookup.and_then(|it| it.verification.as_ref()).map(Into::into);
         bytes += resolved.encoded_len();
         if bytes > MAX_REPLY_BYTES {
             let cause = "the configs of the pod's containers together exceed the limit of 16 MiB";

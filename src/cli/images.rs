@@ -103,6 +103,7 @@ fn columns(query: &BindingQuery, format: Format) -> Vec<Column> {
     let answer = |criterion: &Criterion| -> Option<Column> {
         match criterion {
             Criterion::Root => Some(USER),
+            Criterion::Unsigned => Some(("SIGNED", signed)),
             Criterion::OlderThan(_) => Some(("AGE", age)),
             Criterion::MissingPlatform => Some(PLATFORMS),
             _ => None,
@@ -153,6 +154,10 @@ fn age(binding: &Binding) -> String {
     bindings::age(binding).map(render::short_duration).unwrap_or_default()
 }
 
+fn signed(binding: &Binding) -> String {
+    binding.verification.as_ref().map(render::verification).unwrap_or_default()
+}
+
 fn pods(binding: &Binding) -> String {
     let count: i64 = binding.running.iter().map(|running| i64::from(running.count)).sum();
     format!("{count}{}", if binding.drifted { ",Drifted" } else { "" })
@@ -174,7 +179,9 @@ fn newer(binding: &Binding) -> String {
 }
 
 fn message(binding: &Binding) -> String {
-    let failures = binding.failure.iter().chain(&binding.policy_failure);
+    let unverified = binding.verification.iter().flat_map(|it| &it.failure);
+    let unverified = unverified.filter(|_| binding.failure.is_none());
+    let failures = binding.failure.iter().chain(&binding.policy_failure).chain(unverified);
     let texts = failures.map(|failure| failure.message.clone());
     texts.chain(render::caveats(binding.provenance.as_ref())).collect::<Vec<_>>().join("; ")
 }

@@ -56,7 +56,8 @@ pub async fn run(args: args::PodArgs) -> Result<(), Error> {
             document::print(&response, format, layout)?;
         }
         let mut all = response.containers.into_iter().chain(response.volumes);
-        first_failure = first_failure.or(all.find_map(|resolved| resolved.failure));
+        first_failure =
+            first_failure.or(all.find_map(|it| it.failure.or_else(|| it.verification?.failure)));
         if response.no_common_platform {
             let text =
                 format!("{owner}: its images and the nodes that it may land on share no platform");
@@ -91,6 +92,7 @@ fn details(resolved: &proto::ResolvedContainer) -> Result<(), Error> {
     field("  Failed", resolved.failure.iter().map(render::describe))?;
     field("  Image", [&resolved.pinned_reference])?;
     field("  Command", [words(&resolved.command)])?;
+    field("  Signed", resolved.verification.iter().map(render::verification))?;
     field("  User", [&config.user])?;
     field("  UID", uid(resolved))?;
     field("  Platform", [&config.platform])?;

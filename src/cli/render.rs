@@ -131,6 +131,14 @@ fn cache_status(provenance: &proto::Provenance) -> String {
     provenance.cache().as_str_name().trim_start_matches("CACHE_STATUS_").to_ascii_lowercase()
 }
 
+pub fn verification(verification: &proto::Verification) -> String {
+    let status = verification.status().as_str_name().trim_start_matches("VERIFICATION_STATUS_");
+    match &verification.failure {
+        Some(failure) => format!("{}: {}", status.to_ascii_lowercase(), describe(failure)),
+        None => status.to_ascii_lowercase(),
+    }
+}
+
 pub fn describe(failure: &proto::Failure) -> String {
     format!("{}: {}", failure.reason, failure.message)
 }

@@ -9,19 +9,21 @@ pub enum Fact {
     Built,
     Labels,
     Caveats,
+    Signatures,
     Replacement,
     Admitted,
     Seal,
 }
 
 impl Fact {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Digests,
         Self::Users,
         Self::Platforms,
         Self::Built,
         Self::Labels,
         Self::Caveats,
+        Self::Signatures,
         Self::Replacement,
         Self::Admitted,
         Self::Seal,
@@ -35,6 +37,7 @@ impl Fact {
             Self::Built => "imgmeta/built",
             Self::Labels => "imgmeta/labels",
             Self::Caveats => "imgmeta/caveats",
+            Self::Signatures => "imgmeta/signatures",
             Self::Replacement => "imgmeta/replacement",
             Self::Admitted => "imgmeta/admitted",
             Self::Seal => "imgmeta/seal",

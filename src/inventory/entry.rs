@@ -11,6 +11,7 @@ use crate::{
     image::{CacheStatus, Digest, Failure, Platform, Reason, Selector},
     proto::BindingStatus,
     resolver::{Answered, Selected, parse_image},
+    signatures::Verification,
     support::excerpt,
     warming::PolicyChoice,
 };
@@ -23,6 +24,8 @@ pub struct BindingState<'a> {
     pub description: Option<Description>,
     /// What its tag policy prefers, if it has one.
     pub choice: Option<Status<Arc<PolicyChoice>>>,
+    /// What the trust policy makes of it, if there is one. It is never `Failing`.
+    pub verification: Option<Status<Verification>>,
 }
 
 /// How far the reading of an image, or the applying of a policy, has come.
@@ -42,6 +45,9 @@ impl BindingState<'_> {
     }
 
     pub fn status(&self) -> BindingStatus {
+        if matches!(self.verification, Some(Status::Pending)) {
+            return BindingStatus::Pending;
+        }
         match (&self.image, &self.choice) {
             (_, Some(Status::Pending)) => BindingStatus::Pending,
             (Status::Pending, _) if self.is_left_to_node() => BindingStatus::Ready,
@@ -70,6 +76,14 @@ impl BindingState<'_> {
     pub fn lacks(&self, node: &Platform) -> bool {
         self.binding.placement().admits(node)
             && self.description.as_ref().is_some_and(|image| !image.runs_on(node))
+    }
+
+    pub fn verification(&self) -> Option<&Verification> {
+        if let Some(Status::Read(verification)) = &self.verification {
+            Some(verification)
+        } else {
+            None
+        }
     }
 
     /// Whether the reference names `digest` now, or an index that holds it.

@@ -4,7 +4,7 @@ use super::entry::BindingState;
 use crate::{
     cluster::Binding,
     image::{Digest, Failure, ImageRef, Name, Reason, Selector},
-    proto::{self, BindingStatus},
+    proto::{self, BindingStatus, VerificationStatus},
     resolver::invalid_reference,
 };
 
@@ -15,6 +15,7 @@ pub struct InventoryFilter {
     status: BindingStatus,
     only_drifted: bool,
     only_outdated: bool,
+    only_unsigned: bool,
 }
 
 impl TryFrom<proto::BindingFilter> for InventoryFilter {
@@ -40,6 +41,7 @@ impl TryFrom<proto::BindingFilter> for InventoryFilter {
                 .map_err(|_| invalid(format!("filter.status: {} is no status", filter.status)))?,
             only_drifted: filter.drifted,
             only_outdated: filter.outdated,
+            only_unsigned: filter.unsigned,
         })
     }
 }
@@ -71,6 +73,10 @@ impl InventoryFilter {
         let in_name = if let Some(Name::Image(image)) = &self.name { pin(image) } else { None };
         self.digest.iter().chain(in_name).all(has)
             && [BindingStatus::Unspecified, entry.status()].contains(&self.status)
+            && (!self.only_unsigned
+                || entry
+                    .verification()
+                    .is_some_and(|it| it.status() == VerificationStatus::Unverified))
             && (!self.only_drifted || entry.has_drifted())
             && (!self.only_outdated || entry.newer().is_some())
     }

@@ -10,6 +10,7 @@ mod feed_history;
 mod filter;
 mod runnable;
 mod snapshot;
+mod verification;
 
 use std::sync::Arc;
 
@@ -118,11 +119,12 @@ impl Inventory {
         let mut description = None;
         let mut image = Box::pin(self.image_status(binding, &mut description)).await;
         let choice = JobKey::select(binding).and_then(|key| self.choice_status(&key, &image));
+        let verification = verification::status(&self.warmer, binding, &image);
         if let Some(status) = kubelets_word(binding, &image) {
             image = status;
             description = None;
         }
-        BindingState { binding, image, description, choice }
+        BindingState { verification, binding, image, description, choice }
     }
 
     /// It comes from a grant held now, never from a job's memory of one.

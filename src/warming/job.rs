@@ -15,6 +15,7 @@ use crate::{
         pod::{Placement, UserRule},
     },
     resolver::Selected,
+    signatures::Verification,
     support::Key,
 };
 
@@ -34,6 +35,8 @@ pub enum Task {
     Pull { placement: Placement, is_volume: bool, user: UserRule },
     /// Apply a tag policy to its repository, for a pod with these settings.
     Select { policy: Arc<PolicyText>, placement: Placement, is_volume: bool },
+    /// Apply the trust policy to it. Without one there is no such job.
+    Verify,
 }
 
 impl JobKey {
@@ -56,6 +59,11 @@ impl JobKey {
         Some(Self::of(binding, task))
     }
 
+    /// For the same image and credentials as this one.
+    pub fn verify(self) -> Self {
+        Self { task: Task::Verify, ..self }
+    }
+
     pub fn image(&self) -> Option<ImageRef> {
         self.image.parse().ok()
     }
@@ -63,7 +71,7 @@ impl JobKey {
     /// What an invalidation would have to cover.
     pub fn subject(&self, image: &ImageRef) -> Subject {
         match self.task {
-            Task::Pull { .. } => Subject::Manifest(image.selector().clone()),
+            Task::Pull { .. } | Task::Verify => Subject::Manifest(image.selector().clone()),
             Task::Select { .. } => Subject::Tags,
         }
     }
@@ -125,6 +133,8 @@ pub enum Outcome {
         digest: Option<DigestPrefix>,
     },
     Selected(Arc<PolicyChoice>),
+    /// What the trust policy makes of this digest.
+    Judged(Arc<(Digest, Verification)>),
     /// The registry is down, and the last grant stands in.
     Stale,
     Failing {

@@ -118,8 +118,14 @@ impl NamespaceJobs {
 
     /// Adds and removes jobs to match `bindings`. New ones are queued in `class`, the most
     /// recently touched first.
-    pub fn reconcile(&self, bindings: &[Binding], scheduler: &Scheduler, class: Class) {
-        let demands = demands(bindings);
+    pub fn reconcile(
+        &self,
+        bindings: &[Binding],
+        verifies: bool,
+        scheduler: &Scheduler,
+        class: Class,
+    ) {
+        let demands = demands(bindings, verifies);
         let mut jobs = self.jobs.write();
         for (_, gone) in jobs.extract_if(|key, _| !demands.contains_key(key)) {
             scheduler.remove(&gone);
@@ -141,7 +147,7 @@ impl NamespaceJobs {
             }
             // Applying a policy takes many look-ups, so it is not tried from the tiers alone.
             let class = match (class, &key.task) {
-                (Class::Load, Task::Select { .. }) => Class::Backlog,
+                (Class::Load, Task::Select { .. } | Task::Verify) => Class::Backlog,
                 _ => class,
             };
             let job = Arc::new(Job {
@@ -155,7 +161,7 @@ impl NamespaceJobs {
     }
 }
 
-fn demands(bindings: &[Binding]) -> HashMap<JobKey, Demand> {
+fn demands(bindings: &[Binding], verifies: bool) -> HashMap<JobKey, Demand> {
     let mut demands: HashMap<JobKey, Demand> = HashMap::new();
     for binding in bindings.iter().filter(|binding| binding.untracked().is_none()) {
         let demand = demands.entry(JobKey::pull(binding)).or_default();
@@ -165,6 +171,12 @@ fn demands(bindings: &[Binding]) -> HashMap<JobKey, Demand> {
         demand.running.extend(binding.running.iter().map(|(digest, _)| DigestPrefix::of(digest)));
         if binding.has_failing_pull {
             demand.running.push(DigestPrefix::CANNOT_PULL);
+        }
+        if verifies {
+            for pull in [JobKey::pull(binding)].into_iter().chain(JobKey::pull_pinned(binding)) {
+                let demand = demands.entry(pull.verify()).or_default();
+                demand.touched = demand.touched.max(binding.touched);
+            }
         }
         if let Some(key) = JobKey::select(binding) {
             demands.insert(key, Demand::default());
@@ -179,7 +191,7 @@ fn is_contradicted(state: &JobState, running: &[DigestPrefix]) -> bool {
     new.any(|prefix| match state.outcome {
         Outcome::Ready { digest, .. } => digest != Some(*prefix),
         Outcome::Failing { .. } | Outcome::Stale => *prefix != DigestPrefix::CANNOT_PULL,
-        Outcome::Pending | Outcome::Selected(_) => false,
+        Outcome::Pending | Outcome::Selected(_) | Outcome::Judged(_) => false,
     })
 }
 

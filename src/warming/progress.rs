@@ -36,7 +36,10 @@ pub fn report_metrics(jobs: &Jobs, reader: &WorkloadReader, running: usize) {
         let state = job.state.lock();
         let count = match &state.outcome {
             Outcome::Ready { location, .. } if reader.would_hit(&job.key, location) => &mut ready,
-            Outcome::Ready { .. } | Outcome::Pending | Outcome::Selected(_) => &mut pending,
+            Outcome::Ready { .. }
+            | Outcome::Pending
+            | Outcome::Selected(_)
+            | Outcome::Judged(_) => &mut pending,
             Outcome::Stale => &mut stale,
             Outcome::Failing { .. } => &mut failing,
         };

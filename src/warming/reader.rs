@@ -4,12 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::job::{ImageLocation, JobKey};
+use super::job::{ImageLocation, JobKey, Task};
 use crate::{
     cache::Cache,
-    credentials::{Authority, PodScope, Principal, Scope},
-    image::{ConfigQuery, Failure, ImageRef, ImageView, Nodes, pod::Placement},
+    credentials::{Authority, PodScope, Principal, Scope, Subject},
+    image::{ConfigQuery, Digest, Failure, ImageRef, ImageView, Nodes, pod::Placement},
     resolver::{Answered, Request, Resolver},
+    signatures::TrustPolicy,
     support::Key,
 };
 
@@ -39,6 +40,10 @@ impl WorkloadReader {
 
     pub fn nodes(&self) -> Arc<Nodes> {
         self.resolver.nodes()
+    }
+
+    pub fn trust_policy(&self) -> Option<Arc<TrustPolicy>> {
+        self.resolver.trust_policy()
     }
 
     /// What the cache would answer with this scope's present credentials. Asks no registry.
@@ -91,6 +96,19 @@ impl WorkloadReader {
         may_be
             && key.image().is_some_and(|image| {
                 self.cache.is_invalidated(image.repository(), &key.subject(&image), since)
+                    || (key.task == Task::Verify && self.may_be_signed_anew(key, &image, since))
             })
+    }
+
+    /// Whether something was pushed to a repository that holds the image's signatures.
+    fn may_be_signed_anew(&self, key: &JobKey, image: &ImageRef, since: Instant) -> bool {
+        let Some(policy) = self.trust_policy() else { return false };
+        let rules = policy.rules_for(image.repository(), Some(&key.scope.namespace));
+        // All of a repository's lists of referrers are invalidated together.
+        let any_list = Subject::Referrers(Digest::Sha256([0; 32]));
+        rules.unwrap_or_default().iter().any(|rule| {
+            let repository = rule.repository.as_ref().unwrap_or(image.repository());
+            self.cache.is_invalidated(repository, &any_list, since)
+        })
     }
 }

@@ -103,7 +103,7 @@ async fn the_largest_cluster_fits_in_60_mib_and_the_budget_is_told_as_much() {
         let jobs = NamespaceJobs::default();
         let bindings = cluster.bindings(&namespace);
         assert!(bindings.iter().all(|one| one.running[0].1 as usize == REPLICAS));
-        jobs.reconcile(&bindings, &scheduler, Class::Backlog);
+        jobs.reconcile(&bindings, false, &scheduler, Class::Backlog);
         namespaces.push(jobs);
     }
     let jobs: usize = namespaces.iter().map(NamespaceJobs::count).sum();

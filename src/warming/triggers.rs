@@ -1,4 +1,5 @@
-//! What has a job run before it is due: its workload, its credentials, the nodes or a push.
+//! What has a job run before it is due: its workload, its credentials, the nodes, the trust policy
+//! or a push.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -55,6 +56,7 @@ impl Triggers {
             triggers.follow_bindings(first_class),
             triggers.follow_invalidations(),
             triggers.follow_nodes(),
+            triggers.follow_trust_policy(),
         );
     }
 
@@ -79,7 +81,7 @@ impl Triggers {
         let revisions = self.cluster.revisions();
         let is_gone = |name: &Arc<str>| revisions.binary_search_by(|one| one.0.cmp(name)).is_err();
         for (name, gone) in followed.extract_if(|name, _| is_gone(name)) {
-            gone.jobs.reconcile(&[], &self.scheduler, class);
+            gone.jobs.reconcile(&[], false, &self.scheduler, class);
             self.jobs.remove_namespace(&name);
         }
         for (name, revision) in revisions {
@@ -89,7 +91,13 @@ impl Triggers {
                 namespace.jobs.all().iter().for_each(|job| self.jobs.recheck(job));
             }
             if before.workloads != revision.workloads {
-                namespace.jobs.reconcile(&self.cluster.bindings(&name), &self.scheduler, class);
+                let verifies = self.reader.trust_policy().is_some();
+                namespace.jobs.reconcile(
+                    &self.cluster.bindings(&name),
+                    verifies,
+                    &self.scheduler,
+                    class,
+                );
                 consume_budget().await;
             }
         }
@@ -144,7 +152,7 @@ impl Triggers {
                 self.reader.credentials_version(key).await != *credentials
             }
             // A first look-up that is under way may have read the old credentials.
-            (Outcome::Pending, _) | (_, Task::Select { .. }) => true,
+            (Outcome::Pending, _) | (_, Task::Select { .. } | Task::Verify) => true,
             (_, Task::Pull { placement, is_volume, .. }) => {
                 let is_stale = matches!(outcome, Outcome::Stale);
                 let query = self.reader.query(placement, *is_volume);
@@ -173,6 +181,18 @@ impl Triggers {
             }
             before = now;
             sleep(DEBOUNCE.max(began.elapsed() * NODES_REST_FACTOR)).await;
+        }
+    }
+
+    async fn follow_trust_policy(&self) {
+        let Some(mut changes) = self.reader.resolver.trust_policy_changes() else { return };
+        while changes.changed().await.is_ok() {
+            for jobs in self.jobs.namespaces() {
+                let all = jobs.all();
+                let verifying = all.iter().filter(|job| job.key.task == Task::Verify);
+                verifying.for_each(|job| self.scheduler.requeue(job));
+                consume_budget().await;
+            }
         }
     }
 

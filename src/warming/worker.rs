@@ -24,8 +24,8 @@ use crate::{
     },
     metrics,
     resolver::{
-        Answered, Effort, Provenance, Request, TagSearch, digest_within, load_config, parse_image,
-        select_tag,
+        Answered, Effort, Provenance, Request, TagSearch, TopManifest, VerifyOptions,
+        digest_within, load_config, parse_image, select_tag,
     },
     sync::{Sample, WeakMap},
 };
@@ -155,6 +155,7 @@ impl Worker {
                 let read = self.reader.resolver.config(request, image, &query).await?;
                 self.ready(request, image, read, &query, *user).await
             }
+            Task::Verify => Box::pin(self.verify(request, image)).await,
             Task::Select { policy, placement, is_volume } => {
                 let search = TagSearch {
                     repository: image.repository().clone(),
@@ -206,6 +207,18 @@ impl Worker {
         Ok((Outcome::Selected(Arc::new(choice)), chosen.provenance))
     }
 
+    /// Fails where it could not be told whether the image is signed.
+    async fn verify(&self, request: &Request, image: &ImageRef) -> LookUpResult {
+        let resolver = &self.reader.resolver;
+        let policy = resolver.trust_policy().ok_or_else(Failure::stopping)?;
+        let top = TopManifest::read(resolver, request, image).await?;
+        let verified = top.verify(resolver, request, &policy, VerifyOptions::default()).await;
+        if let Some(failure) = verified.value.failure().filter(|it| !it.reason.is_unverified()) {
+            return Err(failure.clone());
+        }
+        Ok((Outcome::Judged(Arc::new((top.value.digest, verified.value))), verified.provenance))
+    }
+
     /// Counts a failure or ends a run of them, and says when to look again.
     fn next_due(&self, job: &Job, run: &Run, result: &LookUpResult) -> Instant {
         let mut state = job.state.lock();
@@ -243,6 +256,7 @@ impl Worker {
                     || !self.reader.would_hit(&job.key, location)
             }
             (Outcome::Selected(old), Outcome::Selected(new)) => old != new,
+            (Outcome::Judged(old), Outcome::Judged(new)) => old != new,
             (Outcome::Failing { failure: old, .. }, Outcome::Failing { failure, .. }) => {
                 old.reason != failure.reason
             }
@@ -267,6 +281,9 @@ fn log_failure(cluster: &Cluster, key: &JobKey, failure: &Failure) {
         Task::Pull { placement, .. } => {
             let workload = cluster.workload_with(&key.scope, &key.image, Some(placement));
             tracing::info!(namespace, workload, image, reason, error = %failure, "cannot warm an image");
+        }
+        Task::Verify => {
+            tracing::info!(namespace, image, reason, error = %failure, "cannot verify an image");
         }
         Task::Select { .. } => {
             let workload = cluster.workload_with(&key.scope, &key.image, None);

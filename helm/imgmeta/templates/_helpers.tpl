@@ -19,9 +19,15 @@ since Helm drops the defaults of a key that a file leaves empty.
 {{- define "imgmeta.service.http" -}}
 {{- $values := merge (pick .Values "http" "admission" "gatekeeper" "push" | deepCopy) (dict
   "http" (dict "port" 8443 "containerPort" 10250)
-  "admission" (dict "admit" (list "pin") "onOutage" "allow" "failurePolicy" "Ignore" "timeoutSeconds" 10)
+  "admission" (dict "admit" (list "pin") "timeoutSeconds" 10)
   "gatekeeper" (dict "namespaces" (list "*"))
   "push" dict) }}
+{{- $isSigned := has "signed" $values.admission.admit }}
+{{- $trust := .Values.imgmeta.trust | default dict }}
+{{- if and $values.admission.enabled $isSigned (not (or $trust.policy $trust.configMap)) }}
+  {{- fail "admission.admit: signed needs imgmeta.trust.policy or imgmeta.trust.configMap" }}
+{{- end }}
+{{- $_ := set $values.admission "failurePolicy" ($values.admission.failurePolicy | default ($isSigned | ternary "Fail" "Ignore")) }}
 {{- /* On the node's network, that port is the kubelet's. */}}
 {{- if and .Values.hostNetwork (eq (int $values.http.containerPort) 10250) }}{{ $_ := set $values.http "containerPort" 10263 }}{{ end }}
 {{- $wanted := or $values.http.enabled .Values.serveImages $values.admission.enabled $values.gatekeeper.caSecret $values.push.tokenSecret }}

@@ -24,7 +24,8 @@
     {{- $ports = append $ports (dict "name" "https" "containerPort" (int .http.containerPort)) }}
   {{- end }}
   {{- with .admission }}{{ if .enabled }}
-    {{- $args = concat $args (list (printf "--admit=%s" (join "," .admit)) (printf "--admit-on-outage=%s" .onOutage)) }}
+    {{- $args = append $args (printf "--admit=%s" (join "," .admit)) }}
+    {{- with .onOutage }}{{ $args = append $args (printf "--admit-on-outage=%s" .) }}{{ end }}
     {{- if not .user }}{{ $_ := set $proofs "admit-token-file" (list (printf "%s-admission" $name) "token" "admit-token") }}{{ end }}
   {{- end }}{{ end }}
   {{- with .gatekeeper.caSecret }}{{ $_ := set $proofs "gatekeeper-ca-file" (list . "ca.crt" "gatekeeper-ca.crt") }}{{ end }}

@@ -99,6 +99,19 @@ the file that it names are decided side by side, so they cannot drift apart.
   {{- if eq $forMirrors "image" }}{{ $args = append $args "--mirror-credentials=image" }}{{ end }}
 {{- end }}
 
+{{- with $values.trust }}
+  {{- if and .configMap (or .policy .files) }}{{ fail "set only one of imgmeta.trust.configMap and imgmeta.trust.policy with its files" }}{{ end }}
+  {{- if and .files (not .policy) }}{{ fail "imgmeta.trust.files needs imgmeta.trust.policy" }}{{ end }}
+  {{- if .configMap }}
+    {{- $_ := set $others "imgmeta-trust" (list "/etc/imgmeta-trust" (dict "configMap" (dict "name" .configMap))) }}
+    {{- $args = append $args "--trust-policy=/etc/imgmeta-trust/policy.yaml" }}
+  {{- else if .policy }}
+    {{- range $file, $content := .files }}{{ $_ := set $files (printf "trust/%s" $file) $content }}{{ end }}
+    {{- $_ := set $files "trust/policy.yaml" (toYaml .policy) }}
+    {{- $args = append $args (printf "--trust-policy=%s/trust/policy.yaml" $dir) }}
+  {{- end }}
+{{- end }}
+
 {{- with $values.node.certsDir }}
   {{- if $values.registries.hosts }}{{ fail "set only one of imgmeta.node.certsDir and imgmeta.registries.hosts" }}{{ end }}
   {{- $isRoot := or $values.node.readAsRoot (eq (toString (get ($values.securityContext | default dict) "runAsUser")) "0") }}

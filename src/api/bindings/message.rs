@@ -45,6 +45,7 @@ pub fn whole(entry: BindingState) -> proto::Binding {
         }),
         has_policy: entry.binding.slot().policy.is_some(),
         policy_failure: entry.policy_failure().map(Into::into),
+        verification: entry.verification().map(Into::into),
         ..bare(entry.binding)
     };
     if let Some(image) = entry.description {

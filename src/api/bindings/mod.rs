@@ -44,7 +44,7 @@ impl Api {
     ) -> Result<Replies<proto::WatchBindingsResponse>, Failure> {
         let open = async {
             self.visible(&call.caller, Permission::WATCH_BINDINGS, &message.namespace).await?;
-            let filter = message.filter.unwrap_or_default().try_into()?;
+            let filter = self.filter_of(message.filter)?;
             let watcher =
                 Watcher::new(self.clone(), call.caller.clone(), message.namespace, filter)?;
             self.until_drain(call, Box::new(watcher), Watcher::next)
@@ -80,7 +80,7 @@ impl Api {
             0 => DEFAULT_PAGE,
             size => size.min(MAX_PAGE),
         };
-        let filter = InventoryFilter::try_from(message.filter.unwrap_or_default())?;
+        let filter = self.filter_of(message.filter)?;
         let details = Details::try_from(message.details.unwrap_or_default())?;
         let ([first, kind, name, container], is_volume) = decode_token(&message.page_token)?;
         let after = (&*first, (&*kind, &*name, &*container, is_volume));
@@ -125,6 +125,14 @@ impl Api {
         }
         pull_secrets::fill(self, call, &mut page.bindings, &pulls).await;
         Ok(page)
+    }
+
+    fn filter_of(&self, filter: Option<proto::BindingFilter>) -> Result<InventoryFilter, Failure> {
+        let filter = filter.unwrap_or_default();
+        if filter.unsigned && self.resolver.trust_policy().is_none() {
+            return Err(invalid("only --trust-policy can say which images are unsigned"));
+        }
+        filter.try_into()
     }
 
     /// `namespace` if the caller may see it or, for an empty one, all that it may. In order.

@@ -331,7 +331,8 @@ fn content_of(binding: &proto::Binding) -> impl Hash {
     let credential = provenance.and_then(|provenance| provenance.credential.as_ref());
     let inventory =
         (binding.status, &binding.running, binding.drifted, &binding.newer, &binding.user);
-    (&binding.image, &binding.digest, credential, reasons, inventory)
+    let verification = binding.verification.as_ref().map(|it| it.status);
+    (verification, &binding.image, &binding.digest, credential, reasons, inventory)
 }
 
 fn event(event: Event, binding: Option<proto::Binding>) -> proto::WatchBindingsResponse {

@@ -140,8 +140,11 @@ fn trust_policy(
     config: &Config,
     problems: &mut Problems,
 ) -> Option<watch::Receiver<Arc<TrustPolicy>>> {
-    let path = config.registries.reach.trust_policy.clone()?;
-    problems.note("--trust-policy", follow_policy(path))
+    let path = config.registries.reach.trust_policy.clone();
+    if path.is_none() && config.http.admission().is_some_and(|rules| rules.signed) {
+        problems.0.push("--admit signed: set --trust-policy, which says who must sign".to_owned());
+    }
+    problems.note("--trust-policy", follow_policy(path?))
 }
 
 fn static_images(config: &Config, problems: &mut Problems) -> StaticImages {

@@ -22,9 +22,9 @@ pub struct HttpFlags {
     /// What admission does to a pod
     #[arg(long, value_name = "STEP", value_delimiter = ',', requires = "http_listen")]
     admit: Vec<Step>,
-    /// What admission does with an image that it cannot judge
-    #[arg(long, value_name = "ACTION", default_value = "allow")]
-    admit_on_outage: OnOutage,
+    /// What admission does with an image that it cannot judge [default: allow, but deny one that must be signed]
+    #[arg(long, value_name = "ACTION")]
+    admit_on_outage: Option<OnOutage>,
     /// Kinds of operator whose pods are not pinned, since it compares their images as text
     #[arg(long, value_name = "KIND.GROUP", value_delimiter = ',', default_values = UNPINNED_OWNERS)]
     admit_unpinned_owner: Vec<GroupKind>,
@@ -47,6 +47,7 @@ enum Step {
     Pin,
     Platforms,
     Pullable,
+    Signed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -59,10 +60,12 @@ impl HttpFlags {
     /// `None` if admission is off.
     pub fn admission(&self) -> Option<Rules> {
         (!self.admit.is_empty()).then(|| Rules {
-            pin: self.admit.contains(&Step::Pin),
+            pin: self.admit.contains(&Step::Pin) || self.admit.contains(&Step::Signed),
             platforms: self.admit.contains(&Step::Platforms),
             pullable: self.admit.contains(&Step::Pullable),
-            deny_on_outage: self.admit_on_outage == OnOutage::Deny,
+            signed: self.admit.contains(&Step::Signed),
+            admits_unverified_on_outage: self.admit_on_outage == Some(OnOutage::Allow),
+            deny_on_outage: self.admit_on_outage == Some(OnOutage::Deny),
             unpinned_owners: self.admit_unpinned_owner.clone(),
         })
     }

@@ -46,6 +46,9 @@ pub struct FilterArgs {
     /// Those that run as root, on any platform that their pods may land on
     #[arg(long)]
     pub root: bool,
+    /// Those that do not verify by the trust policy: --trust-policy, or the daemon's
+    #[arg(long)]
+    pub unsigned: bool,
     /// Those that were built longer ago than this, such as 90d
     #[arg(long, value_name = "AGE", value_parser = age)]
     pub older_than: Option<Duration>,

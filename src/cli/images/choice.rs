@@ -8,7 +8,7 @@ use std::{
 use crate::{
     cli::{bindings, render},
     image::{CaveatReason, Reason},
-    proto::{Binding, BindingStatus, WorkloadRef},
+    proto::{Binding, BindingStatus, VerificationStatus, WorkloadRef},
 };
 
 const ONLY_STALE: &str = "the registry is unavailable, and only an old answer is at hand";
@@ -20,6 +20,7 @@ pub enum Criterion {
     Drifted,
     Outdated,
     Root,
+    Unsigned,
     OlderThan(Duration),
     MissingPlatform,
     NoSbom,
@@ -98,6 +99,17 @@ impl Criterion {
                 None => {
                     Judgement::Unchecked(unread().unwrap_or_else(|| why_user_is_unknown(binding)))
                 }
+            },
+            Self::Unsigned => match &binding.verification {
+                Some(verification) => Judgement::of(
+                    verification.status() == VerificationStatus::Unverified,
+                    verification
+                        .failure
+                        .as_ref()
+                        .map(render::describe)
+                        .or_else(|| staleness(binding)),
+                ),
+                None => Judgement::Unchecked("it has not been verified yet".to_owned()),
             },
             Self::OlderThan(limit) => match bindings::age(binding) {
                 Some(age) => Judgement::of(age > limit, staleness(binding)),

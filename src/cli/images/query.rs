@@ -90,6 +90,7 @@ impl BindingQuery {
             (flags.drifted, Criterion::Drifted),
             (flags.outdated, Criterion::Outdated),
             (flags.root, Criterion::Root),
+            (flags.unsigned, Criterion::Unsigned),
             (flags.no_sbom, Criterion::NoSbom),
             (!flags.missing_platform.is_empty(), Criterion::MissingPlatform),
         ];
@@ -129,6 +130,12 @@ impl BindingQuery {
         let mut list = self.list_unjudged(session, timeout).await?;
         if let Some(level) = self.level {
             levels::apply(session, level, &mut list.bindings).await?;
+        }
+        let is_unjudged =
+            |one: &Binding| one.verification.is_none() && one.status() != BindingStatus::Pending;
+        if self.criteria.contains(&Criterion::Unsigned) && list.bindings.iter().any(is_unjudged) {
+            let advice = "--unsigned needs --trust-policy, here or on the daemon that is asked";
+            return Err(Error::Usage(advice.to_owned()));
         }
         let evidence = evidence::gather(session, &self.criteria, &list.bindings).await?;
         let base = match &self.base {

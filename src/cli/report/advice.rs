@@ -98,6 +98,13 @@ pub fn for_criterion(criterion: Criterion, platforms: &[String]) -> Advice {
             "--root".into(),
             "Set runAsUser and runAsNonRoot in the securityContext, or build the image with a numeric USER.",
         ),
+        Criterion::Unsigned => (
+            Soon,
+            "unsigned",
+            "whose image does not meet the trust policy".into(),
+            "--unsigned".into(),
+            "Sign the image with `cosign sign`, or give it a rule. Under `--admit signed` its next pod would be refused.",
+        ),
         Criterion::OlderThan(limit) => (
             Soon,
             "old",
@@ -176,6 +183,7 @@ pub fn topic(criterion: Criterion) -> &'static str {
         Criterion::Drifted => "Drift",
         Criterion::Outdated => "Newer versions",
         Criterion::Root => "Whether the user is root",
+        Criterion::Unsigned => "Whether the image meets the trust policy",
         Criterion::OlderThan(_) => "Age",
         Criterion::MissingPlatform => "Platforms",
         Criterion::NoSbom => "SBOMs and signatures",

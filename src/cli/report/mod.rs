@@ -46,6 +46,9 @@ pub async fn run(args: ReportArgs) -> Result<(), Error> {
     let session = ApiClient::open(common, &target, Work::Inventory(&query.namespace)).await?;
 
     let list = query.list_unjudged(&session, timeout).await?;
+    if list.bindings.iter().any(|binding| binding.verification.is_some()) {
+        query.criteria.push(Criterion::Unsigned);
+    }
     let evidence = images::gather(&session, &query.criteria, &list.bindings).await?;
     let retention = match quick {
         true => Err("--quick leaves it out".to_owned()),

@@ -2,6 +2,7 @@
 
 mod layers;
 mod resolution;
+mod signatures;
 
 use std::{borrow::Cow, time::Duration};
 
@@ -70,6 +71,10 @@ impl PodLookups<'_> {
             if let Some(view) = read.value.view() {
                 read.provenance.warnings.extend(nodes.warnings(view));
             }
+        }
+        if let Some(policy) = self.resolver.trust_policy() {
+            // Boxed, so that a daemon with no policy does not pay for the size of this future.
+            Box::pin(self.verify_all(&policy, &distinct, &mut lookups)).await;
         }
         PodResolution::new(images, lookups, nodes.query.platforms)
     }
@@ -171,7 +176,7 @@ impl PodLookups<'_> {
         // An image that the registry has is pinned even if it cannot run, since its tag may move.
         if matches!(failure.reason, Reason::NotAnImage | Reason::PlatformNotFound) {
             let read = self.read_digest(self.request, image).await.ok();
-            return Lookup { read, failure: Some(failure) };
+            return Lookup { read, ..Lookup::failed(failure) };
         }
         // During an outage, `app:1@DIGEST` is known if `app:1` last named that digest. Otherwise
         // a webhook's second pass would refuse the very pin that its first pass made.

@@ -8,6 +8,7 @@ use crate::{
         pod::{Launch, PodImage, runs_anywhere},
     },
     resolver::Answered,
+    signatures::Verification,
 };
 
 /// An index chooses how many it lists, and each is written into every term of a pod's affinity.
@@ -15,7 +16,7 @@ const MAX_OFFERED_PLATFORMS: usize = 16;
 
 /// What was read of one image.
 pub struct ImageRead {
-    image: ImageRef,
+    pub(super) image: ImageRef,
     content: ReadContent,
 }
 
@@ -64,15 +65,17 @@ impl Answered<ImageRead> {
 pub struct Lookup {
     pub read: Option<Answered<ImageRead>>,
     pub failure: Option<Failure>,
+    /// `None` without a trust policy.
+    pub verification: Option<Verification>,
 }
 
 impl Lookup {
     pub(super) fn read(read: Answered<ImageRead>) -> Self {
-        Self { read: Some(read), failure: None }
+        Self { read: Some(read), failure: None, verification: None }
     }
 
     pub(super) fn failed(failure: Failure) -> Self {
-        Self { read: None, failure: Some(failure) }
+        Self { read: None, failure: Some(failure), verification: None }
     }
 
     /// How `nodes` would start `named`. Fails if they could not pull the image, or not start it.

@@ -79,7 +79,7 @@ impl DigestFeed {
             inventory: workloads.inventory.clone(),
             caller: call.caller.clone(),
             namespace: namespace.clone(),
-            filter: filter.clone().try_into()?,
+            filter: api.filter_of(Some(filter.clone()))?,
             sightings: sender.clone(),
         };
         let watcher =
