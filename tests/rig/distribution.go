@@ -30,12 +30,23 @@ type Registry struct {
 // StartRegistry runs one until the test ends.
 func StartRegistry(t *testing.T) *Registry {
 	t.Helper()
+	return startRegistry(t, Map{"inmemory": Map{}})
+}
+
+// StartRegistryOnDisk is for large blobs, which distribution's store in memory copies again and again.
+func StartRegistryOnDisk(t *testing.T) *Registry {
+	t.Helper()
+	return startRegistry(t, Map{"filesystem": Map{"rootdirectory": t.TempDir()}})
+}
+
+func startRegistry(t *testing.T, storage Map) *Registry {
+	t.Helper()
 	r := &Registry{Host: FreeAddress(), CA: NewCA(), Created: time.Date(2020, 1, 1, 0, 0, 0, 0, time.UTC), t: t}
 	dir, serving := t.TempDir(), r.CA.Issue("registry")
 	r.Process = Start(t, nil, Program(t, "docker-registry"), "serve", Write(dir, "config.yml", JSON(Map{
 		"version": "0.1",
 		"log":     Map{"level": "error", "accesslog": Map{"disabled": true}},
-		"storage": Map{"inmemory": Map{}},
+		"storage": storage,
 		"auth":    Map{"htpasswd": Map{"realm": "test", "path": Write(dir, "htpasswd", htpasswd)}},
 		"http": Map{
 			"addr":    r.Host,

@@ -44,6 +44,8 @@ type Interface interface {
 	WatchDigests(ctx context.Context, request *imgmetav1.WatchDigestsRequest) iter.Seq2[*imgmetav1.WatchDigestsResponse, error]
 	SelectTag(ctx context.Context, request *imgmetav1.SelectTagRequest) (*imgmetav1.SelectTagResponse, error)
 	WatchImage(ctx context.Context, request *imgmetav1.WatchImageRequest) iter.Seq2[*imgmetav1.WatchImageResponse, error]
+	VerifyImage(ctx context.Context, request *imgmetav1.VerifyImageRequest) (*imgmetav1.VerifyImageResponse, error)
+	GetAttachment(ctx context.Context, request *imgmetav1.GetAttachmentRequest) (*imgmetav1.GetAttachmentResponse, error)
 	API() imgmetav1.ImageMetadataServiceClient
 	WaitReady(ctx context.Context) error
 	Close() error

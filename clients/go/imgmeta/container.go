@@ -41,6 +41,8 @@ type Container struct {
 	AllConfigs []*imgmetav1.ImageConfig
 	// Skipped is set by [SkipWithCommand]. Only Name and Image are then filled.
 	Skipped bool
+	// Verification is what the daemon's trust policy makes of Digest. See [Container.Trusted].
+	Verification *imgmetav1.Verification
 }
 
 // The reasons of caveats. A newer daemon may give others.
@@ -127,6 +129,7 @@ func containersOf(replies []*imgmetav1.ResolvedContainer) []Container {
 			Platforms:       resolved.GetPlatforms(),
 			AllConfigs:      resolved.GetAllConfigs(),
 			Skipped:         resolved.GetSkipped(),
+			Verification:    resolved.GetVerification(),
 		}
 	}
 	return containers

@@ -143,6 +143,8 @@ func (r *Registry) serve(w http.ResponseWriter, request *http.Request) {
 		fail(w, http.StatusForbidden, "DENIED")
 	} else if kind == "tags" {
 		r.serveTags(w, request, event)
+	} else if kind == "referrers" {
+		r.serveObject(w, request, event, referrersKey(reference))
 	} else {
 		r.serveObject(w, request, event, reference)
 	}
