@@ -18,6 +18,9 @@ spec:
     namespaceSelector:
       matchLabels:
         imgmeta/policies: enabled
+      # So that one label steps back from refusing.
+      matchExpressions:
+        - {key: imgmeta/admit, operator: NotIn, values: [warn, audit]}
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, UPDATE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
@@ -57,6 +60,8 @@ spec:
       expression: variables.facts.filter(f, f.fact == 'built').map(f, f.value).join(',').split(',')
     - name: caveats
       expression: variables.facts.filter(f, f.fact == 'caveats').map(f, f.value).join(',').split(',')
+    - name: failures
+      expression: variables.facts.filter(f, f.fact == 'failures').map(f, f.value).join(',').split(',')
     - name: described
       expression: >-
         variables.added.map(i, {
@@ -67,15 +72,27 @@ spec:
           'users': variables.users.filter(e, e.startsWith(i.name + '=')).map(e, e.split('=')[1]).join(''),
           'labels': variables.labels.filter(e, e.startsWith(i.name + '=')).map(e, e.split('=')[1]).join(''),
           'built': variables.built.filter(e, e.startsWith(i.name + '=')).map(e, e.split('=')[1]).join(''),
-          'caveats': variables.caveats.filter(e, e.startsWith(i.name + '=')).map(e, e.split('=')[1]).join('')
+          'caveats': variables.caveats.filter(e, e.startsWith(i.name + '=')).map(e, e.split('=')[1]).join(''),
+          'failure': variables.failures.filter(e, e.startsWith(i.name + '=')).map(e, ': ' + e.split('=')[1]).join('')
         })
     - name: replaces
       expression: variables.facts.exists(f, f.fact == 'replacement')
+    # The containers that the kubelet would not start as root, whatever their images say.
+    - name: confined
+      expression: >-
+        (object.spec.containers + object.spec.?initContainers.orValue([])).filter(c,
+          c.?securityContext.?runAsNonRoot.orValue(object.spec.?securityContext.?runAsNonRoot.orValue(false)) ||
+          c.?securityContext.?runAsUser.orValue(object.spec.?securityContext.?runAsUser.orValue(0)) > 0
+        ).map(c, string(c.name))
     # A deleted tag must not take down a workload whose nodes hold the image.
     - name: images
-      expression: variables.described.filter(i, !variables.replaces || i.digest != '' || i.platforms != '')
+      expression: >-
+        variables.described.filter(i, i.digest != '' || i.platforms != '' ||
+          !(variables.replaces && (i.name in variables.confined || i.name.startsWith('volume:'))))
     - name: unread
-      expression: variables.images.filter(i, i.digest == '' && i.platforms == '').map(i, i.image)
+      expression: >-
+        variables.images.filter(i, i.digest == '' && i.platforms == '')
+          .map(i, i.image + ' could not be read, or would not start' + i.failure)
     # The platforms' difference does not matter, since each is judged.
     - name: doubts
       expression: >-
@@ -115,7 +132,7 @@ spec:
     - expression: size(variables.added) == 0 || variables.admitted != ''
       message: imgmeta did not answer for this pod, so nothing is known of its images
     - expression: size(variables.unread) == 0
-      messageExpression: variables.unread.join(', ') + ' could not be read, or would not start'
+      messageExpression: variables.unread.join('; ')
     - expression: size(variables.doubts) == 0
       messageExpression: variables.doubts.join('; ')
     - expression: size(variables.roots) == 0

@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use crate::{
     image::{
         Fact, ImageView, Pick, Platform,
-        pod::{PodImage, Role},
+        pod::{Launch, PodImage, Role},
         standard_labels,
     },
     resolver::pod::{Lookup, PodResolution},
@@ -33,13 +33,17 @@ impl FromIterator<(Fact, String)> for Facts {
 }
 
 impl Facts {
-    /// An image that could not be read, or would not start, has no entry.
+    /// An image that could not be read, or would not start, has an entry only in [`Fact::Failures`].
     pub fn of(resolution: &PodResolution, is_replacement: bool) -> Self {
         let mut facts = Self::default();
         let nodes = resolution.common_platforms();
         for (image, lookup) in resolution.images() {
-            let words = lookup.and_then(|lookup| describe(image, lookup, &nodes));
-            for (fact, words) in words.into_iter().flatten().filter(|(_, it)| !it.is_empty()) {
+            let Some(lookup) = lookup else { continue };
+            let words = match lookup.launch(image, &nodes) {
+                Ok(launch) => describe(image, lookup, &launch).into_iter().flatten().collect(),
+                Err(failure) => vec![(Fact::Failures, vec![failure.reason.as_str().to_owned()])],
+            };
+            for (fact, words) in words.into_iter().filter(|(_, it)| !it.is_empty()) {
                 facts.add_entry(fact, &entry_name(image), &words.join(" "));
             }
         }
@@ -100,9 +104,8 @@ pub fn entry_name(image: &PodImage) -> String {
 fn describe(
     image: &PodImage,
     lookup: &Lookup,
-    nodes: &[Platform],
+    launch: &Launch,
 ) -> Option<[(Fact, Vec<String>); 7]> {
-    let launch = lookup.launch(image, nodes).ok()?;
     let read = lookup.read.as_ref()?;
     let view = read.value.view()?;
     let caveats = view.caveats.iter().chain(&read.provenance.caveat).chain(&launch.caveat);

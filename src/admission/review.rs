@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     Change, Decision, GroupKind, MAX_REFUSALS, ObjectKind, PodPart, Rules, Webhook, affinity,
     change::Scheduling,
-    inherited::InheritedPins,
+    inherited::{InheritedPins, PinClaim, PinState, pinnable_digest},
     patch::{Operation, path},
     update::OldPod,
 };
@@ -119,10 +119,9 @@ impl<'r> Review<'r> {
         self.inherited.apply_to(&self.pod)
     }
 
-    /// Goes back to the tag for each inherited pin that the registry refused. If there is one, the
-    /// pod must be read again.
-    pub fn drop_refused_pins(&mut self, resolution: &PodResolution) -> bool {
-        self.inherited.mark_gone(resolution)
+    /// Takes up or drops inherited pins by what was read. If any changes, the pod must be read again.
+    pub fn revise_pins(&mut self, resolution: &PodResolution) -> bool {
+        self.inherited.revise(resolution)
     }
 
     /// Whether a controller creates this pod, and each of its images carries on what its revision ran.
@@ -189,11 +188,27 @@ impl<'r> Review<'r> {
     fn pin(&self, image: &PodImage, lookup: &Lookup, decision: &mut Decision) {
         if let Some(pin) = self.inherited.get(image) {
             // Where the tag is gone too, a node may still hold the image, and knows it by this digest.
-            if !pin.is_gone || (lookup.read.is_none() && self.earlier.ran(&pin.reference)) {
+            let is_on_nodes = lookup.read.is_none() && self.earlier.ran(&pin.reference);
+            let is_kept = match pin.state {
+                PinState::Spare => false,
+                PinState::Used => true,
+                PinState::Dropped => is_on_nodes,
+            };
+            let warning = match (pin.claim, pin.state) {
+                (PinClaim::LastResort, PinState::Used) => Some(
+                    "the tag can no longer be pulled, so this pod gets an earlier pod's digest",
+                ),
+                (PinClaim::Given, PinState::Dropped) if !is_kept => {
+                    Some("the digest of this revision's earlier pods can no longer be pulled")
+                }
+                _ => None,
+            };
+            if let Some(text) = warning {
+                decision.warn_of_patch(&PodPart::of(image), text);
+            }
+            if is_kept {
                 return decision.patch.push(Operation::add(path(image), &*pin.reference));
             }
-            let text = "the digest of this revision's earlier pods can no longer be pulled";
-            decision.warn_of_patch(&PodPart::of(image), text);
         }
         let Some(read) = &lookup.read else { return };
         let status = read.provenance.status;
@@ -232,9 +247,7 @@ impl<'r> Review<'r> {
     /// Whether the pod will name the digest that was read. Where nothing is enforced or patched,
     /// whether it would.
     fn will_be_pinned(&self, image: &PodImage, lookup: &Lookup) -> bool {
-        let can_be_pinned = lookup.read.as_ref().is_some_and(|read| {
-            !read.provenance.keeps_tag && read.provenance.status != CacheStatus::Static
-        });
+        let can_be_pinned = pinnable_digest(lookup).is_some();
         let is_final = self.kind == ObjectKind::Pod && self.webhook.refuses();
         image.image.contains('@') || (can_be_pinned && (self.pins() || !is_final))
     }

@@ -160,15 +160,16 @@ impl Api {
                 is_for_pinning: true,
             },
         };
-        let pod = review.pod_to_read();
-        let (mut request, mut resolution) =
-            self.resolve_images(&question, &pod, |image| review.is_judged(image)).await?;
-        let with_tags;
-        if review.drop_refused_pins(&resolution) {
-            with_tags = review.pod_to_read();
-            (request, resolution) =
-                self.resolve_images(&question, &with_tags, |image| review.is_judged(image)).await?;
-        }
+        let mut pod;
+        // A pin changes its state at most twice.
+        let (request, mut resolution) = loop {
+            pod = review.pod_to_read();
+            let read =
+                self.resolve_images(&question, &pod, |image| review.is_judged(image)).await?;
+            if !review.revise_pins(&read.1) {
+                break read;
+            }
+        };
         resolution.failures_mut().for_each(|(_, failure)| report(failure));
         if webhook.judges() && rules.pullable {
             self.add_hints(&request, &mut resolution).await;

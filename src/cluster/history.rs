@@ -96,11 +96,16 @@ fn images_of(pod: &Workload, created: u32) -> impl Iterator<Item = EarlierImage>
     let slots = pod.template.slots.iter().enumerate().filter(|(_, slot)| !slot.is_never_pulled);
     slots.map(move |(position, slot)| {
         let report = pod.reports.get(position);
+        let reported = match report {
+            Some(Report::Runs(digest)) => Some(digest.clone()),
+            _ => None,
+        };
         EarlierImage {
             name: slot.name.clone(),
             image: slot.image.clone(),
             created,
-            has_run: matches!(report, Some(Report::Runs(_))) || (slot.is_volume && has_mounted),
+            has_run: reported.is_some() || (slot.is_volume && has_mounted),
+            reported,
             cannot_pull: report == Some(&Report::CannotPull),
         }
     })

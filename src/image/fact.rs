@@ -10,13 +10,14 @@ pub enum Fact {
     Labels,
     Caveats,
     Signatures,
+    Failures,
     Replacement,
     Admitted,
     Seal,
 }
 
 impl Fact {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Digests,
         Self::Users,
         Self::Platforms,
@@ -24,6 +25,7 @@ impl Fact {
         Self::Labels,
         Self::Caveats,
         Self::Signatures,
+        Self::Failures,
         Self::Replacement,
         Self::Admitted,
         Self::Seal,
@@ -38,6 +40,7 @@ impl Fact {
             Self::Labels => "imgmeta/labels",
             Self::Caveats => "imgmeta/caveats",
             Self::Signatures => "imgmeta/signatures",
+            Self::Failures => "imgmeta/failures",
             Self::Replacement => "imgmeta/replacement",
             Self::Admitted => "imgmeta/admitted",
             Self::Seal => "imgmeta/seal",

@@ -35,6 +35,7 @@ func sparesAReplacement(e *enforced, pod *corev1.Pod) {
 	e.shop.Must(t, "POST", e.shop.Path("secrets"), Map{"metadata": Map{"name": "brief"}, "type": secret.Type, "data": secret.Data}, nil)
 	pod.APIVersion, pod.Kind, pod.GenerateName, pod.Name = "v1", "Pod", "", "first"
 	pod.Spec.ImagePullSecrets = []corev1.LocalObjectReference{{Name: "brief"}}
+	pod.Spec.SecurityContext = &corev1.PodSecurityContext{RunAsNonRoot: new(true)}
 	pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: "web", UID: "runs", Controller: new(true)}}
 	create := func(flags ...string) (string, error) {
 		return kubectl(t, e.shop, pod, append(flags, "create", "-f-", "--as=system:kube-controller-manager", "--as-group=system:masters")...)
@@ -51,9 +52,13 @@ func sparesAReplacement(e *enforced, pod *corev1.Pod) {
 		}
 		return nil
 	})
-	pod.OwnerReferences[0].UID, pod.Spec.Containers[0].ImagePullPolicy = "new", corev1.PullNever
-	if output, _ := create("--dry-run=server"); !strings.Contains(output, "could not be read") {
-		t.Errorf("a new revision with the node's own copy: %s", output)
+	root, unpulled := pod.DeepCopy(), pod.DeepCopy()
+	root.Spec.SecurityContext = &corev1.PodSecurityContext{RunAsUser: new(int64(0))}
+	unpulled.OwnerReferences[0].UID, unpulled.Spec.Containers[0].ImagePullPolicy = "new", corev1.PullNever
+	for _, pod = range []*corev1.Pod{root, unpulled} {
+		if output, _ := create("--dry-run=server"); !strings.Contains(output, "could not be read") {
+			t.Errorf("%s is not refused: %s", rig.JSON(pod.Spec), output)
+		}
 	}
 }
 
@@ -119,7 +124,7 @@ func TestTheAPIServersOwnPolicyJudgesByFacts(t *testing.T) {
 		"the node's own copy": {image: good, refusal: "could not be read", edit: func(spec *corev1.PodSpec) {
 			spec.Containers[0].ImagePullPolicy = corev1.PullNever
 		}},
-		"a missing image": {image: good + "x", refusal: "could not be read"},
+		"a missing image": {image: good + "x", refusal: "would not start: IMAGE_NOT_FOUND"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			pod := podRunning(c.image)
@@ -148,6 +153,11 @@ func TestTheAPIServersOwnPolicyJudgesByFacts(t *testing.T) {
 	copied := podOf(unguarded, good, "pull")
 	copied.Annotations = rig.Must(e.try(podRunning(good))).Annotations
 	refused(t, func() error { return second(admit(t, copied)) }, "imgmeta/admit=enabled")
+
+	label(t, shop, "imgmeta/admit", "warn")
+	rig.Eventually(t, func() error { return second(e.try(podRunning(root))) })
+	label(t, shop, "imgmeta/admit", "enabled")
+	refused(t, func() error { return second(e.try(podRunning(root))) }, "may run as root")
 
 	e.daemon.Kill()
 	failsSaying(t, second(e.try(podRunning(good))), "imgmeta did not answer")

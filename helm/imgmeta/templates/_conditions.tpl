@@ -8,7 +8,7 @@ object.spec.?volumes.orValue([]).map(v, v.?image.?reference.orValue("")) != oldO
 
 {{/* The annotations that only the daemon may write, as in src/image/fact.rs. */}}
 {{- define "imgmeta.service.facts" -}}
-["imgmeta/digests", "imgmeta/users", "imgmeta/platforms", "imgmeta/built", "imgmeta/labels", "imgmeta/caveats", "imgmeta/signatures", "imgmeta/replacement", "imgmeta/admitted", "imgmeta/seal"]
+["imgmeta/digests", "imgmeta/users", "imgmeta/platforms", "imgmeta/built", "imgmeta/labels", "imgmeta/caveats", "imgmeta/signatures", "imgmeta/failures", "imgmeta/replacement", "imgmeta/admitted", "imgmeta/seal"]
 {{- end -}}
 
 {{- define "imgmeta.service.factsDiffer" -}}

@@ -88,6 +88,9 @@ impl Checkup<'_> {
             return report.add("webhooks", Finding::Sound(off.to_owned()));
         }
         report.add("webhooks", release.registration())?;
+        if release.hooks.is_empty() {
+            return Ok(());
+        }
         report.add("namespaces", release.namespaces(self.namespaces))?;
         let connection = probes::connection(client, release).await?;
         let is_cut_off = matches!(connection, Finding::Fault { .. });
@@ -110,7 +113,7 @@ impl Checkup<'_> {
         let Some((route, namespace)) = ["mutate", "warn", "audit"].into_iter().find_map(first_on)
         else {
             let Some(name) = named else { return Ok(()) };
-            let mend = format!("kubectl label namespace {name} --overwrite imgmeta/admit=enabled");
+            let mend = format!("kubectl label namespace {name} --overwrite imgmeta/admit=warn");
             return report.add("namespaces", Finding::fault(format!("{name} takes no part"), mend));
         };
         report.add("access", release.access(client, deployment, namespace).await?)?;
@@ -123,8 +126,9 @@ impl Checkup<'_> {
             }
             ("warn", hook) => hook,
             _ => {
-                let why = format!("{namespace} is on audit, which tells a pod's author nothing");
-                return report.add("validation", Finding::Skipped(why));
+                let why =
+                    format!("{namespace} is on audit, so only the daemon's log has its verdicts");
+                return report.add("validation", Finding::Sound(why));
             }
         };
         match judging {

@@ -142,6 +142,10 @@ impl PodProbe<'_> {
             Err(refusal) if self.is_our_refusal(&refusal.message) => {
                 Finding::fault(refusal.message, UNANSWERED)
             }
+            // The API server's own policies come before any validating webhook.
+            Err(refusal) if names_it(&refusal.message) => Finding::Sound(format!(
+                "a pod with a bad image is refused in {namespace}, by a policy that reads the facts"
+            )),
             Err(refusal) => self.other_refusal(refusal.message),
             Ok(_) if !must_refuse && reply.warnings.iter().any(names_it) => {
                 Finding::Sound(format!("a pod with a bad image gets a warning in {namespace}"))

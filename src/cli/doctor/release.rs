@@ -114,7 +114,10 @@ impl Release {
         let ready = pods.iter().filter(|pod| pod.is_ready()).count();
         let count = format!("{ready} of {wanted} are ready");
         if wanted == 0 {
-            return Ok(Finding::fault("the Deployment is scaled to 0", "set replicas to 2"));
+            return Ok(Finding::fault(
+                "the Deployment is scaled to 0",
+                "run `helm upgrade` with replicas above 0",
+            ));
         }
         if ready >= wanted {
             return Ok(Finding::Sound(count));

@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::PodImage;
+use crate::image::Digest;
 
 /// The label by which a StatefulSet, a DaemonSet and their like tell their revisions apart.
 /// A ReplicaSet or a Job has just one.
@@ -34,6 +35,8 @@ pub struct EarlierImage {
     /// When the pod was created, in Unix seconds.
     pub created: u32,
     pub has_run: bool,
+    /// What its kubelet says that it runs.
+    pub reported: Option<Digest>,
     /// Whether its kubelet says that it cannot pull the image.
     pub cannot_pull: bool,
 }
@@ -57,6 +60,13 @@ impl EarlierPods {
         pins.max_by_key(|earlier| (earlier.created, &earlier.image)).map(|earlier| &earlier.image)
     }
 
+    /// `named`'s tag with the digest that the last of its unpinned pods runs.
+    pub fn last_reported(&self, named: &PodImage) -> Option<Arc<str>> {
+        let unpinned = self.of(named).filter(|earlier| *earlier.image == *named.image);
+        let pins = unpinned.filter_map(|earlier| Some((earlier.created, earlier.as_reported()?)));
+        pins.max().map(|(_, pin)| pin.into())
+    }
+
     /// Whether an earlier pod ran this very reference.
     pub fn ran(&self, reference: &str) -> bool {
         self.images.iter().any(|earlier| earlier.has_run && *earlier.image == *reference)
@@ -73,6 +83,7 @@ impl EarlierPods {
         let is_same = |earlier: &EarlierImage| {
             *earlier.image == *named.image
                 || (split(&earlier.image).0 == tag && (digest.is_none() || is_served))
+                || earlier.as_reported().is_some_and(|pin| pin == named.image)
         };
         self.may_have_run_unseen
             || self.of(named).any(|earlier| earlier.has_run && is_same(earlier))
@@ -80,6 +91,14 @@ impl EarlierPods {
 
     fn of<'a>(&'a self, named: &PodImage) -> impl Iterator<Item = &'a EarlierImage> {
         self.images.iter().filter(|earlier| *earlier.name == *named.name)
+    }
+}
+
+impl EarlierImage {
+    /// `None` if it names a digest itself.
+    fn as_reported(&self) -> Option<String> {
+        let digest = self.reported.as_ref().filter(|_| !self.image.contains('@'))?;
+        Some(format!("{}@{digest}", self.image))
     }
 }
 

@@ -197,3 +197,45 @@ async fn an_operator_that_compares_images_gets_its_pods_unpinned_but_judged() {
     let typo = site.try_as(operator, &pod_of(cnpg, &format!("{image}0"))).await;
     assert!(typo.is_refused_for("IMAGE_NOT_FOUND"), "{typo:?}");
 }
+
+#[tokio::test]
+async fn a_revision_from_before_admission_keeps_the_digest_that_its_pods_run() {
+    let Some(site) = Site::start("enabled", &["--ttl", "1ms"]).await else { return };
+    // Runs `digest` in a pod that the webhook has not pinned.
+    let run_unpinned = async |name: &str, image: &str, digest: &str| {
+        let revision = Revision::new(&site, "ReplicaSet", name, image).await;
+        let mut pod = revision.pod(&site, name);
+        pod["metadata"]["annotations"] = json!({"kubernetes.io/config.mirror": "unseen"});
+        pod["spec"]["nodeName"] = "node".into();
+        let created = site.create_as("system:node:node", &pod).await;
+        assert_eq!(created.image(), image);
+        site.report(&created.object, json!({"running": {}}), &format!("app@{digest}")).await;
+        until("the daemon to see the pod run", async || site.sees_running(digest).await).await;
+        revision
+    };
+    let (image, first) = site.push("app:1", "first");
+    let older = run_unpinned("older", &image, first.split_once('@').unwrap().1).await;
+    let one_platform = Manifest::multi_platform("/first").children[0].digest();
+    let narrow = run_unpinned("narrow", &image, &one_platform).await;
+    assert_eq!(narrow.next(&site).await.image(), first);
+
+    let (_, moved) = site.push("app:1", "moved");
+    assert_eq!(older.next(&site).await.image(), first);
+    assert_eq!(narrow.next(&site).await.image(), moved);
+    site.scene.registry.delete_tag("app", "1");
+    assert_eq!(older.next(&site).await.image(), first);
+}
+
+#[tokio::test]
+async fn under_always_a_deleted_tag_gives_way_to_the_earlier_digest() {
+    let Some(site) = Site::start("enabled", &[]).await else { return };
+    let (image, pinned) = site.push("app:latest", "first");
+    let revision = Revision::new(&site, "ReplicaSet", "web", &image).await;
+    revision.run(&site, "a").await;
+    site.scene.registry.delete_tag("app", "latest");
+    let mut pod = revision.pod(&site, "b");
+    pod["spec"]["containers"][0]["imagePullPolicy"] = "Always".into();
+    let replacement = site.try_as(CONTROLLER, &pod).await;
+    assert_eq!(replacement.image(), pinned);
+    assert!(replacement.warnings.contains("the tag can no longer be pulled"), "{replacement:?}");
+}
