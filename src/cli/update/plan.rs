@@ -37,6 +37,8 @@ pub struct PlannedImage {
 pub enum ImageStatus {
     Update,
     Current,
+    /// It has newer tags, and each was passed over.
+    Held,
     /// It is left alone on purpose, or has nothing that a policy could follow.
     Ignored,
     /// It may have an update. The message says why that is unknown.
@@ -53,7 +55,7 @@ pub fn of_file(
     let mut planned = Vec::new();
     for document in &yaml.documents {
         // A folder has much JSON that is no manifest, such as lock files and dashboards.
-        if file.is_json() && document.get("kind").is_none() && !file.name.contains("values") {
+        if file.is_incidental_json() && document.get("kind").is_none() {
             continue;
         }
         let images = find::images(document);
@@ -161,6 +163,8 @@ impl PlannedImage {
         if answer.newer || digest != old_digest {
             self.status = ImageStatus::Update;
             self.new = Some((answer.tag.clone(), digest));
+        } else if !answer.passed_over.is_empty() {
+            self.status = ImageStatus::Held;
         }
         if wants_pin {
             obstacle.clone_into(&mut self.message);

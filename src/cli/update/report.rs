@@ -98,7 +98,7 @@ impl ReportedImage {
                 self.new_tag
             ));
         }
-        if matches!(self.status, ImageStatus::Update | ImageStatus::Current)
+        if matches!(self.status, ImageStatus::Update | ImageStatus::Current | ImageStatus::Held)
             && !self.message.is_empty()
         {
             remarks.push(self.message.clone());
@@ -145,6 +145,7 @@ impl UpdateReport {
         let row = |image: &ReportedImage| {
             let new = match image.status {
                 ImageStatus::Update => image.new_version(),
+                ImageStatus::Held => "(held back)".to_owned(),
                 ImageStatus::Unchecked => "(not checked)".to_owned(),
                 ImageStatus::Current if lists_all => "(up to date)".to_owned(),
                 ImageStatus::Ignored if lists_all => format!("({})", image.message),
@@ -179,6 +180,7 @@ impl UpdateReport {
         let updates = if is_written { "updated" } else { "to update (--write edits the files)" };
         let counts = [
             (ImageStatus::Update, updates),
+            (ImageStatus::Held, "held back"),
             (ImageStatus::Current, "up to date"),
             (ImageStatus::Ignored, "left alone (-o wide says why)"),
             (ImageStatus::Unchecked, "not checked"),

@@ -10,7 +10,12 @@ const OLD_DIGEST: &str = "sha256:11111111111111111111111111111111111111111111111
 const NEW_DIGEST: &str = "sha256:2222222222222222222222222222222222222222222222222222222222222222";
 
 fn plan(text: &str) -> Result<(SourceFile, Vec<PlannedImage>), String> {
-    let file = SourceFile { path: "a.yaml".into(), name: "a.yaml".into(), text: text.into() };
+    let file = SourceFile {
+        path: "a.yaml".into(),
+        name: "a.yaml".into(),
+        text: text.into(),
+        is_named: true,
+    };
     let default = DefaultPolicy { level: LevelArg::Minor, exclude: Vec::new(), min_age: None };
     let images = plan::of_file(0, &file, &default)?;
     Ok((file, images))

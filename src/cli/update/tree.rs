@@ -25,6 +25,8 @@ pub struct SourceFile {
     /// From the working folder, where it is within that.
     pub name: String,
     pub text: String,
+    /// It was named itself, and not found in a folder.
+    pub is_named: bool,
 }
 
 /// A file that was not searched, and why.
@@ -94,7 +96,7 @@ impl FileTree {
         }
         if !is_folder {
             let text = read_text(&path)?;
-            self.files.push(SourceFile { name: self.name_of(&path), path, text });
+            self.files.push(SourceFile { name: self.name_of(&path), path, text, is_named });
             return Ok(());
         }
         let mut entries = fs::read_dir(&path)?.collect::<io::Result<Vec<_>>>()?;
@@ -137,8 +139,10 @@ impl SourceFile {
         Ok(())
     }
 
-    pub fn is_json(&self) -> bool {
-        self.path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
+    /// Whether it is JSON that nothing marks as a chart's values.
+    pub fn is_incidental_json(&self) -> bool {
+        let is_json = self.path.extension().is_some_and(|own| own.eq_ignore_ascii_case("json"));
+        is_json && !self.is_named && !self.name.contains("values")
     }
 
     /// Its name in a patch, which `git apply` wants relative.

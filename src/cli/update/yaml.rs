@@ -251,13 +251,15 @@ impl<'a> TreeBuilder<'a> {
 
     fn fault(&self, error: &ScanError) -> String {
         let line = self.line_of(error.marker().byte_offset().unwrap_or(0));
-        let written = self.text.lines().nth(line - 1).unwrap_or_default();
+        // Text pasted from a web page has them, and no editor shows them.
+        let hint = match self.text.find('\u{a0}') {
+            Some(at) => format!("; line {} has a no-break space", self.line_of(at)),
+            None => String::new(),
+        };
         if self.text.contains("{{") {
             format!("{TEMPLATE} (line {line} is not YAML)")
-        } else if written.contains('\u{a0}') {
-            format!("line {line} has a no-break space")
         } else {
-            format!("line {line} is not YAML: {}", error.info())
+            format!("line {line} is not YAML: {}{hint}", error.info())
         }
     }
 }

@@ -221,3 +221,13 @@ async fn markdown_has_one_row_for_a_change_and_says_what_was_passed_over() {
     );
     Cli::new(&["tags", "app", "-o", "markdown"]).exits_with(2).await;
 }
+
+#[tokio::test]
+async fn an_image_whose_newer_tags_all_fail_a_gate_is_held_and_passes_the_check() {
+    let project = Project::new();
+    project.push("app", &["1.0.0", "1.1.0"]);
+    project.write("prod.json", r#"{"image": "HOST/app:1.0.0"}"#);
+    let report = project.update(&["prod.json", "--check", "--min-age", "3d", "-o", "json"]);
+    assert_eq!(outcomes(&report.stdout().await), ["HELD"]);
+    assert!(outcomes(&project.update(&[".", "-o", "json"]).stdout().await).is_empty());
+}
