@@ -347,8 +347,7 @@ fn narrow(
     if !is_known || is_scheduled {
         return None;
     }
-    let platforms = resolution.with_offered_platforms(common);
-    affinity::narrow(&scheduling.affinity, &scheduling.node_selector, &platforms)
+    affinity::narrow(&scheduling.affinity, &scheduling.node_selector, common)
 }
 
 fn no_common_platform(resolution: &PodResolution) -> Failure {

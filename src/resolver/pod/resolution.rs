@@ -11,9 +11,6 @@ use crate::{
     signatures::Verification,
 };
 
-/// An index chooses how many it lists, and each is written into every term of a pod's affinity.
-const MAX_OFFERED_PLATFORMS: usize = 16;
-
 /// What was read of one image.
 pub struct ImageRead {
     pub(super) image: ImageRef,
@@ -143,28 +140,4 @@ impl<'p> PodResolution<'p> {
         }
         common
     }
-
-    /// `common`, and the further architectures of its systems that every image offers. No node is
-    /// known to have those, but a pool at zero may.
-    pub fn with_offered_platforms(&self, common: &[Platform]) -> Vec<Platform> {
-        let offers = self.images().filter_map(|(named, lookup)| {
-            lookup?.runs_on(named)?;
-            Some(&lookup?.read.as_ref()?.value.view()?.platforms)
-        });
-        let offers = Vec::from_iter(offers);
-        let lists =
-            |list: &[Platform], one: &Platform| list.iter().any(|it| it.has_same_labels(one));
-        let further = offers.first().into_iter().flat_map(|first| first.iter()).filter(|offered| {
-            common.iter().any(|node| node.os() == offered.os())
-                && !lists(&self.node_platforms, offered)
-                && is_label_value(offered.architecture())
-                && offers.iter().all(|others| lists(others, offered))
-        });
-        common.iter().chain(further.take(MAX_OFFERED_PLATFORMS)).cloned().collect()
-    }
-}
-
-/// The API server refuses a pod whose affinity has any other.
-fn is_label_value(architecture: &str) -> bool {
-    architecture.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }

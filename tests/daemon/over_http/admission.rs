@@ -106,17 +106,6 @@ async fn platforms_narrows_to_what_is_shared_and_refuses_a_pod_with_nothing() {
     assert_eq!(wide.warnings, "[]", "its author can do nothing about these caveats");
     assert_eq!(architectures(&http.admit(&pod_of(&[&both, &arm]), None).await), json!(["arm64"]));
 
-    // A pool at zero may be of an architecture that no Node has just now.
-    let offering = |name, platforms: [&str; 3]| {
-        let images = platforms.map(|platform| Image::new("/app").platform(platform).build());
-        publish(&registry, name, &Manifest::index(images))
-    };
-    let one = offering("wide:1", ["linux/amd64", "linux/s390x", "linux/riscv64"]);
-    let other = offering("wide:2", ["linux/amd64", "linux/s390x", "windows/ppc64le"]);
-    for pod in [pod_of(&[&one, &other]), pod_of(&[&other])] {
-        assert_eq!(architectures(&http.admit(&pod, None).await), json!(["amd64", "s390x"]));
-    }
-
     let mut selected = pod_of(&[&amd]);
     selected["spec"]["nodeSelector"] = json!({"kubernetes.io/arch": "arm64"});
     for pod in [pod_of(&[&amd, &arm]), selected] {
