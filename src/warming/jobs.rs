@@ -173,10 +173,8 @@ fn demands(bindings: &[Binding], verifies: bool) -> HashMap<JobKey, Demand> {
             demand.running.push(DigestPrefix::CANNOT_PULL);
         }
         if verifies {
-            for pull in [JobKey::pull(binding)].into_iter().chain(JobKey::pull_pinned(binding)) {
-                let demand = demands.entry(pull.verify()).or_default();
-                demand.touched = demand.touched.max(binding.touched);
-            }
+            let demand = demands.entry(JobKey::pull(binding).verify()).or_default();
+            demand.touched = demand.touched.max(binding.touched);
         }
         if let Some(key) = JobKey::select(binding) {
             demands.insert(key, Demand::default());
