@@ -160,6 +160,9 @@ func TestANewOrDeletedSignatureShowsWithinTheTTLOrWithAPushEvent(t *testing.T) {
 	s.announce(told, "app", image.AttachmentTag(""))
 	s.becomes(told, image, 0)
 
+	// The first acts on its event again for some seconds.
+	told = s.serve(append(s.pushFlags(), policy, "--ttl=1h")...)
+	s.ask(told, "verify", image).exits(t, 0)
 	s.PutIndex(image, image.AttachmentTag(""))
 	s.becomes(brief, image, notVerified)
 	s.ask(told, "verify", image).exits(t, 0)
