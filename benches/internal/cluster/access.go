@@ -12,10 +12,19 @@ import (
 
 // AddCaller lets a tenant's default ServiceAccount read images in every namespace, and returns its token.
 func (c *Cluster) AddCaller(ctx context.Context, namespace string) (string, error) {
+	return c.allowEverywhere(ctx, namespace, "images")
+}
+
+// AddScanner does the same for layers.
+func (c *Cluster) AddScanner(ctx context.Context, namespace string) (string, error) {
+	return c.allowEverywhere(ctx, namespace, "layers")
+}
+
+func (c *Cluster) allowEverywhere(ctx context.Context, namespace, resource string) (string, error) {
 	rbac, options := c.Client.RbacV1(), metav1.CreateOptions{}
 	role := &rbacv1.ClusterRole{
-		ObjectMeta: named("images-" + namespace),
-		Rules:      []rbacv1.PolicyRule{{APIGroups: []string{"imgmeta"}, Resources: []string{"images"}, Verbs: []string{"get"}}},
+		ObjectMeta: named(resource + "-" + namespace),
+		Rules:      []rbacv1.PolicyRule{{APIGroups: []string{"imgmeta"}, Resources: []string{resource}, Verbs: []string{"get"}}},
 	}
 	if _, err := rbac.ClusterRoles().Create(ctx, role, options); err != nil {
 		return "", err

@@ -34,7 +34,10 @@ const (
 	hostileRefused = "hostile call refused another's image"
 )
 
-var errKeptOut = errors.New(hostileRefused)
+var (
+	errKeptOut    = errors.New(hostileRefused)
+	errTurnedAway = errors.New("hostile call turned away")
+)
 
 // hostile is a tenant that asks for as much as the API allows, from the registry that all share.
 type hostile struct {
@@ -45,6 +48,7 @@ type hostile struct {
 	tags                       []string
 	workloads                  []*cluster.Workload
 	hoard                      *hoard
+	scanner                    *scanner
 }
 
 func newHostile(c *callers) *hostile {
@@ -76,6 +80,7 @@ func newHostile(c *callers) *hostile {
 		h.workloads = append(h.workloads, h.addWorkload(hostileName, fmt.Sprint("heavy-", i), images...))
 	}
 	h.hoard = newHoard(c.world)
+	h.scanner = newScanner(c, hoardName)
 	return h
 }
 
@@ -99,6 +104,8 @@ func (h *hostile) run(ctx context.Context) {
 		{1, h.stalledReaders},
 		{8, h.largeSecrets},
 		{100, h.absentSecrets},
+		{100, h.stalledPull},
+		{20, h.othersBlob},
 	}
 	var calls sync.WaitGroup
 	defer calls.Wait()
@@ -133,9 +140,11 @@ func (h *hostile) try(call func(context.Context) error) {
 		h.record(hostileServed, nil)
 	case errors.Is(err, errKeptOut):
 		h.record(hostileRefused, nil)
+	case errors.Is(err, errTurnedAway):
+		h.record(errTurnedAway.Error(), nil)
 	// Its own flood may keep a request from arriving in time.
 	case slices.Contains(allowed, reason) || h.ledger.cutOff(q, reason) || strings.Contains(failure.Message, "did not arrive within"):
-		h.record("hostile call turned away", nil)
+		h.record(errTurnedAway.Error(), nil)
 	default:
 		h.record(reason, fmt.Errorf("%s: a hostile call gave %v", q.end.Format(time.TimeOnly), failure))
 	}

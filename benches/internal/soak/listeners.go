@@ -36,7 +36,7 @@ func serviceFlags(r *bench.Run) ([]string, *tls.Config) {
 	bench.Check(errors.Join(write(cert, serving.Cert), write(key, serving.Key), write(tokens, sharedToken)))
 	return []string{
 		"--listen=127.0.0.1:0", "--http-listen=127.0.0.1:0", "--tls-cert-file=" + cert, "--tls-key-file=" + key,
-		"--token-audience=" + cluster.Audience, "--admit=pin,platforms,pullable", "--admit-on-outage=deny", "--workload-metrics",
+		"--token-audience=" + cluster.Audience, "--admit=pin,platforms,pullable", "--admit-on-outage=deny", "--workload-metrics", "--serve-images",
 		"--admit-token-file=" + tokens, "--push-token-file=" + tokens, "--metrics-token-file=" + tokens,
 	}, &tls.Config{RootCAs: ca.Pool(), ServerName: "imgmeta"}
 }

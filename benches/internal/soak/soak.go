@@ -26,7 +26,7 @@ import (
 const step = 500 * time.Millisecond
 
 // A run that never met one of these has not tested it.
-var expected = []string{"hit", "miss", "revalidated", "stale", "binding", "CREDENTIALS_REJECTED", "REGISTRY_UNAVAILABLE", hostileServed, hostileRefused, newcomerAnswered, denseRefused, rolelessRefused}
+var expected = []string{"hit", "miss", "revalidated", "stale", "binding", "CREDENTIALS_REJECTED", "REGISTRY_UNAVAILABLE", hostileServed, hostileRefused, newcomerAnswered, denseRefused, rolelessRefused, blobServed}
 
 // Run is the soak.
 func Run(r *bench.Run, table *report.Table) {
@@ -38,6 +38,7 @@ func Run(r *bench.Run, table *report.Table) {
 	w.startDaemon()
 	w.awaitLists()
 	s := newStranger(c)
+	scanner := newScanner(c, w.tenants[0].namespace)
 	table.Note = fmt.Sprintf("%.0f s of up to %d calls a second from %d tenants, beside a hostile one, with `%s`, `--cache-dir` "+
 		"and a grant lifetime of %s. %s", r.Soak.Seconds(), callsPerSecond, tenantCount, w.flags[0], ttl, confinement)
 
@@ -47,6 +48,7 @@ func Run(r *bench.Run, table *report.Table) {
 	running.Go(func() { c.run(ctx) })
 	running.Go(func() { h.run(ctx) })
 	running.Go(func() { s.run(ctx) })
+	running.Go(func() { scanner.run(ctx) })
 	levels := w.stir(r.Soak)
 	stop()
 	running.Wait()
