@@ -20,7 +20,6 @@ import (
 	"imgmeta.example/benches/internal/load"
 	"imgmeta.example/benches/internal/report"
 	"imgmeta.example/rig/daemon"
-	"imgmeta.example/rig/proc"
 	"imgmeta.example/rig/registry"
 )
 
