@@ -45,7 +45,7 @@ var byDefault = []entry{
 	{"pulls", scenario.Pulls},
 }
 
-var known = append(slices.Clone(byDefault), entry{"previous", scenario.Previous}, entry{"soak", soak.Run})
+var known = append(slices.Clone(byDefault), entry{"signatures", scenario.Signatures}, entry{"previous", scenario.Previous}, entry{"soak", soak.Run})
 
 func main() {
 	log.SetFlags(0)
@@ -62,7 +62,7 @@ func main() {
 		for _, e := range known {
 			names = append(names, e.name)
 		}
-		log.Printf("usage: benches/run [OPTION...] [SCENARIO...]\nscenarios: %s\nWith none named, all but previous and soak run.",
+		log.Printf("usage: benches/run [OPTION...] [SCENARIO...]\nscenarios: %s\nWith none named, all but signatures, previous and soak run.",
 			strings.Join(names, " "))
 		flag.PrintDefaults()
 	}
