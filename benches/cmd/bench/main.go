@@ -42,6 +42,7 @@ var byDefault = []entry{
 	{"cluster", scenario.Cluster},
 	{"growth", scenario.Growth},
 	{"tags", scenario.Tags},
+	{"update", scenario.Update},
 	{"pulls", scenario.Pulls},
 }
 
