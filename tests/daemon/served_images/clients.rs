@@ -24,6 +24,7 @@ pub async fn alpine() -> Manifest {
 /// Turns off whatever a scanner would ask of the internet. The rest meets a closed port.
 pub fn offline(cli: Cli) -> Cli {
     cli.env("HTTPS_PROXY", &format!("http://127.0.0.1:{}", free_port()))
+        .env("NO_PROXY", "127.0.0.1")
         .env("SYFT_CHECK_FOR_APP_UPDATE", "false")
         .env("TRIVY_SKIP_VERSION_CHECK", "true")
         .env("TRIVY_DISABLE_TELEMETRY", "true")

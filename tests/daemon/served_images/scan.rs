@@ -79,6 +79,7 @@ async fn each_named_or_running_digest_is_scanned_once_by_a_workload_that_can_rea
     let told: Value = serde_json::from_slice(&told).unwrap();
     assert_eq!(told["bindings"].as_array().unwrap().len(), 4);
 
+    scene.cluster.delete("Deployment", team, "bare").await;
     for (flags, digest) in [(&["deploy/web"][..], &named), (&["--digest", &running], &running)] {
         let printed = scan(&scene, flags).args(&["--", "echo", "{}"]).stdout().await;
         assert!(printed.lines().count() == 1 && printed.trim().ends_with(digest), "{printed}");
