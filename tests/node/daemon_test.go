@@ -50,7 +50,7 @@ func chartFlags(t *testing.T, hostsDir string) (flags []string) {
 	if err != nil {
 		t.Fatalf("helm template: %v: %s", err, rendered)
 	}
-	ofPod := regexp.MustCompile(`^--([a-z-]*listen|token-audience|replicas|metrics[a-z-]*|cache-dir[a-z-]*)=|=/etc/`)
+	ofPod := regexp.MustCompile(`^--([a-z-]*listen|[a-z]*-audience|replicas|metrics[a-z-]*|cache-dir[a-z-]*)=|=/etc/`)
 	for _, match := range chartArgument.FindAllStringSubmatch(string(rendered), -1) {
 		if !ofPod.MatchString(match[1]) {
 			flags = append(flags, match[1])
