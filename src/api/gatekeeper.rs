@@ -24,7 +24,7 @@ use crate::{
     proto::{self, identity::Source},
     resolver::{
         Answered, VerifyOptions, parse_image,
-        pod::{ImageRead, PodOptions, PodResolution},
+        pod::{ImageRead, PodOptions, PodResolution, verify_read},
     },
 };
 
@@ -172,12 +172,13 @@ impl Api {
         let scope = PodScope::new(key.namespace, key.service_account, key.pull_secrets);
         let lookup = async {
             let scope = self.checks.authorize_pod(&call.caller, scope).await?;
-            let mut request = self.request(call, scope, None)?;
-            if matches!(image.selector(), Selector::Tag(_)) {
-                request = request.revalidating();
-            }
+            let request = self.request(call, scope, None)?;
+            let for_config = match image.selector() {
+                Selector::Tag(_) => request.revalidating(),
+                Selector::Digest(_) => request.clone(),
+            };
             let query = self.resolver.query_for(&Placement::default());
-            match self.resolver.config(&request, &image, &query).await {
+            match self.resolver.config(&for_config, &image, &query).await {
                 Err(failure) if misses_secrets => Err(blame_unread_secrets(failure)),
                 view => Ok(view?.map(|view| (view, request))),
             }
@@ -192,7 +193,7 @@ impl Api {
         let mut resolved = image_reply(&read, launch, of_policy, true);
         if let Some(policy) = self.resolver.trust_policy() {
             let options = VerifyOptions { rechecks: true, ..Default::default() };
-            let verification = read.verify(&self.resolver, &request, &policy, options).await;
+            let verification = verify_read(&self.resolver, &request, &read, &policy, options).await;
             if let Some(outage) = verification.failure().filter(|it| it.reason.is_transient()) {
                 return Err(outage.clone()).inspect_err(report);
             }

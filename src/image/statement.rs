@@ -29,7 +29,7 @@ pub struct Statement {
 }
 
 /// A DSSE envelope, decoded.
-#[cfg_attr(not(feature = "signatures"), expect(dead_code))]
+#[cfg_attr(not(feature = "signatures"), allow(dead_code, reason = "only a verifier reads them"))]
 pub struct Envelope {
     pub payload_type: String,
     pub payload: Bytes,

@@ -14,6 +14,7 @@ mod pattern;
 mod policy;
 mod policy_file;
 mod rule;
+#[cfg_attr(not(feature = "signatures"), allow(dead_code, reason = "only a verifier reads them"))]
 mod signer;
 mod verification;
 

@@ -69,7 +69,6 @@ impl Expected {
 }
 
 /// Bytes that claim to be signed. Whoever makes one has checked that they name the image.
-#[cfg_attr(not(feature = "signatures"), expect(dead_code))]
 pub enum Signed<'a> {
     /// One of cosign's older signatures. The layer's annotations hold all but the payload.
     Payload { payload: &'a Bytes, layer: &'a Descriptor },

@@ -17,6 +17,8 @@ pub enum Call {
     WatchImage,
     ListReferrers,
     GetArtifact,
+    GetAttachment,
+    VerifyImage,
     Invalidate,
     ResolvePod,
     ListBindings,
@@ -32,7 +34,7 @@ pub struct Subject {
 }
 
 impl Call {
-    pub const WITH_AN_IDENTITY: [Self; 9] = [
+    pub const WITH_AN_IDENTITY: [Self; 11] = [
         Self::GetImageConfig,
         Self::ResolveDigest,
         Self::Explain,
@@ -41,6 +43,8 @@ impl Call {
         Self::WatchImage,
         Self::ListReferrers,
         Self::GetArtifact,
+        Self::GetAttachment,
+        Self::VerifyImage,
         Self::Invalidate,
     ];
     pub const WITH_A_NAMESPACE: [Self; 4] =
@@ -99,6 +103,20 @@ impl Call {
                 let request = GetArtifactRequest { reference, identity, ..<_>::default() };
                 text(client.get_artifact(request).await)
             }
+            Self::GetAttachment => {
+                let kind = AttachmentKind::Sbom.into();
+                let request = GetAttachmentRequest { image, identity, kind, ..<_>::default() };
+                or_denial(first(client.get_attachment(request).await).await, "has no SBOM")
+            }
+            Self::VerifyImage => {
+                let signer = Some(Signer {
+                    certificate_identity: "release@example.com".into(),
+                    certificate_oidc_issuer: "https://issuer.example.com".into(),
+                    ..<_>::default()
+                });
+                let request = VerifyImageRequest { image, identity, signer, ..<_>::default() };
+                or_denial(text(client.verify_image(request).await), "has no valid signature")
+            }
             Self::Invalidate => {
                 text(client.invalidate(InvalidateRequest { image, identity }).await)
             }
@@ -137,6 +155,14 @@ impl Call {
 
 fn text(answer: Result<Response<impl Debug>, Status>) -> Result<String, Status> {
     Ok(format!("{:?}", answer?.into_inner()))
+}
+
+/// That an image lacks something is an answer too, which only a caller with access may get.
+fn or_denial(answer: Result<String, Status>, words: &str) -> Result<String, Status> {
+    match answer {
+        Err(status) if status.message().contains(words) => Ok(status.message().to_owned()),
+        answer => answer,
+    }
 }
 
 async fn first(answer: Result<Response<Streaming<impl Debug>>, Status>) -> Result<String, Status> {

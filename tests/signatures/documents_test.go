@@ -97,6 +97,15 @@ func TestBuildKitsEntriesAreListedAndRead(t *testing.T) {
 	}
 }
 
+func TestAPlatformThatTheRegistryLacksHidesNoOtherAttachment(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	image := s.push("app:v1")
+	s.Sign(image, s.sigstore.Keyed())
+	s.missing.Store(new(s.Platform(image, "arm64").Digest))
+	equal(t, s.kinds(image), "SIGNATURE")
+}
+
 func TestAStatementAboutAnotherImageIsNotReturned(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

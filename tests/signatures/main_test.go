@@ -43,8 +43,8 @@ type site struct {
 	// root is the path of the Sigstore's trusted root.
 	root     string
 	requests atomic.Int64
-	// failing fails each request whose path holds this text.
-	failing atomic.Pointer[string]
+	// failing fails each request whose path holds this text, and missing answers it with 404.
+	failing, missing atomic.Pointer[string]
 	// hasAPI makes the proxy serve each fallback tag as the referrers API, and hide the tag itself.
 	hasAPI atomic.Bool
 }
@@ -61,13 +61,16 @@ func siteOf(t *testing.T, registry *rig.Registry) *site {
 		path := request.URL.Path
 		name, subject, isAPI := strings.Cut(path, "/referrers/sha256:")
 		_, tag, isTag := strings.Cut(path, "/manifests/sha256-")
-		switch failing := s.failing.Load(); {
+		switch failing, missing := s.failing.Load(), s.missing.Load(); {
 		case request.URL.Host != "":
 			t.Errorf("a program tried to reach %s", request.URL.Host)
 			w.WriteHeader(http.StatusForbidden)
 			return
 		case failing != nil && strings.Contains(path, *failing):
 			w.WriteHeader(http.StatusServiceUnavailable)
+			return
+		case missing != nil && strings.Contains(path, *missing):
+			w.WriteHeader(http.StatusNotFound)
 			return
 		case s.hasAPI.Load() && isAPI:
 			request.URL.Path = name + "/manifests/sha256-" + subject

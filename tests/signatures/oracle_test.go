@@ -1,6 +1,12 @@
 package signatures
 
 import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/rsa"
+	"crypto/x509"
+	"encoding/pem"
 	"slices"
 	"strings"
 	"testing"
@@ -151,6 +157,25 @@ func TestWhatCosignItselfSignsVerifies(t *testing.T) {
 		if strings.HasSuffix(format, "false") {
 			s.agree(t, detached, true, elsewhere, flags...)
 			s.agree(t, signed, false, elsewhere, flags...)
+		}
+	}
+}
+
+func TestEachKindOfKeyThatCosignSignsWithVerifies(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	for name, key := range map[string]any{
+		"rsa":  rig.Must(rsa.GenerateKey(rand.Reader, 2048)),
+		"p384": rig.Must(ecdsa.GenerateKey(elliptic.P384(), rand.Reader)),
+		"p521": rig.Must(ecdsa.GenerateKey(elliptic.P521(), rand.Reader)),
+	} {
+		private := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: rig.Must(x509.MarshalPKCS8PrivateKey(key))})
+		s.cosign(nil, "import-key-pair", "--yes", "--key="+s.file(name, string(private)), "--output-key-prefix=cosign").exits(t, 0)
+		for _, format := range []string{"--new-bundle-format=true", "--new-bundle-format=false"} {
+			image := s.push("app:" + name)
+			s.cosignSigns(nil, "sign", image, format)
+			// No oracle: by default cosign hashes with SHA-256, and refuses its own signatures on the larger curves.
+			s.imgmeta("verify", image, "--key=cosign.pub", "--insecure-ignore-tlog").exits(t, 0)
 		}
 	}
 }

@@ -117,6 +117,11 @@ impl PodProbe<'_> {
                 "no pod runs in {namespace}, and it cannot pull {image}: name another with --image"
             )));
         }
+        if reason.is_some_and(Reason::is_unverified) && known_to_pull.is_none() {
+            return Ok(Finding::Skipped(format!(
+                "no pod runs in {namespace}, and its trust policy refuses {image}: name another with --image"
+            )));
+        }
         let mend = match reason {
             _ if is_image_at_fault => format!(
                 "`imgmeta explain -n {namespace} {image}` shows what was tried; \

@@ -22,7 +22,9 @@ pub use verify::{VerifyOptions, verify, verify_by_policy};
 use super::{Answered, Request, Resolver};
 use crate::{
     credentials::Subject,
-    image::{AttachmentKind, Digest, Failure, ImageRef, Listed, Platform, Referrer, Repository},
+    image::{
+        AttachmentKind, Digest, Failure, ImageRef, Listed, Platform, Reason, Referrer, Repository,
+    },
 };
 
 /// How many lists or manifests of one image are read at once.
@@ -69,15 +71,24 @@ pub async fn attachments(
     if platforms == Platforms::All {
         subjects.extend(top.entries()?.into_iter().map(|(digest, _)| digest));
     }
-    let lists = subjects.iter().map(|subject| {
+    let results = subjects.iter().map(|subject| {
         list(resolver, request, &top.repository, Subject::Referrers(subject.clone()))
     });
-    let lists: Vec<_> =
-        stream::iter(Vec::from_iter(lists)).buffered(CONCURRENCY).try_collect().await?;
+    let results: Vec<_> =
+        stream::iter(Vec::from_iter(results)).buffered(CONCURRENCY).collect().await;
 
+    let mut lists = Vec::new();
     let mut found = Vec::new();
-    for (subject, list) in subjects.iter().zip(&lists) {
+    for (subject, result) in subjects.iter().zip(results) {
+        let list = match result {
+            // A registry may hold only some of an index's platforms.
+            Err(failure) if failure.reason == Reason::ImageNotFound && *subject != top.digest => {
+                continue;
+            }
+            result => result?,
+        };
         found.extend(list.value.iter().map(|referrer| (subject.clone(), referrer.clone())));
+        lists.push(list);
     }
     found.extend(top.attestations());
     let mut seen = HashSet::new();

@@ -8,6 +8,7 @@ use std::{borrow::Cow, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream};
 pub use resolution::{ImageRead, Lookup, PodResolution};
+pub use signatures::verify_read;
 
 use super::{Answered, Request, Resolver, parse_image, plan::read_keyring};
 use crate::{

@@ -5,7 +5,7 @@ use futures::{StreamExt, stream};
 use super::{ImageRead, Lookup, MAX_CONCURRENT_LOOKUPS, PodLookups, reference};
 use crate::{
     image::{CacheStatus, Digest, Failure, Reason, pod::PodImage},
-    resolver::{Answered, Request, Resolver, TopManifest, VerifyOptions},
+    resolver::{Answered, Request, Resolver, TopManifest, VerifyOptions, verify},
     signatures::{TrustPolicy, Verification},
 };
 
@@ -29,7 +29,7 @@ impl PodLookups<'_> {
             VerifyOptions { rechecks: self.options.revalidates_tags, ..Default::default() };
         lookup.verification = match (&lookup.read, &lookup.failure) {
             (Some(read), _) => {
-                Some(read.verify(self.resolver, self.request, policy, options).await)
+                Some(verify_read(self.resolver, self.request, read, policy, options).await)
             }
             (None, Some(failure)) => Some(match reference(named) {
                 Ok(image) => {
@@ -42,49 +42,46 @@ impl PodLookups<'_> {
     }
 }
 
-impl Answered<ImageRead> {
-    pub async fn verify(
-        &self,
-        resolver: &Resolver,
-        request: &Request,
-        policy: &TrustPolicy,
-        options: VerifyOptions<'_>,
-    ) -> Verification {
-        let repository =
-            self.provenance.qualified.as_ref().unwrap_or(self.value.image.repository());
-        let rules = match policy.rules_for(repository, request.namespace()) {
-            Ok(rules) if rules.is_empty() => return Verification::Exempt,
-            Ok(rules) => rules,
-            Err(unmatched) => return Verification::Failed(unmatched),
-        };
-        let view = self.value.view().filter(|_| self.provenance.status != CacheStatus::Static);
-        let top = match view.and_then(|view| Some((view.digest.clone()?, view.index.clone()))) {
-            Some((digest, index)) => Answered {
-                value: TopManifest { repository: repository.clone(), digest, index },
-                provenance: self.provenance.clone(),
-            },
-            None => match Box::pin(self.read_top(resolver, request)).await {
-                Ok(top) => top,
-                Err(failure) => return Verification::Failed(failure),
-            },
-        };
-        crate::resolver::verify(resolver, request, &top, &rules, options).await.value
-    }
+/// What `policy` makes of an image that has been read.
+pub async fn verify_read(
+    resolver: &Resolver,
+    request: &Request,
+    read: &Answered<ImageRead>,
+    policy: &TrustPolicy,
+    options: VerifyOptions<'_>,
+) -> Verification {
+    let repository = read.provenance.qualified.as_ref().unwrap_or(read.value.image.repository());
+    let rules = match policy.rules_for(repository, request.namespace()) {
+        Ok(rules) if rules.is_empty() => return Verification::Exempt,
+        Ok(rules) => rules,
+        Err(unmatched) => return Verification::Failed(unmatched),
+    };
+    let view = read.value.view().filter(|_| read.provenance.status != CacheStatus::Static);
+    let top = match view.and_then(|view| Some((view.digest.clone()?, view.index.clone()))) {
+        Some((digest, index)) => Answered {
+            value: TopManifest { repository: repository.clone(), digest, index },
+            provenance: read.provenance.clone(),
+        },
+        None => match Box::pin(read_top(resolver, request, &read.value)).await {
+            Ok(top) => top,
+            Err(failure) => return Verification::Failed(failure),
+        },
+    };
+    verify(resolver, request, &top, &rules, options).await.value
+}
 
-    /// Where the registry gave only the digest, or a static entry did.
-    async fn read_top(
-        &self,
-        resolver: &Resolver,
-        request: &Request,
-    ) -> Result<Answered<TopManifest>, Failure> {
-        let Some(digest) = self.value.digest().and_then(|text| text.parse::<Digest>().ok()) else {
-            return Err(Reason::NotSigned.because("its static entry states no digest to verify"));
-        };
-        let image = &self.value.image;
-        // By its name first, whose grant also serves in an outage.
-        match TopManifest::read(resolver, request, image).await {
-            Ok(top) if top.value.digest == digest => Ok(top),
-            _ => TopManifest::read(resolver, request, &image.at_digest(&digest)).await,
-        }
+/// Where the registry gave only the digest, or a static entry did.
+async fn read_top(
+    resolver: &Resolver,
+    request: &Request,
+    read: &ImageRead,
+) -> Result<Answered<TopManifest>, Failure> {
+    let Some(digest) = read.digest().and_then(|text| text.parse::<Digest>().ok()) else {
+        return Err(Reason::NotSigned.because("its static entry states no digest to verify"));
+    };
+    // By its name first, whose grant also serves in an outage.
+    match TopManifest::read(resolver, request, &read.image).await {
+        Ok(top) if top.value.digest == digest => Ok(top),
+        _ => TopManifest::read(resolver, request, &read.image.at_digest(&digest)).await,
     }
 }
