@@ -86,7 +86,7 @@ fn print(list: &ListBindingsResponse, query: &BindingQuery, format: Format) -> R
     if format == Format::Wide {
         return output::table(&header, rows);
     }
-    output::fitted_table(&header, rows, &["DIGEST"])
+    output::fitted_table(&header, rows, &["DIGEST", "CONTAINER"])
 }
 
 /// The usual ones, or else those that answer what was asked.

@@ -83,7 +83,7 @@ pub fn table<Row: IntoIterator<Item = String>>(
 }
 
 /// The same within a terminal's width. Empty columns go first, then the `optional` ones, and then the
-/// middle of the longest cells. A pipe gets everything.
+/// start of the longest cells. A pipe gets everything.
 pub fn fitted_table<Row: IntoIterator<Item = String>>(
     header: &[&str],
     rows: impl IntoIterator<Item = Row>,
@@ -123,13 +123,11 @@ pub fn terminal_width() -> Option<usize> {
     stated.or_else(measured).filter(|width| *width > 0)
 }
 
-/// Keeps more of the end, where a name and its tag are.
+/// Keeps the end, where a name and its tag are.
 fn shorten(text: &mut String, width: usize) {
     let length = text.chars().count();
     if length > width {
-        let head = (width - 1) / 3;
-        let tail = text.chars().skip(length - (width - 1 - head));
-        *text = text.chars().take(head).chain(['…']).chain(tail).collect();
+        *text = ['…'].into_iter().chain(text.chars().skip(length + 1 - width)).collect();
     }
 }
 

@@ -93,6 +93,12 @@ impl SecretList {
         let mut warnings = BTreeSet::new();
         for binding in bindings {
             let namespace = bindings::namespace(binding);
+            // A workload that is not tracked names no image, and no Secret.
+            if binding.image.is_empty()
+                && let Some(failure) = &binding.failure
+            {
+                warnings.insert(format!("in {namespace}, {}", failure.message));
+            }
             for one in &binding.pull_secrets {
                 if one.name.is_empty() {
                     warnings.insert(format!(

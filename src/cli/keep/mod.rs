@@ -214,12 +214,15 @@ impl RetentionQuery<'_> {
                     Ok(found) => return Ok(Search::Found(found.into_inner())),
                     Err(status) => status,
                 };
+                // A node's other name for an image may be another namespace's, so it is not quoted.
+                let cause = match *name == names[0] {
+                    true => status.message(),
+                    false => "its node knows it by another name, which cannot be read",
+                };
                 match bindings::reason_of(&status) {
                     Some(Reason::ImageNotFound) => {}
-                    Some(Reason::RegistryUnavailable) => {
-                        return Ok(Search::Unknown(status.message().to_owned()));
-                    }
-                    _ => outcome = Search::Unknown(status.message().to_owned()),
+                    Some(Reason::RegistryUnavailable) => return Ok(Search::Unknown(cause.into())),
+                    _ => outcome = Search::Unknown(cause.into()),
                 }
             }
         }

@@ -108,7 +108,10 @@ pub fn for_criterion(criterion: Criterion, platforms: &[String]) -> Advice {
         Criterion::OlderThan(limit) => (
             Soon,
             "old",
-            format!("with an image built over {} ago", render::short_duration(limit)),
+            format!(
+                "with an image built over {} ago",
+                render::short_duration(limit).replace('d', " days")
+            ),
             format!("--older-than {}", render::short_duration(limit)),
             "Rebuild on a current base image, or move to a newer release, to take in the fixes since then.",
         ),

@@ -31,7 +31,10 @@ function button(classes, action, ...children) {
 
 // The tables. A column sorts and filters by `value`, and shows `show` if it has one.
 
-const stacked = (main, below) => element("span", main, below && element("small", below));
+/** Lets a long name break after a slash, rather than within its tag. No valid one is cut. */
+const breakable = (text) => text.slice(0, 1000).split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]);
+const stacked = (main, below) =>
+  element("span", ...(typeof main === "string" ? breakable(main) : [main]), below && element("small", below));
 const flagged = (text, isBad) => element(isBad ? "span.is-bad" : "span", text);
 const firstFew = (items, most) =>
   items.slice(0, most).join(", ") + (items.length > most ? ` and ${number(items.length - most)} more` : "");
@@ -297,9 +300,10 @@ function drawFindings() {
 
 function drawCharts() {
   report.charts.forEach(({ title, bars }, chart) => {
+    const most = Math.max(...bars.map(({ images }) => images));
     const draw = ({ label, images, tone }, position) => {
       const fill = element(`span.fill.${tone}`);
-      fill.style.width = `${(100 * images) / report.totals.images}%`;
+      fill.style.width = `${(100 * images) / most}%`;
       const show = () => jumpTo(imageTable, { bar: { chart, position, label } });
       return images > 0 && button(".bar", show, element("span.label", label), element("span.track", fill), element("span.number", number(images)));
     };
