@@ -68,19 +68,36 @@ impl Targets<'_> {
         }
     }
 
-    /// The feed also tells of pods that come and go between two looks.
+    /// The feed also tells of pods that come and go between two looks. It has only digests, so a
+    /// second stream tells of the bindings that fail and have none.
     async fn follow_feed(mut self, scans: UnboundedSender<UsedDigest>) -> Result<(), Error> {
         let (sender, mut fed) = mpsc::unbounded_channel();
-        let read = read_feed(self.session, self.query, sender);
+        let (session, query) = (self.session, self.query);
+        let feed = read_feed(session, query, |digest, binding| {
+            _ = sender.send((Some(digest), binding));
+        });
+        let filter =
+            BindingFilter { status: BindingStatus::Failing.into(), ..query.filter.clone() };
+        let failures = read_bindings(session, query, filter, |change| {
+            if let Some(binding) = change.binding.filter(|binding| binding.failure.is_some()) {
+                _ = sender.send((None, binding));
+            }
+        });
         let pass_on = async {
             while let Some((digest, binding)) = fed.recv().await {
-                if let Some(used) = self.with_all_users(digest, binding).await {
-                    _ = scans.send(used);
-                }
+                let new = match digest {
+                    Some(digest) => Vec::from_iter(self.with_all_users(digest, binding).await),
+                    None => self.among(vec![binding]).await?,
+                };
+                new.into_iter().for_each(|used| _ = scans.send(used));
             }
             Ok(())
         };
-        tokio::try_join!(read, pass_on).map(drop)
+        tokio::select! {
+            result = feed => result,
+            result = failures => result,
+            result = pass_on => result,
+        }
     }
 
     /// For a choice that the daemon cannot make, it lists again after each change. The feed would
@@ -88,17 +105,7 @@ impl Targets<'_> {
     async fn follow_lists(mut self, scans: UnboundedSender<UsedDigest>) -> Result<(), Error> {
         let (session, query) = (self.session, self.query);
         let changed = Notify::new();
-        let open = async || {
-            let request = session.request(WatchBindingsRequest {
-                namespace: query.namespace.clone(),
-                filter: Some(query.filter.clone()),
-            })?;
-            Ok(session.client.clone().watch_bindings(request).await?.into_inner())
-        };
-        let watch = follow(session, open, |_: WatchBindingsResponse| {
-            changed.notify_one();
-            Ok(())
-        });
+        let watch = read_bindings(session, query, query.filter.clone(), |_| changed.notify_one());
         let relist = async {
             loop {
                 changed.notified().await;
@@ -165,8 +172,8 @@ impl Targets<'_> {
         let reason = binding.failure.as_ref().and_then(|failure| Reason::named(&failure.reason));
         match (image.as_ref().map(ImageRef::selector), reason) {
             (Some(Selector::Digest(pinned)), _) => return Ok(Some(pinned.clone())),
-            // A pod could not run it, but it can be read.
-            (Some(tag), Some(Reason::RunsAsRoot | Reason::PlatformNotFound)) => {
+            // An image that no pod could start may still be there to read.
+            (Some(tag), Some(reason)) if !is_unreadable(reason) => {
                 if let Ok(digest) = self.runner.endpoint.find(&binding.proxy_path, tag).await? {
                     return Ok(Some(digest));
                 }
@@ -189,11 +196,34 @@ impl Targets<'_> {
     }
 }
 
+/// Whether the registry would not give the image, so that asking again at once is no use.
+fn is_unreadable(reason: Reason) -> bool {
+    reason.is_transient() || matches!(reason, Reason::CredentialsRejected | Reason::ImageNotFound)
+}
+
+async fn read_bindings(
+    session: &ApiClient,
+    query: &BindingQuery,
+    filter: BindingFilter,
+    on_change: impl Fn(WatchBindingsResponse),
+) -> Result<(), Error> {
+    let message = WatchBindingsRequest { namespace: query.namespace.clone(), filter: Some(filter) };
+    let open = async || {
+        let request = session.request(message.clone())?;
+        Ok(session.client.clone().watch_bindings(request).await?.into_inner())
+    };
+    follow(session, open, |change: WatchBindingsResponse| {
+        on_change(change);
+        Ok(())
+    })
+    .await
+}
+
 /// Resumes after its last message whenever the stream breaks.
 async fn read_feed(
     session: &ApiClient,
     query: &BindingQuery,
-    seen: UnboundedSender<(Digest, Binding)>,
+    on_digest: impl Fn(Digest, Binding),
 ) -> Result<(), Error> {
     let cursor = Mutex::new(String::new());
     let open = async || {
@@ -210,7 +240,7 @@ async fn read_feed(
         }
         *cursor.lock() = message.cursor;
         if let (Ok(digest), Some(binding)) = (message.digest.parse(), message.binding) {
-            _ = seen.send((digest, binding));
+            on_digest(digest, binding);
         }
         Ok(())
     })

@@ -153,6 +153,7 @@ async fn only_the_command_has_the_login_and_it_goes_with_the_scan() {
 async fn syft_and_trivy_scan_with_or_without_a_daemon() {
     let Some((syft, trivy)) = tools::find("syft").zip(tools::find("trivy")) else { return };
     let Some(scene) = Scene::new().await else { return };
+    // It has no entrypoint, so its binding fails and has no digest.
     let image = scene.registry.push_for(&["alice"], "app:v1", &alpine().await);
     scene.login(&scene.team, "pull", "alice").await;
     scene.deploy(&scene.team, "web", &[&image], &["pull"]).await;
@@ -200,6 +201,9 @@ async fn a_watch_scans_each_later_digest_once() {
     until("the second image", async || watches[..2].iter().all(|it| runs(it).len() >= 2)).await;
     scene.deploy(&scene.team, "web", &[&third.0], &["pull"]).await;
     until("the third image", async || watches.iter().all(|it| runs(it).contains(&third.1))).await;
+
+    scene.deploy(&scene.team, "bare", &[&third.0], &[]).await;
+    wait_for_output(&mut watches[0], "bare, c0, could not be scanned: CREDENTIALS_REJECTED").await;
 
     let [first, second, third] = [first.1, second.1, third.1];
     let all = vec![first.clone(), second, third.clone()];
