@@ -179,13 +179,13 @@ func (n *Node) Wait(t testing.TB, namespace, name string) Ran {
 	defer cancel()
 	ctx, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
-	go n.watchSandbox(ctx, namespace, name, giveUp)
 	path := "/api/v1/namespaces/" + namespace + "/pods?watch=1&resourceVersion=0&fieldSelector=metadata.name=" + name
 	body, err := n.Call(ctx, http.MethodGet, path, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer body.Close()
+	go n.watchSandbox(ctx, namespace, name, giveUp)
 	var last podStatus
 	for events := json.NewDecoder(body); ; {
 		var event struct{ Object struct{ Status podStatus } }
