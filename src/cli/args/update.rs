@@ -16,6 +16,9 @@ pub struct UpdateArgs {
     /// YAML or JSON files, or folders to search for them
     #[arg(value_name = "PATH", required = true)]
     pub paths: Vec<PathBuf>,
+    /// Leave out this file or folder, such as a vendored chart; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub skip: Vec<PathBuf>,
     /// How far to move an image that no annotation or comment gives a policy
     #[arg(long, default_value = "minor")]
     pub level: LevelArg,

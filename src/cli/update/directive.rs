@@ -14,6 +14,12 @@ use crate::{
     support::excerpt,
 };
 
+/// The setting that stands for Flux's marker. No annotation or comment can spell it.
+const FLUX_MARKER: &str = "$imagepolicy";
+
+/// What files say of one image, by the names of the annotations.
+pub type PolicySettings = BTreeMap<String, String>;
+
 /// The flags that apply where a file says nothing.
 pub struct DefaultPolicy {
     pub level: LevelArg,
@@ -33,24 +39,9 @@ pub enum Directive {
 }
 
 impl Directive {
-    /// `comments` are those beside the image's tag, the nearest first.
-    pub fn of<'a>(
-        found: &FoundImage,
-        comments: impl Iterator<Item = &'a str>,
-        default: &DefaultPolicy,
-    ) -> Result<Self, String> {
-        let mut settings = match &found.origin {
-            ImageOrigin::Container { name, annotations } => of_annotations(annotations, name)?,
-            _ => BTreeMap::new(),
-        };
-        for comment in comments {
-            if let Some(text) = after_marker(comment) {
-                settings.extend(of_comment(text)?);
-                break;
-            }
-            if comment.contains("$imagepolicy") {
-                return Ok(Self::Leave("Flux's $imagepolicy marks it"));
-            }
+    pub fn of(mut settings: PolicySettings, default: &DefaultPolicy) -> Result<Self, String> {
+        if settings.contains_key(FLUX_MARKER) {
+            return Ok(Self::Leave("Flux's $imagepolicy marks it"));
         }
         let has_rule = settings.contains_key("policy");
         let mut take = |name: &str| settings.remove(name).unwrap_or_default();
@@ -90,11 +81,38 @@ impl DefaultPolicy {
     }
 }
 
+/// `comments` are those beside the image, the nearest first.
+pub fn settings(found: &FoundImage, comments: &[&str]) -> Result<PolicySettings, String> {
+    let mut settings = match &found.origin {
+        ImageOrigin::Container { name, annotations } => of_annotations(annotations, name)?,
+        _ => PolicySettings::new(),
+    };
+    if comments.iter().any(|comment| comment.contains(FLUX_MARKER)) {
+        settings.insert(FLUX_MARKER.to_owned(), String::new());
+    }
+    for text in comments.iter().rev().filter_map(|comment| after_marker(comment)) {
+        overlay(&mut settings, of_comment(text)?);
+    }
+    Ok(settings)
+}
+
+/// Puts `nearer` over `settings`. Any setting of ours takes an image over from Flux.
+pub fn overlay(settings: &mut PolicySettings, nearer: PolicySettings) {
+    if !nearer.is_empty() {
+        settings.remove(FLUX_MARKER);
+    }
+    settings.extend(nearer);
+}
+
+pub fn is_directive(comment: &str) -> bool {
+    after_marker(comment).is_some()
+}
+
 /// A container's own annotation comes before the general one.
 fn of_annotations(
     annotations: &BTreeMap<String, String>,
     container: &str,
-) -> Result<BTreeMap<String, String>, String> {
+) -> Result<PolicySettings, String> {
     let mut settings = BTreeMap::new();
     // In this order, `policy.NAME` follows `policy`.
     for (key, value) in annotations {
@@ -110,18 +128,24 @@ fn of_annotations(
     Ok(settings)
 }
 
-/// What follows `imgmeta:` or `imgmeta/policy:`, at the start of a comment or of a further `#`.
+/// What follows the word `imgmeta:` or `imgmeta/policy:`, up to any further `#`.
 fn after_marker(comment: &str) -> Option<&str> {
-    comment.split('#').find_map(|part| {
-        let (marker, text) = part.split_once(':')?;
-        let is_marker = |name: &&str| marker.trim().eq_ignore_ascii_case(name);
-        ["imgmeta", "imgmeta/policy"].iter().any(is_marker).then_some(text)
-    })
+    let lower = comment.to_ascii_lowercase();
+    let after = |(at, word): (usize, &str)| {
+        let before = &comment[..at];
+        let rest = &comment[at + word.len()..];
+        let text = rest.strip_prefix("/policy").unwrap_or(rest).trim_start().strip_prefix(':')?;
+        // Within a sentence, `imgmeta:0.2` is an image.
+        let is_first = before.trim_end().is_empty() || before.trim_end().ends_with('#');
+        let is_word = is_first || (before.ends_with(' ') && text.starts_with(' '));
+        text.split('#').next().filter(|text| is_word && !text.trim().is_empty())
+    };
+    lower.match_indices("imgmeta").find_map(after)
 }
 
 /// Reads `minor; exclude=^1\.5; min-age=3d`. Each part is optional.
-fn of_comment(text: &str) -> Result<BTreeMap<String, String>, String> {
-    let mut settings = BTreeMap::<String, String>::new();
+fn of_comment(text: &str) -> Result<PolicySettings, String> {
+    let mut settings = PolicySettings::new();
     for part in text.split(';').map(str::trim).filter(|part| !part.is_empty()) {
         // A range such as `semver:>=1.2` has an equals sign of its own.
         let setting = part.split_once('=').filter(|(name, _)| !name.contains(':'));

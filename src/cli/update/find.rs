@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::{
+    shapes::{ChartRegistries, ValueShape},
     spelling::{Spelling, split},
     yaml::{Scalar, YamlNode},
 };
@@ -20,6 +21,16 @@ pub struct FoundImage {
     pub origin: ImageOrigin,
     /// Whose pull secrets would pull it. The namespace is empty where the file names none.
     pub pod: PodIdentity,
+    /// Where a comment may speak of it, the nearest first.
+    pub lines: Vec<usize>,
+    /// A key that describes the same image, and that no edit would move.
+    pub left_behind: Option<String>,
+}
+
+/// A repository with no tag of its own, which takes the tag of the image that it stands in for.
+pub struct Rename {
+    pub origin: ImageOrigin,
+    pub repository: String,
 }
 
 /// What sort of place an image was found in.
@@ -29,8 +40,8 @@ pub enum ImageOrigin {
     Container { name: String, annotations: BTreeMap<String, String> },
     /// An entry of a kustomization's `images`, which stands in for the images with this name.
     Override { name: String },
-    /// Any other key that ends in `image`, which only convention makes one.
-    Value,
+    /// Any other key that ends in `image`, which only convention makes one, by the keys that lead to it.
+    Value { path: Vec<String> },
 }
 
 /// What an object tells of the images within it.
@@ -38,23 +49,25 @@ pub enum ImageOrigin {
 struct Surroundings {
     pod: PodIdentity,
     annotations: BTreeMap<String, String>,
-    /// `global.imageRegistry`, which many charts put in place of each image's own.
-    registry: String,
+    registries: ChartRegistries,
     /// In a built-in kind, a key such as a ConfigMap's `image` is only data.
     has_only_containers: bool,
 }
 
-/// In the order of the file.
-pub fn images(document: &YamlNode) -> Vec<FoundImage> {
+/// The images are in the order of the file.
+pub fn images(document: &YamlNode) -> (Vec<FoundImage>, Vec<Rename>) {
     let mut finder = Finder::default();
     finder.visit(document, &Surroundings::default());
     finder.found.sort_by_key(|found| found.spelling.scalar().line);
-    finder.found
+    (finder.found, finder.renames)
 }
 
 #[derive(Default)]
 struct Finder {
     found: Vec<FoundImage>,
+    renames: Vec<Rename>,
+    /// The keys that lead to where it is.
+    path: Vec<String>,
 }
 
 impl Finder {
@@ -62,26 +75,46 @@ impl Finder {
         node.items().iter().for_each(|item| self.visit(item, outer));
         let own = outer.within(node);
         let around = own.as_ref().unwrap_or(outer);
+        // An operation of a JSON patch.
+        if node.value("op").is_some() && node.text(&["path"]).ends_with("/image") {
+            self.add_container(
+                node,
+                node.value("value"),
+                node.key_lines(&["value", "path", "op"]),
+                around,
+            );
+        }
         for (key, value) in node.entries() {
-            let is_image_key = key.to_ascii_lowercase().ends_with("image");
-            match key.as_str() {
-                "annotations" | "labels" => {}
-                // It often repeats an older template.
-                "status" if node.get("kind").is_some() => {}
-                key if CONTAINER_LISTS.contains(&key) && !value.items().is_empty() => {
-                    value.items().iter().for_each(|item| self.container(item, around));
-                }
-                "volumes" if node.get("containers").is_some() => {
-                    for volume in value.items() {
-                        let image = volume.get("image").and_then(|image| image.value("reference"));
-                        self.add_container(volume, image, around);
-                    }
-                }
-                _ if around.has_only_containers => self.visit(value, around),
-                "images" => self.image_list(value, around),
-                _ if is_image_key && self.image_value(node, key, value, around) => {}
-                _ => self.visit(value, around),
+            self.path.push(key.text.clone());
+            self.entry(node, &key.text, value, around);
+            self.path.pop();
+        }
+    }
+
+    fn entry(&mut self, parent: &YamlNode, key: &str, value: &YamlNode, around: &Surroundings) {
+        let lower = key.to_ascii_lowercase();
+        let is_image_key = lower.ends_with("image") || lower.ends_with("imagename");
+        match key {
+            "annotations" | "labels" => {}
+            // It often repeats an older template.
+            "status" if parent.get("kind").is_some() => {}
+            _ if CONTAINER_LISTS.contains(&key) && !value.items().is_empty() => {
+                value.items().iter().for_each(|item| self.container(item, around));
             }
+            "volumes" if parent.get("containers").is_some() => {
+                for volume in value.items() {
+                    let Some(image) = volume.get("image") else { continue };
+                    let lines = volume.key_lines(&["image", "name"]);
+                    self.add_container(volume, image.value("reference"), lines, around);
+                }
+            }
+            _ if around.has_only_containers => self.visit(value, around),
+            "images" => {
+                self.images_by_role(value, around);
+                value.items().iter().for_each(|item| self.list_entry(item, around));
+            }
+            _ if is_image_key => self.image_value(parent, key, value, around),
+            _ => self.visit(value, around),
         }
     }
 
@@ -92,106 +125,118 @@ impl Finder {
         if is_in_parts && !around.has_only_containers {
             return self.visit(container, around);
         }
-        self.add_container(container, image, around);
+        self.add_container(container, image, container.key_lines(&["image", "name"]), around);
     }
 
-    fn add_container(&mut self, owner: &YamlNode, image: Option<&Scalar>, around: &Surroundings) {
+    fn add_container(
+        &mut self,
+        owner: &YamlNode,
+        image: Option<&Scalar>,
+        lines: Vec<usize>,
+        around: &Surroundings,
+    ) {
+        let Some(image) = image else { return };
         let name = owner.text(&["name"]).to_owned();
         let origin = ImageOrigin::Container { name, annotations: around.annotations.clone() };
-        self.add(image.cloned().map(Spelling::Whole), origin, around);
+        self.found.push(FoundImage::new(Spelling::Whole(image.clone()), origin, lines, around));
     }
 
-    /// A kustomization's list, or a chart's map of images by their role.
-    fn image_list(&mut self, list: &YamlNode, around: &Surroundings) {
-        for (role, image) in list.entries() {
-            if !self.image_value(list, role, image, around) {
-                self.visit(image, around);
+    /// A chart's map of images. OpenStack's charts keep it one level down, under `tags`.
+    fn images_by_role(&mut self, map: &YamlNode, around: &Surroundings) {
+        for (role, image) in map.entries() {
+            self.path.push(role.text.clone());
+            match role.text.as_str() {
+                "tags" => self.images_by_role(image, around),
+                role => self.image_value(map, role, image, around),
             }
-        }
-        for entry in list.items() {
-            let (Some(name), new_name) = (entry.value("name"), entry.value("newName")) else {
-                self.visit(entry, around);
-                continue;
-            };
-            let repository = split(&new_name.unwrap_or(name).text).0.to_owned();
-            let spelling = match entry.value("newTag") {
-                Some(tag) => {
-                    let digest = entry.value("digest").cloned();
-                    Some(Spelling::Parts { repository, tag: tag.clone(), digest })
-                }
-                None if entry.value("digest").is_some() => None,
-                None => new_name
-                    .filter(|name| !split(&name.text).1.is_empty())
-                    .cloned()
-                    .map(Spelling::Whole),
-            };
-            let name = split(&name.text).0.to_owned();
-            self.add(spelling, ImageOrigin::Override { name }, around);
+            self.path.pop();
         }
     }
 
-    /// False if `value`, which is under `key` in `parent`, has none of the usual shapes.
+    /// An entry of a kustomization's `images`, or Argo CD's `[NAME=]REFERENCE` for one.
+    fn list_entry(&mut self, entry: &YamlNode, around: &Surroundings) {
+        if let Some(scalar) = entry.scalar() {
+            let image = scalar.after('=');
+            if !split(&image.text).1.is_empty() {
+                let origin = ImageOrigin::Value { path: self.path.clone() };
+                self.found.push(FoundImage::new(
+                    Spelling::Whole(image),
+                    origin,
+                    Vec::new(),
+                    around,
+                ));
+            }
+            return;
+        }
+        let Some(name) = entry.value("name") else { return self.visit(entry, around) };
+        let origin = ImageOrigin::Override { name: split(&name.text).0.to_owned() };
+        let new_name = entry.value("newName");
+        let repository = split(&new_name.unwrap_or(name).text).0.to_owned();
+        let digest = entry.value("digest").cloned();
+        let spelling = match (entry.value("newTag"), new_name) {
+            (Some(tag), _) => Spelling::Parts { repository, tag: tag.clone(), digest },
+            (None, Some(_)) if digest.is_some() => return,
+            (None, Some(whole)) if !split(&whole.text).1.is_empty() => {
+                Spelling::Whole(whole.clone())
+            }
+            (None, Some(_)) => return self.renames.push(Rename { origin, repository }),
+            (None, None) => return self.visit(entry, around),
+        };
+        let lines = entry.key_lines(&["newTag", "newName", "digest", "name"]);
+        self.found.push(FoundImage::new(spelling, origin, lines, around));
+    }
+
     fn image_value(
         &mut self,
         parent: &YamlNode,
         key: &str,
         value: &YamlNode,
         around: &Surroundings,
-    ) -> bool {
-        let spelling = match value.scalar() {
-            Some(whole) if !split(&whole.text).1.is_empty() => Some(Spelling::Whole(whole.clone())),
-            Some(name) => {
-                let plain_tag = parent.value("tag").filter(|_| key == "image");
-                let tag = parent.value(&format!("{key}Tag")).or(plain_tag);
-                tag.map(|tag| in_parts(parent, &name.text, tag, around))
+    ) {
+        let origin = ImageOrigin::Value { path: self.path.clone() };
+        match ValueShape::of(parent, key, value, &around.registries) {
+            Some(ValueShape::Image { spelling, lines, left_behind }) => {
+                let own = around.with_secrets(value.get("pullSecrets"));
+                let found =
+                    FoundImage::new(spelling, origin, lines, own.as_ref().unwrap_or(around));
+                self.found.push(FoundImage { left_behind, ..found });
             }
-            None => {
-                let name = first_of(value, &["repository", "repo", "image", "name"]);
-                match (name, first_of(value, &["tag", "version"])) {
-                    (Some(name), Some(tag)) => Some(in_parts(value, &name.text, tag, around)),
-                    (None, _) => value.value("tag").map(|tag| in_parts(value, "", tag, around)),
-                    (Some(_), None) => None,
-                }
+            Some(ValueShape::Repository(repository)) => {
+                self.renames.push(Rename { origin, repository });
+                self.visit(value, around);
             }
-        };
-        let is_found = spelling.is_some();
-        let secrets = around.with_secrets(value.get("pullSecrets"));
-        self.add(spelling, ImageOrigin::Value, secrets.as_ref().unwrap_or(around));
-        is_found
-    }
-
-    fn add(&mut self, spelling: Option<Spelling>, origin: ImageOrigin, around: &Surroundings) {
-        if let Some(spelling) = spelling {
-            self.found.push(FoundImage { spelling, origin, pod: around.pod.clone() });
+            None => self.visit(value, around),
         }
     }
 }
 
-/// The image whose other parts are among `fields`.
-fn in_parts(fields: &YamlNode, name: &str, tag: &Scalar, around: &Surroundings) -> Spelling {
-    let registry = match fields.get("registry") {
-        Some(_) if !around.registry.is_empty() => around.registry.as_str(),
-        _ => fields.text(&["registry"]),
-    };
-    let repository = match registry.trim_end_matches('/') {
-        registry if registry.is_empty() || name.is_empty() => name.to_owned(),
-        registry => format!("{registry}/{name}"),
-    };
-    // Charts agree on the form of an empty `digest`, but not on that of an empty `sha`.
-    let digest = first_of(fields, &["digest", "sha", "sha256"]);
-    let digest = digest.or_else(|| fields.get("digest")?.scalar());
-    Spelling::Parts { repository, tag: tag.clone(), digest: digest.cloned() }
-}
-
-fn first_of<'a>(node: &'a YamlNode, keys: &[&str]) -> Option<&'a Scalar> {
-    keys.iter().find_map(|key| node.value(key))
+impl FoundImage {
+    fn new(
+        spelling: Spelling,
+        origin: ImageOrigin,
+        mut lines: Vec<usize>,
+        around: &Surroundings,
+    ) -> Self {
+        // That of an alias's anchor, or of a value below its key.
+        lines.push(spelling.scalar().line);
+        Self { spelling, origin, pod: around.pod.clone(), lines, left_behind: None }
+    }
 }
 
 impl Surroundings {
     /// Those of what is within `node`. `None` if it adds nothing.
     fn within(&self, node: &YamlNode) -> Option<Self> {
-        const TELLING: [&str; 5] = ["kind", "metadata", "global", "containers", "imagePullSecrets"];
-        if !TELLING.iter().any(|key| node.get(key).is_some()) && node.get("images").is_none() {
+        const TELLING: [&str; 8] = [
+            "kind",
+            "metadata",
+            "global",
+            "containers",
+            "images",
+            "imagePullSecrets",
+            "imageRegistry",
+            "hub",
+        ];
+        if !TELLING.iter().any(|key| node.get(key).is_some()) {
             return None;
         }
         let secrets = node.get("imagePullSecrets").or(node.at(&["global", "imagePullSecrets"]));
@@ -209,7 +254,17 @@ impl Surroundings {
             }
         };
         set(&mut own.pod.namespace, &[&["spec", "targetNamespace"], &["metadata", "namespace"]]);
-        set(&mut own.registry, &[&["global", "imageRegistry"]]);
+        set(&mut own.registries.overriding, &[&["global", "imageRegistry"]]);
+        set(
+            &mut own.registries.default,
+            &[
+                &["imageRegistry"],
+                &["hub"],
+                &["global", "image", "registry"],
+                &["global", "registry"],
+                &["global", "hub"],
+            ],
+        );
         if node.get("containers").is_some() {
             set(&mut own.pod.service_account, &[&["serviceAccountName"], &["serviceAccount"]]);
         } else if node.get("images").is_some() {
@@ -218,7 +273,7 @@ impl Surroundings {
         // As in the daemon, a workload's own annotation comes before its template's.
         let annotations = node.at(&["metadata", "annotations"]).map(YamlNode::entries);
         for (key, value) in annotations.unwrap_or_default() {
-            if let Some(name) = key.strip_prefix("imgmeta/") {
+            if let Some(name) = key.text.strip_prefix("imgmeta/") {
                 own.annotations
                     .entry(name.to_owned())
                     .or_insert_with(|| value.text(&[]).trim().to_owned());

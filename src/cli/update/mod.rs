@@ -1,13 +1,15 @@
 //! `imgmeta update`: finds the images in files, asks for their successors, and edits their bytes.
 //!
-//! `tree` reads the files and `yaml` parses them. `find` tells the images in each, and `directive`
-//! their policies. `ask` gets the answers, of which `plan` makes edits and `report` tells.
+//! `tree` reads the files and `yaml` parses them. `find` tells the images in each, `directive` their
+//! policies, and `catalog` their overlays. `ask` gets the answers, of which `plan` makes edits and `report` tells.
 
 mod ask;
+mod catalog;
 mod directive;
 mod find;
 mod plan;
 mod report;
+mod shapes;
 mod spelling;
 #[cfg(test)]
 mod tests;
@@ -15,6 +17,7 @@ mod tree;
 mod yaml;
 
 use ask::Logins;
+use catalog::ImageCatalog;
 use directive::DefaultPolicy;
 use plan::{ImageStatus, PlannedImage};
 use report::UpdateReport;
@@ -36,15 +39,22 @@ use crate::proto::identity::Source;
 pub async fn run(args: UpdateArgs) -> Result<(), Error> {
     let default = DefaultPolicy { level: args.level, exclude: args.exclude, min_age: args.min_age };
     default.check().map_err(Error::Usage)?;
-    let FileTree { files, mut skipped, .. } = FileTree::read(&args.paths)?;
-    let mut images = Vec::new();
+    let FileTree { files, mut skipped, .. } = FileTree::read(&args.paths, &args.skip)?;
+    let mut catalog = ImageCatalog::new(&files);
     for (position, file) in files.iter().enumerate() {
-        match plan::of_file(position, file, &default) {
-            Ok(mut found) => images.append(&mut found),
-            Err(message) => skipped.push(SkippedFile { file: file.name.clone(), message }),
+        if let Err(message) = catalog.search(position) {
+            skipped.push(SkippedFile { file: file.name.clone(), message });
         }
     }
-    plan::prepare(&mut images, args.pin);
+    for place in &catalog.stray_comments {
+        output::note(
+            "warning",
+            &format!("{place}: this imgmeta comment is beside no image, and has no effect"),
+        );
+    }
+    let planned =
+        catalog.link().into_iter().filter_map(|image| PlannedImage::new(image, &default, args.pin));
+    let mut images: Vec<_> = planned.collect();
 
     let format = args.common.output;
     let config = args.docker_config.as_deref().map(read_docker_config).transpose()?;

@@ -5,11 +5,10 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 use super::{
+    catalog::CatalogedImage,
     directive::{DefaultPolicy, Directive},
-    find::{self, FoundImage, ImageOrigin},
+    find::{FoundImage, ImageOrigin},
     spelling::{Edit, Spelling},
-    tree::SourceFile,
-    yaml::YamlFile,
 };
 use crate::{
     image::policy::TagVersion,
@@ -22,6 +21,9 @@ pub struct PlannedImage {
     /// The position of its file.
     pub file: usize,
     pub found: FoundImage,
+    /// The repositories in which an overlay uses its tag.
+    pub other_names: Vec<String>,
+    has_mixed_layers: bool,
     /// `None` if there is nothing to ask.
     pub policy: Option<proto::TagPolicy>,
     pub status: ImageStatus,
@@ -37,7 +39,7 @@ pub struct PlannedImage {
 pub enum ImageStatus {
     Update,
     Current,
-    /// It has newer tags, and each was passed over.
+    /// It has newer tags, and may move to none of them.
     Held,
     /// It is left alone on purpose, or has nothing that a policy could follow.
     Ignored,
@@ -45,38 +47,16 @@ pub enum ImageStatus {
     Unchecked,
 }
 
-/// The images of one file. The error says why it cannot be searched.
-pub fn of_file(
-    position: usize,
-    file: &SourceFile,
-    default: &DefaultPolicy,
-) -> Result<Vec<PlannedImage>, String> {
-    let yaml = YamlFile::parse(&file.text)?;
-    let mut planned = Vec::new();
-    for document in &yaml.documents {
-        // A folder has much JSON that is no manifest, such as lock files and dashboards.
-        if file.is_incidental_json() && document.get("kind").is_none() {
-            continue;
-        }
-        let images = find::images(document);
-        if !images.is_empty() && document.at(&["sops", "mac"]).is_some() {
-            return Err("SOPS has sealed it, and an edit would break the seal".to_owned());
-        }
-        for found in images {
-            let comments = yaml.comments_beside(found.spelling.scalar().line);
-            let directive = Directive::of(&found, comments, default);
-            planned.extend(PlannedImage::new(position, found, directive));
-        }
-    }
-    Ok(planned)
-}
-
 impl PlannedImage {
-    /// `None` for a value that turns out to be no image, such as a logo's URL.
-    fn new(file: usize, found: FoundImage, directive: Result<Directive, String>) -> Option<Self> {
+    /// `None` for a value that turns out to be no image, such as a logo's URL. `pin` says that
+    /// even a tag which cannot move is worth a question.
+    pub fn new(cataloged: CatalogedImage, default: &DefaultPolicy, pin: bool) -> Option<Self> {
+        let directive = cataloged.settings.and_then(|settings| Directive::of(settings, default));
         let mut image = Self {
-            file,
-            found,
+            file: cataloged.file,
+            found: cataloged.found,
+            other_names: cataloged.other_names,
+            has_mixed_layers: cataloged.has_mixed_layers,
             policy: None,
             status: ImageStatus::Current,
             message: String::new(),
@@ -92,16 +72,16 @@ impl PlannedImage {
         }
         let spelling = &image.found.spelling;
         let reference = spelling.reference();
-        let is_value = matches!(image.found.origin, ImageOrigin::Value);
+        let is_value = matches!(image.found.origin, ImageOrigin::Value { .. });
         let is_whole = matches!(spelling, Spelling::Whole(_));
-        let is_template = reference.contains(['$', '{', '<', '%']);
+        let is_template = reference.contains(['$', '{', '<', '%', '*', '?', '!', '|']);
         let has_no_name = spelling.name().is_empty();
         let is_version = TagVersion::parse(spelling.tag()).is_some();
         let has_only_digest = spelling.tag().is_empty() && !spelling.digest().is_empty();
         match (directive, parse_image(&reference)) {
             (_, Err(_)) if is_value && is_whole && !is_template => return None,
             (Ok(Directive::Leave(why)), _) => image.ignore(why),
-            _ if is_template => image.ignore("something else fills it in"),
+            _ if is_template => image.ignore("it is a placeholder or a pattern"),
             (Err(fault), _) => image.fail(fault),
             _ if has_no_name && !is_version => image.ignore("it has no repository, and its tag is no version"),
             _ if has_no_name => image.fail(
@@ -113,7 +93,24 @@ impl PlannedImage {
                 false => image.policy = Some(policy),
             },
         }
+        if image.policy.is_some()
+            && !image.may_change_tag()
+            && image.found.spelling.digest().is_empty()
+        {
+            if cataloged.is_overridden {
+                image.ignore("a kustomization sets it");
+            } else if !pin && !image.follows_digest() {
+                image.ignore("its tag is no version; --pin follows it by digest");
+            }
+        }
         Some(image)
+    }
+
+    /// Withdraws its update. `why` follows "it could move to TAG, but".
+    pub fn hold(&mut self, why: &str) {
+        if let Some((tag, _)) = self.new.take() {
+            self.settle(ImageStatus::Held, format!("it could move to {tag}, but {why}"));
+        }
     }
 
     pub fn ignore(&mut self, why: &str) {
@@ -153,6 +150,8 @@ impl PlannedImage {
         let wants_pin = old_digest.is_empty() && (pin || self.follows_digest());
         let obstacle = if !spelling.can_be_pinned() {
             "it is not pinned, since the digest would reach each alias of its anchor"
+        } else if self.has_mixed_layers {
+            "it is not pinned, since values.yaml has a field for its digest and other values there have none"
         } else if !answer.pinned_reference.contains('@') {
             "it is not pinned, since the nodes might not be able to pull it by digest"
         } else {
@@ -168,6 +167,11 @@ impl PlannedImage {
         }
         if wants_pin {
             obstacle.clone_into(&mut self.message);
+        }
+        if answer.newer
+            && let Some(key) = self.found.left_behind.clone()
+        {
+            self.hold(&format!("the {key} that goes with it would stay as it is"));
         }
         self.answer = Some(answer);
     }
@@ -198,42 +202,6 @@ impl PlannedImage {
     }
 }
 
-/// Spares the registries the questions whose answers could change nothing, and gives each
-/// kustomization's entry the pull secrets of a workload that it applies to.
-pub fn prepare(images: &mut [PlannedImage], pin: bool) {
-    let mut pods = HashMap::new();
-    let mut overridden = Vec::new();
-    for found in images.iter().map(|image| &image.found) {
-        match &found.origin {
-            ImageOrigin::Container { .. } => {
-                pods.entry(found.spelling.name().to_owned()).or_insert_with(|| found.pod.clone());
-            }
-            ImageOrigin::Override { name } => overridden.push(name.clone()),
-            ImageOrigin::Value => {}
-        }
-    }
-    for image in images.iter_mut().filter(|image| image.policy.is_some()) {
-        if let ImageOrigin::Override { name } = &image.found.origin
-            && let Some(pod) = pods.get(name)
-        {
-            let own = std::mem::replace(&mut image.found.pod, pod.clone());
-            if !own.namespace.is_empty() {
-                image.found.pod.namespace = own.namespace;
-            }
-        }
-        let spelling = &image.found.spelling;
-        if image.may_change_tag() || !spelling.digest().is_empty() {
-            continue;
-        }
-        let is_container = matches!(image.found.origin, ImageOrigin::Container { .. });
-        if is_container && overridden.iter().any(|name| name == spelling.name()) {
-            image.ignore("a kustomization sets it");
-        } else if !pin && !image.follows_digest() {
-            image.ignore("its tag is no version; --pin follows it by digest");
-        }
-    }
-}
-
 /// Withdraws each update that cannot be written: one whose value is escaped, or is shared through
 /// an anchor with an image that needs something else there.
 pub fn withdraw_unwritable(images: &mut [PlannedImage]) {
@@ -256,8 +224,9 @@ pub fn withdraw_unwritable(images: &mut [PlannedImage]) {
         };
         let mut has_withdrawn = false;
         for image in images.iter_mut().filter(|image| is_at_odds(image)) {
-            let (tag, _) = image.new.clone().unwrap_or_default();
-            image.fail(format!("it could move to {tag}, but shares its value through an anchor with an image that could not"));
+            image.hold(
+                "it shares its value, through an anchor, with an image that does not move there",
+            );
             has_withdrawn = true;
         }
         if !has_withdrawn {

@@ -17,7 +17,11 @@ fn plan(text: &str) -> Result<(SourceFile, Vec<PlannedImage>), String> {
         is_named: true,
     };
     let default = DefaultPolicy { level: LevelArg::Minor, exclude: Vec::new(), min_age: None };
-    let images = plan::of_file(0, &file, &default)?;
+    let mut catalog = ImageCatalog::new(std::slice::from_ref(&file));
+    catalog.search(0)?;
+    let planned =
+        catalog.link().into_iter().filter_map(|image| PlannedImage::new(image, &default, false));
+    let images: Vec<_> = planned.collect();
     Ok((file, images))
 }
 

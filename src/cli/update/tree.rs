@@ -44,13 +44,20 @@ pub struct FileTree {
     working_folder: PathBuf,
     /// The folders that a link may lead into.
     roots: Vec<PathBuf>,
+    /// What `--skip` names.
+    unwanted: Vec<PathBuf>,
     seen: HashSet<PathBuf>,
 }
 
 impl FileTree {
-    pub fn read(paths: &[PathBuf]) -> Result<Self, Error> {
+    pub fn read(paths: &[PathBuf], skip: &[PathBuf]) -> Result<Self, Error> {
         let working_folder = env::current_dir()?.canonicalize()?;
         let mut tree = Self { working_folder, ..Self::default() };
+        for path in skip {
+            let unknown =
+                |error: io::Error| Error::Usage(format!("--skip {}: {error}", path.display()));
+            tree.unwanted.push(path.canonicalize().map_err(unknown)?);
+        }
         let mut named = Vec::new();
         for path in paths {
             let unreadable =
@@ -91,7 +98,8 @@ impl FileTree {
                 "it is a link that leads out of the paths that were named",
             ));
         }
-        if !self.seen.insert(path.clone()) {
+        if self.unwanted.iter().any(|one| path.starts_with(one)) || !self.seen.insert(path.clone())
+        {
             return Ok(());
         }
         if !is_folder {

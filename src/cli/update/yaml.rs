@@ -20,7 +20,7 @@ pub enum YamlNode {
     Scalar(Scalar),
     Sequence(Vec<Rc<YamlNode>>),
     /// With merge keys applied, and each key once.
-    Mapping(Vec<(String, Rc<YamlNode>)>),
+    Mapping(Vec<(Scalar, Rc<YamlNode>)>),
 }
 
 /// A value as it is written, whatever type YAML would give it: `16.10` is not `16.1`.
@@ -43,7 +43,7 @@ pub struct YamlFile {
 }
 
 impl YamlNode {
-    pub fn entries(&self) -> &[(String, Rc<Self>)] {
+    pub fn entries(&self) -> &[(Scalar, Rc<Self>)] {
         if let Self::Mapping(entries) = self { entries } else { &[] }
     }
 
@@ -52,7 +52,15 @@ impl YamlNode {
     }
 
     pub fn get(&self, key: &str) -> Option<&Self> {
-        self.entries().iter().find(|(own, _)| own == key).map(|(_, node)| &**node)
+        self.entries().iter().find(|(own, _)| own.text == key).map(|(_, node)| &**node)
+    }
+
+    /// The lines of those of `keys` that it has.
+    pub fn key_lines(&self, keys: &[&str]) -> Vec<usize> {
+        let line = |key: &&str| {
+            self.entries().iter().find(|(own, _)| own.text == *key).map(|(own, _)| own.line)
+        };
+        keys.iter().filter_map(line).collect()
     }
 
     pub fn at(&self, path: &[&str]) -> Option<&Self> {
@@ -91,10 +99,25 @@ impl YamlFile {
         Ok(Self { comments: builder.comments(), documents: builder.documents })
     }
 
-    /// The comment at the end of `line`, and then one that stands alone just above it.
-    pub fn comments_beside(&self, line: usize) -> impl Iterator<Item = &str> {
-        let above = self.comments.get(&(line - 1)).filter(|(_, is_alone)| *is_alone);
-        self.comments.get(&line).into_iter().chain(above).map(|(text, _)| text.as_str())
+    /// The comment at the end of `line`, and then those that stand alone above it, each after its line.
+    pub fn comments_beside(&self, line: usize) -> Vec<(usize, &str)> {
+        let at = |line: usize| Some((line, self.comments.get(&line)?));
+        let above = (1..line).rev().map_while(at).take_while(|(_, (_, is_alone))| *is_alone);
+        at(line).into_iter().chain(above).map(|(line, (text, _))| (line, text.as_str())).collect()
+    }
+
+    /// Each after its line, in no order.
+    pub fn comments(&self) -> impl Iterator<Item = (usize, &str)> {
+        self.comments.iter().map(|(line, (text, _))| (*line, text.as_str()))
+    }
+}
+
+impl Scalar {
+    /// What follows the first `mark`, or else all of it.
+    pub fn after(&self, mark: char) -> Self {
+        let start = self.text.find(mark).map_or(0, |at| at + mark.len_utf8());
+        let span = self.span.as_ref().map(|span| span.start + start..span.end);
+        Self { text: self.text[start..].to_owned(), span, ..self.clone() }
     }
 }
 
@@ -274,11 +297,11 @@ fn mapping(children: Vec<Rc<YamlNode>>) -> Option<YamlNode> {
             let sources = std::iter::once(value).chain(value.items());
             merged.extend(sources.flat_map(|source| source.entries()).cloned());
         } else {
-            entries.push((key.text.clone(), value.clone()));
+            entries.push((key.clone(), value.clone()));
         }
     }
     entries.append(&mut merged);
     let mut keys = HashSet::new();
-    entries.retain(|(key, _)| keys.insert(key.clone()));
+    entries.retain(|(key, _)| keys.insert(key.text.clone()));
     Some(YamlNode::Mapping(entries))
 }

@@ -83,11 +83,23 @@ impl TagVersion {
             && self.variant == other.variant
     }
 
-    /// `8` leaps to `20240131`. One date does not leap to another, nor build `999` to `1600`.
+    /// `8` leaps to `20240131`, and a commit's hash that is all digits to another. A date does not.
     fn leaps_to(&self, next: &Self) -> bool {
         let (from, to) = (self.numbers[0], next.numbers[0]);
-        to.saturating_sub(from) > MAX_MAJOR_STEP && to / 10 > from
+        let are_dates = is_date(from) && is_date(to) && from.ilog10() == to.ilog10();
+        to.saturating_sub(from) > MAX_MAJOR_STEP && !are_dates
     }
+}
+
+/// Whether its digits begin as `YYYYMMDD` does in this century.
+fn is_date(number: u64) -> bool {
+    let Some(extra) = number.checked_ilog10().and_then(|log| log.checked_sub(7)) else {
+        return false;
+    };
+    let date = number / 10_u64.pow(extra);
+    date / 1_000_000 == 20
+        && (1..=12).contains(&(date / 100 % 100))
+        && (1..=31).contains(&(date % 100))
 }
 
 fn is_commit(tag: &str) -> bool {

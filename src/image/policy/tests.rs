@@ -201,3 +201,20 @@ fn a_level_reads_the_tag_in_use_through_the_template() {
     let tags = ["1.11", "release-1.10", "release-1.9", "release-2.0"];
     assert_eq!(policy.choose(tags.into_iter()).unwrap().first(), Some("release-1.10"));
 }
+
+#[test]
+fn only_a_date_moves_by_more_than_500() {
+    for (current, next, moves) in [
+        ("1234567", "8765432", false),
+        ("202401311200", "202502010900", true),
+        ("20240131", "20991399", false),
+    ] {
+        let policy = Policy::new("", "", Rule::Level(Level::Major)).unwrap();
+        let policy = policy.starting_from(format!("app:{current}").parse().ok()).unwrap();
+        assert_eq!(
+            policy.choose([next].into_iter()).unwrap().first().is_some(),
+            moves,
+            "{current}"
+        );
+    }
+}

@@ -106,6 +106,8 @@ pub(super) struct Gates<'a> {
     history: Option<TagHistory<'a>>,
     /// Read when the first candidate needs it.
     baseline: Option<Baseline>,
+    /// Set if a gate could not be applied in full.
+    pub warning: Option<String>,
 }
 
 impl<'a> Gates<'a> {
@@ -130,6 +132,7 @@ impl<'a> Gates<'a> {
             query: resolver.query_for(&search.placement),
             history,
             baseline: None,
+            warning: None,
         }
     }
 
@@ -202,7 +205,12 @@ impl<'a> Gates<'a> {
                     Err(failure) if failure.reason == Reason::NotAnImage => Baseline::Anything,
                     Err(failure) => match Halt::from(failure) {
                         // A tag that is gone may still have a successor.
-                        Halt::Closed(..) => Baseline::Image(Arc::default()),
+                        Halt::Closed(_, cause) => {
+                            self.warning = Some(format!(
+                                "the image in use cannot be read, so its platforms were not compared: {cause}"
+                            ));
+                            Baseline::Image(Arc::default())
+                        }
                         Halt::Failed(failure) => return Err(failure),
                     },
                 }
@@ -270,7 +278,9 @@ impl<'a> Gates<'a> {
             match self.build_time(&selected.image).await? {
                 // A build time in the future must not hold a tag back for good.
                 Some(built) if built.since < age.since => age = built,
-                _ => remark = ", and states no build time that could be true",
+                _ => {
+                    remark = ", which only a daemon remembers, and states no build time that could be true"
+                }
             }
         }
         if age.is_at_least(min_age) {

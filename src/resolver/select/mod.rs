@@ -127,6 +127,7 @@ pub async fn select_tag(
         let warning = format!("only the best {MAX_CANDIDATES} candidates were checked");
         winner.provenance.warnings.push(warning);
     }
+    winner.provenance.warnings.extend(gates.warning.take());
     Ok(winner.map(|chosen| TagChoice {
         is_newer: running.is_some_and(|running| differs(running, &chosen.selected)),
         chosen,

@@ -66,6 +66,7 @@ async fn a_level_keeps_the_variant_and_never_goes_backwards() {
         let choice = select(&daemon, request).await.unwrap();
         assert_eq!((&*choice.tag, choice.newer), (expected, expected != current));
         assert_eq!(choice.digest, digest_of(expected));
+        assert_eq!(choice.warnings().contains("not compared"), current == "20.10.0-alpine");
     }
 
     let beyond = project.request("node:22.0.0-alpine", level(Level::Major));

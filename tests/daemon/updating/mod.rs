@@ -1,7 +1,9 @@
 //! Choosing a newer tag, and writing it to files.
 
 mod gates;
+mod overlays;
 mod renderers;
+mod shapes;
 mod workloads;
 mod writing;
 

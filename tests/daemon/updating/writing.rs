@@ -183,7 +183,10 @@ async fn images_that_share_an_anchored_tag_move_together_or_not_at_all() {
     project.push("worker", &["1.0.0"]);
     let values = "apiImage: {repository: HOST/api, tag: &v 1.0.0}\nworkerImage: {repository: HOST/worker, tag: *v}\n";
     project.write("values.yaml", values);
-    assert_has(&project.update(&[".", "--write"]).exits_with(5).await, &["anchor"]);
+    assert_has(
+        &project.update(&[".", "--write"]).exits_with(0).await,
+        &["api:1.0.0: it could move", "anchor"],
+    );
     assert_eq!(project.read("values.yaml"), values);
 
     project.push("worker", &["1.1.0"]);
