@@ -22,7 +22,6 @@ use super::{
     args::ScanArgs,
     images::{self, BindingQuery},
     in_process::Work,
-    output,
     session::ApiClient,
 };
 use crate::cluster::UNKNOWN_NODES;
@@ -52,10 +51,9 @@ pub async fn run(args: ScanArgs) -> Result<(), Error> {
 
     let scan = async {
         let list = query.list(&session, timeout).await?;
+        let needs_nodes = query.criteria.iter().any(|criterion| criterion.needs_nodes());
         for warning in &list.warnings {
-            if warning.starts_with(UNKNOWN_NODES) {
-                output::note("warning", warning);
-            } else {
+            if needs_nodes || !warning.starts_with(UNKNOWN_NODES) {
                 runner.miss(warning);
             }
         }

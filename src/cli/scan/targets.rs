@@ -170,17 +170,19 @@ impl Targets<'_> {
         }
         let image = binding.image.parse::<ImageRef>().ok();
         let reason = binding.failure.as_ref().and_then(|failure| Reason::named(&failure.reason));
+        let mut failure = binding.failure.clone();
         match (image.as_ref().map(ImageRef::selector), reason) {
             (Some(Selector::Digest(pinned)), _) => return Ok(Some(pinned.clone())),
             // An image that no pod could start may still be there to read.
             (Some(tag), Some(reason)) if !is_unreadable(reason) => {
-                if let Ok(digest) = self.runner.endpoint.find(&binding.proxy_path, tag).await? {
-                    return Ok(Some(digest));
+                match self.runner.endpoint.find(&binding.proxy_path, tag).await? {
+                    Ok(digest) => return Ok(Some(digest)),
+                    Err(unread) => failure = Some(unread.into()),
                 }
             }
             _ => {}
         }
-        let cause = match &binding.failure {
+        let cause = match &failure {
             Some(failure) => render::describe(failure),
             // The list has a warning for those, and a watch sends them again.
             None if binding.status() == BindingStatus::Pending => return Ok(None),
