@@ -9,7 +9,7 @@ mod workloads;
 
 use std::{collections::HashSet, time::Duration};
 
-pub use choice::{Criterion, Evidence, Judgement};
+pub use choice::{Criterion, Evidence, Judgement, reason};
 pub use evidence::gather;
 pub use query::BindingQuery;
 use tonic::Status;

@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     cluster::UNKNOWN_NODES,
+    image::Reason,
     proto::{Binding, PullSecretState as State, PullSecretUse},
 };
 
@@ -42,7 +43,7 @@ pub struct SecretSummary {
     pub expires: Option<prost_types::Timestamp>,
     /// Those that have an image which it is for, or might be for if it could be read.
     pub workloads: BTreeSet<String>,
-    /// Those of them that cannot pull that image.
+    /// Those of them that are refused that image.
     pub failing_workloads: BTreeSet<String>,
 }
 
@@ -130,7 +131,7 @@ impl SecretSummary {
                 State::Missing => SecretStatus::Missing,
                 State::Invalid => SecretStatus::Invalid,
                 // A login for one repository is rightly refused at another, whose own comes next.
-                State::Rejected if works && binding.failure.is_none() => SecretStatus::Unused,
+                State::Rejected if works && !is_refused(binding) => SecretStatus::Unused,
                 State::Rejected => SecretStatus::Rejected,
                 State::Accepted => SecretStatus::Accepted,
                 State::Unspecified => SecretStatus::Unknown,
@@ -140,8 +141,17 @@ impl SecretSummary {
             (status, one.message.clone())
         };
         let judged = Vec::from_iter(uses.iter().map(judge));
+        // That it serves one workload must not cover up that another needs it and never gets it.
+        let is_needed = |(binding, one): &&(&Binding, &PullSecretUse)| {
+            one.state() == State::Hidden && is_refused(binding)
+        };
+        let needed = uses.iter().find(is_needed).map(judge);
         let (status, message) =
             judged.iter().min().cloned().unwrap_or((SecretStatus::Unused, String::new()));
+        let (status, message) = match needed {
+            Some(hidden) if status >= SecretStatus::Accepted => hidden,
+            _ => (status, message),
+        };
         let mut summary = Self {
             namespace,
             name,
@@ -160,7 +170,7 @@ impl SecretSummary {
             if depends {
                 summary.workloads.insert(bindings::workload(binding));
             }
-            if depends && *own != SecretStatus::Accepted && binding.failure.is_some() {
+            if depends && is_refused(binding) {
                 summary.failing_workloads.insert(bindings::workload(binding));
             }
         }
@@ -198,6 +208,13 @@ impl SecretSummary {
             Some(left) => format!("in {}", render::short_duration(left)),
         }
     }
+}
+
+fn is_refused(binding: &Binding) -> bool {
+    matches!(
+        images::reason(binding),
+        Some(Reason::CredentialsRejected | Reason::MalformedCredentials)
+    )
 }
 
 fn print(list: &SecretList, query: &BindingQuery, format: Format) -> Result<(), Error> {

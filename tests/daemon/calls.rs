@@ -16,6 +16,7 @@ pub enum Call {
     SelectTag,
     WatchImage,
     ListReferrers,
+    ListManifests,
     GetArtifact,
     GetAttachment,
     VerifyImage,
@@ -34,7 +35,7 @@ pub struct Subject {
 }
 
 impl Call {
-    pub const WITH_AN_IDENTITY: [Self; 11] = [
+    pub const WITH_AN_IDENTITY: [Self; 12] = [
         Self::GetImageConfig,
         Self::ResolveDigest,
         Self::Explain,
@@ -42,6 +43,7 @@ impl Call {
         Self::SelectTag,
         Self::WatchImage,
         Self::ListReferrers,
+        Self::ListManifests,
         Self::GetArtifact,
         Self::GetAttachment,
         Self::VerifyImage,
@@ -97,6 +99,10 @@ impl Call {
             Self::ListReferrers => {
                 let request = ListReferrersRequest { image, identity, ..<_>::default() };
                 text(client.list_referrers(request).await)
+            }
+            Self::ListManifests => {
+                let request = ListManifestsRequest { image, identity, freshness: None };
+                text(client.list_manifests(request).await)
             }
             Self::GetArtifact => {
                 let reference = on.artifact.clone();

@@ -105,7 +105,7 @@ func TestServiceInstallsUpgradesAndUninstalls(t *testing.T) {
 	kinds := n.Find(t, release.Name)
 	slices.Sort(kinds)
 	equal(t, slices.Compact(kinds), []string{"ClusterRole", "ClusterRoleBinding", "ConfigMap", "Deployment",
-		"NetworkPolicy", "PodDisruptionBudget", "PriorityClass", "Secret", "Service", "ServiceAccount"})
+		"NetworkPolicy", "PodDisruptionBudget", "PriorityClass", "Role", "Secret", "Service", "ServiceAccount"})
 	survivesANode(t, release)
 
 	// The same name elsewhere must not collide on what is cluster-wide.

@@ -103,3 +103,17 @@ async fn a_working_secret_costs_a_daemon_no_request_and_an_outage_is_no_rejectio
         &["pull could not be checked"],
     );
 }
+
+#[tokio::test]
+async fn an_accounts_secret_that_a_failing_pod_hides_is_failing() {
+    let Some(scene) = Scene::for_fleet().await else { return };
+    let (team, image) = (&scene.team, scene.push("alice", "app:v1"));
+    scene.cluster.pull_secret(team, "foreign", &docker_config("other.example", "a", "b")).await;
+    scene.cluster.service_account(team, "default", &["pull"]).await;
+    scene.deploy(team, "inherits", &[&image], &[]).await;
+    scene.deploy(team, "replaces", &[&image], &["foreign"]).await;
+
+    let failing = scene.ask(&["secrets", "--failing"]).json().await;
+    assert_eq!(column(&failing["secrets"], "status"), ["Hidden"], "{failing}");
+    assert_eq!(failing["secrets"][0]["failingWorkloads"], json!(["Deployment/replaces"]));
+}

@@ -74,7 +74,7 @@ const tables = [
       { title: "Image", style: ".long", value: (row) => row.image, show: (row) => stacked(row.image, row.digest.slice(0, 19)) },
       { title: "Age in days", style: ".number", worstFirst: true, value: (row) => row.ageDays },
       { title: "Platforms", value: (row) => row.platforms.join(", ").replaceAll("linux/", "") },
-      { title: "Base", style: ".long", value: (row) => row.base.split("@")[0] },
+      { title: "Base", style: ".long", value: (row) => row.base, show: (row) => stacked(row.base.split("@")[0] || "–") },
       { title: "Signature", value: (row) => row.signature },
       { title: "SBOM", value: (row) => (row.sbom === null ? "Unknown" : row.sbom ? "Yes" : "No") },
       {
