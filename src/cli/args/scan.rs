@@ -19,7 +19,7 @@ Exits with 6 if the command failed for an image, and else with 5 if an image cou
 
 /// The arguments of `imgmeta scan`.
 #[derive(Args)]
-#[command(after_help = AFTER_HELP)]
+#[command(after_help = AFTER_HELP, mut_arg("output", |flag| flag.hide(true)))]
 pub struct ScanArgs {
     #[command(flatten)]
     pub filter: FilterArgs,

@@ -181,7 +181,10 @@ impl BindingQuery {
             && list.bindings.is_empty()
         {
             output::warnings(&list.warnings);
-            let text = format!("{workload} is not in {}, or its owner stands for it", self.place());
+            let text = format!(
+                "{workload} is not in {}, has finished, or is listed under its owner",
+                self.place()
+            );
             return Err(Status::not_found(text).into());
         }
         if !self.filter.digest.is_empty() || self.filter.image != self.unpinned() {

@@ -1,7 +1,7 @@
 //! Runs the command once for each digest, by the first of its workloads that can read it.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -43,7 +43,8 @@ struct ScanTally {
     /// The images for which the command failed.
     failed: Vec<String>,
     /// The warnings about what could not be read or listed.
-    missed: HashSet<String>,
+    missed: BTreeSet<String>,
+    warned: HashSet<String>,
 }
 
 impl Runner {
@@ -63,9 +64,15 @@ impl Runner {
         }
     }
 
-    /// Says that the scan leaves something out, unless that has been said.
+    /// Says that the scan leaves something out.
     pub fn miss(&self, warning: &str) {
-        if self.tally.lock().missed.insert(warning.to_owned()) {
+        self.warn(warning);
+        self.tally.lock().missed.insert(warning.to_owned());
+    }
+
+    /// Each warning is printed once.
+    pub fn warn(&self, warning: &str) {
+        if self.tally.lock().warned.insert(warning.to_owned()) {
             output::note("warning", warning);
         }
     }
@@ -108,7 +115,7 @@ impl Runner {
 
     /// Prints the totals, and gives the exit code.
     pub fn conclude(&self) -> Result<(), Error> {
-        let ScanTally { started, failed, missed } = &*self.tally.lock();
+        let ScanTally { started, failed, missed, .. } = &*self.tally.lock();
         let total = self.is_scanned.lock().len();
         let summary = format!(
             "scanned {started} of {total} digests; the command failed for {}",
@@ -116,6 +123,7 @@ impl Runner {
         );
         output::note("done", &summary);
         failed.iter().for_each(|image| output::note("failed", image));
+        missed.iter().for_each(|warning| output::note("left out", warning));
         match (failed.is_empty(), missed.len()) {
             (false, _) => Err(Error::Listed),
             (true, 0) => Ok(()),
@@ -181,10 +189,16 @@ fn is_plain_name(path: &str) -> bool {
     !path.is_empty() && path.bytes().all(is_plain)
 }
 
-/// The image as `binding` names it, with this digest. It is parsed, so it is a reference and no more.
+/// The image of `binding` at this digest, with its tag only if that still names the digest. It is
+/// parsed, so it is a reference and no more.
 fn pinned(digest: &Digest, binding: Option<&Binding>) -> String {
-    let image = binding.and_then(|binding| binding.image.parse::<ImageRef>().ok());
-    image.map_or_else(|| digest.to_string(), |image| image.pinned(&digest.to_string()))
+    let digest = digest.to_string();
+    let Some(binding) = binding else { return digest };
+    match binding.image.parse::<ImageRef>() {
+        Ok(image) if binding.digest == digest => image.pinned(&digest),
+        Ok(image) => format!("{}@{digest}", image.repository()),
+        Err(_) => digest,
+    }
 }
 
 fn label(digest: &Digest, users: &[Binding], reader: Option<&Binding>) -> String {

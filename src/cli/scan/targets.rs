@@ -155,7 +155,9 @@ impl Targets<'_> {
             return Ok(vec![only]);
         }
         let mut digests = Vec::from_iter(self.named_by(binding).await?);
-        for running in binding.running.iter().filter_map(|one| one.digest.parse().ok()) {
+        // As in the feed, an index stands for its platforms, whichever of the two a node reports.
+        let others = binding.running.iter().filter(|one| one.drifted || binding.digest.is_empty());
+        for running in others.filter_map(|one| one.digest.parse().ok()) {
             if !digests.contains(&running) {
                 digests.push(running);
             }
@@ -192,8 +194,15 @@ impl Targets<'_> {
         let namespace = bindings::namespace(binding);
         let workload = bindings::workload(binding);
         let container = bindings::container(binding);
-        self.runner
-            .miss(&format!("{namespace}/{workload}, {container}, could not be scanned: {cause}"));
+        let name = format!("{namespace}/{workload}, {container},");
+        if binding.running.is_empty() {
+            self.runner.miss(&format!("{name} could not be scanned: {cause}"));
+        } else if reason == Some(Reason::ImageNotFound) {
+            // The tag names nothing, so nothing is left out.
+            self.runner.warn(&format!("{name} is scanned only as its pods run it: {cause}"));
+        } else {
+            self.runner.miss(&format!("{name} has a tag that could not be scanned: {cause}"));
+        }
         Ok(None)
     }
 }

@@ -30,6 +30,17 @@ fn push(scene: &Scene, name: &str) -> (String, String) {
     (scene.registry.push_for(&["alice"], name, &manifest), manifest.digest())
 }
 
+async fn run_pod(scene: &Scene, name: &str, image: &str, digest: &str) {
+    let spec = objects::pod_spec(&[image], &["pull"]);
+    scene.cluster.apply(&objects::workload("Pod", &scene.team, name, spec)).await;
+    let mut pod = objects::object("Pod", &scene.team, name);
+    pod["status"] = json!({"phase": "Running", "containerStatuses": [{
+        "name": "c0", "image": image, "imageID": format!("app@{digest}"),
+        "ready": true, "restartCount": 0, "state": {"running": {}},
+    }]});
+    scene.cluster.apply_to(&pod, "/status").await;
+}
+
 fn sorted_lines(text: &str) -> Vec<&str> {
     let mut lines = Vec::from_iter(text.lines());
     lines.sort_unstable();
@@ -49,14 +60,7 @@ async fn each_named_or_running_digest_is_scanned_once_by_a_workload_that_can_rea
     scene.login(team, "pull", "alice").await;
     scene.deploy(team, "bare", &[&format!("{image}@{named}")], &[]).await;
     scene.deploy(team, "web", &[&image, &image], &["pull"]).await;
-    let spec = objects::pod_spec(&[&image], &["pull"]);
-    scene.cluster.apply(&objects::workload("Pod", team, "old", spec)).await;
-    let mut pod = objects::object("Pod", team, "old");
-    pod["status"] = json!({"phase": "Running", "containerStatuses": [{
-        "name": "c0", "image": image, "imageID": format!("app@{running}"),
-        "ready": true, "restartCount": 0, "state": {"running": {}},
-    }]});
-    scene.cluster.apply_to(&pod, "/status").await;
+    run_pod(&scene, "old", &image, &running).await;
 
     let folder = Folder::new();
     let script = folder.script(
@@ -70,7 +74,7 @@ async fn each_named_or_running_digest_is_scanned_once_by_a_workload_that_can_rea
     assert_eq!(all.code, Some(0), "{all:?}");
     let mut expected = [
         format!("{image}@{named} {team}/Deployment/bare {team}/Deployment/web {team}/Pod/old"),
-        format!("{image}@{running} {team}/Pod/old"),
+        format!("{}@{running} {team}/Pod/old", scene.registry.reference("app")),
     ];
     expected.sort();
     assert_eq!(sorted_lines(&all.stdout), expected);
@@ -84,6 +88,22 @@ async fn each_named_or_running_digest_is_scanned_once_by_a_workload_that_can_rea
         let printed = scan(&scene, flags).args(&["--", "echo", "{}"]).stdout().await;
         assert!(printed.lines().count() == 1 && printed.trim().ends_with(digest), "{printed}");
     }
+
+    scene.registry.delete_tag("app", "v1");
+    let untagged = scan(&scene, &["pod/old", "--", "echo", "{}"]).run().await;
+    assert!(untagged.code == Some(0) && untagged.stdout.contains(&running), "{untagged:?}");
+    assert!(untagged.stderr.contains("is scanned only as its pods run it"), "{untagged:?}");
+}
+
+#[tokio::test]
+async fn an_index_stands_for_the_platform_that_a_node_reports() {
+    let Some(scene) = Scene::new().await else { return };
+    let index = Manifest::multi_platform("/app");
+    let image = scene.registry.push_for(&["alice"], "app:v1", &index);
+    scene.login(&scene.team, "pull", "alice").await;
+    run_pod(&scene, "web", &image, &index.children[0].digest()).await;
+    let printed = scan(&scene, &["--", "echo", "{}"]).stdout().await;
+    assert!(printed.lines().count() == 1 && printed.contains(&index.digest()), "{printed}");
 }
 
 #[tokio::test]
@@ -110,7 +130,8 @@ async fn the_exit_code_tells_a_failed_command_from_an_unread_image() {
     let shell = scan(&scene, &["--", "sh", "-c", "echo {}"]).current_dir(&folder).run().await;
     assert_eq!((shell.code, shell.stdout.lines().count()), (Some(5), 1), "{shell:?}");
     for cause in ["bare, c0, could not be scanned: CREDENTIALS_REJECTED", "INVALID_REFERENCE"] {
-        assert!(shell.stderr.contains(cause), "{shell:?}");
+        let (_, summary) = shell.stderr.split_once("done: ").unwrap();
+        assert!(summary.contains(cause), "{shell:?}");
     }
     assert!(!Path::new(&folder.path("made")).exists());
 }
