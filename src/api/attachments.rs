@@ -120,15 +120,23 @@ impl Api {
                 None => {
                     let policy = self.trust_policy()?;
                     let top = TopManifest::read(resolver, &request, &image).await?;
-                    let verified = top.verify(resolver, &request, &policy, options).await;
+                    let mut verified = top.verify(resolver, &request, &policy, options).await;
+                    let name = &top.value.repository;
+                    if !policy.has_rule_for(name, request.namespace()) {
+                        let why = format!(
+                            "no rule matches {name}, and the policy has `unmatched: allow`"
+                        );
+                        verified.provenance.warnings.push(why);
+                    }
                     (top, verified)
                 }
             };
             if let Some(failure) = verified.value.failure() {
                 return Err(failure.clone());
             }
-            let digest = top.value.digest.to_string();
-            let pinned_reference = top.provenance.pinned_reference(&image, &digest);
+            let digest = top.value.verified_digest(&verified.value, platform.as_ref()).to_string();
+            // With the digest even where a node might not find it, since the tag was not verified.
+            let pinned_reference = image.in_repository(&top.value.repository).pinned(&digest);
             Ok(verified.map(|verification| proto::VerifyImageResponse {
                 digest,
                 pinned_reference,

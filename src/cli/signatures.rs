@@ -7,14 +7,14 @@ use tonic_types::StatusExt;
 
 use super::{
     Error,
-    args::{DocumentArgs, SignerArgs, VerifyArgs},
+    args::{DocumentArgs, Format, SignerArgs, VerifyArgs},
     document::{self, Layout},
     files::read,
     output::{self, field, line},
     render,
     session::Asking,
 };
-use crate::{image::Reason, proto, support::documents::to_utf8};
+use crate::{image::Reason, proto, signatures::Verification, support::documents::to_utf8};
 
 pub async fn verify(args: VerifyArgs) -> Result<(), Error> {
     let freshness = args.lookup.freshness.message();
@@ -30,7 +30,10 @@ pub async fn verify(args: VerifyArgs) -> Result<(), Error> {
         platform: args.platform.unwrap_or_default(),
         signature_repository,
     })?;
-    let response = session.client.verify_image(request).await.map_err(undecided)?.into_inner();
+    let response = match session.client.verify_image(request).await {
+        Ok(response) => response.into_inner(),
+        Err(status) => return Err(refusal(status, format)),
+    };
     if !format.is_text() {
         return document::print(&response, format, Layout::Alone);
     }
@@ -133,15 +136,30 @@ fn text_of(flag: &str, path: &Path) -> Result<String, Error> {
     }
 }
 
+/// A definite "no" is an answer, which JSON and YAML show as a document.
+fn refusal(status: Status, format: Format) -> Error {
+    let reason = status.get_details_error_info().and_then(|info| Reason::named(&info.reason));
+    let Some(reason) = reason.filter(|reason| reason.is_unverified()) else {
+        return undecided(status);
+    };
+    if format.is_text() {
+        return status.into();
+    }
+    let failure = reason.because(status.message());
+    let verification = Some((&Verification::Failed(failure.clone())).into());
+    let response = proto::VerifyImageResponse { verification, ..Default::default() };
+    match document::print(&response, format, Layout::Alone) {
+        Ok(()) => Error::Shown(failure.into()),
+        // A closed pipe must not turn the refusal into a success.
+        Err(_) => status.into(),
+    }
+}
+
 /// A failure that has no exit code of its own means that the image could not be judged.
 fn undecided(status: Status) -> Error {
-    let reason = status.get_details_error_info().and_then(|info| Reason::named(&info.reason));
-    let has_own_code = reason.is_some_and(Reason::is_unverified)
-        || matches!(
-            status.code(),
-            Code::InvalidArgument | Code::NotFound | Code::PermissionDenied | Code::Unauthenticated
-        );
-    if has_own_code {
+    use Code::{InvalidArgument, NotFound, PermissionDenied, Unauthenticated};
+
+    if matches!(status.code(), InvalidArgument | NotFound | PermissionDenied | Unauthenticated) {
         return status.into();
     }
     let details = status.details().to_vec().into();

@@ -71,10 +71,12 @@ impl FromStr for ImagePattern {
             return Err("a pattern names repositories, with no tag or digest, since a pod can \
                         name any image by its digest alone");
         }
-        let is_allowed = |b: u8| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-' | b'*');
-        if !path.split('/').all(|part| !part.is_empty() && part.bytes().all(is_allowed)) {
-            return Err("a pattern's path is lower-case letters, digits, '.', '_', '-' and '*', \
-                        joined by '/'");
+        if path.contains(".*") || registry.starts_with('.') {
+            return Err("a pattern is no regular expression; write * alone for any text");
+        }
+        if format!("r.test/{}", path.replace('*', "a")).parse::<Repository>().is_err() {
+            return Err("a pattern's path is lower-case letters, digits and '*', joined by '.', \
+                        '_', '-' or '/'");
         }
         let (host, port) = split_port(registry);
         let port = port.unwrap_or(if is_any(host) { "*" } else { "" });
@@ -186,6 +188,9 @@ mod tests {
             "https://r.test/a",
             "r.test/A",
             "r.test/a?",
+            "r.test/team/.*",
+            ".*.r.test/a",
+            "r.test/-a",
         ];
         for pattern in patterns {
             assert!(pattern.parse::<ImagePattern>().is_err(), "{pattern}");

@@ -44,6 +44,11 @@ impl TrustPolicy {
         Ok(rules.filter_map(|rule| rule.demand.clone()).collect())
     }
 
+    pub fn has_rule_for(&self, repository: &Repository, namespace: Option<&str>) -> bool {
+        let name = CanonicalName::of(repository);
+        self.rules.iter().any(|rule| rule.matches(&name, namespace))
+    }
+
     /// For an image that could not be read because of `failure`. Its name may settle the matter.
     pub fn verify_unread(
         &self,

@@ -93,14 +93,29 @@ struct SignerYaml {
 pub fn follow_policy(path: PathBuf) -> Result<Receiver<Arc<TrustPolicy>>, String> {
     reload::follow_with_includes(path, |path, files| {
         let text = text_of(files, path)?;
-        let mut options = serde_saphyr::Options::default();
-        // A snippet could quote a private key that was pasted by mistake.
-        options.with_snippet = false;
-        let yaml: PolicyYaml = serde_saphyr::from_str_with_options(&text, options)
-            .map_err(|error| excerpt(&error.to_string()))?;
+        let yaml = parse_yaml(&text)?;
         let folder = path.parent().unwrap_or(Path::new(""));
         PolicyReader { files, folder, trusted_root: None }.policy(yaml)
     })
+}
+
+fn parse_yaml(text: &str) -> Result<PolicyYaml, String> {
+    let mut options = serde_saphyr::Options::default();
+    // A snippet could quote a private key that was pasted by mistake.
+    options.with_snippet = false;
+    let documents: Result<Vec<PolicyYaml>, _> =
+        serde_saphyr::from_str_multiple_with_options(text, options);
+    let mut documents = documents.map_err(|error| {
+        // The parser's own words are for programmers.
+        excerpt(&error.to_string())
+            .replace(", set DuplicateKeyPolicy in Options if acceptable", "")
+            .replace("sequence start", "a list")
+    })?;
+    match (documents.pop(), documents.is_empty()) {
+        (Some(only), true) => Ok(only),
+        (Some(_), false) => Err("it holds several documents; put every rule in one".to_owned()),
+        (None, _) => Err("it is empty".to_owned()),
+    }
 }
 
 struct PolicyReader<'a> {
@@ -154,7 +169,10 @@ impl PolicyReader<'_> {
 
     fn demand(&mut self, yaml: &Spanned<RuleYaml>) -> Result<TrustRule, String> {
         let rule = &yaml.value;
-        let signers = rule.signers.iter().map(|one| self.signer(one)).collect::<Result<_, _>>()?;
+        let mut signers = Vec::new();
+        for stated in &rule.signers {
+            signers.extend(self.signers(stated)?);
+        }
         let mut demand = TrustRule::new(signers, self.trusted_root.clone());
         demand.name = match &rule.name {
             Some(name) => format!("the rule \"{}\"", excerpt(name)),
@@ -171,7 +189,8 @@ impl PolicyReader<'_> {
         Ok(demand)
     }
 
-    fn signer(&mut self, yaml: &Spanned<SignerYaml>) -> Result<Signer, String> {
+    /// Several, if its `key` holds several.
+    fn signers(&mut self, yaml: &Spanned<SignerYaml>) -> Result<Vec<Signer>, String> {
         let stated = &yaml.value;
         let key = stated.key.as_ref().map(|key| self.inline_or_file(key, "-----"));
         let fields = SignerFields {
@@ -183,9 +202,9 @@ impl PolicyReader<'_> {
             ignores_tlog: stated.insecure_ignore_tlog,
             ignores_sct: stated.insecure_ignore_sct,
         };
-        let signer = Signer::try_from(fields).map_err(|cause| at(yaml, cause))?;
-        self.validate(yaml, vec![signer.clone()])?;
-        Ok(signer)
+        let signers = Signer::try_from(fields).map_err(|cause| at(yaml, cause))?.one_for_each_key();
+        self.validate(yaml, signers.clone())?;
+        Ok(signers)
     }
 
     fn validate<T>(&self, place: &Spanned<T>, signers: Vec<Signer>) -> Result<(), String> {

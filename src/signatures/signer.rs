@@ -4,6 +4,8 @@ use bytes::Bytes;
 
 use crate::image::{Descriptor, Digest, Envelope};
 
+pub(super) const PEM_START: &str = "-----BEGIN";
+
 /// A key, or an identity that Fulcio has certified.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Signer {
@@ -54,6 +56,20 @@ impl TryFrom<SignerFields> for Signer {
             _ => return Err("a signer is either a key, or both an identity and an issuer".into()),
         };
         Ok(Self { kind, ignores_tlog: fields.ignores_tlog, ignores_sct: fields.ignores_sct })
+    }
+}
+
+impl Signer {
+    pub(super) fn one_for_each_key(&self) -> Vec<Self> {
+        let blocks = match &self.kind {
+            SignerKind::Key(pem) if pem.contains(PEM_START) => pem.split(PEM_START).skip(1),
+            _ => return vec![self.clone()],
+        };
+        let with_key = |block: &str| Self {
+            kind: SignerKind::Key(format!("{PEM_START}{block}")),
+            ..self.clone()
+        };
+        blocks.map(with_key).collect()
     }
 }
 

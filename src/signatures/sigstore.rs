@@ -14,7 +14,7 @@ use sigstore_verify::{
 
 use super::{
     older_form,
-    signer::{Expected, Signed, SignedBy, Signer, SignerKind},
+    signer::{Expected, PEM_START, Signed, SignedBy, Signer, SignerKind},
 };
 use crate::{
     image::{Digest, policy::go_regex},
@@ -130,6 +130,10 @@ impl SignatureChecker {
 impl ParsedSigner {
     fn new(signer: &Signer) -> Result<Self, String> {
         match &signer.kind {
+            SignerKind::Key(pem) if pem.matches(PEM_START).count() > 1 => {
+                Err("the key holds several PEM blocks; only a trust policy takes several"
+                    .to_owned())
+            }
             SignerKind::Key(pem) => {
                 // The parser's own error could quote a private key.
                 let key = DerPublicKey::from_pem(pem)

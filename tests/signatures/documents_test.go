@@ -94,6 +94,9 @@ func TestBuildKitsEntriesAreListedAndRead(t *testing.T) {
 		equal(t, s.kinds(built), "SBOM+PROVENANCE SIGNATURE")
 		s.imgmeta("referrers", built).exits(t, 0, "buildkit", "linux/amd64")
 		s.imgmeta("sbom", built, "--platform=linux/arm64").exits(t, notFound)
+		lone := rig.Image{Reference: image.Repository() + "@" + amd64}
+		s.imgmeta("sbom", lone).exits(t, notFound, "ask about the index")
+		s.imgmeta("sbom", lone, "--platform=linux/arm64").exits(t, notFound, "PLATFORM_NOT_FOUND")
 	}
 }
 
@@ -129,6 +132,7 @@ func TestTheNewestDocumentOfTheTypeAndSignerIsChosen(t *testing.T) {
 	s.AttachBundle(image, ours, sigstore.Statement(image.Digest, sigstore.SPDX+"/v2.3", "1"))
 	s.AttachBundle(image, theirs, sigstore.Statement(image.Digest, sigstore.CycloneDX, "2"))
 	s.Attach(image, spdxType, nil, sigstore.Layer{MediaType: spdxType, Content: "3"})
+	s.PutTagged(image, ".sbom", sigstore.Layer{MediaType: spdxType, Content: "0"})
 	equal(t, s.imgmeta("sbom", image).stdout, "3")
 	equal(t, s.imgmeta("sbom", image, "--type=cyclonedx").stdout, "2")
 	equal(t, s.imgmeta("sbom", image, s.identityFlags()...).stdout, "1")

@@ -202,9 +202,10 @@ func TestAnUnsignedIndexPassesOnlyIfEachPlatformIsSigned(t *testing.T) {
 	amd64, arm64 := s.Platform(image, "amd64"), s.Platform(image, "arm64")
 	s.Sign(amd64, signer)
 	s.imgmeta("verify", image, flags...).exits(t, notVerified, "linux/arm64")
-	s.imgmeta("verify", image, append(flags, "--platform=linux/amd64")...).exits(t, 0, amd64.Digest)
+	s.imgmeta("verify", image, append(flags, "--platform=linux/amd64")...).exits(t, 0, amd64.Pinned())
 	s.imgmeta("verify", image, append(flags, "--platform=linux/arm64")...).exits(t, notVerified)
-	s.imgmeta("verify", image, append(flags, "--platform=linux/s390x")...).exits(t, notVerified)
+	s.imgmeta("verify", image, append(flags, "--platform=linux/s390x")...).exits(t, notFound, "PLATFORM_NOT_FOUND")
+	s.imgmeta("verify", image, append(flags, "-o=json")...).exits(t, notVerified, "VERIFICATION_STATUS_UNVERIFIED")
 
 	s.PutTagged(arm64, ".sig", signer.Sig(arm64.Digest))
 	s.imgmeta("verify", image, flags...).exits(t, 0, amd64.Digest, arm64.Digest)
@@ -238,6 +239,7 @@ func TestBadFlagsAreUsageErrorsAndKeysAreReadAsSaved(t *testing.T) {
 	for says, flags := range map[string][]string{
 		"--trust-policy":          nil,
 		"private key":             {"--key=" + s.file("private", block("ENCRYPTED SIGSTORE PRIVATE KEY"))},
+		"several PEM blocks":      {"--key=" + s.file("two", signer.PublicKey()+signer.PublicKey())},
 		"cannot be used":          {"--key=" + s.file("broken", block("PUBLIC KEY"))},
 		"certificate-oidc-issuer": {"--certificate-identity=" + identity},
 		"regular expression":      {"--certificate-identity-regexp=(", "--certificate-oidc-issuer=" + issuer},

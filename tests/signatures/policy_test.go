@@ -48,7 +48,7 @@ func TestAnImageMustMeetEveryRuleThatMatchesIt(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	old, current, keyless := s.sigstore.Keyed(), s.sigstore.Keyed(), s.sigstore.Keyless(identity, issuer)
-	s.file("keys/old.pub", old.PublicKey())
+	s.file("keys/old.pub", s.sigstore.Keyed().PublicKey()+old.PublicKey())
 	s.file("keys/current.pub", current.PublicKey())
 	text := strings.ReplaceAll(`trustedRoot: root.json
 rules:
@@ -86,8 +86,8 @@ rules:
 	s.imgmeta("verify", s.push("team/sandbox:v1"), policy).exits(t, 0, "Exempt")
 	tool := s.push("tools/shell:v1")
 	s.imgmeta("verify", tool, policy).exits(t, notVerified, "NO_TRUST_RULE")
-	lenient := "--trust-policy=" + s.file("lenient.yaml", text+"unmatched: allow\n")
-	s.imgmeta("verify", tool, lenient).exits(t, 0, "Exempt")
+	lenient := "--trust-policy=" + s.file("lenient.yaml", text+"unmatched: allow\n---\n")
+	s.imgmeta("verify", tool, lenient).exits(t, 0, "Exempt", "no rule matches")
 
 	// Another spelling of the host is not an image that no rule matches.
 	unsigned := s.push("team/web:v2")
@@ -113,6 +113,9 @@ func TestABadPolicyNamesItsLine(t *testing.T) {
 		start + "    signers:\n      - identity: me\n":                         "line 4: a signer is",
 		start + "    signers:\n      - issuer: a\n        identityRegexp: b\n": "line 5: a regular expression must",
 		"trustedRoot: config.json\n" + start:                                   "line 1: the trusted root",
+		"rules:\n  - images: [r.test/team/.*]\n    allowUnsigned: true\n":      "line 2: a pattern is no regular",
+		start + "    signers:\n":                                               "a list",
+		start + "    allowUnsigned: true\n---\n" + start:                       "several documents",
 		"unmatched: permit\n" + start:                                          "line 1",
 		"":                                                                     "bad.yaml",
 	} {

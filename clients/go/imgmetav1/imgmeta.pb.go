@@ -4991,7 +4991,8 @@ type VerifyImageResponse struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// What was verified. Run this, and not the tag.
+	// What was verified. Run this, and not the tag. With `platform` and an index that is not signed,
+	// it is that platform's manifest.
 	Digest          string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	PinnedReference string `protobuf:"bytes,2,opt,name=pinned_reference,json=pinnedReference,proto3" json:"pinned_reference,omitempty"`
 	// VERIFIED, or EXEMPT under a trust policy.

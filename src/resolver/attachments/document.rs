@@ -13,7 +13,8 @@ use super::{
 use crate::{
     image::{
         AttachedLayer, AttachmentKind, CacheStatus, ConfigQuery, Digest, Discovery, Failure,
-        ImageRef, Listed, Platform, Reason, Referrer, Repository, Wrapping, is_version_of,
+        ImageRef, Listed, Platform, Reason, Referrer, Repository, Selector, Wrapping,
+        is_version_of,
     },
     registry::limits,
     resolver::{Answered, Provenance, Request, Resolver},
@@ -116,7 +117,14 @@ pub async fn attached_document(
             }
         }
     }
-    Err(search.failure())
+    let mut failure = search.failure();
+    if failure.reason == Reason::AttachmentNotFound
+        && top.value.index.is_none()
+        && matches!(image.selector(), Selector::Digest(_))
+    {
+        failure.message.push_str("; if that is one platform of an index, ask about the index");
+    }
+    Err(failure)
 }
 
 /// The digests that are this image: its platform's manifest, and then its index.
@@ -128,13 +136,22 @@ async fn read_subjects(
 ) -> Result<(Answered<TopManifest>, Vec<Digest>), Failure> {
     let top = TopManifest::read(resolver, request, image).await?;
     let mut subjects = vec![top.value.digest.clone()];
-    if top.value.index.is_none() {
+    let is_index = top.value.index.is_some();
+    if !is_index && !platform.is_required {
         return Ok((top, subjects));
     }
     // By digest, since the tag may have moved.
     let pinned = image.in_repository(&top.value.repository).at_digest(&top.value.digest);
     let by_digest = Request { takes_static: false, ..request.of_any_age() };
     match resolver.config(&by_digest, &pinned, platform).await {
+        Ok(view) if !is_index => {
+            if let Some(own) = view.value.chosen.platform()
+                && view.value.runs_on.is_empty()
+            {
+                let cause = format!("the image is built for {} alone", excerpt(own.as_str()));
+                return Err(Reason::PlatformNotFound.because(cause));
+            }
+        }
         Ok(view) => {
             if let Ok(digest) = view.value.chosen.image.summary().manifest_digest.parse() {
                 subjects.insert(0, digest);
@@ -189,6 +206,10 @@ impl Search<'_> {
             .retain(|one| built.iter().all(|(_, it)| it.manifest.digest != one.manifest.digest));
         referrers.extend(built.iter().map(|(_, referrer)| referrer));
         referrers.retain(|referrer| query.may_be_in(referrer));
+        // cosign has given up its `.sbom` tag, so anything beside it is newer.
+        referrers.sort_by_key(|one| {
+            one.discovery == Discovery::CosignTag && one.listed_as() != Listed::Statements
+        });
 
         let reader = AttachmentReader::new(resolver, request, repository);
         for referrer in referrers {

@@ -13,6 +13,7 @@ use crate::{
         query::{ContentReader, Query},
         routes::{ImageQuery, Routes},
     },
+    signatures::Verification,
 };
 
 /// Each costs a search of its own.
@@ -62,6 +63,21 @@ impl TopManifest {
             routes.look_up(&TopQuery, Depth::Registry).await?;
         let repository = provenance.qualified.as_ref().unwrap_or(image.repository()).clone();
         Ok(Answered { value: Self { repository, digest, index }, provenance })
+    }
+
+    /// What is safe to run after `verification`. If that was for one `platform` of an index that is
+    /// not signed, it is that platform's manifest, since the index leads to others too.
+    pub fn verified_digest<'a>(
+        &'a self,
+        verification: &'a Verification,
+        platform: Option<&Platform>,
+    ) -> &'a Digest {
+        let (Verification::Verified(signatures), Some(node)) = (verification, platform) else {
+            return &self.digest;
+        };
+        let entries = signatures.iter().map(|one| &one.subject).filter(|it| **it != self.digest);
+        let distance = |entry: &Digest| self.platform_of(entry).and_then(|it| node.distance(&it));
+        entries.min_by_key(|entry| distance(entry).unwrap_or(u32::MAX)).unwrap_or(&self.digest)
     }
 
     /// Each entry of the index that some node could run, once. None for a lone manifest.

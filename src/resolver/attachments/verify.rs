@@ -140,7 +140,13 @@ impl<'a> Search<'a> {
             return Err(own);
         }
         let Ok(entries) = self.entries_to_verify() else { return Err(own) };
-        let Some((first, rest)) = entries.split_first() else { return Err(own) };
+        let Some((first, rest)) = entries.split_first() else {
+            return Err(match self.platform {
+                Some(platform) if own.reason.is_unverified() => Reason::PlatformNotFound
+                    .because(format!("the index is not signed, and has no image for {platform}")),
+                _ => own,
+            });
+        };
         let on_all = async {
             // Alone, since most indexes that are not signed have no signed platform either.
             let mut signatures = vec![self.find_on_entry(rule, evidence, first).await?];
@@ -372,6 +378,11 @@ async fn examine(
     }
     let why = match rejections.conclude()? {
         Some(faults) => format!("one is attached, but {faults}"),
+        None if *evidence == Evidence::Signature
+            && listing.iter().any(|one| one.listed_as() == Listed::Statements) =>
+        {
+            "none is attached, and an attestation outside a bundle is no signature".to_owned()
+        }
         None => "none is attached".to_owned(),
     };
     Ok(Finding::NotSigned { why: why.into(), at })
