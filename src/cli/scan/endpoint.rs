@@ -116,8 +116,17 @@ impl ImageEndpoint {
 
     /// Fails unless the endpoint is on, and knows the caller.
     pub async fn ping(&self) -> Result<(), Error> {
-        self.get("").await?.map(drop).map_err(|failure| {
-            let message = format!("the registry endpoint at {}: {failure}", self.host);
+        let reply = self.get("").await?.and_then(|reply| {
+            if reply.headers().contains_key("docker-distribution-api-version") {
+                return Ok(());
+            }
+            Err(Reason::InvalidRequest.because("it is no registry"))
+        });
+        reply.map_err(|failure| {
+            let message = format!(
+                "--http-addr {} must be the daemon's --http-listen, with --serve-images: {failure}",
+                self.host
+            );
             Status::from(Failure { message, ..failure }).into()
         })
     }
@@ -134,6 +143,13 @@ impl ImageEndpoint {
             let digest = named.and_then(|value| value.to_str().ok()?.parse().ok());
             digest.ok_or_else(|| Reason::InvalidRequest.because("the reply names no digest"))
         }))
+    }
+
+    /// Why no blob can be read by `path` just now, if that is so. Only the registry answers for a
+    /// blob, so asking for any digest will do.
+    pub async fn outage(&self, path: &str, digest: &Digest) -> Result<Option<Failure>, Error> {
+        let reply = self.get(&format!("{path}/blobs/{digest}")).await?;
+        Ok(reply.err().filter(|failure| failure.reason.is_transient()))
     }
 
     async fn get(&self, path: &str) -> Result<Result<Response, Failure>, Error> {

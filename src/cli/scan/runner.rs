@@ -77,6 +77,12 @@ impl Runner {
         }
     }
 
+    /// False also while its command runs.
+    pub fn has_scanned(&self, digest: &Digest) -> bool {
+        let all = self.is_scanned.lock();
+        all.get(digest).and_then(|one| one.try_lock().ok()).is_some_and(|is_scanned| *is_scanned)
+    }
+
     /// Counts the digest at once. `users` are the bindings that name or run it.
     pub fn scan(
         &self,
@@ -153,6 +159,11 @@ impl Runner {
             ScanTarget { digest, image: &image, proxy_path: &reader.proxy_path, bindings: users };
         let status = self.template.run(&self.endpoint, &target).await?;
         if !status.success() {
+            // The manifest may have come from the cache. An outage says nothing about the image.
+            if let Some(outage) = self.endpoint.outage(&reader.proxy_path, digest).await? {
+                self.tally.lock().started -= 1;
+                return Ok(Err(outage));
+            }
             output::note("warning", &format!("the command failed for {image}: {status}"));
             self.tally.lock().failed.push(name);
         }

@@ -22,7 +22,7 @@ use crate::{
     image::{Digest, ImageRef, Reason, Selector},
     proto::{
         Binding, BindingFilter, BindingStatus, WatchBindingsRequest, WatchBindingsResponse,
-        WatchDigestsRequest, WatchDigestsResponse, watch_digests_response,
+        WatchDigestsRequest, WatchDigestsResponse, watch_bindings_response, watch_digests_response,
     },
 };
 
@@ -37,8 +37,9 @@ pub struct Targets<'a> {
     pub session: &'a ApiClient,
     pub query: &'a BindingQuery,
     pub runner: &'a Runner,
-    /// Each digest with each path that it was offered by. Another path may read what one could not.
-    pub offered: HashSet<(Digest, String)>,
+    /// Each digest with each path that it was offered by, and the reason for which that binding was
+    /// failing. Another path may read what one could not, and so may the same once it is mended.
+    pub offered: HashSet<(Digest, String, Option<String>)>,
 }
 
 impl Targets<'_> {
@@ -68,34 +69,39 @@ impl Targets<'_> {
         }
     }
 
-    /// The feed also tells of pods that come and go between two looks. It has only digests, so a
-    /// second stream tells of the bindings that fail and have none.
+    /// The feed tells of pods that come and go between two looks. But it tells of each digest once,
+    /// and of no failure, so the bindings are followed too: any of them may be the one that can read.
     async fn follow_feed(mut self, scans: UnboundedSender<UsedDigest>) -> Result<(), Error> {
-        let (sender, mut fed) = mpsc::unbounded_channel();
+        let (sender, mut seen) = mpsc::unbounded_channel();
         let (session, query) = (self.session, self.query);
         let feed = read_feed(session, query, |digest, binding| {
             _ = sender.send((Some(digest), binding));
         });
-        let filter =
-            BindingFilter { status: BindingStatus::Failing.into(), ..query.filter.clone() };
-        let failures = read_bindings(session, query, filter, |change| {
-            if let Some(binding) = change.binding.filter(|binding| binding.failure.is_some()) {
+        let changes = read_bindings(session, query, |change| {
+            if change.event() == watch_bindings_response::Event::Set
+                && let Some(binding) = change.binding
+                && binding.status() != BindingStatus::Pending
+            {
                 _ = sender.send((None, binding));
             }
         });
         let pass_on = async {
-            while let Some((digest, binding)) = fed.recv().await {
-                let new = match digest {
-                    Some(digest) => Vec::from_iter(self.with_all_users(digest, binding).await),
-                    None => self.among(vec![binding]).await?,
+            while let Some((fed, binding)) = seen.recv().await {
+                let digests = match fed {
+                    Some(digest) => vec![digest],
+                    None => self.digests_of(&binding).await?,
                 };
-                new.into_iter().for_each(|used| _ = scans.send(used));
+                for digest in digests {
+                    if let Some(used) = self.with_all_users(digest, binding.clone()).await {
+                        _ = scans.send(used);
+                    }
+                }
             }
             Ok(())
         };
         tokio::select! {
             result = feed => result,
-            result = failures => result,
+            result = changes => result,
             result = pass_on => result,
         }
     }
@@ -105,7 +111,7 @@ impl Targets<'_> {
     async fn follow_lists(mut self, scans: UnboundedSender<UsedDigest>) -> Result<(), Error> {
         let (session, query) = (self.session, self.query);
         let changed = Notify::new();
-        let watch = read_bindings(session, query, query.filter.clone(), |_| changed.notify_one());
+        let watch = read_bindings(session, query, |_| changed.notify_one());
         let relist = async {
             loop {
                 changed.notified().await;
@@ -128,15 +134,17 @@ impl Targets<'_> {
         }
     }
 
-    /// The feed gives only a digest's first binding, whose workload may be gone by now.
+    /// A stream gives only one of a digest's bindings, whose workload may be gone by now.
     async fn with_all_users(&mut self, digest: Digest, first: Binding) -> Option<UsedDigest> {
-        let is_wanted = self.query.digest().is_none_or(|only| only == digest);
+        let is_wanted = self.query.digest().is_none_or(|only| only == digest)
+            && !self.runner.has_scanned(&digest);
         if !is_wanted || !self.offer(&digest, std::slice::from_ref(&first)) {
             return None;
         }
         let filter = BindingFilter { digest: digest.to_string(), ..self.query.filter.clone() };
         let listed = self.session.bindings(&self.query.namespace, Some(filter)).await;
         let mut users = listed.map(|list| list.bindings).unwrap_or_default();
+        self.offer(&digest, &users);
         if users.iter().all(|user| user.workload != first.workload) {
             users.insert(0, first);
         }
@@ -146,7 +154,10 @@ impl Targets<'_> {
     /// Whether any of `users` has yet to be tried for `digest`.
     fn offer(&mut self, digest: &Digest, users: &[Binding]) -> bool {
         let known = self.offered.len();
-        self.offered.extend(users.iter().map(|user| (digest.clone(), user.proxy_path.clone())));
+        self.offered.extend(users.iter().map(|user| {
+            let reason = user.failure.as_ref().map(|failure| failure.reason.clone());
+            (digest.clone(), user.proxy_path.clone(), reason)
+        }));
         self.offered.len() > known
     }
 
@@ -215,10 +226,12 @@ fn is_unreadable(reason: Reason) -> bool {
 async fn read_bindings(
     session: &ApiClient,
     query: &BindingQuery,
-    filter: BindingFilter,
     on_change: impl Fn(WatchBindingsResponse),
 ) -> Result<(), Error> {
-    let message = WatchBindingsRequest { namespace: query.namespace.clone(), filter: Some(filter) };
+    let message = WatchBindingsRequest {
+        namespace: query.namespace.clone(),
+        filter: Some(query.filter.clone()),
+    };
     let open = async || {
         let request = session.request(message.clone())?;
         Ok(session.client.clone().watch_bindings(request).await?.into_inner())

@@ -230,3 +230,46 @@ async fn a_watch_scans_each_later_digest_once() {
     let all = vec![first.clone(), second, third.clone()];
     assert_eq!(watches.each_ref().map(runs), [all.clone(), all, vec![first, third]]);
 }
+
+#[tokio::test]
+async fn a_watch_scans_a_digest_once_any_workload_can_read_it() {
+    let Some(scene) = Scene::new().await else { return };
+    let (own, digest) = push(&scene, "own:v1");
+    let (copy, _) = push(&scene, "copy:v1");
+    scene.login(&scene.team, "pull", "alice").await;
+    run_pod(&scene, "claims", &copy, &digest).await;
+    let mut watch = scan(&scene, &["--watch", "--", "echo", "ran {}"]).spawn();
+    wait_for_output(&mut watch, "could not be scanned: IMAGE_NOT_FOUND").await;
+    scene.deploy(&scene.team, "has", &[&own], &["pull"]).await;
+    wait_for_output(&mut watch, &format!("/own@{digest}\n")).await;
+
+    let (late, digest) = push(&scene, "late:v1");
+    scene.deploy(&scene.team, "late", &[&format!("{late}@{digest}")], &["later"]).await;
+    wait_for_output(&mut watch, "could not be scanned: CREDENTIALS_REJECTED").await;
+    scene.login(&scene.team, "later", "alice").await;
+    let ran =
+        format!("default_later/{}@{digest}\n", late.replace(":v1", "").replace(':', ".port_"));
+    wait_for_output(&mut watch, &ran).await;
+}
+
+#[tokio::test]
+async fn a_command_that_fails_in_an_outage_has_not_judged_the_image() {
+    let Some(scene) = Scene::new().await else { return };
+    let (image, _) = push(&scene, "app:v1");
+    scene.login(&scene.team, "pull", "alice").await;
+    scene.deploy(&scene.team, "web", &[&image], &["pull"]).await;
+    let daemon = scene.daemon(&SERVE).await;
+    scene.settled(&daemon, &scene.team, 1).await;
+    let down = reqwest::StatusCode::BAD_GATEWAY;
+    scene.registry.replace(move |request| (request.kind == Kind::Blob).then_some(down));
+    let at = |address: &str| {
+        daemon
+            .cli(&["scan", "-n", &scene.team, "--http-addr", address])
+            .args(&["--", "false", "{}"])
+    };
+    let outage = at(&Puller::plain(&daemon).host).exits_with(5).await;
+    assert!(outage.contains("could not be scanned: REGISTRY_UNAVAILABLE"), "{outage}");
+
+    let swapped = at(&daemon.admin_address).exits_with(2).await;
+    assert!(swapped.contains("must be the daemon's --http-listen"), "{swapped}");
+}
