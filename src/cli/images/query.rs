@@ -146,8 +146,10 @@ impl BindingQuery {
             let on_base = base.as_ref().map_or(Judgement::Listed, |base| base.judge(&binding));
             match self.judge(&binding, &evidence).and(on_base) {
                 Judgement::Listed => list.bindings.push(binding),
-                // One warning counts all of those.
-                Judgement::Unchecked(_) if binding.status() == BindingStatus::Pending => {}
+                // One warning counts all that are only unread.
+                Judgement::Unchecked(_)
+                    if binding.status() == BindingStatus::Pending
+                        && binding.policy_failure.is_none() => {}
                 Judgement::Unchecked(cause) => {
                     list.warnings.push(could_not_be_checked(&binding, &cause))
                 }
