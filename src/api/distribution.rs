@@ -21,8 +21,6 @@ use crate::{
     sync::budget::Tenant,
 };
 
-/// Apart from `get` on `images`, since layers hold a tenant's code and files.
-const GET_LAYERS: Permission = Permission { verb: "get", resource: "layers" };
 /// A reader that takes nothing for this long gives its turn up.
 const READER_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -133,7 +131,8 @@ impl Api {
 
     async fn admit_pull(&self, call: &Call, path: &str) -> Result<(Request, Repository), Failure> {
         let ProxyPath { scope, repository } = path.parse()?;
-        let scope = self.checks.authorize_scope(&call.caller, GET_LAYERS, scope).await?;
+        let scope =
+            self.checks.authorize_scope(&call.caller, Permission::GET_LAYERS, scope).await?;
         Ok((self.request(call, scope, None)?, repository))
     }
 }

@@ -56,6 +56,8 @@ pub struct Permission {
 impl Permission {
     pub const GET_IMAGES: Self = Self { verb: "get", resource: "images" };
     pub const INVALIDATE_IMAGES: Self = Self { verb: "invalidate", resource: "images" };
+    /// Apart from `get` on `images`, since layers hold a tenant's code and files.
+    pub const GET_LAYERS: Self = Self { verb: "get", resource: "layers" };
     pub const LIST_BINDINGS: Self = Self { verb: "list", resource: "bindings" };
     pub const WATCH_BINDINGS: Self = Self { verb: "watch", resource: "bindings" };
     pub const GET_METRICS: Self = Self { verb: "get", resource: "metrics" };
