@@ -13,8 +13,8 @@ import (
 // Save the Cursor of an event that you have dealt with, and put it in the request to go on from there.
 //
 // It reconnects and ends as [Client.WatchImage] does, and resumes where it was. If the daemon has to
-// start again it yields RESET, but leaves out the digests that it has yielded with a binding that had
-// no failure.
+// start again it yields RESET, but leaves out the digests that it has yielded, unless they now come
+// with a binding that is likelier to read them.
 func (c *Client) WatchDigests(ctx context.Context, request *imgmetav1.WatchDigestsRequest) iter.Seq2[*imgmetav1.WatchDigestsResponse, error] {
 	return func(yield func(*imgmetav1.WatchDigestsResponse, error) bool) {
 		cursor := request.GetCursor()
@@ -27,10 +27,14 @@ func (c *Client) WatchDigests(ctx context.Context, request *imgmetav1.WatchDiges
 		err := follow(ctx, c, open, func(event *imgmetav1.WatchDigestsResponse) bool {
 			cursor = event.GetCursor()
 			if digest := event.GetDigest(); digest != "" {
-				if yielded[digest] {
+				binding := event.GetBinding()
+				// A digest that is only run may be absent from this repository, and come again from another.
+				asRun := digest + " " + binding.GetImage()
+				if yielded[digest] || yielded[asRun] {
 					return true
 				}
-				yielded[digest] = event.GetBinding().GetFailure() == nil
+				yielded[digest] = digest == binding.GetDigest()
+				yielded[asRun] = binding.GetFailure() == nil
 			}
 			return yield(event, nil)
 		})

@@ -548,8 +548,8 @@ type WatchDigestsResponse_Event int32
 
 const (
 	WatchDigestsResponse_EVENT_UNSPECIFIED WatchDigestsResponse_Event = 0
-	// A digest that has not been sent. One that was sent with a binding whose credentials could not
-	// read it is sent once more, when there is one that can.
+	// A digest that has not been sent. One that was not its binding's own `digest` may come again,
+	// with credentials that work or from another repository.
 	WatchDigestsResponse_EVENT_DIGEST WatchDigestsResponse_Event = 1
 	// Every binding that exists has been looked at. One that is not read yet follows once it is.
 	WatchDigestsResponse_EVENT_SYNCED WatchDigestsResponse_Event = 2

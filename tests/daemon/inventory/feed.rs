@@ -206,13 +206,17 @@ async fn a_reader_is_told_of_a_gap_in_its_own_namespace_and_of_no_others() {
 }
 
 #[tokio::test]
-async fn a_pod_that_reported_nothing_and_whose_registry_is_down_is_a_gap() {
+async fn a_pod_that_reported_nothing_and_whose_image_cannot_be_read_is_a_gap() {
     let Some(scene) = Scene::new().await else { return };
     scene.login(&scene.team, "pull", "alice").await;
     let (image, digest) = scene.push_digest("job:1");
     let daemon = scene.daemon(&["--no-warm"]).await;
     let mut feed = Feed::open(&daemon, &scene.team, "").await;
     feed.before(SYNCED).await;
+
+    let of_bob = scene.push("bob", "other:1");
+    scene.short_pod("refused", &of_bob, None).await;
+    assert_eq!(feed.before("EVENT_GAP").await, NOTHING);
 
     scene.registry.fail_with(503);
     scene.short_pod("silent", &image, None).await;
@@ -221,4 +225,34 @@ async fn a_pod_that_reported_nothing_and_whose_registry_is_down_is_a_gap() {
     let message = feed.next().await;
     assert_eq!(message.digest, digest);
     assert_eq!(message.binding.unwrap().failure.unwrap().reason, "REGISTRY_UNAVAILABLE");
+}
+
+#[tokio::test]
+async fn a_digest_that_was_only_run_comes_again_from_another_repository() {
+    let Some(scene) = Scene::new().await else { return };
+    scene.login(&scene.team, "pull", "alice").await;
+    let [(lacking, _), (same_repository, _), (holding, digest), (last, last_digest)] =
+        ["copy:1", "copy:2", "app:1", "last:1"].map(|it| scene.push_digest(it));
+    let daemon = scene.daemon(&["--no-warm"]).await;
+    let mut feed = Feed::open(&daemon, &scene.team, "").await;
+    feed.before(SYNCED).await;
+
+    for (name, image) in
+        [("a", &lacking), ("b", &same_repository), ("c", &holding), ("d", &lacking)]
+    {
+        scene.short_pod(name, image, Some(&digest)).await;
+    }
+    scene.short_pod("e", &last, None).await;
+    let mut images = Vec::new();
+    loop {
+        let message = feed.next().await;
+        if message.digest == last_digest {
+            break;
+        }
+        // A pod may also be seen before it has a status, with the digest that its tag names.
+        if message.digest == digest {
+            images.push(message.binding.unwrap().image);
+        }
+    }
+    assert_eq!(images, [lacking, holding]);
 }

@@ -102,6 +102,8 @@ impl DepartureReader {
     }
 
     async fn sighting_of(&self, binding: &Binding) -> Option<Sighting> {
+        use Reason::{InvalidReference, InvalidRequest, NotAnImage, PlatformNotFound, RunsAsRoot};
+
         if !self.filter.may_match(binding) {
             return None;
         }
@@ -111,8 +113,12 @@ impl DepartureReader {
         }
         let binding = message::whole(entry);
         let is_unknown = binding.digest.is_empty() && binding.running.is_empty();
-        // What its credentials are refused, a node could not pull either.
-        if is_unknown && failure_reason(&binding).is_none_or(Reason::is_transient) {
+        // Its Secret or its tag may have gone only after the node had pulled.
+        let could_not_start = matches!(
+            failure_reason(&binding),
+            Some(InvalidReference | InvalidRequest | NotAnImage | PlatformNotFound | RunsAsRoot)
+        );
+        if is_unknown && !could_not_start {
             return Some(Sighting::Gap);
         }
         Some(Sighting::Departed(binding))

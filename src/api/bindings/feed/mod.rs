@@ -21,7 +21,7 @@ use tokio_util::sync::DropGuard;
 use super::stream::Watcher;
 use crate::{
     api::{Api, Call},
-    image::Failure,
+    image::{Failure, ImageRef},
     inventory::{FeedCursor, FeedHistory, Inventory, Subscription},
     proto::{self, watch_bindings_response, watch_digests_response::Event},
     support::Key,
@@ -31,11 +31,27 @@ use crate::{
 /// How much more memory a binding takes than its encoding.
 const DECODED_FACTOR: usize = 4;
 
-/// Whether a digest was sent with a binding that can read it.
-#[derive(Clone, Copy, Hash)]
+/// How sure it is that the binding which a digest comes with can read it. The surest is first.
+#[derive(Clone, Hash, PartialEq, Eq, PartialOrd, Ord)]
 enum SentAs {
-    Readable,
+    /// The registry has given it to that binding.
+    Named,
+    /// Its pods run it, and its credentials open this repository, which may not hold it.
+    RunFrom(String),
     Unreadable,
+}
+
+impl SentAs {
+    fn of(digest: &str, binding: &proto::Binding) -> Self {
+        if digest == binding.digest { Self::Named } else { Self::run_by(binding) }
+    }
+
+    fn run_by(binding: &proto::Binding) -> Self {
+        match binding.image.parse::<ImageRef>() {
+            Ok(image) if can_read(binding) => Self::RunFrom(image.repository().as_str().to_owned()),
+            _ => Self::Unreadable,
+        }
+    }
 }
 
 /// The state of one stream.
@@ -44,8 +60,8 @@ pub struct DigestFeed {
     history: Arc<Mutex<FeedHistory>>,
     sightings: mpsc::Receiver<Result<Sighting, Failure>>,
     messages: VecDeque<proto::WatchDigestsResponse>,
-    /// Until `SYNCED`, the digests that only bindings which cannot read them have had so far.
-    held_back: Option<(BTreeMap<String, proto::Binding>, Reservation)>,
+    /// Until `SYNCED`, the digests for which a surer binding may yet come.
+    held_back: Option<(BTreeMap<(SentAs, String), proto::Binding>, Reservation)>,
     _sources: JoinSet<()>,
     _is_open: DropGuard,
 }
@@ -135,7 +151,7 @@ impl DigestFeed {
         }
         // A runtime may report one platform's manifest, which stays known after the tag has moved.
         for running in named {
-            self.history.lock().learn((running.digest.as_str(), SentAs::Readable));
+            self.history.lock().learn((running.digest.as_str(), &SentAs::Named));
         }
         for running in others {
             self.offer(&running.digest, binding, has_ended);
@@ -143,19 +159,22 @@ impl DigestFeed {
     }
 
     fn offer(&mut self, digest: &str, binding: &proto::Binding, has_ended: bool) {
-        let sent_as = if can_read(binding) { SentAs::Readable } else { SentAs::Unreadable };
-        let is_known = |sent_as: SentAs| self.history.lock().knows((digest, sent_as));
-        if is_known(SentAs::Readable) || is_known(sent_as) {
+        let sent_as = SentAs::of(digest, binding);
+        let is_known = |sent_as: &SentAs| self.history.lock().knows((digest, sent_as));
+        if is_known(&SentAs::Named) || is_known(&SentAs::run_by(binding)) {
+            self.history.lock().learn((digest, &sent_as));
             return;
         }
-        if let (SentAs::Unreadable, Some((held, memory))) = (sent_as, &mut self.held_back)
+        if let Some((held, memory)) = &mut self.held_back
+            && sent_as != SentAs::Named
             && !has_ended
         {
-            if held.contains_key(digest) {
+            let key = (sent_as.clone(), digest.to_owned());
+            if held.contains_key(&key) {
                 return;
             }
             if memory.try_grow(DECODED_FACTOR * binding.encoded_len()).is_ok() {
-                held.insert(digest.to_owned(), binding.clone());
+                held.insert(key, binding.clone());
                 return;
             }
         }
@@ -165,12 +184,16 @@ impl DigestFeed {
             ended: has_ended,
             ..bare(Event::Digest)
         });
-        self.history.lock().learn((digest, sent_as));
+        let mut history = self.history.lock();
+        history.learn((digest, &sent_as));
+        if sent_as != SentAs::Named {
+            history.learn((digest, &SentAs::Unreadable));
+        }
     }
 
     fn finish_listing(&mut self) {
         if let Some((held, _memory)) = self.held_back.take() {
-            for (digest, binding) in held {
+            for ((_, digest), binding) in held {
                 self.offer(&digest, &binding, false);
             }
         }
