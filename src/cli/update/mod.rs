@@ -16,6 +16,11 @@ mod tests;
 mod tree;
 mod yaml;
 
+use std::{
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
 use ask::Logins;
 use catalog::ImageCatalog;
 use directive::DefaultPolicy;
@@ -35,6 +40,9 @@ use super::{
     target::{Concern, Destination},
 };
 use crate::proto::identity::Source;
+
+/// Each file waits for the disk, which takes longer in a row than asking the registries does.
+const WRITERS: usize = 16;
 
 pub async fn run(args: UpdateArgs) -> Result<(), Error> {
     let default = DefaultPolicy { level: args.level, exclude: args.exclude, min_age: args.min_age };
@@ -133,15 +141,22 @@ fn edited_files<'a>(
 
 /// One file's failure does not stop the others.
 fn write(edited: &[(&SourceFile, String)]) -> Result<(), Error> {
-    let mut failures = 0;
-    for (file, text) in edited {
-        if let Err(error) = file.replace(text) {
-            output::note("error", &format!("cannot write {}: {error}", file.name));
-            failures += 1;
+    let failures = AtomicUsize::new(0);
+    let write_each = |share: &[(&SourceFile, String)]| {
+        for (file, text) in share {
+            if let Err(error) = file.replace(text) {
+                output::note("error", &format!("cannot write {}: {error}", file.name));
+                failures.fetch_add(1, Ordering::Relaxed);
+            }
         }
-    }
-    match failures {
+    };
+    thread::scope(|scope| {
+        for share in edited.chunks(edited.len().div_ceil(WRITERS).max(1)) {
+            scope.spawn(move || write_each(share));
+        }
+    });
+    match failures.into_inner() {
         0 => Ok(()),
-        _ => Err(Error::Other(format!("{failures} of {} files were not written", edited.len()))),
+        count => Err(Error::Other(format!("{count} of {} files were not written", edited.len()))),
     }
 }
