@@ -163,7 +163,8 @@ impl Sealed {
         let why = match self {
             Self::Broken => {
                 "its imgmeta/ annotations are not those that the daemon wrote for these images; \
-                 a later mutating webhook may have changed one or the other"
+                 a later mutating webhook may have changed one or the other, or the API server may \
+                 have dropped an image volume because its feature gate ImageVolume is off"
             }
             Self::Not if must_be_sealed => {
                 "imgmeta's mutating webhook did not answer for it, so it cannot be judged; \

@@ -154,8 +154,11 @@ fn age(binding: &Binding) -> String {
     bindings::age(binding).map(render::short_duration).unwrap_or_default()
 }
 
+/// The failure's words are too long for any but the wide table.
 fn signed(binding: &Binding) -> String {
-    binding.verification.as_ref().map(render::verification).unwrap_or_default()
+    let Some(verification) = &binding.verification else { return String::new() };
+    let reason = verification.failure.as_ref().map(|failure| failure.reason.clone());
+    reason.unwrap_or_else(|| render::verification(verification))
 }
 
 fn pods(binding: &Binding) -> String {

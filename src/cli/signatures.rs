@@ -60,6 +60,8 @@ pub async fn verify(args: VerifyArgs) -> Result<(), Error> {
 pub async fn document(kind: proto::AttachmentKind, args: DocumentArgs) -> Result<(), Error> {
     let freshness = args.lookup.freshness.message();
     let (signer, signature_repository) = signer_of(args.signer)?;
+    let has_policy = args.lookup.subject.common.reach.trust_policy.is_some();
+    let signed = args.signed || (has_policy && signer.is_none());
     let Asking { mut session, image, identity, format } =
         Asking::about(args.lookup.subject).await?;
     let request = session.request(proto::GetAttachmentRequest {
@@ -70,7 +72,7 @@ pub async fn document(kind: proto::AttachmentKind, args: DocumentArgs) -> Result
         predicate_type: args.predicate_type.unwrap_or_default(),
         platform: args.platform.unwrap_or_default(),
         signer,
-        signed: args.signed,
+        signed,
         signature_repository,
     })?;
     let mut chunks = session.client.get_attachment(request).await?.into_inner();

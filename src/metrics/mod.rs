@@ -98,6 +98,7 @@ declare! {
     describe_gauge MEMORY_LIMIT = "imgmeta_memory_limit_bytes" "The memory budget, where there is one.";
     describe_gauge MEMORY_RESERVED = "imgmeta_memory_reserved_bytes" "What is reserved from it.";
     describe_counter MEMORY_REFUSALS = "imgmeta_memory_refusals_total" "Reservations that it refused.";
+    describe_gauge TRUST_POLICY_FAILING = "imgmeta_trust_policy_reload_failing" "1 while --trust-policy does not load.";
     describe_gauge TASKS = "imgmeta_tasks" "Live asynchronous tasks.";
     describe_gauge BUILD_INFO = "imgmeta_build_info" "Always 1.";
 }
@@ -162,6 +163,10 @@ pub fn error(reason: Reason) {
 pub fn cache_size(bytes: u64, entries: u64) {
     gauge!(CACHE_SIZE).set(bytes as f64);
     gauge!(CACHE_ENTRIES).set(entries as f64);
+}
+
+pub fn trust_policy_read(is_valid: bool) {
+    gauge!(TRUST_POLICY_FAILING).set(u8::from(!is_valid));
 }
 
 pub fn streams() -> Gauge {

@@ -3,7 +3,7 @@
 /// Totals that name nothing of a tenant's, and that a refused look-up moves alike whether or not
 /// another tenant has read the image. The counts of registry requests, of cache entries and of the
 /// tiers' operations fail that test: a cached image is checked by HEAD, and an unknown one by GET.
-const OPEN: [&str; 20] = [
+const OPEN: [&str; 21] = [
     "imgmeta_admission_refusals_total",
     "imgmeta_admissions_total",
     "imgmeta_bindings",
@@ -18,6 +18,7 @@ const OPEN: [&str; 20] = [
     "imgmeta_memory_refusals_total",
     "imgmeta_push_events_total",
     "imgmeta_streams",
+    "imgmeta_trust_policy_reload_failing",
     "imgmeta_turned_away_total",
     "imgmeta_warm_remaining",
     "imgmeta_warm_total",

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     image::{Repository, predicate_type},
+    metrics,
     support::{
         documents::to_utf8,
         excerpt,
@@ -92,11 +93,16 @@ struct SignerYaml {
 /// The policy now, and again whenever it or a file that it names changes. A bad one changes nothing.
 pub fn follow_policy(path: PathBuf) -> Result<Receiver<Arc<TrustPolicy>>, String> {
     reload::follow_with_includes(path, |path, files| {
-        let text = text_of(files, path)?;
-        let yaml = parse_yaml(&text)?;
-        let folder = path.parent().unwrap_or(Path::new(""));
-        PolicyReader { files, folder, trusted_root: None }.policy(yaml)
+        let policy = read_policy(path, files);
+        metrics::trust_policy_read(policy.is_ok());
+        policy
     })
+}
+
+fn read_policy(path: &Path, files: &mut Files) -> Result<TrustPolicy, String> {
+    let yaml = parse_yaml(&text_of(files, path)?)?;
+    let folder = path.parent().unwrap_or(Path::new(""));
+    PolicyReader { files, folder, trusted_root: None }.policy(yaml)
 }
 
 fn parse_yaml(text: &str) -> Result<PolicyYaml, String> {

@@ -231,6 +231,25 @@ func TestAnOutageAtAnyStepIsNeverUnsigned(t *testing.T) {
 	}
 }
 
+func TestASecondLookThatFailsIsNeverUnsigned(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	image := s.push("app:v1")
+	d := s.serve("--ttl=1h", "--negative-ttl=1s", "--trust-policy="+s.policy(s.rule("*", s.sigstore.Keyed())))
+	s.ask(d, "verify", image).exits(t, notVerified)
+	s.failing.Store(new("/app/"))
+	s.becomes(d, image, couldNotTell)
+}
+
+func TestATagWhoseManifestIsNotServedIsNeverUnsigned(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	image := s.push("app:v1")
+	s.PutTagged(image, ".sig")
+	s.missing.Store(new("/manifests/sha256:"))
+	s.imgmeta("verify", image, s.keyFlags(s.sigstore.Keyed())...).exits(t, couldNotTell)
+}
+
 func TestBadFlagsAreUsageErrorsAndKeysAreReadAsSaved(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

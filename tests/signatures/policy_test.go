@@ -138,10 +138,12 @@ func TestAChangedKeyOrRuleShowsAndABadFileChangesNothing(t *testing.T) {
 	s.becomes(d, image, notVerified, "another key")
 	s.policy(s.rule("app", first))
 	s.becomes(d, image, 0)
+	result{stdout: rig.Must(d.Get("/metrics"))}.exits(t, 0, "imgmeta_trust_policy_reload_failing 0")
 
 	s.file("policy.yaml", "rules:\n  - images: [\"*\"]\n    allowUnsigend: true\n")
 	rig.Eventually(t, func() error { return result{stdout: d.Output()}.check(0, "cannot reload", "line 3") })
 	s.ask(d, "verify", image).exits(t, 0, "Verified")
+	result{stdout: rig.Must(d.Get("/metrics"))}.exits(t, 0, "imgmeta_trust_policy_reload_failing 1")
 	s.ask(d, "verify", s.push("app:v2")).exits(t, notVerified)
 }
 

@@ -146,6 +146,15 @@ groups:
           summary: The cache's folder cannot be used.
           description: "After a restart, {{ $labels.job }} will pull every image again. Its log has the cause."
 
+      - alert: ImgmetaTrustPolicyInvalid
+        expr: max by (namespace, job) (imgmeta_trust_policy_reload_failing) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The trust policy does not load.
+          description: "{{ $labels.job }} still trusts the signers of its last good policy, and will not start again. Its log names the line."
+
       - alert: ImgmetaPodsUnchecked
         expr: sum by (namespace, job) (rate(imgmeta_admissions_total{result="unchecked"}[5m])) > 0
         for: 10m

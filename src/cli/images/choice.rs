@@ -107,6 +107,7 @@ impl Criterion {
                         .failure
                         .as_ref()
                         .map(render::describe)
+                        .or_else(|| unverified_pods(binding, verification.status()))
                         .or_else(|| staleness(binding)),
                 ),
                 None => Judgement::Unchecked("it has not been verified yet".to_owned()),
@@ -158,6 +159,12 @@ fn failing(binding: &Binding, evidence: &Evidence) -> Judgement {
         None => staleness(binding).or_else(|| unread_platform(binding)),
     };
     Judgement::of(false, cause)
+}
+
+/// A verdict is about what the reference names now.
+fn unverified_pods(binding: &Binding, status: VerificationStatus) -> Option<String> {
+    (binding.drifted && status == VerificationStatus::Verified)
+        .then(|| "its pods run another digest than the one that verifies; see --drifted".to_owned())
 }
 
 fn why_drift_is_unknown(binding: &Binding) -> Option<String> {

@@ -119,9 +119,10 @@ async fn describe(
     let mut kinds = match referrer.listed_as() {
         Listed::Known(kind) => vec![kind],
         Listed::Other => Vec::new(),
-        Listed::Statements => {
-            reader.layers(&subject, &referrer).await?.iter().map(|layer| layer.kind()).collect()
-        }
+        Listed::Statements => match reader.layers(&subject, &referrer).await {
+            Err(failure) if failure.reason == Reason::NotAnImage => Vec::new(),
+            layers => layers?.iter().map(|layer| layer.kind()).collect(),
+        },
     };
     kinds.sort_unstable();
     kinds.dedup();

@@ -11,8 +11,9 @@ use tokio::task::spawn_blocking;
 use crate::{
     credentials::Subject,
     image::{
-        AttachedLayer, CacheStatus, Content, ContentSource, Digest, Failure, Need, ReadError,
-        Reason, Referrer, Repository, Selector, Statement, Wrapping, simply_signed_digest,
+        AttachedLayer, CacheStatus, Content, ContentSource, Digest, Discovery, Failure, Need,
+        ReadError, Reason, Referrer, Repository, Selector, Statement, Wrapping,
+        simply_signed_digest,
     },
     registry::limits,
     resolver::{
@@ -73,6 +74,7 @@ impl<'a> AttachmentReader<'a> {
     }
 
     /// None if the manifest is gone, is no artifact's, or refers to something other than `subject`.
+    /// A list may outlive what it lists, but a tag does not: a tag without a manifest is `NotAnImage`.
     pub async fn layers(
         &self,
         subject: &Digest,
@@ -86,6 +88,12 @@ impl<'a> AttachmentReader<'a> {
                 Ok(Content::Manifest(manifest)) => manifest,
                 _ => return Ok(Vec::new()),
             },
+            None if referrer.discovery == Discovery::CosignTag => {
+                return Err(Reason::NotAnImage.because(format!(
+                    "cosign's tag for {subject} names {digest}, which the registry does not serve \
+                     as a manifest"
+                )));
+            }
             _ => return Ok(Vec::new()),
         };
         if manifest.refers_to_other_than(subject) {

@@ -73,13 +73,12 @@ pub async fn verify(
     options: VerifyOptions<'_>,
 ) -> Answered<Verification> {
     let answered = Search::new(resolver, request, top, options).run(rules).await;
-    let is_unsigned = |it: &Verification| it.failure().is_some_and(|it| it.reason.is_unverified());
-    if !options.rechecks || !is_unsigned(&answered.value) {
+    let is_unsigned = answered.value.failure().is_some_and(|it| it.reason.is_unverified());
+    if !options.rechecks || !is_unsigned {
         return answered;
     }
     let recent = request.briefly().with_max_age(request.negative_ttl);
-    let again = Box::pin(Search::new(resolver, &recent, top, options).run(rules)).await;
-    if again.value.failure().is_none() || is_unsigned(&again.value) { again } else { answered }
+    Box::pin(Search::new(resolver, &recent, top, options).run(rules)).await
 }
 
 /// One search for the signatures of one image.

@@ -49,6 +49,8 @@ tests:
       - {series: 'imgmeta_disk_cache_operations_total{job="read-only",result="error"}', values: 0+5x70}
       - {series: 'imgmeta_disk_cache_operations_total{job="fine",result="miss"}', values: 0+5x70}
 
+      - {series: 'imgmeta_trust_policy_reload_failing{job="mistyped"}', values: 1x70}
+      - {series: 'imgmeta_trust_policy_reload_failing{job="mended"}', values: 1x30 0x40}
       - {series: 'imgmeta_admissions_total{job="blind",result="unchecked"}', values: 0+1x70}
       - {series: 'imgmeta_admissions_total{job="strict",result="denied"}', values: 0+1x70}
 
@@ -84,6 +86,7 @@ tests:
           - {labels: '{alertname="ImgmetaCallersUnauthorized",job="role-lost"}', value: 1}
           - {labels: '{alertname="ImgmetaSharedCacheFailing",job="full"}', value: 1}
           - {labels: '{alertname="ImgmetaDiskCacheFailing",job="read-only"}', value: 1}
+          - {labels: '{alertname="ImgmetaTrustPolicyInvalid",job="mistyped"}', value: 1}
           - {labels: '{alertname="ImgmetaPodsUnchecked",job="blind"}', value: 1}
           - {labels: '{alertname="ImgmetaWebhookUnreachable"}', value: 2}
           - {labels: '{alertname="ImgmetaImageUnpullable",job="deleted"}', value: 1}
