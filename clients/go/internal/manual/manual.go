@@ -59,6 +59,24 @@ func classify(err error) {
 }
 
 func printNewDigests(ctx context.Context, client imgmeta.Interface) error {
+	for event, err := range client.WatchBindings(ctx, "shop") {
+		if err != nil {
+			return err
+		}
+		if failure := imgmeta.FromFailure(event.Binding.GetFailure()); failure != nil {
+			slog.Warn("cannot be read", "image", event.Binding.Image, "error", failure)
+		}
+		if event.NewDigest {
+			fmt.Println("scan", event.Binding.Image, event.Binding.Digest)
+		}
+		for _, digest := range event.NewRunningDigests {
+			fmt.Println("scan", event.Binding.Image, digest)
+		}
+	}
+	return nil
+}
+
+func printReferences(ctx context.Context, client imgmeta.Interface) error {
 	for event, err := range client.WatchDigests(ctx, &imgmetav1.WatchDigestsRequest{Namespace: "shop"}) {
 		if err != nil {
 			return err
