@@ -21,7 +21,8 @@ fn sources(folder: &str) -> Vec<(String, String)> {
     let paths = entries.map(|entry| format!("{folder}/{}", entry.unwrap().file_name().display()));
     let of = |path: String| match path.strip_suffix(".rs") {
         Some(name) => vec![(name["src/".len()..].to_owned(), read(&path))],
-        None => sources(&path),
+        None if Path::new(env!("CARGO_MANIFEST_DIR")).join(&path).is_dir() => sources(&path),
+        None => Vec::new(),
     };
     paths.flat_map(of).collect()
 }
