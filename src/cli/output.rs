@@ -12,6 +12,7 @@ const EMPTY: &str = "-";
 /// No column is cut to less.
 const MIN_CUT_WIDTH: usize = 10;
 const MAX_WARNINGS: usize = 20;
+const MAX_WARNINGS_OF_A_CAUSE: usize = 3;
 
 pub fn line(text: &str) -> Result<(), Error> {
     Ok(writeln!(io::stdout(), "{}", printable(text))?)
@@ -34,10 +35,19 @@ pub fn warnings(warnings: &[String]) {
 
 /// For a list that may have one for each of a cluster's containers, and whose JSON has them all.
 pub fn first_warnings(all: &[String]) {
-    let (first, rest) = all.split_at(all.len().min(MAX_WARNINGS));
-    warnings(first);
-    if !rest.is_empty() {
-        note("warning", &format!("and {} more, which -o json lists", rest.len()));
+    let mut counts = std::collections::HashMap::new();
+    let mut shown = 0;
+    for warning in all {
+        let cause = warning.split_once("could not be checked: ").map_or(&**warning, |(_, it)| it);
+        let count = counts.entry(cause).or_insert(0);
+        *count += 1;
+        if *count <= MAX_WARNINGS_OF_A_CAUSE && shown < MAX_WARNINGS {
+            note("warning", warning);
+            shown += 1;
+        }
+    }
+    if shown < all.len() {
+        note("warning", &format!("and {} more, which -o json lists", all.len() - shown));
     }
 }
 
@@ -94,6 +104,9 @@ pub fn fitted_table<Row: IntoIterator<Item = String>>(
     let overflows = |widths: &[usize]| {
         widths.iter().map(|width| width + GAP.len()).sum::<usize>() > limit + GAP.len()
     };
+    if overflows(&widths(&rows)) {
+        rows.iter_mut().flatten().for_each(shorten_pin);
+    }
     let is_empty = |column: usize| rows[1..].iter().all(|row| row[column] == EMPTY);
     let empty = header.iter().enumerate().filter(|(column, _)| is_empty(*column));
     let spare = Vec::from_iter(empty.map(|(_, title)| title).chain(optional));
@@ -121,6 +134,16 @@ pub fn terminal_width() -> Option<usize> {
     let stated = std::env::var("COLUMNS").ok().and_then(|text| text.parse().ok());
     let measured = || console::Term::stdout().size_checked().map(|(_, width)| width.into());
     stated.or_else(measured).filter(|width| *width > 0)
+}
+
+/// A digest is known by its start.
+fn shorten_pin(text: &mut String) {
+    const KEPT: usize = "@sha256:".len() + 4;
+    if let Some(end) = text.rfind("@sha").map(|at| at + KEPT)
+        && text.get(end..).is_some_and(|rest| rest.len() > 1)
+    {
+        text.replace_range(end.., "…");
+    }
 }
 
 /// Keeps the end, where a name and its tag are.

@@ -41,7 +41,7 @@ pub struct SecretSummary {
     pub message: String,
     #[serde(serialize_with = "crate::proto::json::time")]
     pub expires: Option<prost_types::Timestamp>,
-    /// Those that have an image which it is for, or might be for if it could be read.
+    /// Those that pull with it, or try to. For a hidden or unused one, those that list it.
     pub workloads: BTreeSet<String>,
     /// Those of them that are refused that image.
     pub failing_workloads: BTreeSet<String>,
@@ -163,14 +163,14 @@ impl SecretSummary {
         };
         let mut ends = Vec::new();
         for (&(binding, one), (own, _)) in uses.iter().zip(&judged) {
-            let depends = *own != SecretStatus::Unused;
-            if depends || status == SecretStatus::Unused {
-                ends.extend(one.expires);
+            if *own >= SecretStatus::Hidden && *own != status && !is_refused(binding) {
+                continue;
             }
-            if depends {
+            if *own != SecretStatus::Unused || status == SecretStatus::Unused {
+                ends.extend(one.expires);
                 summary.workloads.insert(bindings::workload(binding));
             }
-            if depends && is_refused(binding) {
+            if *own != SecretStatus::Unused && is_refused(binding) {
                 summary.failing_workloads.insert(bindings::workload(binding));
             }
         }
@@ -239,7 +239,7 @@ fn print(list: &SecretList, query: &BindingQuery, format: Format) -> Result<(), 
             Format::Wide => {
                 (secret.expires.map(|at| at.to_string()).unwrap_or_default(), usize::MAX)
             }
-            _ => (secret.expiry_text(), 2),
+            _ => (secret.expiry_text(), 1),
         };
         let cells = [
             secret.namespace.clone(),

@@ -56,7 +56,7 @@ pub struct FilterArgs {
     #[arg(long)]
     pub no_sbom: bool,
     /// Those that could land on nodes of this platform, and not run there
-    #[arg(long, value_name = "PLATFORM", value_delimiter = ',')]
+    #[arg(long, value_name = "PLATFORM", value_parser = node_platform, value_delimiter = ',')]
     pub missing_platform: Vec<Platform>,
     /// Only those that name or run this digest
     #[arg(long)]
@@ -134,7 +134,7 @@ pub struct ReportArgs {
     #[arg(long, value_name = "AGE", value_parser = age, default_value = "90d")]
     pub older_than: Duration,
     /// The nodes that you might add
-    #[arg(long, value_name = "PLATFORM", value_delimiter = ',', default_value = "linux/arm64")]
+    #[arg(long, value_name = "PLATFORM", value_parser = node_platform, value_delimiter = ',', default_value = "linux/arm64")]
     pub missing_platform: Vec<Platform>,
     /// Leave out SBOMs, signatures and digests to keep, which take several requests for each image
     #[arg(long)]
@@ -144,6 +144,19 @@ pub struct ReportArgs {
     pub check: bool,
     #[command(flatten)]
     pub common: Common,
+}
+
+/// Every image lacks a misspelt one.
+fn node_platform(text: &str) -> Result<Platform, String> {
+    const ARCHITECTURES: [&str; 9] =
+        ["amd64", "arm64", "arm", "386", "ppc64le", "s390x", "riscv64", "loong64", "mips64le"];
+    let platform = text.parse::<Platform>().map_err(|error| error.to_string())?;
+    if ["linux", "windows"].contains(&platform.os())
+        && ARCHITECTURES.contains(&platform.architecture())
+    {
+        return Ok(platform);
+    }
+    Err(format!("a node has linux or windows, on one of {}", ARCHITECTURES.join(", ")))
 }
 
 /// As repositories are spelled once they are normalised.

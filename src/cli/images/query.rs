@@ -189,6 +189,9 @@ impl BindingQuery {
             );
             return Err(Status::not_found(text).into());
         }
+        if covered.labelled.as_ref().is_some_and(HashSet::is_empty) {
+            list.warnings.push(format!("--selector matches no workload in {}", self.place()));
+        }
         if !self.filter.digest.is_empty() || self.filter.image != self.unpinned() {
             list.warnings.extend(self.unknown_digests(session, &covered, &list.bindings).await?);
         }

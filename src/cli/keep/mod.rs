@@ -110,6 +110,12 @@ pub async fn run(args: KeepArgs) -> Result<(), Error> {
     if retention.digests.is_empty() {
         return Err(Status::not_found("no workload needs an image from there").into());
     }
+    for prefix in &prefixes {
+        if !retention.digests.iter().any(|one| is_under(&one.repository, prefix)) {
+            let why = format!("no workload needs an image from {prefix}");
+            return Err(Status::not_found(why).into());
+        }
+    }
     if !namespace.is_empty() || selection.selector.is_some() {
         output::note("note", "other workloads may need digests that this list lacks");
     }
@@ -185,11 +191,7 @@ impl RetentionQuery<'_> {
     }
 
     fn covers(&self, repository: &str) -> bool {
-        let is_under = |prefix: &String| {
-            let (start, rest) = repository.split_at_checked(prefix.len()).unwrap_or_default();
-            start.eq_ignore_ascii_case(prefix) && (rest.is_empty() || rest.starts_with('/'))
-        };
-        self.prefixes.is_empty() || self.prefixes.iter().any(is_under)
+        self.prefixes.is_empty() || self.prefixes.iter().any(|prefix| is_under(repository, prefix))
     }
 
     /// An image is the same for all who can read it, so any of its dependents' logins will do.
@@ -228,6 +230,11 @@ impl RetentionQuery<'_> {
         }
         Ok(outcome)
     }
+}
+
+fn is_under(repository: &str, prefix: &str) -> bool {
+    let (start, rest) = repository.split_at_checked(prefix.len()).unwrap_or_default();
+    start.eq_ignore_ascii_case(prefix) && (rest.is_empty() || rest.starts_with('/'))
 }
 
 fn keep(

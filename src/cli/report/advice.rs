@@ -94,7 +94,7 @@ pub fn for_criterion(criterion: Criterion, platforms: &[String]) -> Advice {
         Criterion::Root => (
             Soon,
             "root",
-            "running as root".into(),
+            "set to run as root".into(),
             "--root".into(),
             "Set runAsUser and runAsNonRoot in the securityContext, or build the image with a numeric USER.",
         ),

@@ -11,7 +11,7 @@ use crate::{
         images::{BindingQuery, Criterion, Evidence, Judgement},
         keep::{Purpose, Retention},
         render,
-        secrets::SecretSummary,
+        secrets::{SecretStatus, SecretSummary},
     },
     image::Reason,
     proto::Binding,
@@ -113,7 +113,7 @@ impl<'a> Findings<'a> {
         let used_by = format!("for {}", render::first_few(&secret.workloads, 2));
         let (advice, detail) = if secret.is_failing() {
             (advice::for_secret(secret.status), used_by)
-        } else if !secret.workloads.is_empty()
+        } else if secret.status != SecretStatus::Unused
             && secret.expires_within(Duration::from_secs(EXPIRY_WARNING_DAYS * 86_400))
         {
             let detail = format!("expires {}, {used_by}", secret.expiry_text());

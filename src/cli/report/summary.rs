@@ -36,12 +36,10 @@ pub fn lines(report: &Report, width: usize) -> Vec<String> {
         });
         for finding in findings {
             text.add("  ", &finding.title);
-            if severity == Severity::Urgent {
+            if severity != Severity::Suggested {
                 let names = Vec::from_iter(finding.examples.iter().map(|one| one.name.as_str()));
                 let more = if finding.count > names.len() { "; ..." } else { "" };
                 text.add("    ", &(names.join("; ") + more));
-            }
-            if severity != Severity::Suggested {
                 text.add("    ", finding.mend);
             }
             text.lines.push(format!("    $ {}", finding.command));

@@ -133,6 +133,8 @@ async fn nothing_is_printed_while_any_part_is_unknown() {
     fails_with(scene.ask(&["keep"]), 5, "Deployment/locked-out").await;
     assert_eq!(scene.kept(&[&scene.registry.reference("app")]).await, scene.references(&[&image]));
     fails_with(scene.ask(&["keep", &scene.registry.reference("typo")]), 3, "no workload").await;
+    let [app, typo] = ["app", "typo"].map(|name| scene.registry.reference(name));
+    fails_with(scene.ask(&["keep", &app, &typo]), 3, &typo).await;
 
     // With no -n it is about every namespace, whatever the context's is.
     let everywhere = Cli::new(&["keep", "--kubeconfig", &scene.account.kubeconfig]);

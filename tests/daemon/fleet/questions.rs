@@ -64,6 +64,10 @@ async fn each_question_lists_its_workloads_with_or_without_a_daemon() {
             assert_eq!(answer, (code, expected.to_owned()), "{flags:?} {place:?}");
         }
     }
+    let unmatched = scene.ask(&["images", "--root", "--check", "-l", "app=typo"]);
+    assert_mentions(&unmatched.exits_with(5).await, &["matches no workload"]);
+    let misspelt = scene.ask(&["images", "--missing-platform", "linux/amr64"]);
+    assert_mentions(&misspelt.exits_with(2).await, &["arm64"]);
     let everywhere = daemon.cli(&["images", "-A", "--root", "-o", "name"]).stdout().await;
     assert_eq!(everywhere, format!("deployment.apps/root -n {}\n", scene.team));
     for (flags, named) in [(["-l", "app in ("], "--selector"), (["--older-than", "3m"], "3months")]
@@ -116,8 +120,10 @@ async fn a_table_fits_the_terminal_and_a_pipe_gets_every_character() {
     let Some(scene) = Scene::for_fleet().await else { return };
     let name = "a-service-with-a-name-as-long-as-those-that-helm-makes";
     scene.ship(name, &sound_image().build()).await;
+    let pinned = scene.registry.reference(&format!("pinned@{}", sha256("any")));
+    scene.deploy(&scene.team, "pinned", &[&pinned], &["pull"]).await;
     let fitted = scene.ask(&["images"]).env("COLUMNS", "80").stdout().await;
     assert!(fitted.lines().all(|line| line.chars().count() <= 80), "{fitted}");
-    assert_mentions(&fitted, &["makes:v1", "Ready"]);
+    assert_mentions(&fitted, &["makes:v1", "Ready", "ed@sha256:"]);
     assert_mentions(&scene.ask(&["images"]).stdout().await, &[&format!("/{name}:v1"), "sha256:"]);
 }
