@@ -25,10 +25,10 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, UPDATE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
   variables:
-    # The images of the pod after the change, and then before it.
+    # The images of the pod after the change, and then before it. For no pod, Kyverno gives an empty object.
     - name: named
       expression: >-
-        [object, oldObject].map(pod, pod == null ? [] :
+        [object, oldObject].map(pod, pod == null || !has(pod.spec) ? [] :
           (pod.spec.containers + pod.spec.?initContainers.orValue([]) + pod.spec.?ephemeralContainers.orValue([]))
             .map(c, {'name': string(c.name), 'image': string(c.image)}) +
           pod.spec.?volumes.orValue([]).filter(v, has(v.image))
