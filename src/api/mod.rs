@@ -106,6 +106,11 @@ impl Api {
         !self.lifecycle.is_ready()
     }
 
+    /// Whether calls about workloads would still have to wait for the first list of them.
+    pub fn is_listing(&self) -> bool {
+        self.workloads.as_ref().is_some_and(|workloads| workloads.cluster.is_listing())
+    }
+
     /// Brings the gauges up to date.
     pub fn report_metrics(&self) {
         crate::metrics::memory(self.budget.usage());

@@ -106,12 +106,14 @@ pub async fn serve(config: Config) -> Result<(), Error> {
 
     background.spawn(resident::keep_returning());
     background.spawn(api.connections().keep_up());
+    let probed = api.clone();
     background.spawn(admin::serve(
         admin_listener,
         api.connections(),
         scrapers,
         recorder,
         lifecycle.clone(),
+        move || probed.is_listing(),
         move || {
             metrics::tasks(
                 Handle::current().metrics().num_alive_tasks() + warming::thread::alive_tasks(),

@@ -63,6 +63,8 @@ use crate::{
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long admission waits for them, which must leave it time for the registry.
 const ADMISSION_LIST_TIMEOUT: Duration = Duration::from_secs(2);
+/// An API server that hangs must not keep a daemon that can answer other calls out of service.
+const MAX_UNREADY: Duration = Duration::from_secs(60);
 /// How long a call waits for a workload that was created just now to come down the watch.
 const WATCH_LAG_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -113,6 +115,13 @@ impl Cluster {
 
     pub fn token_source(&self) -> Arc<dyn TokenSource> {
         self.requests.clone()
+    }
+
+    /// Whether the first lists are under way and going well, so that another replica would answer better.
+    pub fn is_listing(&self) -> bool {
+        self.health.borrow().contains(&WatchHealth::NeverListed)
+            && self.list_errors.lock().is_empty()
+            && Moment::now().micros() / 1_000_000 < self.started + MAX_UNREADY.as_secs()
     }
 
     /// Completes once every watch has been listed or forbidden, after which the index can be trusted.

@@ -255,7 +255,9 @@ async fn a_role_that_may_not_watch_is_not_listed_again_and_again() {
 async fn a_first_list_that_fails_says_why() {
     let (_server, cluster, status) = watched();
     status.store(401, Ordering::Relaxed);
+    assert!(cluster.is_listing());
     let failure = cluster.check_listed().await.unwrap_err();
+    assert!(!cluster.is_listing(), "an API server that fails would keep the daemon out of service");
     assert!(failure.message.contains("401") && failure.retry_after.is_none(), "{failure:?}");
 }
 

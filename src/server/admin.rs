@@ -1,6 +1,6 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc};
+use std::{convert::Infallible, future::ready, net::SocketAddr, sync::Arc};
 
 use axum::{Extension, Router, body::Body, routing::get};
 use bytes::Bytes;
@@ -112,6 +112,7 @@ pub async fn serve(
     scrapers: Scrapers,
     recorder: PrometheusHandle,
     lifecycle: Lifecycle,
+    is_listing: impl Fn() -> bool + Clone + Send + Sync + 'static,
     refresh: impl Fn() + Send + Sync + 'static,
 ) {
     let scrapes = Arc::new(Scrapes {
@@ -125,17 +126,19 @@ pub async fn serve(
         let text = scrapes.answer(headers, arrival).await.ok_or(StatusCode::SERVICE_UNAVAILABLE);
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
     };
-    let readiness = move || async move {
-        if lifecycle.is_ready() {
-            (StatusCode::OK, "ok\n")
-        } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "starting or draining\n")
-        }
+    let readiness = move |is_listing: bool| {
+        ready(match (lifecycle.is_ready(), is_listing) {
+            (false, _) => (StatusCode::SERVICE_UNAVAILABLE, "starting or draining\n"),
+            (true, true) => (StatusCode::SERVICE_UNAVAILABLE, "listing workloads\n"),
+            (true, false) => (StatusCode::OK, "ok\n"),
+        })
     };
+    let once_listed = readiness.clone();
     let routes = Router::new()
         .route("/metrics", get(scrape))
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readiness));
+        .route("/readyz", get(move || readiness(false)))
+        .route("/readyz/listed", get(move || once_listed(is_listing())));
     let handler = move |connection: Connection, draining| {
         let routes = routes.clone();
         let answer = move |mut request: Request<Incoming>, _: &Proof, arrival: Arrival| {

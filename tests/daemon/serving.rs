@@ -221,6 +221,7 @@ async fn the_shutdown_delay_serves_while_unready_until_a_second_signal() {
     daemon.signal(Signal::TERM);
     until("NOT_SERVING", async || health(&daemon, "").await == ServingStatus::NotServing).await;
     assert_eq!(daemon.admin("/readyz").await.0, 503);
+    assert_eq!(daemon.admin("/readyz/listed").await.0, 503);
     assert_eq!(daemon.config(&image, &anonymous()).await.unwrap().entrypoint(), "/app");
 
     daemon.signal(Signal::TERM);

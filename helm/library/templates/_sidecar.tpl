@@ -53,7 +53,7 @@ Takes a dict of root, and of the args, mounts and ports to add. The service has 
     periodSeconds: 1
     failureThreshold: 60
   readinessProbe:
-    httpGet: {path: /readyz, port: imgmeta-admin}
+    httpGet: {path: /readyz/listed, port: imgmeta-admin}
     periodSeconds: 5
     timeoutSeconds: 3
   livenessProbe:

@@ -54,6 +54,8 @@ impl SentAs {
     }
 }
 
+type HeldDigests = BTreeMap<(SentAs, String), proto::Binding>;
+
 /// The state of one stream.
 pub struct DigestFeed {
     inventory: Arc<Inventory>,
@@ -61,7 +63,7 @@ pub struct DigestFeed {
     sightings: mpsc::Receiver<Result<Sighting, Failure>>,
     messages: VecDeque<proto::WatchDigestsResponse>,
     /// Until `SYNCED`, the digests for which a surer binding may yet come.
-    held_back: Option<(BTreeMap<(SentAs, String), proto::Binding>, Reservation)>,
+    held_back: Option<(HeldDigests, Reservation)>,
     _sources: JoinSet<()>,
     _is_open: DropGuard,
 }
