@@ -38,7 +38,8 @@ async fn the_readmes_first_block_works_pasted_whole() {
 
     let readme = include_str!("../../../README.md");
     let block = readme.split("```").nth(1).unwrap().strip_prefix("sh\n").unwrap();
-    let script = format!("trap 'kill $(jobs -p)' EXIT\n{block}");
+    let report = readme.split('`').find(|code| code.starts_with("imgmeta report")).unwrap();
+    let script = format!("trap 'kill $(jobs -p)' EXIT\n{block}{report}");
     let output = Cli::program(bash)
         .args(&["-e", "-c", &script])
         .env("HOME", home.root())
@@ -55,7 +56,7 @@ async fn the_readmes_first_block_works_pasted_whole() {
     assert_eq!(output.code, Some(0), "{output:?}");
     let as_text = "[\"/docker-entrypoint.sh\"]\n";
     let as_json = format!("\"digest\":\"{}\"", nginx.digest());
-    assert_mentions(&output.stdout, &[as_text, &as_json, "\nNAMESPACE", "Pod/web", "1,Drifted"]);
+    assert_mentions(&output.stdout, &[as_text, &as_json, "Pod/web", "running something other"]);
 }
 
 #[tokio::test]
