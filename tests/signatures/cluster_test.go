@@ -131,6 +131,23 @@ func TestWarmingVerifiesBoundImagesAndFollowsChanges(t *testing.T) {
 	s.verifications(d, nil, "a=UNVERIFIED b=UNVERIFIED c=UNVERIFIED d=UNKNOWN")
 }
 
+func TestPodsOnAnotherDigestAreNoAllClear(t *testing.T) {
+	t.Parallel()
+	s := newTenant(t)
+	signer, signed, older := s.sigstore.Keyed(), s.push("team/a:v1"), s.push("team/a:v0")
+	s.Sign(signed, signer)
+	spec := rig.PodSpec(signed.Reference, "pull")
+	s.namespace.Create("pods", "web", Map{"spec": spec})
+	running := rig.Get[Map](s.namespace, "pods/web")
+	running["status"] = Map{"phase": "Running", "containerStatuses": []Map{{
+		"name": spec.Containers[0].Name, "image": signed.Reference, "imageID": older.Repository() + "@" + older.Digest,
+		"state": Map{"running": Map{}},
+	}}}
+	s.namespace.Must(t, "PUT", s.namespace.Path("pods/web/status"), running, nil)
+	flags := []string{"images", "--unsigned", "--check", "--trust-policy=" + s.policy(s.rule("*", signer)), "--plain-http=" + s.host}
+	s.run(nil, rig.Daemon(t), append(flags, s.clusterFlags()...)...).exits(t, couldNotTell, "--drifted")
+}
+
 func TestAdmissionPinsWhatItVerifiedAndRefusesTheRest(t *testing.T) {
 	t.Parallel()
 	const refused, tagged = 1, "IfNotPresent"

@@ -47,6 +47,8 @@ type site struct {
 	failing, missing atomic.Pointer[string]
 	// hasAPI makes the proxy serve each fallback tag as the referrers API, and hide the tag itself.
 	hasAPI atomic.Bool
+	// emptiesSig answers each .sig tag with 200 and no body, as a broken proxy might.
+	emptiesSig atomic.Bool
 }
 
 func newSite(t *testing.T) *site { return siteOf(t, rig.StartRegistry(t)) }
@@ -71,6 +73,8 @@ func siteOf(t *testing.T, registry *rig.Registry) *site {
 			return
 		case missing != nil && strings.Contains(path, *missing):
 			w.WriteHeader(http.StatusNotFound)
+			return
+		case s.emptiesSig.Load() && strings.HasSuffix(path, ".sig"):
 			return
 		case s.hasAPI.Load() && isAPI:
 			request.URL.Path = name + "/manifests/sha256-" + subject

@@ -245,9 +245,8 @@ func TestATagWhoseManifestIsNotServedIsNeverUnsigned(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	image := s.push("app:v1")
-	s.PutTagged(image, ".sig")
-	s.missing.Store(new("/manifests/sha256:"))
-	s.imgmeta("verify", image, s.keyFlags(s.sigstore.Keyed())...).exits(t, couldNotTell)
+	s.emptiesSig.Store(true)
+	s.imgmeta("verify", image, s.keyFlags(s.sigstore.Keyed())...).exits(t, 1, "NOT_AN_IMAGE")
 }
 
 func TestBadFlagsAreUsageErrorsAndKeysAreReadAsSaved(t *testing.T) {
