@@ -11,6 +11,8 @@ use crate::{
     proto::{Binding, BindingStatus, VerificationStatus, WorkloadRef},
 };
 
+const DRIFTED: &str =
+    "its pods run another image than its reference names now; roll them to settle it";
 const ONLY_STALE: &str = "the registry is unavailable, and only an old answer is at hand";
 
 /// Something about a binding that calls for action.
@@ -79,6 +81,14 @@ impl Judgement {
         }
     }
 
+    /// That the reference's image passes says nothing of another that its pods still run.
+    pub fn unless_drifted(self, binding: &Binding) -> Self {
+        match self {
+            Self::Passed if binding.drifted => Self::Unchecked(DRIFTED.to_owned()),
+            other => other,
+        }
+    }
+
     fn of(is_listed: bool, doubt: Option<String>) -> Self {
         if is_listed { Self::Listed } else { doubt.map_or(Self::Passed, Self::Unchecked) }
     }
@@ -86,6 +96,15 @@ impl Judgement {
 
 impl Criterion {
     pub fn judge(self, binding: &Binding, evidence: &Evidence) -> Judgement {
+        let judgement = self.judge_reference(binding, evidence);
+        match self {
+            Self::Root | Self::OlderThan(_) | Self::NoSbom => judgement.unless_drifted(binding),
+            _ => judgement,
+        }
+    }
+
+    /// By what the reference names now.
+    fn judge_reference(self, binding: &Binding, evidence: &Evidence) -> Judgement {
         let unread = || bindings::why_unread(binding).or_else(|| staleness(binding));
         match self {
             Self::Failing => failing(binding, evidence),

@@ -143,7 +143,9 @@ impl BindingQuery {
             None => None,
         };
         for binding in std::mem::take(&mut list.bindings) {
-            let on_base = base.as_ref().map_or(Judgement::Listed, |base| base.judge(&binding));
+            let on_base = base
+                .as_ref()
+                .map_or(Judgement::Listed, |base| base.judge(&binding).unless_drifted(&binding));
             match self.judge(&binding, &evidence).and(on_base) {
                 Judgement::Listed => list.bindings.push(binding),
                 // One warning counts all that are only unread.

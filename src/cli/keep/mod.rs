@@ -3,13 +3,13 @@
 mod needed;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     io::IsTerminal,
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
 pub use needed::Purpose;
-use needed::{Dependents, NeededImages};
+use needed::{Dependents, NeededImages, PullIdentity};
 use serde::Serialize;
 use tonic::Status;
 
@@ -31,6 +31,9 @@ use crate::{
         PodIdentity, identity::Source,
     },
 };
+
+/// How many logins of a repository's other users are tried for an image whose own are refused.
+const MAX_OTHER_IDENTITIES: usize = 8;
 
 /// What must be kept, as far as that is known.
 #[derive(Default, Serialize)]
@@ -94,17 +97,19 @@ pub async fn run(args: KeepArgs) -> Result<(), Error> {
     };
     let retention = query.run(&session, &lister).await?;
 
-    if !retention.unknown.is_empty() {
-        output::warnings(&retention.unknown);
-        let why = "nothing is printed, since the list would be incomplete; name a registry to leave the others out";
-        return Err(Status::unavailable(why).into());
-    }
     for GoneImage { image, workloads, .. } in &retention.gone {
         let needed_by = render::first_few(workloads, 2);
         output::note(
             "warning",
             &format!("{image} is gone from its registry; it is for {needed_by}"),
         );
+    }
+    if !retention.unknown.is_empty() {
+        output::warnings(&retention.unknown);
+        let hint =
+            if prefixes.is_empty() { "; name a registry to leave the others out" } else { "" };
+        let why = format!("nothing is printed, since the list would be incomplete{hint}");
+        return Err(Status::unavailable(why).into());
     }
     // A slip of the keyboard must not read as "delete everything".
     if retention.digests.is_empty() {
@@ -131,7 +136,9 @@ impl RetentionQuery<'_> {
     ) -> Result<Retention, Error> {
         let needed = NeededImages::list(lister, self.selector).await?;
         let mut wanted = Vec::new();
+        let mut readers: HashMap<&str, BTreeSet<&(Purpose, PullIdentity)>> = HashMap::new();
         for (reference, dependents) in &needed.references {
+            readers.entry(name_of(reference)).or_default().extend(&dependents.identities);
             let names = [reference].into_iter().chain(&dependents.other_names);
             let names = Vec::from_iter(names.filter(|name| self.may_cover(&needed, name)));
             if !names.is_empty() {
@@ -139,8 +146,9 @@ impl RetentionQuery<'_> {
             }
         }
         let bar = output::progress_bar("Asking registries", wanted.len());
-        let searches =
-            wanted.iter().map(|(names, dependents)| self.search(session, names, dependents));
+        let searches = wanted.iter().map(|(names, dependents)| {
+            self.search(session, names, dependents, readers.get(name_of(names[0])))
+        });
         let searches = stream::iter(searches).buffered(CONCURRENT_CALLS).inspect(|_| bar.inc(1));
         let searches: Vec<Search> = searches.try_collect().await?;
 
@@ -195,18 +203,26 @@ impl RetentionQuery<'_> {
     }
 
     /// An image is the same for all who can read it, so any of its dependents' logins will do.
+    /// Failing those, as when an old revision's Secret is gone, so will those of its repository's `readers`.
     async fn search(
         &self,
         session: &ApiClient,
         names: &[&String],
         dependents: &Dependents,
+        readers: Option<&BTreeSet<&(Purpose, PullIdentity)>>,
     ) -> Result<Search, Error> {
         let mut tried = BTreeSet::new();
         let identities = dependents.identities.iter().map(|(_, identity)| identity);
-        let identities = Vec::from_iter(identities.filter(|identity| tried.insert(*identity)));
+        let mut identities = Vec::from_iter(identities.filter(|identity| tried.insert(*identity)));
+        let own = identities.len();
+        let others = readers.into_iter().flatten().map(|reader| &reader.1);
+        identities.extend(others.filter(|other| tried.insert(*other)).take(MAX_OTHER_IDENTITIES));
         let mut outcome = Search::Gone;
         for name in names {
-            for identity in &identities {
+            for (position, identity) in identities.iter().enumerate() {
+                if position >= own && matches!(outcome, Search::Gone) {
+                    break;
+                }
                 let request = session.request(ListManifestsRequest {
                     image: (*name).clone(),
                     identity: Some(Identity { source: Some(Source::Pod((*identity).into())) }),
@@ -222,6 +238,7 @@ impl RetentionQuery<'_> {
                     false => "its node knows it by another name, which cannot be read",
                 };
                 match bindings::reason_of(&status) {
+                    _ if position >= own => {}
                     Some(Reason::ImageNotFound) => {}
                     Some(Reason::RegistryUnavailable) => return Ok(Search::Unknown(cause.into())),
                     _ => outcome = Search::Unknown(cause.into()),
@@ -230,6 +247,12 @@ impl RetentionQuery<'_> {
         }
         Ok(outcome)
     }
+}
+
+/// A reference as it is written, without its tag and digest.
+fn name_of(reference: &str) -> &str {
+    let tagged = reference.split('@').next().unwrap_or_default();
+    tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(tagged, |(name, _)| name)
 }
 
 fn is_under(repository: &str, prefix: &str) -> bool {

@@ -55,7 +55,8 @@ async fn all_that_runs_is_named_or_could_be_rolled_back_to_is_kept_with_its_part
     let mut superseded = objects::workload("ReplicaSet", team, "web-old", spec);
     superseded["spec"]["replicas"] = 0.into();
     cluster.apply(&owned_by(&web, superseded)).await;
-    let (revised, spec) = scene.version("revised");
+    let (revised, mut spec) = scene.version("revised");
+    spec["imagePullSecrets"] = objects::names(&["rotated-away"]);
     let revision = json!({
         "metadata": {"name": "db-1"}, "revision": 1,
         "data": {"spec": {"template": {"$patch": "replace", "spec": spec}}},

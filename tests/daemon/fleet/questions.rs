@@ -127,3 +127,21 @@ async fn a_table_fits_the_terminal_and_a_pipe_gets_every_character() {
     assert_mentions(&fitted, &["makes:v1", "Ready", "ed@sha256:"]);
     assert_mentions(&scene.ask(&["images"]).stdout().await, &[&format!("/{name}:v1"), "sha256:"]);
 }
+
+#[tokio::test]
+async fn a_tag_that_passes_does_not_vouch_for_another_image_that_its_pod_runs() {
+    let Some(scene) = Scene::for_fleet().await else { return };
+    let web = scene.ship("web", &sound_image().build()).await;
+    let spec = web["spec"]["template"]["spec"].clone();
+    scene
+        .cluster
+        .apply(&owned_by(&web, objects::workload("Pod", &scene.team, "web-a", spec)))
+        .await;
+    let mut pod = objects::object("Pod", &scene.team, "web-a");
+    pod["status"] = json!({"containerStatuses": [{
+        "name": "c0", "image": "", "ready": true, "restartCount": 0, "imageID": sha256("as root"),
+    }]});
+    scene.cluster.apply_to(&pod, "/status").await;
+    let warnings = scene.ask(&["images", "--root", "--check"]).exits_with(5).await;
+    assert_mentions(&warnings, &["Deployment/web", "another image"]);
+}
