@@ -2,7 +2,6 @@ package scenario
 
 import (
 	"bufio"
-	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -84,9 +83,10 @@ func Signatures(r *bench.Run, table *report.Table) {
 	bench.Check(control.AddWorkload(r.Ctx, warmed.Workload))
 	bench.Check(plain.AwaitWarm(r.Ctx, 1))
 	bench.Check(verifying.Await(r.Ctx, 50*time.Millisecond, func() error {
-		listed, err := verifying.Client.ListBindings(r.Ctx, &pb.ListBindingsRequest{})
-		if all := listed.GetBindings(); err == nil && (len(all) == 0 || !isVerified(all[0].GetVerification())) {
-			err = fmt.Errorf("not verified yet: %s", bench.Must(json.Marshal(all)))
+		metrics, err := verifying.Metrics()
+		// One read of the image, and one of its signatures.
+		if reads := metrics[`imgmeta_warm_total{result="miss"}`]; err == nil && reads < 2 {
+			err = fmt.Errorf("%v of 2 reads are done", reads)
 		}
 		return err
 	}))
