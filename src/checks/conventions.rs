@@ -4,6 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     fs,
     path::Path,
+    sync::LazyLock,
 };
 
 use clap::Args;
@@ -30,10 +31,11 @@ fn sources(folder: &str) -> Vec<(String, String)> {
 /// Every path that `source` imports outside its tests, with braces expanded.
 fn imports(source: &str) -> Vec<String> {
     let source = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
-    let (uses, group) = (
-        Regex::new(r"use ([^;]+);|(crate(?:::\w+)+)").unwrap(),
-        Regex::new(r"([\w:]*)\{([^{}]*)\}").unwrap(),
-    );
+    static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        [r"use ([^;]+);|(crate(?:::\w+)+)", r"([\w:]*)\{([^{}]*)\}"]
+            .map(|it| Regex::new(it).unwrap())
+    });
+    let [uses, group] = &*PATTERNS;
     let mut paths: String = uses
         .captures_iter(source)
         .map(|found| found.extract::<1>().1[0].to_owned() + ",")

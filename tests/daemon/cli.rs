@@ -109,7 +109,9 @@ async fn exit_codes_tell_failures_apart() {
 
     let address = daemon.address().to_owned();
     daemon.signal(Signal::STOP);
-    Cli::new(&["get", &public, "--addr", &address, "--timeout", "200ms"]).exits_with(5).await;
+    for address in [format!("https://{address}"), address] {
+        Cli::new(&["get", &public, "--addr", &address, "--timeout", "200ms"]).exits_with(5).await;
+    }
     let nobody = format!("127.0.0.1:{}", free_port());
     assert_mentions(
         &Cli::new(&["get", &public, "--addr", &nobody, "--timeout", "200ms"]).exits_with(5).await,

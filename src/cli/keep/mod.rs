@@ -75,7 +75,7 @@ pub struct RetentionQuery<'a> {
 
 /// What a registry said of one reference.
 enum Search {
-    Found(ListManifestsResponse),
+    Found(Box<ListManifestsResponse>),
     Gone,
     Unknown(String),
 }
@@ -229,7 +229,7 @@ impl RetentionQuery<'_> {
                     freshness: self.freshness,
                 })?;
                 let status = match session.client.clone().list_manifests(request).await {
-                    Ok(found) => return Ok(Search::Found(found.into_inner())),
+                    Ok(found) => return Ok(Search::Found(Box::new(found.into_inner()))),
                     Err(status) => status,
                 };
                 // A node's other name for an image may be another namespace's, so it is not quoted.

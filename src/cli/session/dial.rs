@@ -31,7 +31,9 @@ pub async fn dial(
         Endpoint::from_shared(url.clone()).map_err(bad_address)?.connect_timeout(CONNECT_TIMEOUT);
     let has_tls = url.starts_with("https://");
     if has_tls {
-        endpoint = endpoint.tls_config(tls_config(flags)?).map_err(bad_address)?;
+        let handshake = timeout.unwrap_or(CONNECT_TIMEOUT);
+        endpoint =
+            endpoint.tls_config(tls_config(flags)?.timeout(handshake)).map_err(bad_address)?;
     }
     let began = Instant::now();
     let timeout = timeout.unwrap_or(START_TIMEOUT);
@@ -72,7 +74,9 @@ pub async fn blame_tls(address: &str, error: Error) -> Error {
         return error;
     }
     let endpoint = Endpoint::from_shared(format!("https://{address}"));
-    let Ok(endpoint) = endpoint.and_then(|it| it.tls_config(ClientTlsConfig::new())) else {
+    let Ok(endpoint) =
+        endpoint.and_then(|it| it.tls_config(ClientTlsConfig::new().timeout(CONNECT_TIMEOUT)))
+    else {
         return error;
     };
     // It trusts nobody, so the handshake ends at the certificate.
@@ -86,7 +90,9 @@ pub async fn blame_tls(address: &str, error: Error) -> Error {
 }
 
 fn is_broken_connection(status: &tonic::Status) -> bool {
-    status.get_details_error_info().is_none() && std::error::Error::source(status).is_some()
+    status.get_details_error_info().is_none()
+        && std::error::Error::source(status).is_some()
+        && !tls::causes(status).any(|cause| cause.is::<tonic::TimeoutExpired>())
 }
 
 fn url_of(address: &str, flags: &Daemon) -> Result<String, Error> {
