@@ -38,7 +38,8 @@ var gatekeeper = engine{
 var kyverno = engine{
 	name: "kyverno", module: "github.com/kyverno/kyverno", manifest: "config/install-latest-testing.yaml",
 	namespace: "kyverno", deployment: "kyverno-admission-controller", service: "kyverno-svc", port: "9443",
-	container: rig.Object{"name": "kyverno"},
+	// Its default list also has loopback, where every Service of this cluster is.
+	container: rig.Object{"name": "kyverno"}, args: []string{"--httpBlocklist=169.254.0.0/16"},
 }
 
 // builtController skips the test unless scripts/test-policies has built the engine's controller.
