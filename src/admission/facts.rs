@@ -38,7 +38,7 @@ impl Facts {
         let mut facts = Self::default();
         let nodes = resolution.common_platforms();
         for (image, lookup) in resolution.images() {
-            let Some(lookup) = lookup else { continue };
+            let Some(lookup) = lookup.filter(|lookup| lookup.stands_for(image)) else { continue };
             let words = match lookup.launch(image, &nodes) {
                 Ok(launch) => describe(image, lookup, &launch).into_iter().flatten().collect(),
                 Err(failure) => vec![(Fact::Failures, vec![failure.reason.as_str().to_owned()])],

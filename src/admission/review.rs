@@ -154,7 +154,7 @@ impl<'r> Review<'r> {
         for (image, lookup) in resolution.images() {
             if let Some(lookup) = lookup {
                 let is_pulled = image.policy != PullPolicy::Never;
-                if is_pulled || matches!(lookup.verification, Some(Verification::Verified(_))) {
+                if lookup.stands_for(image) {
                     self.pin(image, lookup, &mut decision);
                 }
                 if self.judge_signatures(image, lookup, &mut decision) && is_pulled {

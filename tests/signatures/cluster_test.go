@@ -166,6 +166,8 @@ func TestAdmissionPinsWhatItVerifiedAndRefusesTheRest(t *testing.T) {
 	s.review(d, "validate", pod(signed.Pinned(), tagged)).exits(t, 0)
 	s.review(d, "validate", pod(signed.Reference, tagged)).exits(t, refused, "name its digest")
 	s.review(d, "validate", pod(exempt.Reference, tagged)).exits(t, 0)
+	s.review(d, "mutate", pod(exempt.Reference, tagged)).exits(t, 0, "app="+exempt.Digest)
+	equal(t, strings.Contains(s.review(d, "mutate", pod(exempt.Reference, "Never")).stdout, exempt.Digest), false)
 	for _, webhook := range []string{"admission", "validate"} {
 		s.review(d, webhook, pod(unsigned.Pinned(), tagged)).exits(t, refused, "NOT_SIGNED")
 		s.review(d, webhook, pod(signed.Reference+"@"+unsigned.Digest, tagged)).exits(t, refused, "NOT_SIGNED")

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     image::{
         Digest, Failure, ImageRef, ImageView, Platform, Reason,
-        pod::{Launch, PodImage, runs_anywhere},
+        pod::{Launch, PodImage, PullPolicy, runs_anywhere},
     },
     resolver::Answered,
     signatures::Verification,
@@ -67,6 +67,13 @@ pub struct Lookup {
 }
 
 impl Lookup {
+    /// Whether the node runs what was read. Under the pull policy `Never` it runs its own copy, unless
+    /// the image is verified, which pins it.
+    pub fn stands_for(&self, named: &PodImage) -> bool {
+        named.policy != PullPolicy::Never
+            || matches!(self.verification, Some(Verification::Verified(_)))
+    }
+
     pub(super) fn read(read: Answered<ImageRead>) -> Self {
         Self { read: Some(read), failure: None, verification: None }
     }
