@@ -254,5 +254,10 @@ async fn a_digest_that_was_only_run_comes_again_from_another_repository() {
             images.push(message.binding.unwrap().image);
         }
     }
-    assert_eq!(images, [lacking, holding]);
+    // Living pods and ended ones are read side by side, so any of them may be seen first.
+    images.sort();
+    assert!(
+        images == [holding.clone(), lacking] || images == [holding, same_repository],
+        "{images:?}"
+    );
 }
