@@ -80,6 +80,8 @@ func TestListedCallersGetTheirNamespacesAndNoMore(t *testing.T) {
 	absent := podOf(bank, image)
 	absent.Spec.ServiceAccountName = "absent"
 	failsWith(t, lookUp(t, client, absent), imgmeta.ErrCredentialsRejected)
+	rig.Write("/", token, "imgmeta-login.that-nobody-made")
+	failsWith(t, lookUp(t, client, absent), imgmeta.ErrCallerUnknown)
 	usesExactly(t, release, rights(t, release, shop))
 
 	rotate("updater", "another-audience")
