@@ -137,6 +137,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
         counter!(SHARED_REFUSALS, "code" => code).increment(0);
     }
     streams().set(0);
+    trust_policy_read(true);
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
     Ok(handle)
 }
