@@ -26,6 +26,8 @@ const MAX_READERS: usize = 4;
 const SLACK: u64 = 16;
 /// Eviction begins in the background once less than one part in this many is free.
 const HEADROOM: u64 = 64;
+/// Many times an ordinary image's entry.
+const LARGE_ENTRY: u64 = 256 << 10;
 /// For how many grant lifetimes warming adds nothing to a full cache for a tenant that lost an entry in use.
 const LOSS_REMEMBERED_FOR: u32 = 12;
 
@@ -99,7 +101,7 @@ impl<V: Stored> Store<V> {
     }
 
     /// Calls must not overlap. It evicts only if [`Self::evict_ahead`] has not left room, and the
-    /// value is then left out if it is itself what should give way.
+    /// value is then left out if it is itself what should give way. So is a large one while memory is tight.
     pub fn insert(&self, key: Key, value: V, reader: Tenant) {
         let weight = ENTRY_OVERHEAD + size_of::<Mutex<Reads>>() + value.weight();
         let new = || Reads { readers: SmallVec::new(), last: Instant::now(), weight: 0 };
@@ -107,6 +109,11 @@ impl<V: Stored> Store<V> {
         reads.lock().note(reader);
         let before = std::mem::replace(&mut reads.lock().weight, weight as u32);
         let growth = (weight as u64).saturating_sub(before.into());
+        // The capacity knows nothing of what workloads and floods have taken meanwhile.
+        if growth > LARGE_ENTRY && self.budget.is_tight() {
+            reads.lock().weight = before;
+            return;
+        }
         let may_displace_images = !value.is_list_or_artifact();
         let held = Held { value, reads };
 
@@ -267,6 +274,30 @@ mod tests {
         store.evict_ahead();
         assert!(store.settle() <= store.goal());
         assert!(store.contains(&Key::of(&[&(count - 1).to_le_bytes()])));
+    }
+
+    #[test]
+    fn while_memory_is_tight_only_small_values_are_kept() {
+        #[derive(Clone)]
+        struct Weighing(u64);
+        impl Stored for Weighing {
+            fn weight(&self) -> usize {
+                self.0 as usize
+            }
+            fn is_list_or_artifact(&self) -> bool {
+                false
+            }
+        }
+        let keeps = |weight, resident| {
+            let (minute, key) = (Duration::from_secs(60), Key::of(&[b"key"]));
+            let budget = Budget::measured_by(Some(256 << 20), resident);
+            let store = Store::new(128 << 20, minute, minute, budget);
+            store.insert(key, Weighing(weight), Tenant::of("shop"));
+            store.contains(&key)
+        };
+        assert!(keeps(LARGE_ENTRY, || Some(200 << 20)));
+        assert!(!keeps(LARGE_ENTRY, || Some(240 << 20)));
+        assert!(keeps(8 << 10, || Some(240 << 20)));
     }
 
     #[test]
