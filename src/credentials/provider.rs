@@ -33,6 +33,7 @@ pub trait Provider: Send + Sync + 'static {
 #[derive(Clone, Debug)]
 pub enum ProviderIdentity {
     /// One that the settings name, such as a role's ARN. It is the same for every daemon.
+    #[cfg_attr(not(any(feature = "aws", feature = "azure", feature = "google")), allow(dead_code))]
     Named(String),
     /// One that is found where the daemon runs, such as a node's role. Two daemons with equal
     /// settings may differ in access, so neither may use the other's grants.
