@@ -52,7 +52,7 @@ func TestPullableAdmitsWhatTheNodeStarts(t *testing.T) {
 				} else {
 					ran = c.Run(t, free, pod)
 				}
-				verdict, isStated := judgeAdmission(refusal, warnings, ran)
+				verdict, isStated := judgeAdmission(refusal, warnings, ran, s.hidesMirror)
 				if !isStated {
 					t.Errorf("%s\nrefusal: %v\nwarnings: %q\nnode: %+v\n%s", verdict, refusal, warnings, ran, strings.Join(s.notes, "\n"))
 				}
@@ -68,7 +68,7 @@ func TestPullableAdmitsWhatTheNodeStarts(t *testing.T) {
 }
 
 // judgeAdmission allows the differences that docs/tested.md states, and no others.
-func judgeAdmission(refusal error, warnings []string, ran rig.Ran) (verdict string, isStated bool) {
+func judgeAdmission(refusal error, warnings []string, ran rig.Ran, hidesMirror bool) (verdict string, isStated bool) {
 	started := ran.Failure == ""
 	switch {
 	case refusal != nil && !strings.Contains(refusal.Error(), "denied the request"):
@@ -77,6 +77,8 @@ func judgeAdmission(refusal error, warnings []string, ran rig.Ran) (verdict stri
 		return "admitted, and started", true
 	case refusal != nil && !started:
 		return "refused, and would not have started", true
+	case refusal != nil && hidesMirror:
+		return "refused, though this node starts it from a mirror that fails for the daemon alone", true
 	case refusal != nil:
 		reason := statedReason.FindString(refusal.Error())
 		return "refused as " + reason + ", though this node starts it", reason == "NOT_AN_IMAGE"
