@@ -62,7 +62,9 @@ async fn beyond_loopback_no_open_series_confirms_a_guess_at_anothers_image() {
         let before = scrape(&daemon, None).await.0;
         daemon.config(guess, &registry.login("bob")).await.is_refused();
         let after = scrape(&daemon, None).await.0;
-        let steady = after.lines().filter(|line| !line.contains("duration_seconds"));
+        // These move with the clock, and with the scrapes' own connections.
+        let restless = ["duration_seconds", r#"imgmeta_connections{state="unproven"}"#];
+        let steady = after.lines().filter(|line| !restless.iter().any(|it| line.contains(it)));
         let moved = steady.filter(|line| !before.lines().any(|old| old == *line));
         let mut series =
             Vec::from_iter(moved.map(|line| line.rsplit_once(' ').unwrap().0.to_owned()));
