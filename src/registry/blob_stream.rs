@@ -1,6 +1,6 @@
 //! A blob of any size, passed on as it arrives and checked against its digest.
 
-use std::{collections::VecDeque, mem, time::Duration};
+use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
 
 use aws_lc_rs::digest::{Context, SHA256, SHA384, SHA512};
 use bytes::Bytes;
@@ -15,7 +15,9 @@ use url::Url;
 use super::{
     Error,
     call::{RegistryRequest, Reply},
-    limits,
+    checkpoints::Checkpoints,
+    guard, limits,
+    pull::named_digest,
     request::Requester,
     transport::{classify, host_of},
 };
@@ -29,11 +31,17 @@ pub const PIECE_BYTES: usize = 64 << 10;
 /// A digest covers the whole blob, so all of it is read whatever the range. The last piece is held
 /// back until the digest is known to match: a reader never gets the whole of something wrong, and
 /// gets nothing of a wrong blob that is shorter than two pieces.
+///
+/// A tenant's own registry can redirect to any page that the daemon reaches. So bytes go out before
+/// they are checked only if they come from a public address, or from a server that says which
+/// digest they have. Anything else is read twice: once to check it, and once to pass it on.
 pub struct BlobStream {
+    requester: Arc<Requester>,
     response: Response,
     url: Url,
     digest: Digest,
     part: BlobPart,
+    reading: Reading,
     /// `None` once the digest has matched.
     hash: Option<Context>,
     /// How many bytes have been hashed.
@@ -46,22 +54,39 @@ pub struct BlobStream {
     timeout: Duration,
 }
 
+enum Reading {
+    Only,
+    /// Nothing of it is passed on, unless its end comes first.
+    First(Checkpoints),
+    /// It must not depart from the first.
+    Second(Checkpoints),
+}
+
 impl BlobStream {
     /// Asks for the blob, and reads no more than the reply's head.
     pub(super) async fn open(
-        requester: &Requester,
+        requester: &Arc<Requester>,
         digest: &Digest,
         range: Option<ByteRange>,
     ) -> Result<Self, Error> {
-        let Reply { unread, url, .. } = requester.send(request_for(requester, digest)?).await?;
+        let reply = requester.send(request_for(requester, digest)?).await?;
+        let is_labelled = named_digest(&reply).as_ref() == Some(digest);
+        let Reply { unread, url, .. } = reply;
         let response = unread.ok_or_else(|| Error::DigestMismatch(digest.clone()))?;
+        let reading = if is_labelled || guard::is_from_public_address(&url, &response) {
+            Reading::Only
+        } else {
+            Reading::First(Checkpoints::new(requester.exchange().account()))
+        };
         let algorithm = match digest {
             Digest::Sha256(_) => &SHA256,
             Digest::Sha384(_) => &SHA384,
             Digest::Sha512(_) => &SHA512,
         };
         Ok(Self {
+            requester: requester.clone(),
             part: BlobPart::new(range, response.content_length()),
+            reading,
             response: *response,
             url,
             digest: digest.clone(),
@@ -81,7 +106,25 @@ impl BlobStream {
     /// `None` comes only once the digest has matched.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         self.read_ahead().await?;
+        let is_unchecked = self.hash.is_some() && !self.pieces.is_empty();
+        if is_unchecked && matches!(self.reading, Reading::First(_)) {
+            Box::pin(self.check_and_start_again()).await?;
+        }
         Ok(self.pieces.pop_front())
+    }
+
+    async fn check_and_start_again(&mut self) -> Result<(), Error> {
+        while self.hash.is_some() {
+            self.pieces.clear();
+            self.read_ahead().await?;
+        }
+        let again = Self::open(&self.requester, &self.digest, None).await?;
+        let first = mem::replace(self, again);
+        self.part = first.part;
+        if let Reading::First(checkpoints) = first.reading {
+            self.reading = Reading::Second(checkpoints);
+        }
+        self.read_ahead().await
     }
 
     /// Reads until there is a piece to pass on, and so to the end of a short blob.
@@ -113,7 +156,18 @@ impl BlobStream {
             left -= bytes.len();
             self.take(&bytes);
         }
-        Ok(())
+        self.pass_checkpoint()
+    }
+
+    fn pass_checkpoint(&mut self) -> Result<(), Error> {
+        match (&mut self.reading, &self.hash) {
+            (Reading::First(checkpoints), Some(hash)) => Ok(checkpoints.push(hash)?),
+            (Reading::Second(checkpoints), Some(hash)) => {
+                let is_same = checkpoints.next_is(hash);
+                is_same.then_some(()).ok_or_else(|| Error::DigestMismatch(self.digest.clone()))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Hashes `bytes`, and keeps those that are in the range. They are copied, since a slice would

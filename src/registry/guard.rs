@@ -5,6 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use url::{Host, Url};
 
+use crate::support::proxy::Proxies;
+
 /// Instance metadata and pod identity services that lie outside the link-local ranges:
 /// Alibaba's, Azure's, AWS's two and Google's.
 const METADATA: [IpAddr; 5] = [
@@ -34,6 +36,28 @@ fn is_blocked(address: IpAddr) -> bool {
             }
             _ => v6.is_unicast_link_local(),
         },
+    }
+}
+
+/// Whether a tenant could as well have fetched `response` from outside the cluster's network. Behind
+/// a proxy, nothing says where it came from.
+pub fn is_from_public_address(url: &Url, response: &reqwest::Response) -> bool {
+    matches!(Proxies::from_env().for_url(url), Ok(None))
+        && response.remote_addr().is_some_and(|peer| is_public(peer.ip()))
+}
+
+fn is_public(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        address if is_blocked(address) => false,
+        // Shared address space, the range for benchmarks and class E are all used for pods.
+        IpAddr::V4(v4) => {
+            !v4.is_private()
+                && !matches!(
+                    v4.octets(),
+                    [100, 64..=127, ..] | [198, 18 | 19, ..] | [224..=255, ..]
+                )
+        }
+        IpAddr::V6(v6) => matches!(v6.segments(), [0x2000..=0x3fff, ..]),
     }
 }
 
@@ -121,6 +145,29 @@ mod tests {
             "localhost.example",
         ] {
             assert!(passes(host), "{host}");
+        }
+    }
+
+    #[test]
+    fn only_an_address_that_the_internet_routes_is_public() {
+        let is = |address: &str| is_public(address.parse().unwrap());
+        for address in ["203.0.114.1", "100.128.0.1", "::ffff:203.0.114.1", "2600:1f18::1"] {
+            assert!(is(address), "{address}");
+        }
+        for address in [
+            "10.0.0.5",
+            "172.31.0.1",
+            "192.168.1.1",
+            "100.64.0.1",
+            "198.19.0.1",
+            "240.0.0.1",
+            "127.0.0.1",
+            "168.63.129.16",
+            "::ffff:10.0.0.5",
+            "64:ff9b::a00:5",
+            "fd12::1",
+        ] {
+            assert!(!is(address), "{address}");
         }
     }
 

@@ -22,6 +22,7 @@ mod body;
 mod call;
 pub mod challenge;
 mod challenges;
+mod checkpoints;
 mod client;
 mod error;
 mod exchange;

@@ -183,7 +183,7 @@ fn described(reply: &Reply, selector: &Selector) -> Option<Descriptor> {
     Some(descriptor(reply, digest, size.unwrap_or(0)))
 }
 
-fn named_digest(reply: &Reply) -> Option<Digest> {
+pub(super) fn named_digest(reply: &Reply) -> Option<Digest> {
     reply.header("docker-content-digest")?.parse().ok()
 }
 

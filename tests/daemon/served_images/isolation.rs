@@ -1,9 +1,11 @@
 //! A path opens one repository for one identity, to a caller with the right to layers.
 
+use std::sync::Mutex;
+
 use axum::response::Redirect;
 use reqwest::Method;
 
-use super::{GET_LAYERS, OneLayer, Puller, Service, image_of, path, send, token_with};
+use super::{GET_LAYERS, OneLayer, Puller, Service, image_of, noise, path, send, token_with};
 use crate::{
     scene::Scene,
     support::{cluster::rbac, *},
@@ -128,6 +130,56 @@ async fn neither_a_signed_url_nor_a_registrys_header_reaches_the_caller() {
     storage.fail_with(403);
     let refusal = it.puller.get(&it.blob).await.text().await.unwrap();
     assert!(refusal.contains("403") && !refusal.contains("SIGNED"), "{refusal}");
+}
+
+/// What arrives of the reply, whether or not it ends well.
+async fn bytes_that_arrive(mut reply: reqwest::Response) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    while let Ok(Some(chunk)) = reply.chunk().await {
+        bytes.extend(chunk);
+    }
+    bytes
+}
+
+#[tokio::test]
+async fn a_redirect_to_a_private_host_gives_the_blob_or_nothing() {
+    let private = Registry::start(Auth::Bearer);
+    let Some(it) = OneLayer::of(1 << 20, &["--plain-http", &private.host]).await else { return };
+    let target = format!("http://{}/page", private.host);
+    it.scene.registry.replace(move |request| {
+        (request.kind == Kind::Blob && request.status == 200).then(|| Redirect::temporary(&target))
+    });
+    let ask = |range| send(it.puller.request(Method::GET, &it.blob).header("range", range));
+    let serve = |bodies: Vec<Vec<u8>>| {
+        let bodies = Mutex::new(bodies.into_iter().cycle());
+        private.replace(move |_| bodies.lock().unwrap().next());
+    };
+
+    serve(vec![it.layer.clone()]);
+    assert!(it.puller.bytes(&it.blob).await == it.layer);
+    assert!(ask("bytes=7-400006").await.bytes().await.unwrap() == it.layer[7..400_007]);
+
+    let page = noise(1 << 20);
+    serve(vec![page.clone()]);
+    assert_eq!(bytes_that_arrive(it.puller.get(&it.blob).await).await.len(), 0);
+    assert_eq!(bytes_that_arrive(ask("bytes=7-400006").await).await.len(), 0);
+
+    // A host that passes the check, and then serves something else from the middle on.
+    serve(vec![it.layer.clone(), [&it.layer[..500_000], &page[500_000..]].concat()]);
+    for range in ["bytes=0-", "bytes=7-"] {
+        let arrived = bytes_that_arrive(ask(range).await).await;
+        let from = if range == "bytes=0-" { 0 } else { 7 };
+        assert!(arrived.len() < 500_000 && it.layer[from..].starts_with(&arrived), "{range}");
+    }
+}
+
+#[tokio::test]
+async fn a_layer_that_its_registry_labels_is_read_once() {
+    let Some(it) = OneLayer::of(1 << 20, &[]).await else { return };
+    assert!(it.puller.bytes(&it.blob).await == it.layer);
+    let digest = sha256(&it.layer);
+    let is_read = |request: &Request| request.path.ends_with(&digest) && request.status == 200;
+    assert_eq!(it.scene.registry.count(is_read), 1);
 }
 
 #[tokio::test]

@@ -62,7 +62,9 @@ impl Content {
                 repository.manifest(request).unwrap_or_else(|| not_found("MANIFEST_UNKNOWN"))
             }
             (Kind::Blob, Some(repository)) => match repository.blobs.get(&request.reference) {
-                Some(blob) => blob.clone().into_response(),
+                Some(blob) => {
+                    ([("docker-content-digest", &request.reference)], blob.clone()).into_response()
+                }
                 None => not_found("BLOB_UNKNOWN"),
             },
             (Kind::Tags, Some(repository)) => repository.tag_page(request, self.page_size),
