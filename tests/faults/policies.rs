@@ -118,6 +118,19 @@ async fn a_login_that_is_refused_everywhere_does_not_pass_for_a_withheld_tag() {
 }
 
 #[tokio::test]
+async fn a_refusal_just_before_an_outage_does_not_make_a_lesser_tag_the_choice() {
+    let (registry, daemon) = (Registry::start(Auth::Anonymous), daemon(&[]).await);
+    let (old, repository) = (push_built(&registry, "old", 2000), registry.reference("app"));
+    let new = push_built(&registry, "new", 2020);
+    daemon.tags(&repository, &anonymous()).await.unwrap();
+    daemon.config(&old, &anonymous()).await.unwrap();
+    registry.fail_with(401);
+    daemon.config(&new, &anonymous()).await.is_refused();
+    registry.fail_with(503);
+    daemon.select(&repository, by_build_time(Ascending, "")).await.is_unavailable();
+}
+
+#[tokio::test]
 async fn a_block_is_reported_with_the_registrys_reason_and_ends_access() {
     let ((registry, image), daemon) = (public_image(), daemon(&[]).await);
     daemon.config(&image, &anonymous()).await.unwrap();

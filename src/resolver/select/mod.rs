@@ -191,13 +191,14 @@ async fn shortlist(policy: Arc<Policy>, tags: Tags) -> Result<Shortlist, Failure
     tokio::task::spawn_blocking(choose).await.unwrap_or_else(|_| Err(Failure::stopping()))
 }
 
-/// After a refusal of one tag, finds out whether it is the credential that is refused.
+/// After a refusal of one tag, finds out whether it is the credential that is refused. A stale list
+/// cannot tell, since it is older than the refusal.
 async fn prove_credential(
     resolver: &Resolver,
     request: &Request,
     search: &TagSearch,
 ) -> Result<Provenance, Failure> {
-    let anew = request.clone().with_max_age(Duration::ZERO);
+    let anew = request.clone().with_max_age(Duration::ZERO).with_max_stale(Duration::ZERO);
     Ok(list_tags(resolver, &anew, &search.repository).await?.provenance)
 }
 
