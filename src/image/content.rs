@@ -86,6 +86,18 @@ impl Content {
         }
     }
 
+    /// `None` for an index or a blob. An image's is read again from its bytes.
+    pub fn manifest(&self) -> Option<Arc<Manifest>> {
+        match self {
+            Self::Manifest(manifest) => Some(manifest.clone()),
+            Self::Image(_) => {
+                let raw = self.raw();
+                Self::parse(Digest::sha256(&raw), raw).ok()?.manifest()
+            }
+            Self::Index(_) | Self::Blob(_) => None,
+        }
+    }
+
     /// `None` for a blob.
     pub fn header(&self) -> Option<&ManifestHeader> {
         match self {

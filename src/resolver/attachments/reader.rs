@@ -82,23 +82,18 @@ impl<'a> AttachmentReader<'a> {
     ) -> Result<Vec<AttachedLayer>, Failure> {
         let digest = &referrer.manifest.digest;
         let manifest = match self.read(digest, Need::Manifest(digest.clone())).await? {
-            Some(Content::Manifest(manifest)) => manifest,
-            // Some caller has read it as an image.
-            Some(image @ Content::Image(_)) => match Content::parse(digest.clone(), image.raw()) {
-                Ok(Content::Manifest(manifest)) => manifest,
-                _ => return Ok(Vec::new()),
-            },
+            Some(content) => content.manifest(),
             None if referrer.discovery == Discovery::CosignTag => {
                 return Err(Reason::NotAnImage.because(format!(
                     "cosign's tag for {subject} names {digest}, which the registry does not serve \
                      as a manifest"
                 )));
             }
-            _ => return Ok(Vec::new()),
+            None => None,
         };
-        if manifest.refers_to_other_than(subject) {
+        let Some(manifest) = manifest.filter(|it| !it.refers_to_other_than(subject)) else {
             return Ok(Vec::new());
-        }
+        };
         Ok(AttachedLayer::all_of(&manifest))
     }
 

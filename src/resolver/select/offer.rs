@@ -68,9 +68,6 @@ impl Query for OfferQuery {
 
 /// Cosign and BuildKit give their attachments an image's config, so the layers decide.
 pub(super) fn is_runnable(image: &Arc<Image>) -> bool {
-    let raw = Content::Image(image.clone()).raw();
-    !matches!(
-        Content::parse(Digest::sha256(&raw), raw),
-        Ok(Content::Manifest(manifest)) if !manifest.layers.is_empty() && !manifest.has_file_system()
-    )
+    let manifest = Content::Image(image.clone()).manifest();
+    manifest.is_none_or(|manifest| manifest.layers.is_empty() || manifest.has_file_system())
 }
