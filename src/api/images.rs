@@ -94,7 +94,7 @@ impl Api {
             resolver::manifest_closure(&self.resolver, &request, &parse_image(&message.image)?)
                 .await
         };
-        let (closure, provenance) = convert::parts(observed("ListManifests", search).await?);
+        let (closure, provenance) = convert::parts(call.look_up(Rpc::ListManifests, search).await?);
         let manifests = closure.manifests.into_iter().map(|(digest, relation)| {
             proto::RelatedManifest { digest: digest.to_string(), relation: relation.into() }
         });

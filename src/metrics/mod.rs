@@ -16,7 +16,7 @@ const LATENCY_BUCKETS: &[f64] =
 
 const VALKEY_CODES: [&str; 5] = ["OOM", "NOAUTH", "NOPERM", "MISCONF", "other"];
 
-const RPCS: [&str; 13] = [
+const RPCS: [&str; 14] = [
     "GetImageConfig",
     "ResolveDigest",
     "ResolvePod",
@@ -24,6 +24,7 @@ const RPCS: [&str; 13] = [
     "SelectTag",
     "WatchImage",
     "ListReferrers",
+    "ListManifests",
     "GetArtifact",
     "GetAttachment",
     "VerifyImage",
@@ -42,6 +43,7 @@ pub enum Rpc {
     SelectTag,
     WatchImage,
     ListReferrers,
+    ListManifests,
     GetArtifact,
     GetAttachment,
     VerifyImage,
