@@ -56,6 +56,17 @@ func (s service) WatchBindings(request *pb.WatchBindingsRequest, stream grpc.Ser
 		events = append(events, sent.apply(change{binding: binding})...)
 	}
 	events = append(events, &pb.WatchBindingsResponse{Event: pb.WatchBindingsResponse_EVENT_SYNCED})
+	return follow(s.server, stream, events, changed, func(all []change) (news []*pb.WatchBindingsResponse) {
+		for _, change := range all[len(changes):] {
+			news = append(news, sent.apply(change)...)
+		}
+		changes = all
+		return news
+	})
+}
+
+// follow sends events, and after each change what news makes of the whole history, until the stream ends.
+func follow[T any](s *Server, stream grpc.ServerStreamingServer[T], events []*T, changed <-chan struct{}, news func([]change) []*T) error {
 	for {
 		for _, event := range events {
 			if err := stream.Send(event); err != nil {
@@ -67,12 +78,9 @@ func (s service) WatchBindings(request *pb.WatchBindingsRequest, stream grpc.Ser
 		case <-stream.Context().Done():
 			return nil
 		}
-		seen := len(changes)
-		changes, changed = s.server.history()
-		events = nil
-		for _, change := range changes[seen:] {
-			events = append(events, sent.apply(change)...)
-		}
+		var all []change
+		all, changed = s.history()
+		events = news(all)
 	}
 }
 

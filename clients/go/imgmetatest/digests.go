@@ -22,22 +22,11 @@ func (s service) WatchDigests(request *pb.WatchDigestsRequest, stream grpc.Serve
 	}
 	events = append(events, found[sent:]...)
 	events = append(events, &pb.WatchDigestsResponse{Event: pb.WatchDigestsResponse_EVENT_SYNCED, Cursor: strconv.Itoa(len(found))})
-	for {
-		for _, event := range events {
-			if err := stream.Send(event); err != nil {
-				return err
-			}
-		}
-		select {
-		case <-changed:
-		case <-stream.Context().Done():
-			return nil
-		}
+	return follow(s.server, stream, events, changed, func(all []change) []*pb.WatchDigestsResponse {
 		sent = len(found)
-		changes, changed = s.server.history()
-		found = digests(changes, request)
-		events = found[sent:]
-	}
+		found = digests(all, request)
+		return found[sent:]
+	})
 }
 
 // digests returns an event for each digest that a matching binding has ever named or run, in order.
