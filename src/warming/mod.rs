@@ -3,6 +3,7 @@
 //! `triggers` turns the cluster's bindings into `jobs`. The `scheduler` holds each until it is due
 //! and its registry's `queue` lets it start. The `worker` then looks it up, and hands it back.
 
+mod failure_log;
 mod job;
 mod jobs;
 mod policy;

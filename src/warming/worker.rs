@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tokio::{sync::OnceCell, task::JoinSet, time::Instant};
 
 use super::{
+    failure_log::FailureLog,
     job::{DigestPrefix, ImageLocation, Job, JobKey, Outcome, PolicyChoice, Task},
     jobs::Jobs,
     policy,
@@ -45,6 +46,7 @@ pub struct Worker {
     jobs: Arc<Jobs>,
     scheduler: Arc<Scheduler>,
     renewals: Renewals,
+    failure_log: FailureLog,
     /// This replica's lease on an image, so that only the first replica pays for the pull.
     leases: WeakMap<ImageRef, OnceCell<Option<Lease>>>,
 }
@@ -57,7 +59,8 @@ impl Worker {
         scheduler: Arc<Scheduler>,
     ) -> Self {
         let renewals = Renewals::new(reader.ttl);
-        Self { cluster, reader, jobs, scheduler, renewals, leases: WeakMap::default() }
+        let (failure_log, leases) = (FailureLog::new(), WeakMap::default());
+        Self { cluster, reader, jobs, scheduler, renewals, failure_log, leases }
     }
 
     /// Works for as long as it is polled.
@@ -266,29 +269,9 @@ impl Worker {
             return;
         }
         if let Outcome::Failing { failure, .. } = &outcome {
-            log_failure(&self.cluster, &job.key, failure);
+            self.failure_log.note(&self.cluster, &job.key, failure);
         }
         self.jobs.announce(job);
-    }
-}
-
-fn log_failure(cluster: &Cluster, key: &JobKey, failure: &Failure) {
-    let namespace = &key.scope.namespace;
-    let reason = failure.reason.as_str();
-    // What is no reference may hold a password.
-    let image = key.image().map(|image| image.to_string());
-    match &key.task {
-        Task::Pull { placement, .. } => {
-            let workload = cluster.workload_with(&key.scope, &key.image, Some(placement));
-            tracing::info!(namespace, workload, image, reason, error = %failure, "cannot warm an image");
-        }
-        Task::Verify => {
-            tracing::info!(namespace, image, reason, error = %failure, "cannot verify an image");
-        }
-        Task::Select { .. } => {
-            let workload = cluster.workload_with(&key.scope, &key.image, None);
-            tracing::info!(namespace, workload, image, reason, error = %failure, "cannot apply a tag policy");
-        }
     }
 }
 
