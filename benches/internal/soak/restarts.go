@@ -25,7 +25,7 @@ func (w *world) startDaemon() {
 	}
 	w.serial++
 	l := &listening{socket: fmt.Sprintf("unix:%s/soak-%d.sock", w.r.Dir, w.serial), ports: map[string]string{}}
-	l.Daemon = w.r.DaemonOf(w.binary, w.r.Cores.All, w.registry.Host, w.cluster, slices.Concat(w.flags, []string{"--listen=" + l.socket})...)
+	l.Daemon = w.r.DaemonOf(w.binary, w.r.Cores.All, w.registry.Host, w.account, slices.Concat(w.flags, []string{"--listen=" + l.socket})...)
 	for _, server := range []string{"grpc", "http", "admin"} {
 		l.ports[server] = bench.Must(daemon.Listener(w.r.Ctx, l.Process, server))
 	}

@@ -47,10 +47,11 @@ type world struct {
 	// down makes the registry answer 503, whatever the time.
 	down atomic.Bool
 	// daemon changes at each restart.
-	daemon atomic.Pointer[listening]
-	binary string
-	flags  []string
-	tls    *tls.Config
+	daemon  atomic.Pointer[listening]
+	binary  string
+	account cluster.Account
+	flags   []string
+	tls     *tls.Config
 	// peak is the most memory that any of the daemons has held.
 	peak float64
 }
@@ -72,6 +73,7 @@ func pick[T any](from []T) T { return from[rand.IntN(len(from))] }
 
 func newWorld(r *bench.Run) *world {
 	w := &world{r: r, ledger: newLedger(), cluster: r.Cluster()}
+	w.account = bench.Must(w.cluster.AddDaemon(r.Ctx, "imgmeta"))
 	w.registry = r.Registry(registry.Options{
 		Delay:     5 * time.Millisecond,
 		Allow:     w.allow,

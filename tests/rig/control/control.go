@@ -90,11 +90,16 @@ func (p *Plane) configure(etcd string) error {
 
 // WriteKubeconfig writes the administrator's kubeconfig for the server at an address.
 func WriteKubeconfig(path, address string, ca *pki.Certificate) error {
+	return WriteKubeconfigWith(AdminToken, path, address, ca)
+}
+
+// WriteKubeconfigWith is WriteKubeconfig for the holder of a token.
+func WriteKubeconfigWith(token, path, address string, ca *pki.Certificate) error {
 	type object = map[string]any
 	content, err := json.Marshal(object{
 		"apiVersion": "v1", "kind": "Config", "current-context": "test",
 		"clusters": []object{{"name": "test", "cluster": object{"server": "https://" + address, "certificate-authority-data": []byte(ca.Cert)}}},
-		"users":    []object{{"name": "test", "user": object{"token": AdminToken}}},
+		"users":    []object{{"name": "test", "user": object{"token": token}}},
 		"contexts": []object{{"name": "test", "context": object{"cluster": "test", "user": "test"}}},
 	})
 	return errors.Join(err, os.WriteFile(path, content, 0o600))
