@@ -1,5 +1,7 @@
 //! A binding as the API tells it.
 
+use prost::Message;
+
 use crate::{
     api::{convert::with_caveats, proxy_path::ProxyPath},
     cluster::Binding,
@@ -7,6 +9,16 @@ use crate::{
     inventory::{BindingState, Status},
     proto,
 };
+
+/// How much more memory a binding's texts take than their encoding.
+const DECODED_FACTOR: usize = 2;
+/// The [`weight`] of an ordinary binding.
+pub const ORDINARY_WEIGHT: usize = size_of::<proto::Binding>() + (1 << 10);
+
+/// About the bytes of memory that it holds.
+pub fn weight(binding: &proto::Binding) -> usize {
+    size_of::<proto::Binding>() + DECODED_FACTOR * binding.encoded_len()
+}
 
 /// Only what says which binding it is.
 pub fn bare(binding: &Binding) -> proto::Binding {

@@ -19,6 +19,7 @@ use crate::{
     image::{Failure, Reason},
     inventory::InventoryFilter,
     proto,
+    sync::budget::Tenant,
 };
 
 const DEFAULT_PAGE: usize = 500;
@@ -101,8 +102,11 @@ impl Api {
         page.warnings.extend(self.unknown_nodes_warning());
         let mut last = String::new();
         let mut pulls = Vec::new();
+        let mut memory = self.budget.account(Tenant::of(("ListBindings", call.tenant)));
         'page: for namespace in namespaces.iter().filter(|namespace| ***namespace >= *after.0) {
-            let bindings = workloads.cluster.bindings(namespace);
+            let version = workloads.inventory.version(namespace);
+            let snapshot = workloads.inventory.snapshot(namespace, version, memory.tenant())?;
+            let bindings = &snapshot.bindings;
             let start = bindings.partition_point(|one| (&**namespace, one.position()) <= after);
             for chunk in bindings[start..].chunks(CHUNK) {
                 let wanted = chunk.iter().filter(|binding| filter.may_match(binding)).collect();
@@ -118,7 +122,9 @@ impl Api {
                     if details.has_pull_secrets {
                         pulls.push(pull_secrets::pull_of(entry.binding));
                     }
-                    page.bindings.push(details.message(entry));
+                    let binding = details.message(entry);
+                    memory.try_grow(message::weight(&binding))?;
+                    page.bindings.push(binding);
                 }
             }
             tokio::task::consume_budget().await;

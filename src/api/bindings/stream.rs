@@ -136,13 +136,13 @@ impl Watcher {
                 return Ok((event, self));
             }
             if let Some(update) = self.update.take() {
+                self.hold(CHUNK * message::ORDINARY_WEIGHT).await?;
                 if self.checked_at.is_none_or(|time| time.elapsed() > RECHECK_INTERVAL) {
                     self.check().await?;
                 }
                 Box::pin(self.advance(update)).await;
-                while self.account().is_err() {
-                    self.wait_for_memory().await?;
-                }
+                let queued = self.events.iter().filter_map(|event| event.binding.as_ref());
+                self.hold(queued.map(message::weight).sum()).await?;
             } else if let Some(namespace) = self.left.pop_front() {
                 self.update = self.begin_update(namespace).ok();
                 self.is_behind |= self.update.is_none();
@@ -256,6 +256,7 @@ impl Watcher {
 
     fn finish(&mut self, update: Update) {
         let Update { namespace, old, mut new, .. } = update;
+        self.events.shrink_to_fit();
         self.told_count -= old.map_or(0, |old| old.told.len());
         // A namespace that was hidden halfway still has removals to come.
         if self.sees(&namespace) || new.told.iter().any(|told| told.content.is_some()) {
@@ -311,11 +312,14 @@ impl Watcher {
         }
     }
 
-    /// Brings the reservation in line with what this stream holds by itself.
-    fn account(&mut self) -> Result<(), Exhausted> {
-        let bytes = self.digests.weight() + self.told_count * size_of::<Told>();
+    /// Brings the reservation in line with what this stream holds by itself, with so many bytes of events.
+    async fn hold(&mut self, event_bytes: usize) -> Result<(), Exhausted> {
+        let bytes = self.digests.weight() + self.told_count * size_of::<Told>() + event_bytes;
         self.memory.shrink_to(bytes);
-        self.memory.try_grow(bytes - self.memory.bytes())
+        while self.memory.try_grow(bytes - self.memory.bytes()).is_err() {
+            self.wait_for_memory().await?;
+        }
+        Ok(())
     }
 
     fn sees(&self, namespace: &Arc<str>) -> bool {

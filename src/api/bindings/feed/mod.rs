@@ -28,9 +28,6 @@ use crate::{
     sync::budget::{Reservation, Tenant},
 };
 
-/// How much more memory a binding takes than its encoding.
-const DECODED_FACTOR: usize = 4;
-
 /// How sure it is that the binding which a digest comes with can read it. The surest is first.
 #[derive(Clone, Hash, PartialEq, Eq, PartialOrd, Ord)]
 enum SentAs {
@@ -175,7 +172,7 @@ impl DigestFeed {
             if held.contains_key(&key) {
                 return;
             }
-            if memory.try_grow(DECODED_FACTOR * binding.encoded_len()).is_ok() {
+            if memory.try_grow(super::message::weight(binding)).is_ok() {
                 held.insert(key, binding.clone());
                 return;
             }

@@ -38,6 +38,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 const QUEUE_BYTES: usize = 4 << 20;
 /// The bounds between classes: grants and refusals, ordinary content, and the rest.
 const SIZE_CLASSES: [usize; 2] = [2 << 10, 64 << 10];
+/// The value, redb's page for it, and the page of the value that it replaces.
+const WRITTEN_COPIES: usize = 3;
 
 /// The tier on local disk, which outlasts a restart. One writer commits its changes in batches.
 pub struct Disk {
@@ -55,6 +57,8 @@ struct State {
     database: Option<Arc<Database>>,
     queue: Vec<(String, Write)>,
     queued_bytes: [usize; SIZE_CLASSES.len() + 1],
+    /// For the large values in the queue, until they have been written.
+    queued_memory: Vec<ValueMemory>,
     /// The commit in which the queue will be written.
     next_commit: u64,
     /// The commit that has the latest change.
@@ -134,19 +138,21 @@ impl Disk {
     async fn write(&self, database: Arc<Database>, mut used: u64) -> String {
         let mut swept = Instant::now();
         loop {
-            let (changes, commit) = {
+            let (changes, memory, commit) = {
                 let mut state = self.state.lock();
                 if let Some(fault) = state.fault.take() {
                     return fault;
                 }
                 (state.queued_bytes, state.next_commit) =
                     (Default::default(), state.next_commit + 1);
-                (mem::take(&mut state.queue), state.next_commit - 1)
+                let memory = mem::take(&mut state.queued_memory);
+                (mem::take(&mut state.queue), memory, state.next_commit - 1)
             };
             let is_sweep_due = swept.elapsed() >= SWEEP_INTERVAL;
             let writer = database.clone();
             let writing = spawn_blocking(move || {
                 let used = if changes.is_empty() { used } else { writer.apply(changes, used)? };
+                drop(memory);
                 if is_sweep_due { writer.sweep() } else { Ok(used) }
             });
             used = match writing.await {
@@ -199,10 +205,13 @@ impl Disk {
         let class = SIZE_CLASSES.partition_point(|bound| *bound < bytes);
         if class == 0 && state.queued_bytes[class] >= QUEUE_BYTES {
             state.fault = Some("it fell too far behind".to_owned());
-            (state.queue, state.queued_bytes) = Default::default();
+            (state.queue, state.queued_bytes, state.queued_memory) = Default::default();
         }
-        let is_queued = state.queued_bytes[class] < QUEUE_BYTES;
+        let mut memory = ValueMemory::new(&self.budget);
+        let is_queued = state.queued_bytes[class] < QUEUE_BYTES
+            && memory.fits(WRITTEN_COPIES, bytes.next_power_of_two());
         if is_queued {
+            state.queued_memory.extend((class == SIZE_CLASSES.len()).then_some(memory));
             state.queue.push((name.to_owned(), change));
             state.queued_bytes[class] += bytes;
             state.last_needed_commit = state.next_commit;
