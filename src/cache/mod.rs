@@ -378,8 +378,7 @@ impl Cache {
         metrics::cache_size(self.settle(), self.values.len() + self.refusals.entry_count());
     }
 
-    /// Evicts on a thread that serves no caller, and frees what has expired or been replaced, which
-    /// moka does only when it is used.
+    /// Evicts on a thread that serves no caller, and frees what has expired or been replaced.
     pub async fn keep_up(self: Arc<Self>) {
         loop {
             let is_nearly_full = timeout(UPKEEP_INTERVAL, self.values.nearly_full()).await.is_ok();
@@ -392,14 +391,14 @@ impl Cache {
         }
     }
 
-    /// Lets moka catch up, tells the budget, and gives the bytes that are held.
+    /// Frees what has expired, tells the budget, and gives the bytes that are held.
     fn settle(&self) -> u64 {
         self.refusals.run_pending_tasks();
         self.budget.set_long_lived("refusals", self.refusals.weighted_size());
         let views = self.views.settle();
         self.budget.set_long_lived("views", views);
-        let _guard = self.write_lock.lock();
-        self.values.settle() + views + self.refusals.weighted_size()
+        self.values.keep_up();
+        self.values.size() + views + self.refusals.weighted_size()
     }
 
     fn valid_record(&self, access: &Access, entry: Option<StoredRecord>) -> Option<Record> {

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use dashmap::DashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::{sync::Notify, time::Instant};
@@ -16,10 +17,15 @@ use tokio::{sync::Notify, time::Instant};
 use super::eviction::{self, EntryUsage};
 use crate::{
     metrics,
-    support::{ENTRY_OVERHEAD, Key, bounded_cache},
+    support::Key,
     sync::budget::{Budget, Tenant},
 };
 
+const BUDGET_PART: &str = "cache";
+/// Enough that a pass over every entry holds up any one look-up only briefly.
+const SHARDS: usize = 256;
+/// An entry's key and pointer, in a table that is about half full.
+const SLOT_BYTES: usize = 72;
 /// An entry that so many tenants read is as safe as it will get.
 const MAX_READERS: usize = 4;
 /// One part in this many is evicted at a time, since that takes a pass over every entry.
@@ -28,6 +34,8 @@ const SLACK: u64 = 16;
 const HEADROOM: u64 = 64;
 /// Many times an ordinary image's entry.
 const LARGE_ENTRY: u64 = 256 << 10;
+/// How often in one retention the entries that have outlived it are dropped.
+const SWEEPS_PER_RETENTION: u32 = 8;
 /// For how many grant lifetimes warming adds nothing to a full cache for a tenant that lost an entry in use.
 const LOSS_REMEMBERED_FOR: u32 = 12;
 
@@ -38,16 +46,11 @@ pub trait Stored: Clone + Send + Sync + 'static {
     fn is_list_or_artifact(&self) -> bool;
 }
 
-#[derive(Clone)]
-struct Held<V> {
+struct Entry<V> {
     value: V,
-    reads: Arc<Mutex<Reads>>,
-}
-
-struct Reads {
+    weight: u64,
     readers: SmallVec<[Tenant; 2]>,
-    last: Instant,
-    weight: u32,
+    last_read: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -57,26 +60,30 @@ struct RecentLoss {
 }
 
 /// A map of bounded size that evicts from its heaviest tenant first.
+///
+/// It is the one long-lived part of the daemon that can give memory up. So it takes no more than the
+/// others leave, whatever size it was given.
 pub struct Store<V> {
-    entries: moka::sync::Cache<Key, Held<V>>,
-    capacity: u64,
+    entries: DashMap<Key, Box<Entry<V>>>,
+    max_size: u64,
     ttl: Duration,
-    /// Never less than the true size: moka's own figure lags behind inserts.
+    retention: Duration,
     size: AtomicU64,
+    swept: Mutex<Instant>,
     losses: Mutex<HashMap<Tenant, RecentLoss>>,
     nearly_full: Notify,
     budget: Arc<Budget>,
 }
 
 impl<V: Stored> Store<V> {
-    pub fn new(capacity: u64, ttl: Duration, retention: Duration, budget: Arc<Budget>) -> Self {
-        let weigh = |held: &Held<V>| size_of::<Mutex<Reads>>() + held.value.weight();
-        let entries = bounded_cache(capacity, weigh).time_to_idle(retention).build();
+    pub fn new(max_size: u64, ttl: Duration, retention: Duration, budget: Arc<Budget>) -> Self {
         Self {
-            entries,
-            capacity,
+            entries: DashMap::with_shard_amount(SHARDS),
+            max_size,
             ttl,
+            retention,
             size: 0.into(),
+            swept: Mutex::new(Instant::now()),
             losses: Mutex::default(),
             nearly_full: Notify::new(),
             budget,
@@ -85,11 +92,11 @@ impl<V: Stored> Store<V> {
 
     /// With no `reader`, the entry is looked at but not counted as in use.
     pub fn get(&self, key: &Key, reader: Option<Tenant>) -> Option<V> {
-        let held = self.entries.get(key)?;
+        let mut entry = self.entries.get_mut(key)?;
         if let Some(reader) = reader {
-            held.reads.lock().note(reader);
+            entry.note(reader);
         }
-        Some(held.value)
+        Some(entry.value.clone())
     }
 
     pub fn contains(&self, key: &Key) -> bool {
@@ -97,36 +104,35 @@ impl<V: Stored> Store<V> {
     }
 
     pub fn remove(&self, key: &Key) {
-        self.entries.invalidate(key);
+        if let Some((_, entry)) = self.entries.remove(key) {
+            self.size.fetch_sub(entry.weight, Ordering::Relaxed);
+        }
     }
 
-    /// Calls must not overlap. It evicts only if [`Self::evict_ahead`] has not left room, and the
-    /// value is then left out if it is itself what should give way. So is a large one while memory is tight.
+    /// It evicts only if [`Self::evict_ahead`] has not left room, and the value is then left out if
+    /// it is itself what should give way. So is a large one while memory is tight.
     pub fn insert(&self, key: Key, value: V, reader: Tenant) {
-        let weight = ENTRY_OVERHEAD + size_of::<Mutex<Reads>>() + value.weight();
-        let new = || Reads { readers: SmallVec::new(), last: Instant::now(), weight: 0 };
-        let reads = self.entries.get(&key).map_or_else(|| Arc::new(new().into()), |old| old.reads);
-        reads.lock().note(reader);
-        let before = std::mem::replace(&mut reads.lock().weight, weight as u32);
-        let growth = (weight as u64).saturating_sub(before.into());
-        // The capacity knows nothing of what workloads and floods have taken meanwhile.
-        if growth > LARGE_ENTRY && self.budget.is_tight() {
-            reads.lock().weight = before;
-            return;
-        }
+        let weight = (SLOT_BYTES + size_of::<Entry<V>>() + value.weight()) as u64;
+        let old = self.entries.get(&key).map(|old| (old.weight, old.readers.clone()));
+        let (before, readers) = old.unwrap_or_default();
         let may_displace_images = !value.is_list_or_artifact();
-        let held = Held { value, reads };
+        let mut entry = Box::new(Entry { value, weight, readers, last_read: Instant::now() });
+        entry.note(reader);
 
-        let overflows = |size: u64| size + growth > self.capacity;
-        if overflows(self.size.load(Ordering::Relaxed))
-            && overflows(self.settle())
-            && !self.evict_for(key, &held)
-        {
+        let growth = weight.saturating_sub(before);
+        // It would keep for good the memory that other large work needs for a moment.
+        if growth > LARGE_ENTRY && self.budget.is_tight() {
             return;
         }
-        self.entries.insert(key, held);
-        let size = self.size.fetch_add(growth, Ordering::Relaxed) + growth;
-        self.budget.set_long_lived("cache", size);
+        let overflows = growth > 0 && self.size() + growth > self.capacity();
+        if overflows && !self.evict_for(entry.usage(key)) {
+            return;
+        }
+        self.size.fetch_add(weight, Ordering::Relaxed);
+        if let Some(old) = self.entries.insert(key, entry) {
+            self.size.fetch_sub(old.weight, Ordering::Relaxed);
+        }
+        self.budget.set_long_lived(BUDGET_PART, self.size());
         if may_displace_images && self.is_nearly_full() {
             self.nearly_full.notify_one();
         }
@@ -140,49 +146,65 @@ impl<V: Stored> Store<V> {
     /// Makes room before an insert needs it. It reads every entry, and may overlap inserts.
     pub fn evict_ahead(&self) {
         if self.is_nearly_full() {
-            let mut all = self.entries.iter().map(|(key, held)| held.usage(*key)).collect();
-            self.evict(&eviction::down_to(&mut all, self.capacity, self.goal()));
+            let capacity = self.capacity();
+            self.evict(&eviction::down_to(&mut self.usages(None), capacity, goal(capacity)));
         }
     }
 
     /// Whether anything more for `tenant` would only push out something else that it uses.
     pub fn is_full_for(&self, tenant: Tenant) -> bool {
-        let free = self.capacity.saturating_sub(self.size.load(Ordering::Relaxed));
-        self.losses.lock().get(&tenant).is_some_and(|loss| {
-            Instant::now() < loss.until && free < 2 * self.capacity / SLACK + loss.largest_loss
-        })
+        let Some(loss) = self.losses.lock().get(&tenant).copied() else { return false };
+        let capacity = self.capacity();
+        let free = capacity.saturating_sub(self.size());
+        Instant::now() < loss.until && free < 2 * capacity / SLACK + loss.largest_loss
     }
 
-    /// Lets moka catch up, and returns the true size. It must not overlap an insert.
-    pub fn settle(&self) -> u64 {
-        self.entries.run_pending_tasks();
-        let size = self.entries.weighted_size();
-        self.size.store(size, Ordering::Relaxed);
-        self.budget.set_long_lived("cache", size);
-        size
+    /// Drops what nobody has read for the retention, and notices if the capacity has shrunk.
+    pub fn keep_up(&self) {
+        let now = Instant::now();
+        let mut swept = self.swept.lock();
+        if now - *swept >= self.retention / SWEEPS_PER_RETENTION {
+            *swept = now;
+            self.entries.retain(|_, entry| {
+                let has_expired = now - entry.last_read >= self.retention;
+                self.size.fetch_sub(if has_expired { entry.weight } else { 0 }, Ordering::Relaxed);
+                !has_expired
+            });
+        }
+        self.budget.set_long_lived(BUDGET_PART, self.size());
+        if self.size() > self.capacity() {
+            self.nearly_full.notify_one();
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size.load(Ordering::Relaxed)
     }
 
     pub fn len(&self) -> u64 {
-        self.entries.entry_count()
+        self.entries.len() as u64
     }
 
-    /// False if `new` is among what must go.
-    fn evict_for(&self, key: Key, new: &Held<V>) -> bool {
-        let others = self.entries.iter().filter(|(other, _)| **other != key);
-        let mut all: Vec<_> = others.map(|(key, held)| held.usage(*key)).collect();
-        let victims = eviction::choose(&mut all, new.usage(key), self.capacity, self.goal());
-        self.evict(&victims);
-        self.settle();
-        victims.iter().all(|victim| victim.key != key)
+    fn capacity(&self) -> u64 {
+        self.max_size.min(self.budget.room_for(BUDGET_PART))
     }
 
     fn is_nearly_full(&self) -> bool {
-        self.size.load(Ordering::Relaxed) > self.capacity - self.capacity / HEADROOM
+        let capacity = self.capacity();
+        self.size() > capacity - capacity / HEADROOM
     }
 
-    /// The size that an eviction leaves.
-    fn goal(&self) -> u64 {
-        self.capacity - self.capacity / SLACK
+    fn usages(&self, except: Option<Key>) -> Vec<EntryUsage> {
+        let others = self.entries.iter().filter(|entry| Some(*entry.key()) != except);
+        others.map(|entry| entry.usage(*entry.key())).collect()
+    }
+
+    /// False if `new` is among what must go.
+    fn evict_for(&self, new: EntryUsage) -> bool {
+        let (key, capacity) = (new.key, self.capacity());
+        let victims = eviction::choose(&mut self.usages(Some(key)), new, capacity, goal(capacity));
+        self.evict(&victims);
+        victims.iter().all(|victim| victim.key != key)
     }
 
     fn evict(&self, victims: &[EntryUsage]) {
@@ -190,7 +212,7 @@ impl<V: Stored> Store<V> {
         let mut losses = self.losses.lock();
         losses.retain(|_, loss| now < loss.until);
         for victim in victims {
-            self.entries.invalidate(&victim.key);
+            self.remove(&victim.key);
             metrics::cache_eviction(victim.is_list_or_artifact);
             if !victim.is_list_or_artifact && now - victim.last_read < self.ttl {
                 for reader in &victim.readers {
@@ -201,27 +223,30 @@ impl<V: Stored> Store<V> {
                 }
             }
         }
+        self.budget.set_long_lived(BUDGET_PART, self.size());
     }
 }
 
-impl Reads {
+/// The size that an eviction leaves.
+fn goal(capacity: u64) -> u64 {
+    capacity - capacity / SLACK
+}
+
+impl<V: Stored> Entry<V> {
     fn note(&mut self, reader: Tenant) {
-        self.last = Instant::now();
+        self.last_read = Instant::now();
         if self.readers.len() < MAX_READERS && !self.readers.contains(&reader) {
             self.readers.push(reader);
         }
     }
-}
 
-impl<V: Stored> Held<V> {
     fn usage(&self, key: Key) -> EntryUsage {
-        let reads = self.reads.lock();
         EntryUsage {
             key,
-            weight: reads.weight.into(),
+            weight: self.weight,
             is_list_or_artifact: self.value.is_list_or_artifact(),
-            readers: reads.readers.clone(),
-            last_read: reads.last,
+            readers: self.readers.clone(),
+            last_read: self.last_read,
         }
     }
 }
@@ -233,6 +258,7 @@ mod tests {
     use super::*;
 
     const CAPACITY: u64 = 1 << 20;
+    const RETENTION: Duration = Duration::from_secs(600);
 
     #[derive(Clone)]
     struct Item {
@@ -260,20 +286,47 @@ mod tests {
     }
 
     fn store() -> Store<Item> {
-        Store::new(CAPACITY, Duration::from_secs(60), Duration::from_secs(600), Budget::new(None))
+        Store::new(CAPACITY, Duration::from_secs(60), RETENTION, Budget::new(None))
     }
 
     #[test]
     fn room_is_made_in_the_background_before_an_insert_needs_it() {
         let store = store();
         let count = fill(&store, Item { is_list: false });
-        store.settle();
         assert_eq!(store.len(), count);
         assert!(store.nearly_full().now_or_never().is_some());
 
         store.evict_ahead();
-        assert!(store.settle() <= store.goal());
+        assert!(store.size() <= goal(CAPACITY));
         assert!(store.contains(&Key::of(&[&(count - 1).to_le_bytes()])));
+    }
+
+    #[test]
+    fn it_gives_way_to_the_other_long_lived_parts() {
+        let budget = Budget::measured_by(Some(4 * CAPACITY), || None);
+        let store = Store::new(CAPACITY, Duration::from_secs(60), RETENTION, budget.clone());
+        fill(&store, Item { is_list: false });
+        store.nearly_full().now_or_never();
+
+        budget.set_long_lived("workloads", 2 * CAPACITY);
+        store.keep_up();
+        assert!(store.nearly_full().now_or_never().is_some());
+        store.evict_ahead();
+        assert!((CAPACITY / 4..CAPACITY / 4 * 3).contains(&store.size()), "{}", store.size());
+        assert_eq!(budget.usage().long_lived, 2 * CAPACITY + store.size());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn what_nobody_reads_is_dropped_after_the_retention() {
+        let (store, read) = (store(), Key::of(&[&0_u64.to_le_bytes()]));
+        let each = fill(&store, Item { is_list: false });
+        let each = store.size() / each;
+        tokio::time::advance(RETENTION / 2).await;
+        store.get(&read, Some(Tenant::of("shop")));
+        tokio::time::advance(RETENTION / 2).await;
+        store.keep_up();
+        assert!(store.contains(&read));
+        assert_eq!((store.len(), store.size()), (1, each));
     }
 
     #[test]

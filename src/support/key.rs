@@ -33,7 +33,7 @@ impl fmt::Debug for Key {
 }
 
 /// What moka itself keeps for an entry, with its key.
-pub const ENTRY_OVERHEAD: usize = 360;
+const ENTRY_OVERHEAD: usize = 360;
 
 /// A least-recently-used cache that holds at most `capacity` bytes by `weigh`.
 pub fn bounded_cache<K, V>(

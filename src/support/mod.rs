@@ -15,7 +15,7 @@ mod text;
 pub mod tls;
 
 pub use clock::{Moment, by, jittered};
-pub use key::{ENTRY_OVERHEAD, Key, bounded_cache};
+pub use key::{Key, bounded_cache};
 pub use lifecycle::Lifecycle;
 pub use retry_after::retry_after;
 pub use secret::Secret;

@@ -4,7 +4,7 @@
 //! tenant alone can use four fifths, and there is always memory for a light one. A caller can work
 //! for many tenants, so all that it holds together has a limit of the same kind.
 //!
-//! Reservations are estimates. So a large one must also fit beside what is really resident.
+//! Reservations are estimates. So each must also fit beside what is really resident.
 
 use std::{
     collections::HashMap,
@@ -15,7 +15,10 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
 
 const HELD_PER_FREE: u64 = 4;
 const CALLER_HELD_PER_FREE: u64 = 8;
@@ -24,8 +27,15 @@ const TIMEOUT: Duration = Duration::from_millis(250);
 const UNCOUNTED: u64 = 40 << 20;
 /// More than any ordinary pod or image takes.
 const LARGE_BYTES: u64 = 1 << 20;
-/// One part in this many of the limit is left for small reservations, however much is resident.
-const SMALL_SHARE: u64 = 32;
+/// One part in this many of the limit is for work in flight, however much is long-lived. Large
+/// reservations leave as much unused, for small ones.
+const WORK_SHARE: u64 = 16;
+/// Small ones leave one part in this many, for what nobody reserves.
+const UNRESERVED_SHARE: u64 = 32;
+/// However much is resident, one part in this many counts as free, so that light tenants are served.
+const LAST_SHARE: u64 = 256;
+/// A small reservation goes by a reading of resident memory that is no older than this.
+const READING_LIFETIME: Duration = Duration::from_millis(10);
 /// Memory is tight once less than one part in this many of the limit is unused.
 const TIGHT_SHARE: u64 = 8;
 /// Pages go back to the kernel unannounced.
@@ -69,6 +79,14 @@ struct Ledger {
     held_by_caller: HashMap<Tenant, u64>,
     held_total: u64,
     refusals: u64,
+    last_reading: Option<ResidentReading>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct ResidentReading {
+    at: Instant,
+    resident: u64,
+    held_total: u64,
 }
 
 /// A reading of the budget, for metrics.
@@ -144,6 +162,11 @@ impl Budget {
         self.limit.saturating_sub(self.uncounted() + others)
     }
 
+    /// The same, less the least that work in flight needs.
+    pub fn room_for(&self, part: &'static str) -> u64 {
+        self.left_for(part).saturating_sub(self.limit / WORK_SHARE)
+    }
+
     fn uncounted(&self) -> u64 {
         UNCOUNTED.min(self.limit / 4)
     }
@@ -171,8 +194,6 @@ impl Budget {
         caller: Option<Tenant>,
         bytes: u64,
     ) -> bool {
-        let resident = if bytes > LARGE_BYTES { (self.resident)() } else { None };
-        let unused = resident.map(|it| (self.limit - self.limit / SMALL_SHARE).saturating_sub(it));
         let mut ledger = self.ledger.lock();
         if let Some(from) = from {
             ledger.remove(from, caller, bytes);
@@ -180,10 +201,9 @@ impl Budget {
         let fixed = self.uncounted() + ledger.long_lived_total;
         // A third is for large buffers that are freed but still resident. However much is long-lived,
         // calls must still be answered.
-        let pool = (self.limit.saturating_sub(fixed) / 3 * 2).max(self.limit / 16);
-        // What is reserved may not be resident yet, so it comes off what is unused too.
-        let pool = unused.map_or(pool, |unused| pool.min(unused));
-        let left = pool.saturating_sub(ledger.held_total).saturating_sub(bytes);
+        let pool = (self.limit.saturating_sub(fixed) / 3 * 2).max(self.limit / WORK_SHARE);
+        let unreserved = pool.saturating_sub(ledger.held_total);
+        let left = unreserved.min(self.really_free(&mut ledger, bytes)).saturating_sub(bytes);
         let fits_in = |held: &HashMap<Tenant, u64>, holder, held_per_free| {
             held.get(&holder).unwrap_or(&0).saturating_add(bytes).div_ceil(held_per_free) <= left
         };
@@ -193,6 +213,28 @@ impl Budget {
             ledger.add(tenant, caller, bytes);
         }
         fits
+    }
+
+    /// What resident memory leaves for a reservation of `bytes`.
+    fn really_free(&self, ledger: &mut Ledger, bytes: u64) -> u64 {
+        if self.limit == u64::MAX {
+            return u64::MAX;
+        }
+        let is_large = bytes > LARGE_BYTES;
+        let held_total = ledger.held_total;
+        let recent =
+            ledger.last_reading.filter(|it| !is_large && it.at.elapsed() < READING_LIFETIME);
+        let reading = *ledger.last_reading.insert(recent.unwrap_or_else(|| {
+            let resident = (self.resident)().unwrap_or(0);
+            ResidentReading { at: Instant::now(), resident, held_total }
+        }));
+        let unused = self.limit.saturating_sub(reading.resident);
+        if is_large {
+            // Any of what is reserved may have yet to become resident.
+            return unused.saturating_sub(self.limit / WORK_SHARE + held_total);
+        }
+        let since = held_total.saturating_sub(reading.held_total);
+        unused.saturating_sub(self.limit / UNRESERVED_SHARE + since).max(self.limit / LAST_SHARE)
     }
 }
 
@@ -361,12 +403,21 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn memory_that_nobody_reserved_keeps_out_large_work_alone() {
+    async fn memory_that_nobody_reserved_keeps_out_large_work_first() {
         let (budget, tenant) =
-            (Budget::measured_by(Some(256 << 20), || Some(238 << 20)), Tenant::of("a"));
+            (Budget::measured_by(Some(256 << 20), || Some(230 << 20)), Tenant::of("a"));
         let _held = budget.reserve(tenant, 8 * MIB).await.unwrap();
         assert!(budget.reserve(tenant, 2 * MIB).await.is_err());
         assert!(budget.reserve(tenant, MIB).await.is_ok());
+    }
+
+    #[test]
+    fn at_the_limit_many_small_reservations_are_refused_too_but_not_a_light_tenants() {
+        let budget = Budget::measured_by(Some(256 << 20), || Some(250 << 20));
+        let mut heavy = budget.account(Tenant::of("heavy"));
+        while heavy.try_grow(32 << 10).is_ok() {}
+        assert!((3 * MIB..4 * MIB).contains(&heavy.bytes()), "{}", heavy.bytes());
+        budget.account(Tenant::of("light")).try_grow(32 << 10).unwrap();
     }
 
     #[tokio::test(start_paused = true)]

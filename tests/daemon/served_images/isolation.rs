@@ -1,8 +1,7 @@
 //! A path opens one repository for one identity, to a caller with the right to layers.
 
-use std::sync::Mutex;
-
 use axum::response::Redirect;
+use parking_lot::Mutex;
 use reqwest::Method;
 
 use super::{GET_LAYERS, OneLayer, Puller, Service, image_of, noise, path, send, token_with};
@@ -152,7 +151,7 @@ async fn a_redirect_to_a_private_host_gives_the_blob_or_nothing() {
     let ask = |range| send(it.puller.request(Method::GET, &it.blob).header("range", range));
     let serve = |bodies: Vec<Vec<u8>>| {
         let bodies = Mutex::new(bodies.into_iter().cycle());
-        private.replace(move |_| bodies.lock().unwrap().next());
+        private.replace(move |_| bodies.lock().next());
     };
 
     serve(vec![it.layer.clone()]);
