@@ -91,6 +91,7 @@ damage_tests! {
     link: check_link,
     manifest: check_manifest,
     config: check_config,
+    statement: check_statement,
     semver_range: check_semver_range,
     tag_pattern: check_tag_pattern,
 }

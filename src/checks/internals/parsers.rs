@@ -1,19 +1,21 @@
 //! What must hold of each parser, for any input. The fuzz targets and the property tests both call
 //! these. Each panics on a violation, and returns whether the parser accepted the input.
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use prost::Message;
 
 use crate::{
     credentials::{Dialect, DockerConfig, Fingerprinter, Origin},
     image::{
-        Content, Digest, Image, ImageRef, MAX_INDEX_ENTRIES, Selector, is_tag,
+        Content, Digest, Image, ImageRef, MAX_INDEX_ENTRIES, Selector, Statement, is_tag,
         policy::{Order, Policy, Rule},
     },
     proto,
     registry::{challenge::Challenge, link::next_link},
     resolver::parse_image,
     support::{Secret, is_unprintable},
+    sync::budget::{Budget, Tenant},
 };
 
 /// Stands for a password wherever a check places one.
@@ -163,6 +165,25 @@ pub fn check_config(input: &[u8]) -> bool {
     assert_eq!(config.raw_config, input);
     // Go takes more than serde does, but never another grammar.
     serde_json::from_str::<serde::de::IgnoredAny>(&String::from_utf8_lossy(input)).unwrap();
+    true
+}
+
+/// A statement is about a digest only if it names it, and says the same in an envelope as alone.
+pub fn check_statement(input: &[u8]) -> bool {
+    let mut memory = Budget::new(None).account(Tenant::of(()));
+    let mut open = |bytes: Bytes| Statement::open(&bytes, &mut memory).unwrap();
+    let Some(statement) = open(Bytes::copy_from_slice(input)) else { return false };
+    assert!(!statement.is_about(&Digest::sha256(input)));
+
+    let named = Digest::sha256(b"");
+    assert!(!(statement.is_about(&named) && statement.is_about_nothing()));
+    let payload = statement.envelope.as_ref().map_or(input, |envelope| &envelope.payload);
+    let envelope = format!(r#"{{"payload":"{}"}}"#, BASE64_STANDARD.encode(payload));
+    let wrapped = open(envelope.into()).unwrap();
+    assert_eq!(wrapped.predicate_type, statement.predicate_type);
+    assert_eq!(wrapped.is_about(&named), statement.is_about(&named));
+    let [document, again] = [statement, wrapped].map(|it| it.into_document(&mut memory).unwrap());
+    assert_eq!(document, again);
     true
 }
 

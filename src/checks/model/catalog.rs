@@ -58,7 +58,8 @@ impl Catalog {
             }
         };
         let payload = json!(format!("signature-{serial}"));
-        let blob = self.store(repository, "application/json", &payload);
+        // Typed as an SBOM, so that `GetAttachment` finds it.
+        let blob = self.store(repository, "application/spdx+json", &payload);
         let signature =
             self.store_manifest(repository, json!({ "config": blob, "layers": [blob] }));
 

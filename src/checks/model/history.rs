@@ -246,7 +246,9 @@ impl World {
         let image = if self.one_in(4) { push.image } else { tag.into() };
         let call = match self.rng.u32(..100) {
             0..30 => Call::GetImageConfig(image),
-            30..54 => Call::ResolveDigest(image),
+            30..49 => Call::ResolveDigest(image),
+            49..52 => Call::GetAttachment(image),
+            52..54 => Call::ListManifests(image),
             54..62 => Call::ResolvePod(image, self.some_sidecars()),
             62..65 => Call::Explain(image),
             65..70 => Call::ListBindings,

@@ -1,5 +1,6 @@
 //! Makes each call, and turns its reply into claims for the oracle.
 
+mod attachments;
 mod http;
 mod pod;
 mod pulls;
@@ -46,7 +47,9 @@ pub enum Call {
     },
     WatchImage(Option<String>),
     ListReferrers(String),
+    ListManifests(String),
     GetArtifact(String),
+    GetAttachment(String),
     Invalidate(Option<String>),
     Admission(String),
     Gatekeeper(String),
@@ -224,6 +227,12 @@ impl Client {
                 let found = reply.referrers.iter().map(|one| digest_of(&one.reference)).collect();
                 let listed = Claim::Is(Subject::Referrers(reply.digest.clone()), found);
                 (vec![listed, resolves(name, reply.digest)], reply.provenance)
+            }
+            (Call::ListManifests(name), _) => {
+                return self.list_manifests(call, name).await.map(Some);
+            }
+            (Call::GetAttachment(name), _) => {
+                return self.get_attachment(call, name).await.map(Some);
             }
             (Call::GetArtifact(digest), _) => {
                 let reference = self.reference(Some(digest));
