@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, stream};
 
-use super::{Contender, TagSearch, is_withheld, offer::is_runnable, prove_credential};
+use super::{Contender, TagSearch, is_withheld, offer::is_runnable};
 use crate::{
     credentials::Subject,
     image::{
@@ -15,14 +15,15 @@ use crate::{
 const CONFIG_CONCURRENCY: usize = 8;
 
 /// Images with a build time beat those without. Reproducible builds all have the same time, so
-/// of equals the one in use wins, and otherwise the last tag in byte order.
+/// of equals the one in use wins, and otherwise the last tag in byte order. Also tells whether the
+/// registry refused a tag.
 pub(super) async fn rank(
     resolver: &Resolver,
     request: &Request,
     search: &TagSearch,
     order: Order,
     mut list: Answered<Vec<String>>,
-) -> Result<Answered<Vec<Contender>>, Failure> {
+) -> Result<(Answered<Vec<Contender>>, bool), Failure> {
     let query = &resolver.nodes().query_for_any();
     let read = |tag: String| async move {
         let subject = Subject::Manifest(Selector::Tag(tag.as_str().into()));
@@ -32,6 +33,7 @@ pub(super) async fn rank(
     let mut configs = stream::iter(tags).map(read).buffered(CONFIG_CONCURRENCY);
     let mut scored = Vec::new();
     let mut withheld = None;
+    let mut has_met_refusal = false;
     while let Some((result, tag)) = configs.next().await {
         let answered = match result {
             // Deleted since it was listed, or a signature or chart in the same repository.
@@ -44,6 +46,7 @@ pub(super) async fn rank(
                 continue;
             }
             Err(failure) if is_withheld(&failure) => {
+                has_met_refusal |= failure.reason == Reason::CredentialsRejected;
                 withheld.get_or_insert(failure);
                 continue;
             }
@@ -64,16 +67,13 @@ pub(super) async fn rank(
         if scored.is_empty() {
             return Err(withheld);
         }
-        if withheld.reason == Reason::CredentialsRejected {
-            list = list.resting_on(&prove_credential(resolver, request, search).await?);
-        }
         let warning = format!("a tag that the registry withholds was passed over: {withheld}");
         list.provenance.warnings.push(warning);
     }
     scored.sort_unstable();
     let best = scored.into_iter().rev().take(MAX_CANDIDATES);
     let contenders = best.map(|(.., tag)| Contender { tag, is_excluded: false }).collect();
-    Ok(list.map(|_| contenders))
+    Ok((list.map(|_| contenders), has_met_refusal))
 }
 
 /// Whether `image` is pinned to what was read, or to one of its platforms.

@@ -73,6 +73,7 @@ struct Field {
     contenders: Vec<Contender>,
     tags: Option<Tags>,
     basis: Option<Provenance>,
+    has_met_refusal: bool,
 }
 
 /// `for_configs` bounds the age of what is read only for comparison: the image in use, and the
@@ -83,7 +84,24 @@ pub async fn select_tag(
     for_configs: &Request,
     search: &TagSearch,
 ) -> Result<Answered<TagChoice>, Failure> {
-    let Field { contenders, tags, basis } =
+    let choose = || Box::pin(choose(resolver, request, for_configs, search));
+    let (choice, has_met_refusal) = choose().await?;
+    if !has_met_refusal {
+        return Ok(choice);
+    }
+    // The credential itself may have been refused, and replaced since. Then the tag is not withheld.
+    let proof = Box::pin(prove_credential(resolver, request, search)).await?;
+    Ok(choose().await?.0.resting_on(&proof))
+}
+
+/// Also tells whether a tag was passed over because the registry refused it.
+async fn choose(
+    resolver: &Resolver,
+    request: &Request,
+    for_configs: &Request,
+    search: &TagSearch,
+) -> Result<(Answered<TagChoice>, bool), Failure> {
+    let Field { contenders, tags, basis, mut has_met_refusal } =
         Box::pin(rank(resolver, request, for_configs, search)).await?;
     let mut gates = Gates::new(resolver, request, for_configs, search, tags);
     let mut contenders = contenders.into_iter();
@@ -120,20 +138,20 @@ pub async fn select_tag(
     if let Some(basis) = &basis {
         winner = winner.resting_on(basis);
     }
-    if passed_over.iter().any(|one| one.cause.reason == Reason::CredentialsRejected) {
-        winner = winner.resting_on(&Box::pin(prove_credential(resolver, request, search)).await?);
-    }
+    has_met_refusal |=
+        passed_over.iter().any(|one| one.cause.reason == Reason::CredentialsRejected);
     if passed_over.iter().filter(|one| !one.is_excluded()).count() >= MAX_CANDIDATES {
         let warning = format!("only the best {MAX_CANDIDATES} candidates were checked");
         winner.provenance.warnings.push(warning);
     }
     winner.provenance.warnings.extend(gates.warning.take());
-    Ok(winner.map(|chosen| TagChoice {
+    let choice = winner.map(|chosen| TagChoice {
         is_newer: running.is_some_and(|running| differs(running, &chosen.selected)),
         chosen,
         passed_over,
         runners_up,
-    }))
+    });
+    Ok((choice, has_met_refusal))
 }
 
 async fn rank(
@@ -150,7 +168,11 @@ async fn rank(
         let ranked = match shortlist(policy.clone(), listed.value.clone()).await? {
             Shortlist::Ranked(contenders) => listed.map(|_| contenders),
             Shortlist::ByCreation(order, tags) => {
-                created::rank(resolver, for_configs, search, order, listed.map(|_| tags)).await?
+                let listed = listed.map(|_| tags);
+                let ranked;
+                (ranked, field.has_met_refusal) =
+                    created::rank(resolver, for_configs, search, order, listed).await?;
+                ranked
             }
         };
         field.contenders = ranked.value;
@@ -166,7 +188,7 @@ async fn rank(
 
 async fn shortlist(policy: Arc<Policy>, tags: Tags) -> Result<Shortlist, Failure> {
     let is_long = tags.weight() > LONG_LIST;
-    let choose = move || -> Result<Shortlist, Failure> {
+    let shorten = move || -> Result<Shortlist, Failure> {
         match policy.choose(tags.iter()).map_err(|error| Reason::InvalidRequest.because(error))? {
             Choice::Ranked(ranked) => {
                 let owned = ranked
@@ -186,9 +208,9 @@ async fn shortlist(policy: Arc<Policy>, tags: Tags) -> Result<Shortlist, Failure
         }
     };
     if !is_long {
-        return choose();
+        return shorten();
     }
-    tokio::task::spawn_blocking(choose).await.unwrap_or_else(|_| Err(Failure::stopping()))
+    tokio::task::spawn_blocking(shorten).await.unwrap_or_else(|_| Err(Failure::stopping()))
 }
 
 /// After a refusal of one tag, finds out whether it is the credential that is refused. A stale list

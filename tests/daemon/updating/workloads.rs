@@ -3,7 +3,10 @@
 use serde_json::json;
 
 use super::*;
-use crate::{scene::Scene, support::cluster::objects};
+use crate::{
+    scene::Scene,
+    support::{api::*, cluster::objects},
+};
 
 #[tokio::test]
 async fn update_acts_as_each_workload_and_never_as_the_user() {
@@ -90,4 +93,33 @@ async fn a_level_applies_where_no_annotation_does_and_the_gates_apply_to_both() 
         rows,
         ["a-bare 1.1.0", "b-patch 1.0.1", "d-range 1.1.0", "e-amd64 1.2.0", "f-excluding 1.0.1"]
     );
+}
+
+#[tokio::test]
+async fn a_login_that_is_replaced_during_a_search_does_not_make_a_lesser_tag_the_choice() {
+    let Some(scene) = Scene::new().await else { return };
+    let Scene { registry, team, .. } = &scene;
+    let [old, _] = ["app:1.0.0", "app:2.0.0"]
+        .map(|name| registry.push_for(&["alice", "bob"], name, &Manifest::image(name)));
+    scene.login(team, "pull", "alice").await;
+    let daemon = scene.daemon(&[]).await;
+    let (repository, identity) = (registry.reference("app"), pod(team, &["pull"]));
+    daemon.tags(&repository, &identity).await.unwrap();
+    daemon.config(&old, &identity).await.unwrap();
+
+    registry.revoke("alice", "app");
+    let proof = registry.hold(|request| request.kind == Kind::Tags);
+    let rule = Some(tag_policy::Rule::Semver("*".into()));
+    let policy = Some(TagPolicy { rule, ..Default::default() });
+    let request =
+        SelectTagRequest { repository, identity: Some(identity), policy, ..Default::default() };
+    let mut client = daemon.client();
+    let (chosen, ()) = tokio::join!(client.select_tag(request), async {
+        proof.reached_by(1).await;
+        scene.login(team, "pull", "bob").await;
+        // A refusal has a Secret read again, but at most once a second.
+        tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+        proof.open();
+    });
+    assert_eq!(chosen.unwrap().into_inner().tag, "2.0.0");
 }
