@@ -29,6 +29,11 @@ const CHUNK: usize = 32;
 /// Ends the page token after an image volume, which may have a container's name.
 const VOLUME_MARK: &str = "/volume";
 
+/// Apart from the namespace's share for admission, and from other namespaces' streams.
+fn stream_tenant(namespace: &str) -> Tenant {
+    Tenant::of(("WatchBindings", namespace))
+}
+
 impl Api {
     pub async fn list_bindings(
         &self,
@@ -45,6 +50,7 @@ impl Api {
     ) -> Result<Replies<proto::WatchBindingsResponse>, Failure> {
         let open = async {
             self.visible(&call.caller, Permission::WATCH_BINDINGS, &message.namespace).await?;
+            call.memory.charge_to(stream_tenant(&message.namespace))?;
             let filter = self.filter_of(message.filter)?;
             let watcher =
                 Watcher::new(self.clone(), call.caller.clone(), message.namespace, filter)?;
@@ -60,6 +66,7 @@ impl Api {
     ) -> Result<Replies<proto::WatchDigestsResponse>, Failure> {
         let open = async {
             self.visible(&call.caller, Permission::WATCH_BINDINGS, &message.namespace).await?;
+            call.memory.charge_to(stream_tenant(&message.namespace))?;
             let feed = DigestFeed::open(self, call, message)?;
             self.until_drain(call, Box::new(feed), DigestFeed::next)
         };
@@ -75,6 +82,7 @@ impl Api {
         let namespaces =
             self.visible(caller, Permission::LIST_BINDINGS, &message.namespace).await?;
         let workloads = self.workloads()?;
+        call.memory.charge_to(Tenant::of(("ListBindings", &message.namespace)))?;
         let size = match usize::try_from(message.page_size)
             .map_err(|_| invalid("page_size must not be negative"))?
         {
@@ -102,7 +110,7 @@ impl Api {
         page.warnings.extend(self.unknown_nodes_warning());
         let mut last = String::new();
         let mut pulls = Vec::new();
-        let mut memory = self.budget.account(Tenant::of(("ListBindings", call.tenant)));
+        let mut memory = call.memory.account();
         'page: for namespace in namespaces.iter().filter(|namespace| ***namespace >= *after.0) {
             let version = workloads.inventory.version(namespace);
             let snapshot = workloads.inventory.snapshot(namespace, version, memory.tenant())?;

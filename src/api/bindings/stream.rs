@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::{CHUNK, message};
+use super::{CHUNK, message, stream_tenant};
 use crate::{
     api::{Api, Caller},
     cluster::{Binding, Permission},
@@ -24,7 +24,7 @@ use crate::{
         Snapshot,
     },
     proto::{self, watch_bindings_response::Event},
-    sync::budget::{Exhausted, Reservation, Tenant},
+    sync::budget::{Exhausted, Reservation},
 };
 
 /// A stream diffs a namespace this long after it changes.
@@ -106,7 +106,7 @@ impl Watcher {
         let inventory = api.workloads()?.inventory.clone();
         Ok(Self {
             changes: inventory.changes(),
-            memory: api.budget.account(Tenant::of(("WatchBindings", &namespace))),
+            memory: api.budget.account(stream_tenant(&namespace)),
             api,
             inventory,
             caller,
