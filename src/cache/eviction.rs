@@ -67,7 +67,7 @@ fn weight_of(entries: &[EntryUsage]) -> u64 {
 }
 
 /// Takes `bytes` out of `all`, each time from whichever tenant then holds most.
-fn heaviest_first(all: &mut Vec<EntryUsage>, mut bytes: u64) -> Vec<EntryUsage> {
+pub fn heaviest_first(all: &mut Vec<EntryUsage>, mut bytes: u64) -> Vec<EntryUsage> {
     let mut read: HashMap<Tenant, u64> = HashMap::new();
     for one in all.iter() {
         one.readers.iter().for_each(|reader| *read.entry(*reader).or_default() += one.weight);

@@ -62,13 +62,16 @@ struct RecentLoss {
 /// A map of bounded size that evicts from its heaviest tenant first.
 ///
 /// It is the one long-lived part of the daemon that can give memory up. So it takes no more than the
-/// others leave, whatever size it was given.
+/// others leave, whatever size it was given. Large entries together take no more memory than is
+/// really unused, since they would keep for good what calls need for a moment.
 pub struct Store<V> {
     entries: DashMap<Key, Box<Entry<V>>>,
     max_size: u64,
     ttl: Duration,
     retention: Duration,
     size: AtomicU64,
+    /// The part of `size` that is large entries.
+    large_size: AtomicU64,
     swept: Mutex<Instant>,
     losses: Mutex<HashMap<Tenant, RecentLoss>>,
     nearly_full: Notify,
@@ -83,6 +86,7 @@ impl<V: Stored> Store<V> {
             ttl,
             retention,
             size: 0.into(),
+            large_size: 0.into(),
             swept: Mutex::new(Instant::now()),
             losses: Mutex::default(),
             nearly_full: Notify::new(),
@@ -105,12 +109,12 @@ impl<V: Stored> Store<V> {
 
     pub fn remove(&self, key: &Key) {
         if let Some((_, entry)) = self.entries.remove(key) {
-            self.size.fetch_sub(entry.weight, Ordering::Relaxed);
+            self.uncount(&entry);
         }
     }
 
     /// It evicts only if [`Self::evict_ahead`] has not left room, and the value is then left out if
-    /// it is itself what should give way. So is a large one while memory is tight.
+    /// it is itself what should give way.
     pub fn insert(&self, key: Key, value: V, reader: Tenant) {
         let weight = (SLOT_BYTES + size_of::<Entry<V>>() + value.weight()) as u64;
         let old = self.entries.get(&key).map(|old| (old.weight, old.readers.clone()));
@@ -120,8 +124,7 @@ impl<V: Stored> Store<V> {
         entry.note(reader);
 
         let growth = weight.saturating_sub(before);
-        // It would keep for good the memory that other large work needs for a moment.
-        if growth > LARGE_ENTRY && self.budget.is_tight() {
+        if growth > LARGE_ENTRY && !self.evict_large(Some(entry.usage(key))) {
             return;
         }
         let overflows = growth > 0 && self.size() + growth > self.capacity();
@@ -129,8 +132,9 @@ impl<V: Stored> Store<V> {
             return;
         }
         self.size.fetch_add(weight, Ordering::Relaxed);
+        self.large_size.fetch_add(entry.large_weight(), Ordering::Relaxed);
         if let Some(old) = self.entries.insert(key, entry) {
-            self.size.fetch_sub(old.weight, Ordering::Relaxed);
+            self.uncount(&old);
         }
         self.budget.set_long_lived(BUDGET_PART, self.size());
         if may_displace_images && self.is_nearly_full() {
@@ -145,9 +149,10 @@ impl<V: Stored> Store<V> {
 
     /// Makes room before an insert needs it. It reads every entry, and may overlap inserts.
     pub fn evict_ahead(&self) {
+        self.evict_large(None);
         if self.is_nearly_full() {
             let capacity = self.capacity();
-            self.evict(&eviction::down_to(&mut self.usages(None), capacity, goal(capacity)));
+            self.evict(&eviction::down_to(&mut self.usages(None, 0), capacity, goal(capacity)));
         }
     }
 
@@ -159,7 +164,7 @@ impl<V: Stored> Store<V> {
         Instant::now() < loss.until && free < 2 * capacity / SLACK + loss.largest_loss
     }
 
-    /// Drops what nobody has read for the retention, and notices if the capacity has shrunk.
+    /// Drops what nobody has read for the retention, and notices if memory has become short.
     pub fn keep_up(&self) {
         let now = Instant::now();
         let mut swept = self.swept.lock();
@@ -167,12 +172,14 @@ impl<V: Stored> Store<V> {
             *swept = now;
             self.entries.retain(|_, entry| {
                 let has_expired = now - entry.last_read >= self.retention;
-                self.size.fetch_sub(if has_expired { entry.weight } else { 0 }, Ordering::Relaxed);
+                if has_expired {
+                    self.uncount(entry);
+                }
                 !has_expired
             });
         }
         self.budget.set_long_lived(BUDGET_PART, self.size());
-        if self.size() > self.capacity() {
+        if self.size() > self.capacity() || self.large_excess(0) > 0 {
             self.nearly_full.notify_one();
         }
     }
@@ -194,15 +201,44 @@ impl<V: Stored> Store<V> {
         self.size() > capacity - capacity / HEADROOM
     }
 
-    fn usages(&self, except: Option<Key>) -> Vec<EntryUsage> {
+    fn uncount(&self, entry: &Entry<V>) {
+        self.size.fetch_sub(entry.weight, Ordering::Relaxed);
+        self.large_size.fetch_sub(entry.large_weight(), Ordering::Relaxed);
+    }
+
+    fn usages(&self, except: Option<Key>, heavier_than: u64) -> Vec<EntryUsage> {
         let others = self.entries.iter().filter(|entry| Some(*entry.key()) != except);
-        others.map(|entry| entry.usage(*entry.key())).collect()
+        let heavy = others.filter(|entry| entry.weight > heavier_than);
+        heavy.map(|entry| entry.usage(*entry.key())).collect()
+    }
+
+    /// What large entries must give up, with `more` bytes of them. Each byte given up becomes unused.
+    fn large_excess(&self, more: u64) -> u64 {
+        match self.large_size.load(Ordering::Relaxed) + more {
+            0 => 0,
+            large => large.saturating_sub(self.budget.unused()) / 2,
+        }
+    }
+
+    /// False if `new` is among what must go.
+    fn evict_large(&self, new: Option<EntryUsage>) -> bool {
+        let excess = self.large_excess(new.as_ref().map_or(0, |new| new.weight));
+        if excess == 0 {
+            return true;
+        }
+        let key = new.as_ref().map(|new| new.key);
+        let mut large = self.usages(key, LARGE_ENTRY);
+        large.extend(new);
+        let victims = eviction::heaviest_first(&mut large, excess);
+        self.evict(&victims);
+        victims.iter().all(|victim| Some(victim.key) != key)
     }
 
     /// False if `new` is among what must go.
     fn evict_for(&self, new: EntryUsage) -> bool {
         let (key, capacity) = (new.key, self.capacity());
-        let victims = eviction::choose(&mut self.usages(Some(key)), new, capacity, goal(capacity));
+        let victims =
+            eviction::choose(&mut self.usages(Some(key), 0), new, capacity, goal(capacity));
         self.evict(&victims);
         victims.iter().all(|victim| victim.key != key)
     }
@@ -233,6 +269,10 @@ fn goal(capacity: u64) -> u64 {
 }
 
 impl<V: Stored> Entry<V> {
+    fn large_weight(&self) -> u64 {
+        if self.weight > LARGE_ENTRY { self.weight } else { 0 }
+    }
+
     fn note(&mut self, reader: Tenant) {
         self.last_read = Instant::now();
         if self.readers.len() < MAX_READERS && !self.readers.contains(&reader) {
@@ -330,7 +370,7 @@ mod tests {
     }
 
     #[test]
-    fn while_memory_is_tight_only_small_values_are_kept() {
+    fn as_memory_runs_short_the_heaviest_tenants_large_values_give_way() {
         #[derive(Clone)]
         struct Weighing(u64);
         impl Stored for Weighing {
@@ -341,16 +381,25 @@ mod tests {
                 false
             }
         }
-        let keeps = |weight, resident| {
-            let (minute, key) = (Duration::from_secs(60), Key::of(&[b"key"]));
-            let budget = Budget::measured_by(Some(256 << 20), resident);
-            let store = Store::new(128 << 20, minute, minute, budget);
-            store.insert(key, Weighing(weight), Tenant::of("shop"));
-            store.contains(&key)
+        const MIB: u64 = 1 << 20;
+        static RESIDENT: AtomicU64 = AtomicU64::new(100 * MIB);
+        let budget =
+            Budget::measured_by(Some(256 * MIB), || Some(RESIDENT.load(Ordering::Relaxed)));
+        let store = Store::new(128 * MIB, RETENTION, RETENTION, budget);
+        let key = |name: &str| Key::of(&[name.as_bytes()]);
+        let keeps = |name, weight, tenant| {
+            store.insert(key(name), Weighing(weight), Tenant::of(tenant));
+            store.contains(&key(name))
         };
-        assert!(keeps(LARGE_ENTRY, || Some(200 << 20)));
-        assert!(!keeps(LARGE_ENTRY, || Some(240 << 20)));
-        assert!(keeps(8 << 10, || Some(240 << 20)));
+        assert!(keeps("list", MIB, "light") && keeps("artifact", 15 * MIB, "heavy"));
+
+        RESIDENT.store(250 * MIB, Ordering::Relaxed);
+        store.keep_up();
+        assert!(store.nearly_full().now_or_never().is_some());
+        store.evict_ahead();
+        assert!(store.contains(&key("list")) && !store.contains(&key("artifact")));
+        assert!(!keeps("artifact", 15 * MIB, "heavy"));
+        assert!(keeps("image", 8 << 10, "heavy") && keeps("config", MIB, "light"));
     }
 
     #[test]
