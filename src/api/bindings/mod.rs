@@ -137,7 +137,7 @@ impl Api {
             }
             tokio::task::consume_budget().await;
         }
-        pull_secrets::fill(self, call, &mut page.bindings, &pulls).await;
+        pull_secrets::fill(self, call, &mut page.bindings, &pulls, &mut memory).await?;
         Ok(page)
     }
 

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use futures::{StreamExt, stream};
+use prost::Message;
 
 use crate::{
     api::{Api, Call},
@@ -11,6 +12,7 @@ use crate::{
     image::{Failure, ImageRef},
     proto::{self, PullSecretUse},
     resolver::{SecretUse, pull_secret_uses},
+    sync::budget::{Exhausted, Reservation},
 };
 
 /// Each may ask a registry.
@@ -27,30 +29,43 @@ pub fn pull_of(binding: &Binding) -> Option<ScopedImage> {
     Some((binding.scope().clone(), binding.slot().image.parse().ok()?))
 }
 
-/// `pulls` are in the order of `page`.
+/// `pulls` are in the order of `page`. `memory` grows by what is added.
 pub async fn fill(
     api: &Api,
     call: &Call,
     page: &mut [proto::Binding],
     pulls: &[Option<ScopedImage>],
-) {
-    let mut uses: HashMap<&ScopedImage, Vec<PullSecretUse>> =
-        pulls.iter().flatten().map(|pull| (pull, Vec::new())).collect();
-    let look_ups =
-        Vec::from_iter(uses.iter_mut().map(|(pull, uses)| look_up(api, call, pull, uses)));
-    stream::iter(look_ups).buffer_unordered(CONCURRENCY).count().await;
-    for (binding, pull) in page.iter_mut().zip(pulls) {
-        binding.pull_secrets =
-            pull.as_ref().and_then(|pull| uses.get(pull)).cloned().unwrap_or_default();
+    memory: &mut Reservation,
+) -> Result<(), Exhausted> {
+    let mut places: HashMap<&ScopedImage, Vec<usize>> = HashMap::new();
+    for (place, pull) in pulls.iter().enumerate() {
+        if let Some(pull) = pull {
+            places.entry(pull).or_default().push(place);
+        }
     }
+    let look_ups = Vec::from_iter(places.keys().map(|pull| look_up(api, call, pull)));
+    let mut found = stream::iter(look_ups).buffer_unordered(CONCURRENCY);
+    while let Some((pull, uses)) = found.next().await {
+        let weight = size_of_val(&*uses) + uses.iter().map(Message::encoded_len).sum::<usize>();
+        for &place in &places[pull] {
+            memory.try_grow(weight)?;
+            page[place].pull_secrets = uses.clone();
+        }
+    }
+    Ok(())
 }
 
 /// Where the list itself is unknown, one entry with no name says why.
-async fn look_up(api: &Api, call: &Call, pull: &ScopedImage, uses: &mut Vec<PullSecretUse>) {
-    *uses = match Box::pin(as_caller(api, call, pull)).await {
+async fn look_up<'a>(
+    api: &Api,
+    call: &Call,
+    pull: &'a ScopedImage,
+) -> (&'a ScopedImage, Vec<PullSecretUse>) {
+    let uses = match Box::pin(as_caller(api, call, pull)).await {
         Ok(found) => found.into_iter().map(message).collect(),
         Err(failure) => vec![PullSecretUse { message: failure.message, ..Default::default() }],
     };
+    (pull, uses)
 }
 
 /// It may ask a registry with the namespace's logins, so the caller needs the right to get images.
