@@ -145,11 +145,14 @@ impl SecretSummary {
         let is_needed = |(binding, one): &&(&Binding, &PullSecretUse)| {
             one.state() == State::Hidden && is_refused(binding)
         };
-        let needed = uses.iter().find(is_needed).map(judge);
+        let needed = uses.iter().find(is_needed);
         let (status, message) =
             judged.iter().min().cloned().unwrap_or((SecretStatus::Unused, String::new()));
         let (status, message) = match needed {
-            Some(hidden) if status >= SecretStatus::Accepted => hidden,
+            Some((binding, one)) if status == SecretStatus::Accepted => {
+                (status, format!("{} never tries it: {}", bindings::workload(binding), one.message))
+            }
+            Some(hidden) if status > SecretStatus::Accepted => judge(hidden),
             _ => (status, message),
         };
         let mut summary = Self {
@@ -170,7 +173,8 @@ impl SecretSummary {
                 ends.extend(one.expires);
                 summary.workloads.insert(bindings::workload(binding));
             }
-            if *own != SecretStatus::Unused && is_refused(binding) {
+            if !matches!(own, SecretStatus::Unused | SecretStatus::Accepted) && is_refused(binding)
+            {
                 summary.failing_workloads.insert(bindings::workload(binding));
             }
         }
@@ -185,10 +189,11 @@ impl SecretSummary {
         summary
     }
 
-    /// A hidden one fails if a workload cannot pull for want of it.
+    /// One that is hidden from a workload fails if that cannot pull, even if it serves others.
     pub fn is_failing(&self) -> bool {
         self.status < SecretStatus::Accepted
-            || (self.status == SecretStatus::Hidden && !self.failing_workloads.is_empty())
+            || (matches!(self.status, SecretStatus::Accepted | SecretStatus::Hidden)
+                && !self.failing_workloads.is_empty())
     }
 
     pub fn expires_within(&self, span: Duration) -> bool {
@@ -229,7 +234,7 @@ fn print(list: &SecretList, query: &BindingQuery, format: Format) -> Result<(), 
         return document::print(list, format, Layout::Alone);
     }
     if list.secrets.is_empty() {
-        output::note("note", &format!("no pull secret to list in {}", query.place()));
+        output::note("note", &format!("nothing to list in {}", query.place()));
         return Ok(());
     }
     let first = usize::from(!has_namespace);

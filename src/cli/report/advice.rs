@@ -153,9 +153,9 @@ pub fn for_secret(status: SecretStatus) -> Advice {
             "that the kubelet cannot use",
             "Create it again with `kubectl create secret docker-registry`, which gives it the right type and form.",
         ),
-        SecretStatus::Hidden => (
+        SecretStatus::Hidden | SecretStatus::Accepted => (
             "secret-hidden",
-            "needed but never tried",
+            "that a failing workload never tries",
             "A pod's own imagePullSecrets replace its ServiceAccount's. List the Secret in the pod too.",
         ),
         SecretStatus::Expired => ("secret-expired", "past expiry", RENEW),

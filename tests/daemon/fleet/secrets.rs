@@ -114,6 +114,12 @@ async fn an_accounts_secret_that_a_failing_pod_hides_is_failing() {
     scene.deploy(team, "replaces", &[&image], &["foreign"]).await;
 
     let failing = scene.ask(&["secrets", "--failing"]).json().await;
+    assert_eq!(column(&failing["secrets"], "status"), ["Accepted"], "{failing}");
+    let secret = &failing["secrets"][0];
+    assert_eq!(secret["failingWorkloads"], json!(["Deployment/replaces"]));
+    assert!(secret["message"].as_str().unwrap().starts_with("Deployment/replaces never tries it"));
+
+    scene.cluster.delete("Deployment", team, "inherits").await;
+    let failing = scene.ask(&["secrets", "--failing"]).json().await;
     assert_eq!(column(&failing["secrets"], "status"), ["Hidden"], "{failing}");
-    assert_eq!(failing["secrets"][0]["failingWorkloads"], json!(["Deployment/replaces"]));
 }
