@@ -115,7 +115,9 @@ impl WorkloadLister {
                     return Err(Error::Usage(format!("--selector: {message}")));
                 }
                 Err(ApiRefusal { code: 401 | 403, message }) => {
-                    return Err(Status::permission_denied(message).into());
+                    let hint =
+                        if self.namespace.is_empty() { "; name one namespace with -n" } else { "" };
+                    return Err(Status::permission_denied(format!("{message}{hint}")).into());
                 }
                 Err(refusal) => return Err(Status::unavailable(unlisted(refusal.message)).into()),
             };

@@ -34,6 +34,7 @@ use crate::{
 
 /// How many logins of a repository's other users are tried for an image whose own are refused.
 const MAX_OTHER_IDENTITIES: usize = 8;
+const MAX_UNKNOWN_SHOWN: usize = 10;
 
 /// What must be kept, as far as that is known.
 #[derive(Default, Serialize)]
@@ -97,15 +98,22 @@ pub async fn run(args: KeepArgs) -> Result<(), Error> {
     };
     let retention = query.run(&session, &lister).await?;
 
+    // A pod may name one digest both with its tag and without.
+    let mut told = BTreeSet::new();
     for GoneImage { image, workloads, .. } in &retention.gone {
+        if image.split_once('@').is_some_and(|(_, digest)| !told.insert((name_of(image), digest))) {
+            continue;
+        }
         let needed_by = render::first_few(workloads, 2);
-        output::note(
-            "warning",
-            &format!("{image} is gone from its registry; it is for {needed_by}"),
-        );
+        output::note("warning", &format!("{image} is not in its registry; it is for {needed_by}"));
     }
     if !retention.unknown.is_empty() {
-        output::warnings(&retention.unknown);
+        let (first, rest) =
+            retention.unknown.split_at(retention.unknown.len().min(MAX_UNKNOWN_SHOWN));
+        output::warnings(first);
+        if !rest.is_empty() {
+            output::note("warning", &format!("and {} more images are unknown", rest.len()));
+        }
         let hint =
             if prefixes.is_empty() { "; name a registry to leave the others out" } else { "" };
         let why = format!("nothing is printed, since the list would be incomplete{hint}");

@@ -94,7 +94,7 @@ async fn all_that_runs_is_named_or_could_be_rolled_back_to_is_kept_with_its_part
     registry.delete_tag("app", "undone");
     assert_mentions(
         &scene.ask(&["keep", "--check"]).exits_with(6).await,
-        &["app:undone is gone", "Deployment/app"],
+        &["app:undone is not in its registry", "Deployment/app"],
     );
 }
 
