@@ -26,6 +26,8 @@ use crate::{
 pub struct Binding {
     pub kind: Kind,
     pub name: Arc<str>,
+    /// The nearest first.
+    pub owners: Box<[(Kind, Arc<str>)]>,
     template: Arc<Template>,
     slot: usize,
     /// What its own pods run, and how many of them, in order of digest.
@@ -92,7 +94,7 @@ impl Binding {
     /// Roughly the bytes that it holds beyond what the index does.
     pub fn weight(&self) -> usize {
         let copy = if self.is_replaced { self.template.weight() } else { 0 };
-        size_of::<Self>() + size_of_val(&*self.running) + copy
+        size_of::<Self>() + size_of_val(&*self.running) + size_of_val(&*self.owners) + copy
     }
 }
 
@@ -111,7 +113,8 @@ struct NewestPod<'a> {
     created: u32,
     template: &'a Template,
     slot: usize,
-    is_replaced: bool,
+    /// The binding's image, where that is not the one written in its workload.
+    image: Option<&'a str>,
     added_user: Option<u32>,
 }
 
@@ -147,14 +150,14 @@ pub fn of(namespace_name: &str, namespace: &Namespace) -> Vec<Binding> {
                     created: *created,
                     template: &workload.template,
                     slot: position,
-                    is_replaced: fold.is_replaced,
+                    image: fold.image,
                     added_user: fold.added_user,
                 });
             }
         }
     }
     let mut bindings: Vec<_> =
-        tallies.into_iter().map(|((_, slot), tally)| tally.binding(slot)).collect();
+        tallies.into_iter().map(|((_, slot), tally)| tally.binding(namespace, slot)).collect();
     bindings.extend(of_untracked(namespace_name, namespace));
     bindings.sort_unstable_by(|a, b| a.position().cmp(&b.position()));
     bindings
@@ -169,6 +172,7 @@ fn of_untracked(namespace_name: &str, namespace: &Namespace) -> impl Iterator<It
         Some(Binding {
             kind,
             name: name.clone(),
+            owners: Box::default(),
             template: template.clone(),
             slot: 0,
             running: Box::default(),
@@ -183,14 +187,16 @@ fn of_untracked(namespace_name: &str, namespace: &Namespace) -> impl Iterator<It
 }
 
 impl Tally<'_> {
-    fn binding(self, slot: usize) -> Binding {
+    fn binding(self, namespace: &Namespace, slot: usize) -> Binding {
         let mut running: Box<[_]> =
             self.running.into_iter().map(|(digest, pods)| (digest.clone(), pods)).collect();
         running.sort_unstable_by(|a, b| a.0.hash().cmp(b.0.hash()));
         let written = &self.member.workload.template;
+        let owners = Ancestry::of(namespace, self.member).owners();
         let mut binding = Binding {
             kind: self.member.kind,
             name: self.member.name.clone(),
+            owners: owners.map(|owner| (owner.kind, owner.name.clone())).collect(),
             template: written.clone(),
             slot,
             running,
@@ -201,8 +207,10 @@ impl Tally<'_> {
             touched: self.touched,
             untracked: None,
         };
-        if let Some(pod) = self.newest.filter(|pod| pod.is_replaced) {
-            binding.template = Arc::new(pod.in_place_of(written, slot));
+        if let Some(pod) = self.newest
+            && let Some(image) = pod.image
+        {
+            binding.template = Arc::new(pod.in_place_of(written, slot, image));
             binding.slot = 0;
             binding.is_replaced = true;
         }
@@ -212,10 +220,10 @@ impl Tally<'_> {
 
 impl NewestPod<'_> {
     /// Its one container, with its pull secrets. The rest is as its owner has written.
-    fn in_place_of(&self, written: &Template, slot: usize) -> Template {
+    fn in_place_of(&self, written: &Template, slot: usize, image: &str) -> Template {
         let own = &self.template.slots[self.slot];
         let slot = Slot {
-            image: own.image.clone(),
+            image: image.into(),
             is_never_pulled: own.is_never_pulled,
             overrides: own.overrides,
             ..written.slots[slot].clone()

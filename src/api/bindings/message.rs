@@ -4,7 +4,7 @@ use prost::Message;
 
 use crate::{
     api::{convert::with_caveats, proxy_path::ProxyPath},
-    cluster::Binding,
+    cluster::{Binding, Kind},
     image::{Failure, ImageRef},
     inventory::{BindingState, Status},
     proto,
@@ -22,12 +22,14 @@ pub fn weight(binding: &proto::Binding) -> usize {
 
 /// Only what says which binding it is.
 pub fn bare(binding: &Binding) -> proto::Binding {
+    let workload = |kind: Kind, name: &str| proto::WorkloadRef {
+        namespace: binding.scope().namespace.clone(),
+        kind: kind.name().to_owned(),
+        name: name.to_owned(),
+    };
     proto::Binding {
-        workload: Some(proto::WorkloadRef {
-            namespace: binding.scope().namespace.clone(),
-            kind: binding.kind.name().to_owned(),
-            name: binding.name.to_string(),
-        }),
+        workload: Some(workload(binding.kind, &binding.name)),
+        owners: binding.owners.iter().map(|(kind, name)| workload(*kind, name)).collect(),
         container: binding.slot().name.to_string(),
         volume: binding.slot().is_volume,
         image: binding.slot().image.to_string(),

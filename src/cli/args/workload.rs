@@ -38,9 +38,8 @@ impl WorkloadArgs {
         proto::WorkloadRef { namespace, kind: self.kind.name().to_owned(), name: self.name.clone() }
     }
 
-    pub fn owns(&self, binding: &proto::Binding) -> bool {
-        let workload = binding.workload.as_ref();
-        workload.is_some_and(|own| own.kind == self.kind.name() && own.name == self.name)
+    pub fn names(&self, workload: &proto::WorkloadRef) -> bool {
+        workload.kind == self.kind.name() && workload.name == self.name
     }
 }
 

@@ -45,7 +45,7 @@ pub struct BindingQuery {
     target: Destination,
 }
 
-/// The workloads that a query names or selects.
+/// The workloads that a query names or selects, with all that they own.
 struct Covered<'a> {
     named: Option<&'a WorkloadArgs>,
     labelled: Option<HashSet<WorkloadRef>>,
@@ -53,10 +53,9 @@ struct Covered<'a> {
 
 impl Covered<'_> {
     fn has(&self, binding: &Binding) -> bool {
-        let is_among =
-            |all: &HashSet<_>| binding.workload.as_ref().is_some_and(|it| all.contains(it));
-        self.named.is_none_or(|named| named.owns(binding))
-            && self.labelled.as_ref().is_none_or(is_among)
+        let workloads = || binding.workload.iter().chain(&binding.owners);
+        self.named.is_none_or(|named| workloads().any(|one| named.names(one)))
+            && self.labelled.as_ref().is_none_or(|all| workloads().any(|one| all.contains(one)))
     }
 }
 

@@ -27,8 +27,9 @@ pub struct Member<'a> {
 pub struct Fold<'a> {
     pub member: Member<'a>,
     pub slot: usize,
-    /// Admission gave the pod another image, as Istio does where a gateway's template says `auto`.
-    pub is_replaced: bool,
+    /// Set where admission has changed what that slot says. Istio replaces a gateway's `auto`, and
+    /// a pod of an earlier revision stands for itself, but without the digest that it was given.
+    pub image: Option<&'a str>,
     /// A `runAsUser` that admission gave the pod, as on OpenShift.
     pub added_user: Option<u32>,
 }
@@ -74,12 +75,30 @@ impl<'a> Ancestry<'a> {
         let replaced = if alike.is_none() { self.replaced_from(own) } else { None };
         let (member, slot) = alike.or(replaced).unwrap_or((self.member, position));
         let added_user = self.added_user(own, &member.template().slots[slot]);
-        Fold { member, slot, is_replaced: replaced.is_some(), added_user }
+        let image = match (alike, replaced) {
+            (Some(_), _) => None,
+            (None, Some(_)) => Some(&*own.image),
+            (None, None) => self.before_pinning(own),
+        };
+        Fold { member, slot, image, added_user }
+    }
+
+    pub fn owners(&self) -> impl DoubleEndedIterator<Item = Member<'a>> + use<'a> {
+        self.owners.into_iter().flatten()
+    }
+
+    /// The tag of a pinned pod whose owner names this container by a tag alone.
+    fn before_pinning(&self, own: &'a Slot) -> Option<&'a str> {
+        let (unpinned, _) = own.image.split_once('@')?;
+        let has_tag = unpinned.rsplit('/').next()?.contains(':');
+        let written = &self.owners[0]?.slot_named_as(own)?.image;
+        let is_pinned = self.member.kind == Kind::Pod && has_tag && !written.contains('@');
+        is_pinned.then_some(unpinned)
     }
 
     /// The highest owner that has `image`, and pulls it as `puller` does.
     fn highest(&self, puller: Member, image: &str, own: &Slot) -> Option<(Member<'a>, usize)> {
-        self.owners.into_iter().flatten().rev().find_map(|owner| {
+        self.owners().rev().find_map(|owner| {
             let slot = owner.template().find(image, own)?;
             let scopes = [owner.template(), puller.template()].map(|template| &template.scope);
             if pulls_alike(self.namespace, scopes) { Some((owner, slot)) } else { None }

@@ -145,3 +145,22 @@ async fn a_tag_that_passes_does_not_vouch_for_another_image_that_its_pod_runs() 
     let warnings = scene.ask(&["images", "--root", "--check"]).exits_with(5).await;
     assert_mentions(&warnings, &["Deployment/web", "another image"]);
 }
+
+#[tokio::test]
+async fn a_workload_answers_for_the_pinned_pod_of_its_earlier_revision() {
+    let Some(scene) = Scene::for_fleet().await else { return };
+    let web = scene.ship("web", &sound_image().build()).await;
+    let as_root = Manifest::image("/old");
+    let old = scene.registry.push_for(&["alice"], "web:0", &as_root);
+    let mut spec = web["spec"]["template"]["spec"].clone();
+    spec["containers"][0]["image"] = format!("{old}@{}", as_root.digest()).into();
+    scene
+        .cluster
+        .apply(&owned_by(&web, objects::workload("Pod", &scene.team, "web-a", spec)))
+        .await;
+
+    let listed = scene.ask(&["images", "deploy/web", "--root"]).json().await;
+    assert_eq!(column(&listed["bindings"], "image"), [old], "{listed}");
+    assert_eq!(listed["bindings"][0]["workload"]["name"], "web-a");
+    assert_eq!(listed["bindings"][0]["owners"][0]["name"], "web");
+}
