@@ -123,7 +123,7 @@ impl Api {
                 part: blob.part().clone(),
                 bytes: stream.serve(pieces.map_ok(move |piece| memory.attach(piece))),
             };
-            tokio::spawn(pass_on(blob, sender));
+            tokio::spawn(pass_on(blob, format!("{repository}@{digest}"), sender));
             Ok(pulled)
         };
         observed("PullBlob", open).await
@@ -142,12 +142,16 @@ type Piece = Result<Option<Bytes>, Failure>;
 
 /// Runs in a task of its own, since a reply whose reader has stalled is not polled, and so could
 /// never give up the blob's permit.
-async fn pass_on(mut blob: Blob, reader: mpsc::Sender<Piece>) {
+async fn pass_on(mut blob: Blob, name: String, reader: mpsc::Sender<Piece>) {
     loop {
         let piece = tokio::select! {
             piece = blob.next() => piece,
             () = reader.closed() => return,
         };
+        // Its reader sees only a broken connection.
+        if let Err(failure) = &piece {
+            tracing::info!(blob = name, reason = failure.reason.as_str(), error = %failure, "cannot serve a blob");
+        }
         let length = piece.as_ref().ok().and_then(Option::as_ref).map(Bytes::len);
         let sent = reader.send_timeout(piece, READER_TIMEOUT).await;
         let (Ok(()), Some(length)) = (sent, length) else { return };

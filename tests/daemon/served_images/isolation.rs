@@ -163,6 +163,8 @@ async fn a_redirect_to_a_private_host_gives_the_blob_or_nothing() {
     assert_eq!(bytes_that_arrive(it.puller.get(&it.blob).await).await.len(), 0);
     assert_eq!(bytes_that_arrive(ask("bytes=7-400006").await).await.len(), 0);
 
+    assert_eq!(it.daemon.logged("cannot serve a blob").await["reason"], "DIGEST_MISMATCH");
+
     // A host that passes the check, and then serves something else from the middle on.
     serve(vec![it.layer.clone(), [&it.layer[..500_000], &page[500_000..]].concat()]);
     for range in ["bytes=0-", "bytes=7-"] {
