@@ -12,7 +12,7 @@ mod runnable;
 mod snapshot;
 mod verification;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use description::Description;
 pub use digests::{KnownDigests, ShortHash};
@@ -31,7 +31,7 @@ use crate::{
     image::{CacheStatus, Failure, Reason, pod::runs_anywhere},
     resolver::{Answered, parse_image},
     sync::{
-        WeakMap,
+        Capacity, FairQueue, Priority, WeakMap,
         budget::{Budget, Exhausted, Tenant},
     },
     warming::{JobKey, Outcome, PolicyChoice, Warmer, platform_names},
@@ -39,6 +39,12 @@ use crate::{
 
 /// How many entries are made at once. Each may have to read a Secret.
 const CONCURRENCY: usize = 16;
+/// How many readers may have entries made at once, in all and of one namespace. Nobody reserves the
+/// memory for that work, and it must leave CPU for admission.
+const READERS: Capacity = Capacity::new(16, 1);
+/// For how long a snapshot that did not fit is taken to be as large as it was.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(10);
+const MAX_REFUSED_SNAPSHOTS: u64 = 10_000;
 /// Each of a workload's containers is compared with this many, which bounds the work for a huge one.
 const MAX_CONTAINERS_COMPARED: usize = 32;
 
@@ -49,6 +55,9 @@ pub struct Inventory {
     budget: Arc<Budget>,
     /// By namespace and the revision of its workloads.
     snapshots: WeakMap<(Arc<str>, u64), Snapshot>,
+    /// The bytes of each namespace's snapshot that did not fit, so that it is not made again in vain.
+    refused_snapshots: moka::sync::Cache<Arc<str>, usize>,
+    readers: Arc<FairQueue<Tenant>>,
     feed_histories: FeedHistories,
 }
 
@@ -66,6 +75,11 @@ impl Inventory {
             warmer,
             budget,
             snapshots: WeakMap::default(),
+            refused_snapshots: moka::sync::Cache::builder()
+                .max_capacity(MAX_REFUSED_SNAPSHOTS)
+                .time_to_live(REFUSAL_LIFETIME)
+                .build(),
+            readers: Arc::new(FairQueue::new(READERS)),
             feed_histories: FeedHistories::default(),
         })
     }
@@ -93,22 +107,27 @@ impl Inventory {
         version: Generation,
         tenant: Tenant,
     ) -> Result<Arc<Snapshot>, Exhausted> {
-        let mut fits = Ok(());
-        let snapshot = self.snapshots.get((namespace.clone(), version.workloads), || {
-            let bindings = self.cluster.bindings(namespace);
+        self.snapshots.try_get((namespace.clone(), version.workloads), || {
             let mut memory = self.budget.account(tenant);
-            fits = memory.try_grow(bindings.iter().map(Binding::weight).sum());
-            Snapshot::new(bindings, memory)
-        });
-        fits.map(|()| snapshot)
+            memory.try_grow(self.refused_snapshots.get(namespace).unwrap_or(0))?;
+            memory.shrink_to(0);
+            let bindings = self.cluster.bindings(namespace);
+            let bytes = bindings.iter().map(Binding::weight).sum();
+            let fits = memory.try_grow(bytes);
+            fits.inspect_err(|_| self.refused_snapshots.insert(namespace.clone(), bytes))?;
+            Ok(Snapshot::new(bindings, memory))
+        })
     }
 
     pub fn report_metrics(&self) {
         self.warmer.report_metrics();
     }
 
-    /// In the same order.
+    /// In the same order. They are of one namespace, which waits for its turn.
     pub async fn entries<'a>(&self, bindings: Vec<&'a Binding>) -> Vec<BindingState<'a>> {
+        let Some(first) = bindings.first() else { return Vec::new() };
+        let tenant = Tenant::of(&first.scope().namespace);
+        let _turn = self.readers.acquire(tenant, Priority::Foreground).await;
         let entries: Vec<_> = bindings.into_iter().map(|binding| self.entry(binding)).collect();
         stream::iter(entries).buffered(CONCURRENCY).collect().await
     }

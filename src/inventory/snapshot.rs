@@ -19,6 +19,7 @@ impl Snapshot {
 /// Yields every binding of two snapshots, once and in order.
 ///
 /// It is worked out as it is read, so a stream whose reader stalls holds nothing for the rest.
+#[derive(Clone)]
 pub struct Diff {
     old: Option<Arc<Snapshot>>,
     new: Arc<Snapshot>,
@@ -48,7 +49,7 @@ impl Iterator for Diff {
 }
 
 /// How many items of each of two sorted lists have been paired up.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Cursor {
     old: usize,
     new: usize,

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    convert::Infallible,
     hash::Hash,
     sync::{Arc, Weak},
 };
@@ -19,9 +20,14 @@ impl<K, V> Default for WeakMap<K, V> {
 
 impl<K: Eq + Hash, V> WeakMap<K, V> {
     pub fn get(&self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
+        let Ok(value) = self.try_get(key, || Ok::<_, Infallible>(make()));
+        value
+    }
+
+    pub fn try_get<E>(&self, key: K, make: impl FnOnce() -> Result<V, E>) -> Result<Arc<V>, E> {
         let mut values = self.0.lock();
         if let Some(value) = values.get(&key).and_then(Weak::upgrade) {
-            return value;
+            return Ok(value);
         }
         // Sweep only when full, and leave room after, so that the cost is amortised.
         if values.len() == values.capacity() {
@@ -29,8 +35,8 @@ impl<K: Eq + Hash, V> WeakMap<K, V> {
             let live = values.len();
             values.reserve(live);
         }
-        let value = Arc::new(make());
+        let value = Arc::new(make()?);
         values.insert(key, Arc::downgrade(&value));
-        value
+        Ok(value)
     }
 }

@@ -13,6 +13,7 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{CHUNK, message, stream_tenant};
 use crate::{
@@ -40,6 +41,7 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// after this many waits for memory without catching up, which is a minute.
 const MAX_MEMORY_WAITS: u32 = 120;
 const MEMORY_WAIT: Duration = Duration::from_millis(500);
+const ORDINARY_CHUNK_BYTES: usize = CHUNK * message::ORDINARY_WEIGHT;
 
 /// What the reader was last told of a binding.
 #[derive(Clone, Copy, Default)]
@@ -64,6 +66,14 @@ struct Update {
     old: Option<Sent>,
     new: Sent,
     diff: Diff,
+}
+
+/// A binding as it is now.
+struct Current<'a> {
+    binding: &'a Binding,
+    /// The digest that its reference names.
+    named: Option<ShortHash>,
+    message: proto::Binding,
 }
 
 /// The state of one stream.
@@ -93,6 +103,8 @@ pub struct Watcher {
     told_count: usize,
     digests: KnownDigests,
     events: VecDeque<proto::WatchBindingsResponse>,
+    /// What the events of the next few bindings are expected to take.
+    chunk_bytes: usize,
     memory: Reservation,
 }
 
@@ -125,6 +137,7 @@ impl Watcher {
             told_count: 0,
             digests: KnownDigests::default(),
             events: VecDeque::new(),
+            chunk_bytes: ORDINARY_CHUNK_BYTES,
         })
     }
 
@@ -136,11 +149,16 @@ impl Watcher {
                 return Ok((event, self));
             }
             if let Some(update) = self.update.take() {
-                self.hold(CHUNK * message::ORDINARY_WEIGHT).await?;
+                self.hold(self.chunk_bytes).await?;
                 if self.checked_at.is_none_or(|time| time.elapsed() > RECHECK_INTERVAL) {
                     self.check().await?;
                 }
-                Box::pin(self.advance(update)).await;
+                // In a task, or a reader that stalled meanwhile would keep its turn at the inventory.
+                let advanced = tokio::spawn(async move {
+                    self.advance(update).await;
+                    self
+                });
+                self = AbortOnDropHandle::new(advanced).await.map_err(|_| Failure::stopping())?;
                 let queued = self.events.iter().filter_map(|event| event.binding.as_ref());
                 self.hold(queued.map(message::weight).sum()).await?;
             } else if let Some(namespace) = self.left.pop_front() {
@@ -219,9 +237,11 @@ impl Watcher {
         Ok(Update { namespace, old, new: Sent { snapshot, told: Vec::new(), version }, diff })
     }
 
-    /// Queues the events for the next few bindings of a diff.
+    /// Queues the events for the next few bindings of a diff. If they take more memory than there
+    /// is, it leaves the diff where it was.
     async fn advance(&mut self, mut update: Update) {
-        let pairs: Vec<_> = update.diff.by_ref().take(CHUNK).collect();
+        let mut diff = update.diff.clone();
+        let pairs: Vec<_> = diff.by_ref().take(CHUNK).collect();
         if pairs.is_empty() {
             return self.finish(update);
         }
@@ -232,10 +252,17 @@ impl Watcher {
             .filter_map(|pair| bindings.get(pair.new?))
             .filter(|binding| is_visible && self.filter.may_match(binding))
             .collect();
-        let mut entries = self.inventory.entries(wanted).await;
-        entries.retain(|entry| self.filter.matches(entry));
-        tokio::task::consume_budget().await;
+        let entries = self.inventory.entries(wanted).await;
+        let entries = entries.into_iter().filter(|entry| self.filter.matches(entry));
+        let entries = Vec::from_iter(entries.map(|entry| self.current(entry)));
+        let bytes: usize = entries.iter().map(|entry| message::weight(&entry.message)).sum();
+        self.chunk_bytes = bytes.max(ORDINARY_CHUNK_BYTES);
+        if self.try_hold(bytes).is_err() {
+            self.update = Some(update);
+            return;
+        }
 
+        update.diff = diff;
         let mut entries = entries.into_iter().peekable();
         for pair in pairs {
             let old = update.old.as_ref().zip(pair.old);
@@ -267,18 +294,20 @@ impl Watcher {
         }
     }
 
+    fn current<'a>(&self, entry: BindingState<'a>) -> Current<'a> {
+        let named = entry.digest().map(|digest| self.digests.hash(digest));
+        Current { binding: entry.binding, named, message: message::whole(entry) }
+    }
+
     /// Queues the difference between what the reader has of one binding and what it should.
-    fn compare(&mut self, old: Option<(&Binding, Told)>, entry: Option<BindingState>) -> Told {
-        let Some(entry) = entry else {
+    fn compare(&mut self, old: Option<(&Binding, Told)>, entry: Option<Current>) -> Told {
+        let Some(Current { binding, named, message }) = entry else {
             if let Some((binding, told)) = old {
                 self.release(binding, told);
                 self.events.push_back(event(Event::Removed, Some(message::bare(binding))));
             }
             return Told::default();
         };
-        let binding = entry.binding;
-        let named = entry.digest().map(|digest| self.digests.hash(digest));
-        let message = message::whole(entry);
         let told = Told {
             content: Some(self.digests.hash(content_of(&message))),
             digest: named.or(old.and_then(|(_, old)| old.digest)),
@@ -313,10 +342,14 @@ impl Watcher {
     }
 
     /// Brings the reservation in line with what this stream holds by itself, with so many bytes of events.
-    async fn hold(&mut self, event_bytes: usize) -> Result<(), Exhausted> {
+    fn try_hold(&mut self, event_bytes: usize) -> Result<(), Exhausted> {
         let bytes = self.digests.weight() + self.told_count * size_of::<Told>() + event_bytes;
         self.memory.shrink_to(bytes);
-        while self.memory.try_grow(bytes - self.memory.bytes()).is_err() {
+        self.memory.try_grow(bytes - self.memory.bytes())
+    }
+
+    async fn hold(&mut self, event_bytes: usize) -> Result<(), Exhausted> {
+        while self.try_hold(event_bytes).is_err() {
             self.wait_for_memory().await?;
         }
         Ok(())

@@ -36,7 +36,7 @@ pub struct Connections {
 
 impl Connections {
     pub(super) fn new(budget: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { table: Arc::new(ConnectionTable::new(capacities(&budget, 0))), budget })
+        Arc::new(Self { table: Arc::new(ConnectionTable::new(capacities(&budget, 0, 0))), budget })
     }
 
     /// Waits until the port's pool has room for a connection from `source`.
@@ -54,8 +54,9 @@ impl Connections {
     pub async fn keep_up(self: Arc<Self>) {
         loop {
             sleep(UPKEEP_INTERVAL).await;
-            self.table.resize(capacities(&self.budget, self.table.unproven_bytes()));
-            self.budget.set_long_lived(BUDGET_PART, self.table.bytes() as u64);
+            let (bytes, unproven) = (self.table.bytes(), self.table.unproven_bytes());
+            self.table.resize(capacities(&self.budget, unproven, bytes.saturating_sub(unproven)));
+            self.budget.set_long_lived(BUDGET_PART, bytes as u64);
             log_remainders();
         }
     }
@@ -66,14 +67,15 @@ impl Connections {
     }
 }
 
-/// A flood comes at once and reserves nothing, so all its pools must fit beside what is resident.
-fn capacities(budget: &Budget, unproven_bytes: usize) -> Capacities {
+/// Connections come at once and reserve nothing, so all their pools must fit beside what is resident.
+fn capacities(budget: &Budget, unproven_bytes: usize, proven_bytes: usize) -> Capacities {
     let without_strangers = budget.unused().saturating_add(unproven_bytes as u64);
     let share = budget.usage().limit.unwrap_or(u64::MAX) / 16;
+    let for_callers = budget.unused().saturating_add(proven_bytes as u64).saturating_sub(share / 2);
     let within = |bytes: u64, [least, most]: [u64; 2]| bytes.clamp(least, most) as usize;
     Capacities {
         unproven: within(share.min(without_strangers / 4), UNPROVEN_BYTES),
-        proven: within(budget.left_for(BUDGET_PART) / 2, PROVEN_BYTES),
+        proven: within((budget.left_for(BUDGET_PART) / 2).min(for_callers), PROVEN_BYTES),
     }
 }
 

@@ -155,6 +155,25 @@ async fn as_the_cache_grows_the_caller_with_most_connections_loses_its_idle_ones
 }
 
 #[tokio::test(start_paused = true)]
+async fn at_the_memory_limit_the_caller_with_most_connections_loses_some() {
+    static RESIDENT: AtomicU64 = AtomicU64::new(0);
+    let resident = || Some(RESIDENT.load(Ordering::Relaxed));
+    let connections = Connections::new(Budget::measured_by(Some(256 << 20), resident));
+    let modest = connect_as(&connections, "modest").await;
+    let mut many = Vec::new();
+    for _ in 0..1000 {
+        many.push(connect_as(&connections, "greedy").await);
+    }
+
+    RESIDENT.store(252 << 20, Ordering::Relaxed);
+    tokio::spawn(connections.clone().keep_up());
+    sleep(UPKEEP_INTERVAL * 3 / 2).await;
+    let closed = many.iter().filter(|peer| is_evicted(peer)).count();
+    assert_eq!(closed, (4_usize << 20).div_ceil(CONNECTION_BYTES));
+    assert!(!is_evicted(&modest));
+}
+
+#[tokio::test(start_paused = true)]
 async fn as_memory_fills_a_flood_gets_less_of_it_but_no_waiting_connection_is_closed() {
     static RESIDENT: AtomicU64 = AtomicU64::new(0);
     let resident = || Some(RESIDENT.load(Ordering::Relaxed));

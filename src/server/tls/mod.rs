@@ -22,6 +22,8 @@ use crate::{
 
 /// Whoever holds a certificate from Gatekeeper's CA, whatever name it bears.
 const GATEKEEPER_USER: &str = "imgmeta:gatekeeper";
+/// One record. It is what a peer that reads nothing keeps in rustls, whose default is four times as much.
+const SEND_BUFFER: usize = 16 << 10;
 
 /// The listeners' TLS settings, which follow their files.
 #[derive(Clone)]
@@ -74,7 +76,8 @@ impl Tls {
     /// The secured stream, and what its peer proved.
     pub(super) async fn accept(&self, io: TcpStream) -> io::Result<(TlsStream<TcpStream>, Proof)> {
         let settings = self.0.read().clone();
-        let io = settings.acceptor.accept(io).await?;
+        let mut io = settings.acceptor.accept(io).await?;
+        io.get_mut().1.set_buffer_limit(Some(SEND_BUFFER));
         let proof = io.get_ref().1.peer_certificates().and_then(|chain| settings.proof(chain));
         Ok((io, proof.unwrap_or(Proof::None)))
     }
