@@ -32,8 +32,9 @@ const LARGE_BYTES: u64 = 1 << 20;
 const WORK_SHARE: u64 = 16;
 /// Small ones leave one part in this many, for what nobody reserves.
 const UNRESERVED_SHARE: u64 = 32;
-/// However much is resident, one part in this many counts as free, so that light tenants are served.
-const LAST_SHARE: u64 = 256;
+/// One part in this many counts as free while either the ledger or resident memory has that much, so
+/// that light tenants are served.
+const LIGHT_SHARE: u64 = 256;
 /// A small reservation goes by a reading of resident memory that is no older than this.
 const READING_LIFETIME: Duration = Duration::from_millis(10);
 /// Memory is tight once less than one part in this many of the limit is unused.
@@ -203,7 +204,7 @@ impl Budget {
         // calls must still be answered.
         let pool = (self.limit.saturating_sub(fixed) / 3 * 2).max(self.limit / WORK_SHARE);
         let unreserved = pool.saturating_sub(ledger.held_total);
-        let left = unreserved.min(self.really_free(&mut ledger, bytes)).saturating_sub(bytes);
+        let left = self.free_for(bytes, unreserved, &mut ledger).saturating_sub(bytes);
         let fits_in = |held: &HashMap<Tenant, u64>, holder, held_per_free| {
             held.get(&holder).unwrap_or(&0).saturating_add(bytes).div_ceil(held_per_free) <= left
         };
@@ -215,26 +216,30 @@ impl Budget {
         fits
     }
 
-    /// What resident memory leaves for a reservation of `bytes`.
-    fn really_free(&self, ledger: &mut Ledger, bytes: u64) -> u64 {
-        if self.limit == u64::MAX {
-            return u64::MAX;
-        }
+    /// What is free for a reservation of `bytes`, when the ledger has so much `unreserved`.
+    fn free_for(&self, bytes: u64, unreserved: u64, ledger: &mut Ledger) -> u64 {
         let is_large = bytes > LARGE_BYTES;
-        let held_total = ledger.held_total;
-        let recent =
-            ledger.last_reading.filter(|it| !is_large && it.at.elapsed() < READING_LIFETIME);
-        let reading = *ledger.last_reading.insert(recent.unwrap_or_else(|| {
-            let resident = (self.resident)().unwrap_or(0);
-            ResidentReading { at: Instant::now(), resident, held_total }
-        }));
+        let Some(reading) = self.reading(ledger, is_large) else { return unreserved };
         let unused = self.limit.saturating_sub(reading.resident);
         if is_large {
             // Any of what is reserved may have yet to become resident.
-            return unused.saturating_sub(self.limit / WORK_SHARE + held_total);
+            let spoken_for = self.limit / WORK_SHARE + ledger.held_total;
+            return unreserved.min(unused.saturating_sub(spoken_for));
         }
-        let since = held_total.saturating_sub(reading.held_total);
-        unused.saturating_sub(self.limit / UNRESERVED_SHARE + since).max(self.limit / LAST_SHARE)
+        let since = ledger.held_total.saturating_sub(reading.held_total);
+        let unused = unused.saturating_sub(self.limit / UNRESERVED_SHARE + since);
+        (self.limit / LIGHT_SHARE).clamp(unused.min(unreserved), unused.max(unreserved))
+    }
+
+    /// `None` where there is no limit, or no way to measure.
+    fn reading(&self, ledger: &mut Ledger, must_be_new: bool) -> Option<ResidentReading> {
+        let is_old = |reading: ResidentReading| reading.at.elapsed() >= READING_LIFETIME;
+        if self.limit != u64::MAX && (must_be_new || ledger.last_reading.is_none_or(is_old)) {
+            let (at, held_total) = (Instant::now(), ledger.held_total);
+            ledger.last_reading =
+                (self.resident)().map(|resident| ResidentReading { at, resident, held_total });
+        }
+        ledger.last_reading
     }
 }
 
@@ -418,6 +423,19 @@ mod tests {
         while heavy.try_grow(32 << 10).is_ok() {}
         assert!((3 * MIB..4 * MIB).contains(&heavy.bytes()), "{}", heavy.bytes());
         budget.account(Tenant::of("light")).try_grow(32 << 10).unwrap();
+    }
+
+    #[test]
+    fn an_overdrawn_ledger_keeps_no_light_tenant_out_while_memory_is_really_unused() {
+        let takes = |resident, tenant| {
+            let budget = Budget::measured_by(Some(256 << 20), resident);
+            let mut heavy = budget.account(Tenant::of("heavy"));
+            heavy.record(200 * MIB);
+            budget.account(Tenant::of(tenant)).try_grow(32 << 10).is_ok()
+        };
+        assert!(takes(|| Some(200 << 20), "light"));
+        assert!(!takes(|| Some(200 << 20), "heavy"));
+        assert!(!takes(|| Some(250 << 20), "light"));
     }
 
     #[tokio::test(start_paused = true)]
