@@ -49,6 +49,17 @@ func newHoard(w *world) *hoard {
 		return spec
 	})
 	deploy("crowded", 200, true, func(name string) corev1.PodSpec { return corev1.PodSpec{Containers: containers(5000, name)} })
+	// Each of its bindings has a long warning for every one of these Secrets.
+	deploy("listing", 1, false, func(name string) corev1.PodSpec {
+		spec := corev1.PodSpec{Containers: containers(200, name)}
+		for i := range spec.Containers {
+			spec.Containers[i].Image = w.registry.Host + "/" + hostileName + "/sbom:v1"
+		}
+		for i := range 64 {
+			spec.ImagePullSecrets = append(spec.ImagePullSecrets, corev1.LocalObjectReference{Name: fmt.Sprint(padding[:240], i)})
+		}
+		return spec
+	})
 	// Each is within the limits, but together they pass the namespace's share.
 	deploy("wide", 60, false, func(name string) corev1.PodSpec { return corev1.PodSpec{Containers: containers(1000, name)} })
 
