@@ -34,6 +34,8 @@ type link struct {
 	blocks int
 	digest string
 	sent   atomic.Int64
+	// asStorage leaves out the header in which a registry names the digest.
+	asStorage atomic.Bool
 
 	mu   sync.Mutex
 	free time.Time
@@ -53,6 +55,9 @@ func newLink(blocks int) *link {
 func (l *link) serve(w http.ResponseWriter, request *http.Request) bool {
 	if !strings.HasSuffix(request.URL.Path, l.digest) {
 		return false
+	}
+	if !l.asStorage.Load() {
+		w.Header().Set("Docker-Content-Digest", l.digest)
 	}
 	w.Header().Set("Content-Length", strconv.Itoa(l.blocks*blockSize))
 	for range l.blocks {
@@ -122,6 +127,9 @@ func Pulls(r *bench.Run, table *report.Table) {
 		theirs = append(theirs, timed(func() { bench.Check(layer.pull(r.Ctx, direct)) }))
 		ours = append(ours, timed(func() { bench.Check(layer.pull(r.Ctx, through(0))) }))
 	}
+	layer.asStorage.Store(true)
+	twice := []time.Duration{timed(func() { bench.Check(layer.pull(r.Ctx, through(0))) })}
+	layer.asStorage.Store(false)
 	rate := func(took []time.Duration) string {
 		return report.Size(float64(layer.blocks*blockSize)/report.Median(took).Seconds()) + "/s"
 	}
@@ -176,6 +184,7 @@ func Pulls(r *bench.Run, table *report.Table) {
 	slowdown.Peer = report.Time(besideDirect)
 	table.Add(
 		throughput,
+		report.Row{Measure: "One pull that is read twice, as from private object storage", Measured: rate(twice), Peer: rate(theirs)},
 		report.Row{Measure: "100 pulls together", Measured: report.Size(busyRate) + "/s", Peer: report.Size(directRate) + "/s"},
 		memoryAtMost("Peak memory for each of them", (after.Peak-before.Resident)/streams, 2),
 		slowdown,
