@@ -92,6 +92,7 @@ func TestAnUpgradeKeepsFlagsValuesRightsAndValkeyEntries(t *testing.T) {
 	added := []rbacv1.PolicyRule{
 		{APIGroups: []string{""}, Resources: []string{"nodes"}, Verbs: []string{"list", "watch"}},
 		{APIGroups: []string{"node.k8s.io"}, Resources: []string{"runtimeclasses"}, Verbs: []string{"list", "watch"}},
+		{APIGroups: []string{"certificates.k8s.io"}, Resources: []string{"certificatesigningrequests"}, Verbs: []string{"get"}},
 	}
 	if got, want := each(rights()), each(append(oldRights, added...)); !maps.Equal(got, want) {
 		t.Errorf("the daemon's rights should be\n%v\nand are\n%v", want, got)

@@ -39,7 +39,7 @@ func TestChartOfTheServiceRunsWithTheNodesOwnSettings(t *testing.T) {
 		}},
 	}))
 
-	values := r.daemonValues(9465, cloud)
+	values := r.daemonValues(9465, cloud, mirror)
 	values["node"] = rig.Object{"certsDir": certs, "plugins": rig.Object{"binDir": filepath.Dir(plugin), "configFile": pluginConfig}}
 	home, shop := r.installService(values, "pin", "pullable"), r.namespace(rig.Object{"imgmeta/admit": "enabled"})
 	r.Create(t, "/api/v1/namespaces/"+shop+"/secrets", rig.PullSecret("pull", origin, mirror.Login))
