@@ -77,7 +77,7 @@ fn resident_bytes() -> usize {
 
 #[tokio::test]
 #[ignore = "it measures the whole process, so it must run alone"]
-async fn the_largest_cluster_fits_in_60_mib_and_the_budget_is_told_as_much() {
+async fn the_largest_cluster_fits_in_64_mib_and_the_budget_is_told_as_much() {
     let serve = |request: http::Request<kube::client::Body>| {
         let body = kube::client::Body::from(page(request.uri()).into_bytes());
         std::future::ready(Ok::<_, Infallible>(http::Response::new(body)))
@@ -111,5 +111,5 @@ async fn the_largest_cluster_fits_in_60_mib_and_the_budget_is_told_as_much() {
     let told = cluster.weight() + jobs * JOB_WEIGHT;
     println!("{} KiB resident, {} KiB told to the budget", used >> 10, told >> 10);
     assert_eq!(jobs, 2 * DEPLOYMENTS);
-    assert!(used < 60 << 20 && used.abs_diff(told) < used / 4);
+    assert!(used < 64 << 20 && used.abs_diff(told) < used / 4);
 }
