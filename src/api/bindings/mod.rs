@@ -29,9 +29,10 @@ const CHUNK: usize = 32;
 /// Ends the page token after an image volume, which may have a container's name.
 const VOLUME_MARK: &str = "/volume";
 
-/// Apart from the namespace's share for admission, and from other namespaces' streams.
-fn stream_tenant(namespace: &str) -> Tenant {
-    Tenant::of(("WatchBindings", namespace))
+/// Apart from the namespace's share for admission, and from every other reader's. The caller counts
+/// too, since anyone may ask for all the namespaces that it can see.
+fn reader_tenant(verb: &str, call: &Call, namespace: &str) -> Tenant {
+    Tenant::of(("bindings", verb, call.tenant, namespace))
 }
 
 impl Api {
@@ -50,10 +51,9 @@ impl Api {
     ) -> Result<Replies<proto::WatchBindingsResponse>, Failure> {
         let open = async {
             self.visible(&call.caller, Permission::WATCH_BINDINGS, &message.namespace).await?;
-            call.memory.charge_to(stream_tenant(&message.namespace))?;
+            call.memory.charge_to(reader_tenant("watch", call, &message.namespace))?;
             let filter = self.filter_of(message.filter)?;
-            let watcher =
-                Watcher::new(self.clone(), call.caller.clone(), message.namespace, filter)?;
+            let watcher = Watcher::new(self.clone(), call, message.namespace, filter)?;
             self.until_drain(call, Box::new(watcher), Watcher::next)
         };
         observed("WatchBindings", open).await
@@ -66,7 +66,7 @@ impl Api {
     ) -> Result<Replies<proto::WatchDigestsResponse>, Failure> {
         let open = async {
             self.visible(&call.caller, Permission::WATCH_BINDINGS, &message.namespace).await?;
-            call.memory.charge_to(stream_tenant(&message.namespace))?;
+            call.memory.charge_to(reader_tenant("watch", call, &message.namespace))?;
             let feed = DigestFeed::open(self, call, message)?;
             self.until_drain(call, Box::new(feed), DigestFeed::next)
         };
@@ -82,7 +82,7 @@ impl Api {
         let namespaces =
             self.visible(caller, Permission::LIST_BINDINGS, &message.namespace).await?;
         let workloads = self.workloads()?;
-        call.memory.charge_to(Tenant::of(("ListBindings", &message.namespace)))?;
+        call.memory.charge_to(reader_tenant("list", call, &message.namespace))?;
         let size = match usize::try_from(message.page_size)
             .map_err(|_| invalid("page_size must not be negative"))?
         {

@@ -15,9 +15,9 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{CHUNK, message, stream_tenant};
+use super::{CHUNK, message};
 use crate::{
-    api::{Api, Caller},
+    api::{Api, Call, Caller},
     cluster::{Binding, Permission},
     image::Failure,
     inventory::{
@@ -111,17 +111,17 @@ pub struct Watcher {
 impl Watcher {
     pub fn new(
         api: Arc<Api>,
-        caller: Caller,
+        call: &Call,
         namespace: String,
         filter: InventoryFilter,
     ) -> Result<Self, Failure> {
         let inventory = api.workloads()?.inventory.clone();
         Ok(Self {
             changes: inventory.changes(),
-            memory: api.budget.account(stream_tenant(&namespace)),
+            memory: call.memory.account(),
             api,
             inventory,
-            caller,
+            caller: call.caller.clone(),
             namespace,
             filter,
             visible: Vec::new(),

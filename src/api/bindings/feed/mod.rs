@@ -97,8 +97,7 @@ impl DigestFeed {
             filter: api.filter_of(Some(filter.clone()))?,
             sightings: sender.clone(),
         };
-        let watcher =
-            Watcher::new(api.clone(), call.caller.clone(), namespace, filter.try_into()?)?;
+        let watcher = Watcher::new(api.clone(), call, namespace, filter.try_into()?)?;
         let mut sources = JoinSet::new();
         sources.spawn(report_failure(departures.run(history.covered()), sender.clone()));
         sources.spawn(report_failure(follow_bindings(watcher, sender.clone()), sender));
